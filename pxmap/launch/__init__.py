@@ -1,0 +1,1 @@
+"""Starting ranks: their environment, the launcher, and what runs in each before the script."""

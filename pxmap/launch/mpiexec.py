@@ -1,0 +1,37 @@
+"""Finding MPICH's launcher, and the command line that makes it start local ranks."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Sequence
+from importlib import metadata
+
+# Plain "mpiexec" belongs to whichever MPI was installed last.
+HYDRA = "mpiexec.hydra"
+
+
+def find_mpiexec() -> str:
+    """Return the path of MPICH's launcher, whether or not the virtual environment is active."""
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
+    # With --user or --system-site-packages, the wheel is not beside the interpreter.
+    for wheel in metadata.distributions(name="mpich"):
+        folders += [str(file.locate().parent) for file in wheel.files or () if file.name == HYDRA]
+    found = shutil.which(HYDRA, path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    if found is None:
+        raise FileNotFoundError(
+            f"MPICH's launcher, {HYDRA}, is neither in {folders[0]} nor on PATH. "
+            f"Install it with: {sys.executable} -m pip install mpich"
+        )
+    return os.path.abspath(found)
+
+
+def local_command(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]:
+    """Return the command that runs `program` on `ranks` ranks, all on this host.
+
+    mpiexec reads a lone ":" in `program` as a separator, so users' arguments do not belong there.
+    """
+    # Left to itself, mpiexec spreads over a Slurm allocation, and needs this host's name to
+    # resolve, which on a laptop it often does not.
+    here = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    return [mpiexec, *here, "-n", str(ranks), *program]
