@@ -16,7 +16,8 @@ def find_mpiexec() -> str:
     folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
     # With --user or --system-site-packages, the wheel is not beside the interpreter.
     for wheel in metadata.distributions(name="mpich"):
-        folders += [str(file.locate().parent) for file in wheel.files or () if file.name == HYDRA]
+        files = [file.locate() for file in wheel.files or () if file.name == HYDRA]
+        folders += [os.path.dirname(file) for file in files]
     found = shutil.which(HYDRA, path=os.pathsep.join([*folders, *os.get_exec_path()]))
     if found is None:
         raise FileNotFoundError(

@@ -4,7 +4,6 @@ mpiexec ends a job only when a rank that has initialised MPI dies. One that leav
 keep the others waiting in MPI_Init for ever, so every rank reports to the supervisor.
 """
 
-import atexit
 import faulthandler
 import json
 import os
@@ -17,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
 
-from pxmap.launch.blas import load_fast_blas
+from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 
 
 class Supervisor:
@@ -29,16 +28,16 @@ class Supervisor:
         self.rank = rank
         self.pid = os.getpid()
 
-    def report(self, event: str, status: int = 0) -> None:
+    def report(self, event: str, value: int = 0) -> None:
         if os.getpid() == self.pid:  # a forked child's exit is not the rank's
             with suppress(OSError):
-                self.socket.sendall(json.dumps([self.rank, event, status]).encode() + b"\n")
+                self.socket.sendall(json.dumps([self.rank, event, value]).encode() + b"\n")
 
 
 class BeforeImport:
     """An import hook that finds nothing, but calls a function before a module first loads."""
 
-    def __init__(self, actions: dict[str, Callable[[], object]]) -> None:
+    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
         self.actions = actions
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
@@ -56,8 +55,13 @@ def main(spec_fd: int) -> None:
 
     supervisor = Supervisor(job["socket"], rank)
     threading.Thread(target=die_when_closed, args=[job["socket"]], daemon=True).start()
-    atexit.register(supervisor.report, "finished")
-    hooks = {"mlx.core": load_fast_blas, "mpi4py.MPI": lambda: supervisor.report("joined")}
+    supervisor.report("started", os.getpid())
+
+    def prepare_mlx() -> None:
+        if load_fast_blas() is None and mlx_needs_blas():
+            supervisor.report("slow_blas")
+
+    hooks = {"mlx.core": prepare_mlx, "mpi4py.MPI": lambda: supervisor.report("joined")}
     sys.meta_path.insert(0, BeforeImport(hooks))
 
     try:
@@ -88,7 +92,7 @@ def adopt_streams(fds: list[int], rank: int) -> None:
     for fd in fds:
         os.close(fd)
     # Whole lines keep the ranks' output apart, and leave nothing unwritten when one is killed.
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
 
 
 def die_when_closed(lifeline: int) -> None:

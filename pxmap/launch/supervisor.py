@@ -18,6 +18,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.environment import rank_environment
 from pxmap.launch.mpiexec import local_command
 
@@ -79,8 +80,9 @@ class _Supervisor:
         self.reports = reports
         self.status: int | None = None
         self.deadline = math.inf
+        self.outside: dict[int, int] = {}  # the process of each rank that has not loaded MPI
         self.joined: set[int] = set()
-        self.finished: set[int] = set()
+        self.said_slow_blas = False
 
     def wait(self) -> int | None:
         """Return the first failure's exit status, or None if no failure was seen."""
@@ -94,22 +96,32 @@ class _Supervisor:
                 *lines, unread = (unread + self.reports.recv(4096)).split(b"\n")
                 for line in lines:
                     self.on_report(*json.loads(line))
-            elif not running:
+            elif running:
+                self.check_absent()
+            else:
                 break
         self.end()
         return self.status
 
-    def on_report(self, rank: int, event: str, status: int) -> None:
-        if event == "failed":
-            self.fail(status, f"rank {rank} exited with status {status}")
-            return
-        (self.joined if event == "joined" else self.finished).add(rank)
-        if self.joined and (absent := self.finished - self.joined):
-            self.fail(
-                1,
-                f"rank {min(absent)} finished without joining the job, and rank "
-                f"{min(self.joined)} is waiting for it. Every rank must make the same pxmap calls",
-            )
+    def on_report(self, rank: int, event: str, value: int) -> None:
+        match event:
+            case "started":
+                self.outside[rank] = value
+            case "joined":
+                del self.outside[rank]
+                self.joined.add(rank)
+            case "failed":
+                self.fail(value, f"rank {rank} exited with status {value}")
+            case "slow_blas" if not self.said_slow_blas:
+                self.said_slow_blas = True
+                print(f"pxmap: {NONE_FOUND}.", file=sys.stderr, flush=True)
+
+    def check_absent(self) -> None:
+        """Fail if a rank waits in MPI_Init for one that has gone."""
+        for rank, pid in self.outside.items():
+            if self.joined and not _exists(pid):
+                waiting = min(self.joined)
+                self.fail(1, f"rank {rank} ended before joining rank {waiting}, which waits for it")
 
     def on_signal(self, number: int, frame: object) -> None:
         if self.status is not None:  # a second Ctrl-C does not wait
@@ -132,3 +144,11 @@ class _Supervisor:
         except subprocess.TimeoutExpired:
             self.process.kill()  # its proxy then kills any rank too busy to notice
             self.process.wait()
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
