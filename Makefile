@@ -1,0 +1,38 @@
+# Each target sets up .venv itself, and needs only Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+RANKS ?= 2
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+BENCH_REQUIREMENTS := $(wildcard benchmarks/requirements.txt)
+
+.PHONY: demo test bench
+
+demo: $(VENV)/.demo
+	$(BIN)/python -m pxmap run -n $(RANKS) examples/train_gpt.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m mypy pxmap
+	$(BIN)/python -m pytest
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e '.[torch]'
+	@touch $@
+
+$(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e '.[torch,mlx,test]'
+	@touch $@
+
+$(VENV)/.bench: pyproject.toml constraints.txt $(BENCH_REQUIREMENTS) | $(BIN)/pip
+	$(INSTALL) -e '.[torch,mlx]' $(addprefix -r ,$(BENCH_REQUIREMENTS))
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "pxmap needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
