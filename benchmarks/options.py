@@ -1,0 +1,28 @@
+"""The command line, which the ranks parse again."""
+
+import argparse
+
+from benchmarks.workloads import WORKLOADS
+
+SUITES = ("torch", "mlx", "collectives", "memory")
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Time pxmap beside its peers on two ranks, and print Markdown tables.",
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--systems", nargs="+", help="names from the tables' first column (default: all)")
+    add("--quick", action="store_true", help="fewer and shorter turns, for tuning")
+    add("--check", action="store_true", help="time nothing; compare losses on tiny models")
+    options = parser.parse_args(argv)
+
+    valid = ("torch", "mlx") if options.check else SUITES
+    for suite in options.suites:
+        if suite not in valid:
+            parser.error(f"no suite {suite!r} here; choose from {', '.join(valid)}")
+    options.suites = options.suites or list(valid)
+    return options

@@ -1,0 +1,1 @@
+"""One module per suite. Each has a `main(options)`, which every rank of its job runs."""

@@ -1,0 +1,152 @@
+"""Training steps on torch: the floor, torch's own parallelism, and pxmap."""
+
+import warnings
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import pxmap as px
+from benchmarks import gloo, training, world
+from benchmarks.systems import Systems
+from benchmarks.torch_models import Model, build, cross_entropy
+from benchmarks.workloads import LEARNING_RATE, RANKS, part
+
+MICROBATCHES = 4
+SYSTEMS = Systems()
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, lr=LEARNING_RATE, fused=True)
+
+
+def native_step(model, optimizer, *, split):
+    """The usual torch loop, on this rank's rows if `split`, else on the whole batch."""
+    rank = world.rank()
+
+    def step(batch):
+        if split:
+            batch = part(batch, rank)
+        loss = cross_entropy(model(batch["x"]), batch["y"])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def pxmap_step(workload, transform, *, donate=True):
+    """The usual pxmap loop, around `transform(train_step)`."""
+    apply, params = px.functional(build(workload))
+    opt = px.optimizer(torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
+    state = opt.init(params)
+
+    def loss_fn(params, batch):
+        return cross_entropy(apply(params, batch["x"]), batch["y"])
+
+    @transform
+    def train_step(params, state, batch):
+        loss, grads = px.value_and_grad(loss_fn)(params, batch)
+        return *opt.update(params, grads, state, donate=donate), loss
+
+    def step(batch):
+        nonlocal params, state
+        params, state, loss = train_step(params, state, batch)
+        return loss
+
+    return step
+
+
+def one_device(workload):
+    model = build(workload)
+    return native_step(model, adamw(model.parameters()), split=False)
+
+
+@SYSTEMS.add("floor")
+def floor(workload):
+    """Plain torch on half the batch, with no communication. All systems use fused AdamW."""
+    model = build(workload)
+    return native_step(model, adamw(model.parameters()), split=True)
+
+
+@SYSTEMS.add("pmap")
+def pmap(workload):
+    """`px.pmap` with every default check on, and `donate=True`."""
+    return pxmap_step(workload, px.pmap(axis="dp", mesh=px.Mesh(dp=RANKS)))
+
+
+@SYSTEMS.add("pmap-no-donate")
+def pmap_no_donate(workload):
+    """The same with `donate=False`, so that each step returns new weights and state."""
+    return pxmap_step(workload, px.pmap(axis="dp", mesh=px.Mesh(dp=RANKS)), donate=False)
+
+
+@SYSTEMS.add(
+    "ddp",
+    settings=[{"batched_grad_copy": False}, {"batched_grad_copy": True}],
+    peer_of=["pmap", "pmap-no-donate"],
+)
+def ddp(workload, **setting):
+    """DistributedDataParallel over Gloo on loopback, with bucket views and a static graph."""
+    model = DistributedDataParallel(
+        build(workload), gradient_as_bucket_view=True, static_graph=True, **setting
+    )
+    return native_step(model, adamw(model.parameters()), split=True)
+
+
+@SYSTEMS.add("fsdp2")
+def fsdp2(workload):
+    """`fully_shard` over Gloo, one group per layer, gathered again for the backward pass."""
+    # The warning is about changing a layer's result in place, which these models never do.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    model, mesh = build(workload), init_device_mesh("cpu", (RANKS,))
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return native_step(model, adamw(model.parameters()), split=True)
+
+
+@SYSTEMS.add("dtensor", workloads=["gpt"])
+def dtensor(workload):
+    """DTensor tensor parallelism over Gloo: q, k, v and up by column, proj and down by row."""
+    model, mesh = build(workload), init_device_mesh("cpu", (RANKS,))
+    plan = {name: ColwiseParallel() for name in ("q", "k", "v", "up")}
+    plan |= {name: RowwiseParallel() for name in ("proj", "down")}
+    for block in model.layers[1:-1]:
+        parallelize_module(block, mesh, plan)
+    # One fused update cannot mix DTensors and plain tensors.
+    split = [p for p in model.parameters() if isinstance(p, DTensor)]
+    whole = [p for p in model.parameters() if not isinstance(p, DTensor)]
+    return native_step(model, adamw([{"params": split}, {"params": whole}]), split=False)
+
+
+@SYSTEMS.add("1f1b")
+def one_f_one_b(workload):
+    """`Schedule1F1B` over Gloo, with 4 microbatches and half of the layers on each stage."""
+    layers, rank = build(workload).layers, world.rank()
+    middle = len(layers) // 2
+    model = Model(layers[:middle] if rank == 0 else layers[middle:])
+    stage = PipelineStage(model, rank, RANKS, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=cross_entropy)
+    optimizer = adamw(model.parameters())
+
+    def step(batch):
+        losses = []
+        if rank == 0:
+            schedule.step(batch["x"])
+        else:
+            schedule.step(target=batch["y"], losses=losses, return_outputs=False)
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.stack(losses).detach().mean() if losses else None
+
+    return step
+
+
+def main(options):
+    with gloo.process_group():
+        training.compare(SYSTEMS, options, one_device=one_device, to_array=torch.from_numpy)

@@ -1,0 +1,49 @@
+"""Sizes and data of the workloads, the same for every framework."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+RANKS = 2
+CLASSES = 256
+LEARNING_RATE = 3e-4
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    depth: int
+    width: int
+    rows: int  # of the global batch
+    tokens: int = 0
+    heads: int = 0
+
+    def tiny(self):
+        return replace(self, depth=2, width=16, rows=8, tokens=min(self.tokens, 8))
+
+    def batches(self, count=32):
+        """Global batches of numpy arrays, the same on every rank."""
+        # A model soon learns a single batch by heart, and its denormal gradients are slow.
+        rng = np.random.default_rng(0)
+        return [self._batch(rng) for _ in range(count)]
+
+    def _batch(self, rng):
+        if self.tokens:
+            x, y = rng.integers(CLASSES, size=(2, self.rows, self.tokens))
+        else:
+            x = rng.standard_normal((self.rows, self.width), dtype=np.float32)
+            y = rng.integers(CLASSES, size=self.rows)
+        return {"x": x, "y": y}
+
+
+WORKLOADS = {
+    "gpt": Workload("gpt", depth=4, width=256, rows=8, tokens=128, heads=4),
+    "wide": Workload("wide", depth=6, width=2048, rows=32),
+    "deep": Workload("deep", depth=32, width=64, rows=64),
+}
+
+
+def part(batch, rank):
+    """One rank's rows, as a data-parallel loader would hand them over."""
+    rows = len(batch["y"]) // RANKS
+    return {key: array[rank * rows : (rank + 1) * rows] for key, array in batch.items()}
