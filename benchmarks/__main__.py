@@ -19,7 +19,7 @@ def main(argv):
     failed = []
     for suite in options.suites:
         print(f"## {suite}\n", flush=True)
-        if jobs.run(suite, argv) != 0:
+        if jobs.run(suite, argv, stock_malloc=options.stock_malloc) != 0:
             failed.append(suite)
     return f"These suites failed: {', '.join(failed)}" if failed else 0
 

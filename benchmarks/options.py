@@ -17,6 +17,7 @@ def parse(argv):
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--systems", nargs="+", help="names from the tables' first column (default: all)")
     add("--quick", action="store_true", help="fewer and shorter turns, for tuning")
+    add("--stock-malloc", action="store_true", help="let glibc trim the heap, as it does for users")
     add("--check", action="store_true", help="time nothing; compare losses on tiny models")
     options = parser.parse_args(argv)
 

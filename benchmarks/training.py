@@ -1,6 +1,8 @@
 """Compare training steps: check that the systems compute the same, then time them."""
 
 import gc
+import os
+import sys
 from itertools import cycle
 
 import numpy as np
@@ -34,6 +36,8 @@ def compare(systems, options, *, one_device, to_array):
     """Print a suite's tables. `one_device` builds the plain step that all must agree with."""
     names = systems.chosen(options.systems and ["floor", *options.systems])
     results, notes = {}, []
+    if "MALLOC_TRIM_THRESHOLD_" in os.environ and sys.platform == "linux":
+        notes.append("- glibc keeps freed memory, for every system; `--stock-malloc` undoes this.")
     for column in options.workloads:
         workload = WORKLOADS[column].tiny() if options.check else WORKLOADS[column]
         batches = [{key: to_array(a) for key, a in b.items()} for b in workload.batches()]
