@@ -1,0 +1,59 @@
+"""Pure function transforms over named device meshes, for PyTorch and MLX."""
+
+from pxmap import tree
+from pxmap.collectives.messages import recv, send
+from pxmap.collectives.moves import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    barrier,
+    broadcast,
+    ppermute,
+)
+from pxmap.collectives.reductions import pmax, pmean, pmin, psum, psum_scatter
+from pxmap.errors import PxmapError
+from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.options import Axis, Config
+from pxmap.train.functional import assign, functional
+from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
+from pxmap.train.optimizer import optimizer
+from pxmap.transforms.accumulate import accumulate
+from pxmap.transforms.gradients import grad, value_and_grad
+from pxmap.transforms.marks import Mean, Sum, local
+from pxmap.transforms.pmap import pmap
+
+__all__ = [
+    "Axis",
+    "Config",
+    "Mean",
+    "Mesh",
+    "PxmapError",
+    "Sum",
+    "accumulate",
+    "all_finite",
+    "all_gather",
+    "all_to_all",
+    "assign",
+    "axis_index",
+    "axis_size",
+    "barrier",
+    "broadcast",
+    "clip_by_global_norm",
+    "functional",
+    "global_norm",
+    "grad",
+    "local",
+    "optimizer",
+    "pmap",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "recv",
+    "send",
+    "tree",
+    "value_and_grad",
+]

@@ -1,0 +1,102 @@
+"""numpy, torch and MLX behind one protocol. A framework is imported only once the user has."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from numpy import ndarray
+
+from pxmap.backends.protocol import Array, Backend, Framework
+from pxmap.errors import UsageError
+
+__all__ = ["Array", "Backend", "Framework"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# For each backend: the module that defines its array classes, and their names.
+_ARRAYS = {
+    "numpy": ("numpy", ("ndarray", "generic")),
+    "torch": ("torch", ("Tensor",)),
+    "mlx": ("mlx.core", ("array",)),
+}
+_FRAMEWORKS = ("torch", "mlx")
+
+
+@functools.cache
+def named(name: str) -> Backend:
+    """The backend "numpy", "torch" or "mlx"."""
+    return cast(Backend, importlib.import_module(f"pxmap.backends.{name}"))
+
+
+@functools.cache
+def of_type(cls: type) -> Backend | None:
+    """The backend whose arrays have this type, if any."""
+    for name, (module, classes) in _ARRAYS.items():
+        if module in sys.modules and not issubclass(cls, str):
+            bases = tuple(getattr(sys.modules[module], c) for c in classes)
+            if issubclass(cls, bases):
+                return named(name)
+    return None
+
+
+def is_array(x: Any) -> bool:
+    cls: type = type(x)
+    return of_type(cls) is not None
+
+
+def of(x: Array) -> Backend:
+    """The backend of an array."""
+    cls: type = type(x)
+    backend = of_type(cls)
+    if backend is None:
+        raise UsageError(f"expected a torch, MLX or numpy array, but got {cls.__name__}")
+    return backend
+
+
+def like(x: Array, values: ndarray) -> Array:
+    """Host values as an array of the same framework and device as `x`."""
+    backend = of(x)
+    return backend.from_host(values, backend.device(x))
+
+
+def number(x: Any) -> Any:
+    """A scalar array as a Python number. Anything else stays as it is."""
+    return of(x).host(x).item() if is_array(x) else x
+
+
+def detach(x: Any) -> Any:
+    """An array cut off from autodiff. Anything else stays as it is."""
+    return of(x).detach(x) if is_array(x) else x
+
+
+def framework_of(x: Any) -> Framework | None:
+    """The backend of a torch or MLX array."""
+    return cast(Framework, of(x)) if is_array(x) and of(x).name in _FRAMEWORKS else None
+
+
+def loaded() -> list[Framework]:
+    """The frameworks that this process has imported."""
+    return [cast(Framework, named(n)) for n in _FRAMEWORKS if _ARRAYS[n][0] in sys.modules]
+
+
+def owner_of(cls: type) -> Framework | None:
+    """The framework from which a module class or an optimizer class derives."""
+    roots = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    return next((cast(Framework, named(n)) for n in _FRAMEWORKS if n in roots), None)
+
+
+def eager(fn: F) -> F:
+    """Keep torch.compile out of `fn`: it would trace numpy calls on shared memory too."""
+    hidden: list[Any] = []
+
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:  # nothing is compiled, and importing it is slow
+            return fn(*args, **kwargs)
+        if not hidden:
+            hidden.append(sys.modules["torch"].compiler.disable(fn))
+        return hidden[0](*args, **kwargs)
+
+    return cast(F, wrapper)

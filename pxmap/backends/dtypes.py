@@ -1,0 +1,29 @@
+"""Every backend describes its arrays with numpy's dtypes."""
+
+import functools
+
+import ml_dtypes  # noqa: F401  (teaches numpy bfloat16 and the 8-bit floats by name)
+import numpy as np
+
+FLOAT16, FLOAT32 = np.dtype("float16"), np.dtype("float32")
+
+
+@functools.cache
+def by_name(name: str) -> np.dtype:
+    """The dtype for a name such as "torch.bfloat16"."""
+    return np.dtype(name.rpartition(".")[2])
+
+
+@functools.cache
+def is_inexact(dtype: np.dtype) -> bool:
+    """Whether it is a float or complex type: one that has gradients."""
+    return dtype.kind in "fc" or "float" in dtype.name
+
+
+def is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biu" or is_inexact(dtype)
+
+
+def wide(dtype: np.dtype) -> np.dtype:
+    """The dtype in which sums are done: float32 for narrower floats."""
+    return FLOAT32 if dtype.itemsize < 4 and is_inexact(dtype) else dtype

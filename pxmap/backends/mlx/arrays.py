@@ -1,0 +1,144 @@
+"""MLX arrays, their host memory, and MLX's generator."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from pxmap.backends import dtypes
+from pxmap.backends import numpy as numpy_backend
+from pxmap.backends.protocol import Array, Output, Shape
+from pxmap.errors import UsageError
+
+name = "mlx"
+concatenate = mx.concatenate
+maximum = mx.maximum
+minimum = mx.minimum
+detach = mx.stop_gradient
+seed = mx.random.seed
+set_random_state = mx.random.seed
+
+_describe = operator.attrgetter("shape", "dtype")
+_BFLOAT16 = dtypes.by_name("bfloat16")
+# Below this, a copy is quicker than a round trip to MLX's worker thread.
+_COPY_BYTES = 256 * 1024
+
+
+@functools.cache
+def _numpy_dtype(dtype: mx.Dtype) -> np.dtype:
+    return dtypes.by_name(str(dtype))
+
+
+@functools.cache
+def _mlx_dtype(dtype: np.dtype) -> mx.Dtype:
+    found = mx.bool_ if dtype.kind == "b" else getattr(mx, dtype.name, None)
+    if found is None:
+        raise UsageError(f"MLX has no {dtype.name}; cast the array first")
+    return found
+
+
+def _stream_for(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
+    return mx.stream(mx.cpu) if dtype == np.float64 else contextlib.nullcontext()  # GPUs lack it
+
+
+def signature(xs: Sequence[Array]) -> Hashable:
+    return tuple(map(_describe, xs))
+
+
+def dtype(x: Array) -> np.dtype:
+    return _numpy_dtype(x.dtype)
+
+
+def device(x: Array) -> str:
+    return "mlx"
+
+
+def evaluate(xs: Sequence[Array]) -> None:
+    try:
+        mx.eval(xs)
+    except ValueError as error:
+        if "transformations like compile" not in str(error):
+            raise
+        raise UsageError(
+            "pxmap's gradients, transforms and collectives cannot run under mx.compile or "
+            "mx.vmap: a cached graph would skip the communication. Compile the loss function "
+            "and the optimizer's update instead of the whole step."
+        ) from error
+
+
+def _view(x: Array) -> np.ndarray:
+    if x.dtype != mx.bfloat16:
+        return np.asarray(x)
+    return np.asarray(x.view(mx.uint16)).view(_BFLOAT16)  # the buffer protocol lacks bfloat16
+
+
+def host(x: Array) -> np.ndarray:
+    evaluate([x])
+    return np.asarray(_view(x), order="C")
+
+
+def from_host(values: np.ndarray, device: str) -> Array:
+    if values.dtype == _BFLOAT16:
+        return mx.array(values.view(np.uint16)).view(mx.bfloat16)
+    return mx.array(values, dtype=_mlx_dtype(values.dtype))  # or float64 would become float32
+
+
+def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
+    values = np.empty(shape, dtype)
+    if values.nbytes < _COPY_BYTES:
+        return Output(values, lambda: from_host(values, device))
+    # MLX copies what it imports, so a large result is received into MLX's own memory.
+    with _stream_for(dtype):
+        x = mx.zeros(shape, _mlx_dtype(dtype))
+    return Output(host(x), lambda: x)
+
+
+def pack(xs: Sequence[Array]) -> np.ndarray:
+    if xs[0].dtype == mx.bfloat16:
+        return pack([x.view(mx.uint16) for x in xs]).view(_BFLOAT16)
+    evaluate(xs)
+    return np.concatenate([np.asarray(x) for x in xs], axis=None)
+
+
+def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
+    return [from_host(part, "mlx") for part in numpy_backend.unpack(flat, like)]
+
+
+def copy(x: Array) -> Array:
+    return x.astype(x.dtype)  # a new handle is enough: MLX never writes to an array's memory
+
+
+def cast(x: Array, dtype: np.dtype) -> Array:
+    return x.astype(_mlx_dtype(dtype))
+
+
+def zeros(shape: Shape, like: Array) -> Array:
+    return mx.zeros(shape, like.dtype)
+
+
+def sum_of_squares(xs: Sequence[Array]) -> Array:
+    wide = [cast(x, dtypes.wide(dtype(x))) for x in xs]
+    real = [x.abs() if x.dtype == mx.complex64 else x for x in wide]
+    return mx.stack([x.square().sum() for x in real]).sum()
+
+
+def all_finite(xs: Sequence[Array]) -> Array:
+    return mx.stack([mx.isfinite(x).all() for x in xs]).all()
+
+
+def random_state() -> Any:
+    # The state cannot be assigned, but it is one key, and seeding with a key's bits restores it.
+    high, low = host(mx.random.state[0]).tolist()
+    return high << 32 | low
+
+
+def random_bytes(state: Any) -> bytes:
+    return state.to_bytes(8)
+
+
+def limit_threads(count: int) -> None:
+    """MLX computes on one thread; only its BLAS has more, and reads the environment."""

@@ -1,0 +1,50 @@
+"""Gradients through MLX's function transforms."""
+
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from pxmap.backends.mlx.arrays import evaluate
+from pxmap.backends.protocol import Array, Rule
+
+
+def recording() -> bool:
+    return True
+
+
+def tracked(x: Array) -> bool | None:
+    return None if mx.issubdtype(x.dtype, mx.inexact) else False
+
+
+def _listed(xs: Array | Sequence[Array]) -> list[Array]:
+    return list(xs) if isinstance(xs, list | tuple) else [xs]
+
+
+def custom(forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
+    function = mx.custom_function(lambda *xs: tuple(forward(list(xs))))
+    function.vjp(lambda _, cotangents, __: tuple(backward(_listed(cotangents))))
+    if linear:
+        function.jvp(lambda _, tangents: tuple(forward(_listed(tangents))))
+    return _listed(function(*xs))
+
+
+def gradients(
+    f: Callable[[list[Array]], list[tuple[Array, float]]], xs: list[Array]
+) -> list[Array | None]:
+    def objective(leaves: list[Array]) -> Array:
+        terms = [y.reshape(()) * seed for y, seed in f(leaves)]
+        return sum(terms[1:], terms[0]) if terms else mx.array(0.0)
+
+    value, grads = mx.value_and_grad(objective)(xs)
+    evaluate([value, *grads])
+    return grads
+
+
+def writable(xs: Sequence[Array]) -> list[bool]:
+    # A gradient may share memory with any other array, and MLX does not tell.
+    return [False] * len(xs)
+
+
+def add_scaled(total: Array | None, x: Array, scale: float) -> Array:
+    term = (x.astype(mx.float32) if x.itemsize < 4 else x) * scale
+    return term if total is None else total + term

@@ -1,0 +1,102 @@
+"""Calling an `mlx.nn.Module` with weights from outside."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten
+
+from pxmap.backends.mlx.arrays import copy
+from pxmap.backends.modules import Binding, Place
+from pxmap.backends.protocol import Array, BatchStatistics
+
+
+def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Place]]:
+    """Every array that `Module.parameters` reports, with where it sits."""
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(node, nn.Module) and not nn.Module.valid_parameter_filter(node, key, child):
+            continue
+        if isinstance(child, mx.array):
+            yield f"{prefix}{key}", (node, key)
+        elif isinstance(child, dict | list):
+            yield from _walk(child, f"{prefix}{key}.")
+
+
+class Weights:
+    def __init__(self, module: nn.Module, statistics: BatchStatistics) -> None:
+        self.module = module
+        self.places: dict[str, list[Place]] = {}
+        self.running: dict[str, Place] = {}
+        names: dict[int, str] = {}
+        for path, (table, key) in _walk(module, ""):
+            if isinstance(table, nn.BatchNorm) and key.startswith("running_"):
+                self.running[path] = table, key
+            else:
+                name = names.setdefault(id(table[key]), path)
+                self.places.setdefault(name, []).append((table, key))
+        trainable = dict(tree_flatten(module.trainable_parameters()))
+        self.trainable = [name for name in self.places if name in trainable]
+        self.frozen = [name for name in self.places if name not in trainable]
+        self.batchnorms = [
+            (layer, _class_with_statistics(type(layer), path, statistics))
+            for path, layer in module.named_modules()
+            if isinstance(layer, nn.BatchNorm)
+        ]
+
+    def read(self) -> dict[str, Array]:
+        # Copies, because `+=` on a shared handle would change the module's weight too.
+        return {name: copy(at[0][0][at[0][1]]) for name, at in self.places.items()}
+
+    def buffers(self, batchnorm: bool) -> dict[str, Array]:
+        return {name: table[key] for name, (table, key) in self.running.items() if batchnorm}
+
+    def write(self, values: dict[str, Array]) -> None:
+        for name, value in values.items():
+            value = copy(value)
+            for table, key in self.places[name]:
+                table[key] = value
+
+    def bound(self, values: dict[str, Array]) -> Binding:
+        # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
+        overrides = [((_ClassOf(layer), None), cls) for layer, cls in self.batchnorms]
+        return Binding(self.places, values, overrides)
+
+    def call(self, values: dict[str, Array], args: Any, kwargs: Any) -> Any:
+        with self.bound(values):
+            return self.module(*args, **kwargs)
+
+
+class _ClassOf:
+    """An object's class as a one-entry table, which a Binding can change and restore."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+    def get(self, _: None) -> type:
+        return type(self.layer)
+
+    def __setitem__(self, _: None, cls: type) -> None:
+        object.__setattr__(self.layer, "__class__", cls)
+
+
+def _class_with_statistics(cls: type, path: str, statistics: BatchStatistics) -> type:
+    """A subclass in which only BatchNorm's own `__call__` is replaced."""
+    call = functools.partialmethod(_batch_norm, path, statistics)
+    base = type("BatchNorm", (nn.BatchNorm,), {"__call__": call})
+    return base if cls is nn.BatchNorm else type(cls.__name__, (cls, base), {})
+
+
+def _batch_norm(layer: nn.BatchNorm, path: str, statistics: BatchStatistics, x: Array) -> Array:
+    from_batch = layer.training or not layer.track_running_stats
+    found = statistics(path, x, tuple(range(x.ndim - 1))) if from_batch else None
+    if found is None:
+        return nn.BatchNorm.__call__(layer, x)
+    mean, var, count = found
+    if layer.track_running_stats and count:
+        for key, seen in ("running_mean", mean), ("running_var", var * (count / (count - 1))):
+            seen = mx.stop_gradient(seen).flatten().astype(layer[key].dtype)
+            layer[key] = (1 - layer.momentum) * layer[key] + layer.momentum * seen
+    y = ((x - mean) * mx.rsqrt(var + layer.eps)).astype(x.dtype)
+    return layer.weight * y + layer.bias if "weight" in layer else y

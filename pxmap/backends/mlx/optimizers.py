@@ -1,0 +1,65 @@
+"""An `mlx.optimizers` class as a pure function."""
+
+from typing import Any
+
+from mlx import optimizers
+
+from pxmap.backends.protocol import Array, Slots
+from pxmap.errors import UsageError
+
+
+class Stepper:
+    def __init__(
+        self, cls: type, options: dict[str, Any], groups: list[tuple[list[int], dict[str, Any]]]
+    ) -> None:
+        if not issubclass(cls, optimizers.Optimizer) or issubclass(cls, optimizers.MultiOptimizer):
+            raise UsageError(
+                f"{cls.__name__} is not a plain MLX optimizer. To mix optimizers, make one "
+                "px.optimizer for each part of the parameters."
+            )
+        self.groups = []
+        for positions, changes in groups:
+            settings = {**options, **changes}
+            schedule = settings.get("learning_rate")
+            if callable(schedule):
+                settings["learning_rate"] = float(schedule(0))
+            self.groups.append((positions, cls(**settings), schedule))
+
+    def init(self, params: list[Array]) -> list[Slots]:
+        slots: list[Slots] = [{} for _ in params]
+        for positions, optimizer, _ in self.groups:
+            for i in positions:
+                optimizer.init_single(params[i], slots[i])
+        return slots
+
+    def step(
+        self,
+        params: list[Array],
+        grads: list[Array],
+        slots: list[Slots],
+        extra: dict[str, Any],
+        count: Array,
+        donate: bool,
+    ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
+        params, slots = list(params), [dict(slot) for slot in slots]
+        for positions, optimizer, schedule in self.groups:
+            if callable(schedule):
+                optimizer.learning_rate = schedule(_number(count))
+            optimizer.state.update(step=count, leaves=[slots[i] for i in positions])
+            try:
+                updated = optimizer.apply_gradients(
+                    {"leaves": [grads[i] for i in positions]},
+                    {"leaves": [params[i] for i in positions]},
+                )
+            finally:
+                del optimizer.state["leaves"]
+            for i, p in zip(positions, updated["leaves"], strict=True):
+                params[i] = p
+        return params, slots, extra
+
+
+def _number(count: Array) -> Any:
+    try:
+        return count.item()
+    except ValueError:
+        return count  # under mx.compile it has no value yet, and the schedule is traced

@@ -1,0 +1,151 @@
+"""What pxmap needs from an array library. Each backend is a module that provides these names."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+Rule: TypeAlias = Callable[[list[Array]], list[Array]]
+Slots: TypeAlias = dict[str, Any]  # an optimizer's state for one parameter
+
+
+class Output(NamedTuple):
+    """Host memory to receive into, and a function that then gives the array."""
+
+    host: np.ndarray
+    finish: Callable[[], Array]
+
+
+class Backend(Protocol):
+    name: str
+
+    def signature(self, xs: Sequence[Array]) -> Hashable:
+        """A value that changes when any shape, dtype or device does. It must be quick."""
+
+    def dtype(self, x: Array) -> np.dtype: ...
+
+    def device(self, x: Array) -> str: ...
+
+    def evaluate(self, xs: Sequence[Array]) -> None:
+        """Compute lazy arrays now."""
+
+    def host(self, x: Array) -> np.ndarray:
+        """The values in row-major host memory: the array's own where possible."""
+
+    def from_host(self, values: np.ndarray, device: str) -> Array:
+        """An array of these values, which may take over their memory."""
+
+    def output(self, shape: Shape, dtype: np.dtype, device: str) -> Output: ...
+
+    def pack(self, xs: Sequence[Array]) -> np.ndarray:
+        """Arrays of one dtype and device, end to end in new host memory."""
+
+    def unpack(self, flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
+        """The reverse of `pack`. It may take over the memory of `flat`."""
+
+    def copy(self, x: Array) -> Array: ...
+
+    def cast(self, x: Array, dtype: np.dtype) -> Array: ...
+
+    def zeros(self, shape: Shape, like: Array) -> Array: ...
+
+    def concatenate(self, xs: Sequence[Array], axis: int) -> Array: ...
+
+    def maximum(self, a: Array, b: Array) -> Array: ...
+
+    def minimum(self, a: Array, b: Array) -> Array: ...
+
+    def sum_of_squares(self, xs: Sequence[Array]) -> Array:
+        """A scalar, computed in at least float32."""
+
+    def all_finite(self, xs: Sequence[Array]) -> Array: ...
+
+    def detach(self, x: Array) -> Array: ...
+
+    def random_state(self) -> Any:
+        """The state of the global generator."""
+
+    def set_random_state(self, state: Any) -> None: ...
+
+    def random_bytes(self, state: Any) -> bytes:
+        """A state as bytes, to hash and to compare."""
+
+    def seed(self, seed: int) -> None: ...
+
+
+class BatchStatistics(Protocol):
+    def __call__(self, path: str, x: Array, axes: Shape) -> tuple[Array, Array, float] | None:
+        """A BatchNorm layer's mean, variance and item count, or None to leave the layer alone."""
+
+
+class Weights(Protocol):
+    """The arrays of one module, by dotted path, with tied ones once."""
+
+    trainable: list[str]
+    frozen: list[str]
+
+    def read(self) -> dict[str, Array]:
+        """The trainable and frozen weights."""
+
+    def buffers(self, batchnorm: bool) -> dict[str, Array]:
+        """The other arrays, with or without BatchNorm's statistics."""
+
+    def write(self, values: dict[str, Array]) -> None: ...
+
+    def bound(self, values: dict[str, Array]) -> AbstractContextManager[Any]:
+        """A context in which the module computes with `values` instead of its own weights."""
+
+    def call(self, values: dict[str, Array], args: Any, kwargs: Any) -> Any: ...
+
+
+class Stepper(Protocol):
+    """An optimizer class, for one list of parameters. It keeps no arrays between calls."""
+
+    def init(self, params: list[Array]) -> list[Slots]: ...
+
+    def step(
+        self,
+        params: list[Array],
+        grads: list[Array],
+        slots: list[Slots],
+        extra: dict[str, Any],
+        count: Array,
+        donate: bool,
+    ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
+        """New parameters and slots, and any state that belongs to no one parameter."""
+
+
+class Framework(Backend, Protocol):
+    """A backend with autodiff, modules and optimizers."""
+
+    def recording(self) -> bool:
+        """Whether autodiff may be recording operations."""
+
+    def tracked(self, x: Array) -> bool | None:
+        """Whether autodiff follows `x`, or None if the framework does not tell."""
+
+    def custom(self, forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
+        """`forward(xs)`, with `backward` as its gradient. Both may read their arrays' memory."""
+
+    def gradients(
+        self, f: Callable[[list[Array]], list[tuple[Array, float]]], xs: list[Array]
+    ) -> list[Array | None]:
+        """The gradient of the weighted sum of the (scalar, weight) pairs that `f` returns."""
+
+    def writable(self, xs: Sequence[Array]) -> list[bool]:
+        """Which of these results of `gradients` may be overwritten through `host`."""
+
+    def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array:
+        """`total + scale * x` in at least float32. It may overwrite `total`."""
+
+    def weights(self, module: Any, statistics: BatchStatistics) -> Weights: ...
+
+    def stepper(
+        self, cls: type, options: dict[str, Any], groups: list[tuple[list[int], dict[str, Any]]]
+    ) -> Stepper:
+        """`groups` holds each group's parameter positions and the options that it overrides."""
+
+    def limit_threads(self, count: int) -> None: ...

@@ -1,0 +1,134 @@
+"""Tensors, their host memory, and torch's generators."""
+
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pxmap.backends import dtypes
+from pxmap.backends.protocol import Array, Output, Shape
+from pxmap.backends.torch import private
+
+name = "torch"
+copy = torch.clone
+concatenate = torch.cat
+maximum = torch.maximum
+minimum = torch.minimum
+limit_threads = torch.set_num_threads
+
+_describe = operator.attrgetter("shape", "dtype", "device")
+_BITS = {1: torch.uint8, 2: torch.int16}
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return dtypes.by_name(str(dtype))
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def signature(xs: Sequence[Array]) -> Hashable:
+    return tuple(map(_describe, xs))
+
+
+def dtype(x: Array) -> np.dtype:
+    return _numpy_dtype(x.dtype)
+
+
+def device(x: Array) -> str:
+    return str(x.device)
+
+
+def evaluate(xs: Sequence[Array]) -> None:
+    """torch is not lazy."""
+
+
+def host(x: Array) -> np.ndarray:
+    wanted = _numpy_dtype(x.dtype)
+    x = x.contiguous()
+    if wanted.isbuiltin == 1:
+        return x.numpy(force=True)
+    # torch does not know numpy's bfloat16, so the bits travel as integers.
+    return x.detach().view(_BITS[wanted.itemsize]).numpy(force=True).view(wanted)
+
+
+def from_host(values: np.ndarray, device: str) -> Array:
+    if not values.flags.writeable:
+        values = values.copy()
+    if values.dtype.isbuiltin == 2:
+        x = torch.from_numpy(values.view(f"i{values.itemsize}")).view(_torch_dtype(values.dtype))
+    else:
+        x = torch.from_numpy(values)
+    return x if device == "cpu" else x.to(device)
+
+
+def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
+    # numpy asks for huge pages, so a large result costs far fewer page faults than torch.empty.
+    values = np.empty(shape, dtype)
+    return Output(values, lambda: from_host(values, device))
+
+
+def pack(xs: Sequence[Array]) -> np.ndarray:
+    if len(xs) == 1:  # flatten would return a view
+        return host(xs[0]).flatten()
+    return host(private.flatten(xs))
+
+
+def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
+    parts = private.unflatten(from_host(flat, device(like[0])), like)
+    if all(map(torch.numel, like)):
+        return parts
+    return [
+        part.reshape(x.shape) for part, x in zip(parts, like, strict=True)
+    ]  # empty ones are 1-D
+
+
+def cast(x: Array, dtype: np.dtype) -> Array:
+    return x.to(_torch_dtype(dtype))
+
+
+def zeros(shape: Shape, like: Array) -> Array:
+    return like.new_zeros(shape)
+
+
+def sum_of_squares(xs: Sequence[Array]) -> Array:
+    norms = [torch.linalg.vector_norm(x, dtype=_torch_dtype(dtypes.wide(dtype(x)))) for x in xs]
+    return torch.stack([norm.to(xs[0].device) for norm in norms]).square().sum()
+
+
+def all_finite(xs: Sequence[Array]) -> Array:
+    return torch.stack([x.isfinite().all().to(xs[0].device) for x in xs]).all()
+
+
+def detach(x: Array) -> Array:
+    return x.detach()
+
+
+def _generators() -> list[torch.Generator]:
+    if torch.cuda.is_initialized():
+        return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
+    return [torch.default_generator]
+
+
+def random_state() -> Any:
+    return [generator.get_state() for generator in _generators()]
+
+
+def set_random_state(state: Any) -> None:
+    for generator, saved in zip(_generators(), state, strict=False):
+        generator.set_state(saved)
+
+
+def random_bytes(state: Any) -> bytes:
+    return b"".join([saved.numpy().tobytes() for saved in state])
+
+
+def seed(seed: int) -> None:
+    for generator in _generators():
+        generator.manual_seed(seed)

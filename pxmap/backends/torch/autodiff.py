@@ -1,0 +1,100 @@
+"""Gradients through torch's autograd."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pxmap.backends.protocol import Array, Rule
+from pxmap.backends.torch import private
+from pxmap.errors import UsageError
+
+
+def recording() -> bool:
+    return torch.is_grad_enabled() or private.inside_torch_func()
+
+
+def tracked(x: Array) -> bool | None:
+    # Inside torch.func, only a custom function can reach a tensor's memory.
+    return None if private.inside_torch_func() else x.requires_grad
+
+
+@dataclasses.dataclass
+class _Rules:
+    forward: Rule
+    backward: Rule
+    linear: bool
+
+
+class _Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(rules: _Rules, *xs: Array) -> tuple[Array, ...]:
+        # Detached, because autograd forbids in-place changes to views made in here.
+        return tuple(y.detach() for y in rules.forward(list(xs)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.rules = inputs[0]
+        ctx.save_for_backward(torch.empty(0))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> tuple[Array, ...]:
+        # Reading a saved tensor makes a checkpointed region recompute now, so that its forward
+        # collectives come first on every rank, even on one whose loss was cut.
+        _ = ctx.saved_tensors
+        return None, *ctx.rules.backward(list(cotangents))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Array) -> tuple[Array, ...]:
+        if not ctx.rules.linear:
+            raise UsageError("this operation has no forward-mode derivative; use a backward pass")
+        return _Custom.apply(ctx.rules, *tangents)
+
+    @staticmethod
+    def vmap(*_: Any) -> None:
+        raise UsageError("a collective cannot run under vmap; call it on vmap's result instead")
+
+
+def custom(forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
+    return list(_Custom.apply(_Rules(forward, backward, linear), *xs))
+
+
+def gradients(
+    f: Callable[[list[Array]], list[tuple[Array, float]]], xs: list[Array]
+) -> list[Array | None]:
+    if torch.is_inference_mode_enabled() or private.inside_torch_func():
+        raise UsageError(
+            "px.value_and_grad cannot run inside torch.inference_mode or a torch.func transform. "
+            "Call it outside, or use torch's own autodiff throughout."
+        )
+    leaves = [x.detach().requires_grad_() for x in xs]
+    with torch.enable_grad():
+        roots = [(y, seed) for y, seed in f(leaves) if y.requires_grad]
+    autocast = private.any_autocast()
+    if roots:
+        # Unlike autograd.grad, this gives gradients that are dense and laid out as their leaves.
+        with private.no_autocast() if autocast else contextlib.nullcontext():
+            seeds = [torch.full_like(y, seed) for y, seed in roots]
+            torch.autograd.backward([y for y, _ in roots], seeds, inputs=leaves)
+    if autocast:
+        torch.clear_autocast_cache()  # it would keep a copy of every step's weights
+    grads = [leaf.grad for leaf in leaves]
+    return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+
+
+def writable(xs: Sequence[Array]) -> list[bool]:
+    # Gradients of two views that were added together share their memory.
+    owners = [x.untyped_storage().data_ptr() for x in xs]
+    shared = len(set(owners)) < len(owners)
+    return [
+        x.is_cpu and x.is_contiguous() and not x.is_conj() and not (shared and owners.count(p) > 1)
+        for x, p in zip(xs, owners, strict=True)
+    ]
+
+
+def add_scaled(total: Array | None, x: Array, scale: float) -> Array:
+    if total is not None:
+        return total.add_(x, alpha=scale)
+    return x.float().mul_(scale) if x.itemsize < 4 else x * scale

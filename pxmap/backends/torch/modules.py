@@ -1,0 +1,144 @@
+"""Calling a `torch.nn.Module` with weights from outside."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from pxmap import tree
+from pxmap.backends import eager
+from pxmap.backends.modules import Binding, Place
+from pxmap.backends.protocol import Array, BatchStatistics
+from pxmap.backends.torch import private
+from pxmap.errors import UsageError
+
+
+class Weights:
+    def __init__(self, module: torch.nn.Module, statistics: BatchStatistics) -> None:
+        self.module = module
+        self.places: dict[str, list[Place]] = {}
+        self.overrides: list[tuple[Place, Any]] = []
+        self.buffer_places: list[tuple[str, torch.nn.Module, str]] = []
+        self.rebound: list[Binding] = []
+        names: dict[int, str] = {}
+        for prefix, layer in module.named_modules():
+            dot = prefix + "." if prefix else ""
+            table = private.parameter_table(layer)
+            for key, weight in table.items():
+                if torch.nn.parameter.is_lazy(weight):
+                    raise UsageError(f"{dot + key} has no shape yet; call the module once first")
+                if weight is not None:
+                    name = names.setdefault(id(weight), dot + key)
+                    self.places.setdefault(name, []).append((table, key))
+            for key, _ in layer.named_buffers(recurse=False):
+                self.buffer_places.append((dot + key, layer, key))
+            if isinstance(layer, private.BatchNorm):
+                forward = functools.partial(_with_statistics, layer, prefix, statistics)
+                self.overrides.append(((vars(layer), "forward"), forward))
+        own = self._own()
+        self.trainable = [name for name, weight in own.items() if weight.requires_grad]
+        self.frozen = [name for name, weight in own.items() if not weight.requires_grad]
+
+    def _own(self) -> dict[str, Array]:
+        return {name: places[0][0][places[0][1]] for name, places in self.places.items()}
+
+    def read(self) -> dict[str, Array]:
+        return {name: weight.detach() for name, weight in self._own().items()}
+
+    def buffers(self, batchnorm: bool) -> dict[str, Array]:
+        return {
+            name: getattr(layer, key)
+            for name, layer, key in self.buffer_places
+            if batchnorm or not isinstance(layer, private.BatchNorm)
+        }
+
+    def write(self, values: dict[str, Array]) -> None:
+        own = self._own()
+        for name, value in values.items():
+            if own[name].is_meta:
+                weight = torch.nn.Parameter(value.detach().clone(), own[name].requires_grad)
+                for table, key in self.places[name]:
+                    table[key] = weight
+            else:
+                with torch.no_grad():
+                    own[name].copy_(value)
+
+    def bound(self, values: dict[str, Array]) -> Binding:
+        return Binding(self.places, values, self.overrides)
+
+    def call(self, values: dict[str, Array], args: Any, kwargs: Any) -> Any:
+        with self.bound(values):
+            result = self.module(*args, **kwargs)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # A checkpointed layer runs again during the backward pass, and must see these
+            # weights then. Autograd undoes calls in reverse order, so the latest hook is right.
+            hook = functools.partial(self._rebind, dict(values))
+            for y in tree.leaves(result):
+                if isinstance(y, torch.Tensor) and y.grad_fn is not None:
+                    y.register_hook(hook)
+        return result
+
+    def _rebind(self, values: dict[str, Array], _grad: Array) -> None:
+        guard = _Rebinding(self.bound(values), self.rebound)
+        private.after_backward(guard.undo)
+
+
+class _Rebinding:
+    """A binding that lasts until the backward pass ends, even if it ends with an error."""
+
+    def __init__(self, binding: Binding, stack: list[Binding]) -> None:
+        binding.__enter__()
+        stack.append(binding)
+        self.binding, self.stack = binding, stack
+
+    def undo(self) -> None:
+        while self.binding in self.stack:
+            self.stack.pop().__exit__()
+
+    __del__ = undo  # a failed backward pass drops its callbacks without running them
+
+
+@eager
+def _with_statistics(
+    layer: torch.nn.Module, path: str, statistics: BatchStatistics, *args: Any, **kwargs: Any
+) -> Any:
+    with _BatchNormMode(path, statistics):
+        return type(layer).forward(layer, *args, **kwargs)
+
+
+class _BatchNormMode(torch.overrides.TorchFunctionMode):
+    """Replaces only the arithmetic, so that subclasses keep their own `forward`."""
+
+    def __init__(self, path: str, statistics: BatchStatistics) -> None:
+        super().__init__()
+        self.path, self.statistics = path, statistics
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+    def batch_norm(
+        self,
+        x: Array,
+        running_mean: Array,
+        running_var: Array,
+        weight: Array,
+        bias: Array,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> Array:
+        found = self.statistics(self.path, x, (0, *range(2, x.ndim))) if training else None
+        if found is None:
+            return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+        mean, var, count = found
+        if running_mean is not None and count:
+            with torch.no_grad():
+                running_mean.lerp_(mean.flatten().to(running_mean), momentum)
+                running_var.lerp_(var.flatten().to(running_var) * (count / (count - 1)), momentum)
+        y = (x - mean) * torch.rsqrt(var + eps)
+        if weight is not None:
+            y = y * weight.view_as(mean)
+        if bias is not None:
+            y = y + bias.view_as(mean)
+        return y.to(x.dtype)

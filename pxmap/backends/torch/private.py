@@ -1,0 +1,27 @@
+"""Every use of torch's private API. `tests/test_private_api.py` pins each one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# One C++ call each, where the public ways cost a Python call per tensor.
+flatten = torch._C._nn.flatten_dense_tensors
+unflatten = torch._C._nn.unflatten_dense_tensors
+
+# The one base of BatchNorm1d to 3d, their lazy forms and SyncBatchNorm.
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+inside_torch_func = torch._C._are_functorch_transforms_active
+any_autocast = torch._C._is_any_autocast_enabled
+no_autocast = torch._C._DisableAutocast
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict behind a module's own parameters: `setattr` refuses plain tensors."""
+    return module._parameters
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the backward pass that is now running ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,1 @@
+"""Collectives over trees: from trees to buckets to a transport, and their gradients."""

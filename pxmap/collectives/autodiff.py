@@ -1,0 +1,111 @@
+"""Gradients of collectives, by one convention: each has a transpose, which is its backward."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias, cast
+
+from pxmap.backends import Array, Framework, dtypes
+from pxmap.collectives.plan import Flat
+from pxmap.errors import UsageError
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+
+Op: TypeAlias = Callable[[Flat], list[Array]]
+
+
+@dataclasses.dataclass
+class Tape:
+    """The collectives of one `px.value_and_grad`, chained by a token that each takes and gives.
+
+    The last token is differentiated along with the loss. So every collective's backward runs on
+    every rank, in one order, whether or not that rank's loss uses its result.
+    """
+
+    framework: Framework
+    token: Array = None
+    backward: bool = False
+    #: The latest weights that each `px.functional` module was called with.
+    modules: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+
+def framework_of(flat: Flat) -> Framework | None:
+    """The framework of the tree's arrays, unless they are all numpy's."""
+    return cast(Framework, next((b for b in flat.structure.by_backend if b.name != "numpy"), None))
+
+
+def differentiable(
+    group: Group,
+    operation: str,
+    flat: Flat,
+    forward: Op,
+    backward: Op,
+    *,
+    linear: bool = True,
+    collective: bool = True,
+) -> list[Array]:
+    """`forward(flat)`, recorded so that `backward` maps its cotangents to those of `flat`."""
+    here = scope.current()
+    tape: Tape | None = here.tape
+    framework = tape.framework if tape else framework_of(flat)
+    if framework is None or not framework.recording():
+        return forward(flat)
+    specs = flat.plan.specs
+    wanted = [
+        spec.backend is framework and framework.tracked(x) is not False
+        for spec, x in zip(specs, flat.arrays, strict=True)
+    ]
+    if tape and collective:  # a value may be constant here and differentiated on another rank
+        shared = group.agree(operation, len(specs), flat.plan.describe, wanted)
+        wanted = [any(flags) for flags in zip(*shared, strict=True)]
+    elif tape:
+        wanted = [spec.backend is framework and dtypes.is_inexact(spec.dtype) for spec in specs]
+    chosen = [k for k, flag in enumerate(wanted) if flag]
+    if not chosen:
+        return forward(flat)
+    floats = [k for k in chosen if dtypes.is_inexact(specs[k].dtype)]
+    uneven = len(set(here.counts)) > 1 and not set(group.axes).isdisjoint(here.data_axes)
+    # The rules below outlive this call, so they must not keep the inputs or the results alive.
+    blank, inputs = flat.replace([None] * len(specs)), list(flat.arrays)
+    constants = [None if flag else x for flag, x in zip(wanted, inputs, strict=True)]
+    positions = flat.structure.arrays
+    results: list[Array] = []
+
+    def placed(arrays: dict[int, Array]) -> Flat:
+        leaves = blank.leaves.copy()
+        for k, x in arrays.items():
+            leaves[positions[k]] = x
+        return Flat(leaves, blank.treedef)
+
+    def run(xs: list[Array]) -> list[Array]:
+        given = dict(enumerate(constants)) | dict(zip(chosen, xs, strict=False))
+        results[:] = forward(placed(given))
+        return [results[k] for k in chosen] + [framework.zeros((), x) for x in xs[len(chosen) :]]
+
+    def pull(cotangents: list[Array]) -> list[Array]:
+        given = dict(zip(chosen, cotangents, strict=False))
+        own = placed({k: given[k] for k in floats})
+        if tape and tape.backward:
+            pulled = backward(own)
+        elif uneven:
+            raise UsageError(
+                f'a native backward pass reached {operation} along "{group.name}", whose ranks '
+                f"hold {list(here.counts)} rows. Its gradient depends on those weights, which "
+                "only px.value_and_grad applies. Use that instead."
+            )
+        else:
+            pulled = differentiable(group, operation, own, backward, forward if linear else _once)
+        found = dict(zip(floats, pulled, strict=True))
+        return [found.get(k) for k in chosen] + cotangents[len(chosen) :]
+
+    token = [tape.token] if tape else []
+    outputs = framework.custom(run, pull, [inputs[k] for k in chosen] + token, linear)
+    if tape and not tape.backward:  # a checkpoint's second run must not lengthen the chain
+        tape.token = outputs[-1]
+    recorded = dict(zip(chosen, outputs, strict=False))
+    arrays = [recorded.get(k, x) for k, x in enumerate(results)]
+    results.clear()
+    return arrays
+
+
+def _once(_: Flat) -> list[Array]:
+    raise UsageError("pmax and pmin have no second derivative")

@@ -1,0 +1,150 @@
+"""What every collective does: find its group, check its tree, run now or in the background."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pxmap import backends, tree
+from pxmap.backends import Array, dtypes
+from pxmap.collectives.autodiff import Op, differentiable
+from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, Spec
+from pxmap.errors import UsageError
+from pxmap.mesh import background, scope
+from pxmap.mesh.group import group_of
+from pxmap.mesh.mesh import AxisName, names
+from pxmap.mesh.options import is_integer
+from pxmap.tree import Path, Tree
+
+
+class Handle:
+    """A collective that has started. Until `wait` returns, other work may overlap it."""
+
+    def __init__(self, done: Callable[[], bool], finish: Callable[[], Tree]) -> None:
+        self._done, self._finish = done, finish
+        self._result: list[Tree] = []
+
+    def done(self) -> bool:
+        """Whether `wait` would return without waiting for another rank."""
+        return bool(self._result) or self._done()
+
+    def wait(self) -> Tree:
+        """The collective's result."""
+        if not self._result:
+            self._result.append(self._finish())
+        return self._result[0]
+
+
+def _first_non_number(plan: Plan) -> Spec | None:
+    return next((spec for spec in plan.specs if not dtypes.is_number(spec.dtype)), None)
+
+
+class Call:
+    """One call of a collective. Python numbers travel as numpy arrays."""
+
+    def __init__(
+        self,
+        operation: str,
+        value: Tree,
+        axis: AxisName,
+        index_groups: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        self.operation, self.scope = operation, scope.current()
+        self.group = group_of(self.scope.mesh, names(axis), index_groups)
+        self.along_data = not set(self.group.axes).isdisjoint(self.scope.data_axes)
+        window = self.scope.microbatch
+        if window and window.partial and (self.along_data or self.scope.mesh is None):
+            raise UsageError(
+                f'{operation} along "{self.group.name}" is inside a microbatch, so it would see '
+                "only part of the batch. Return a px.Mean or px.Sum instead, or do not accumulate."
+            )
+        self.flat = self._checked(Flat.of(value))
+
+    def _checked(self, flat: Flat) -> Flat:
+        structure, leaves = flat.structure, flat.leaves
+        self.numbers = [i for i in structure.values if isinstance(leaves[i], numbers.Number)]
+        for i in structure.others:
+            if not isinstance(leaves[i], PLAIN_VALUES):
+                self.refuse(structure.paths[i], f"is a {type(leaves[i]).__name__}, not an array")
+        if self.numbers:
+            for i in self.numbers:
+                leaves[i] = np.asarray(leaves[i])
+            flat = Flat(leaves, flat.treedef)
+        if spec := flat.plan.memo(_first_non_number):
+            self.refuse(spec.path, f"has dtype {spec.dtype}, which is not a number type")
+        return flat
+
+    def refuse(self, path: Path, problem: str) -> None:
+        where = f'{self.operation} along "{self.group.name}"'
+        raise UsageError(f"{where}: {tree.show(path, 'tree')} {problem}")
+
+    def position(self, value: Any, option: str) -> int:
+        if not is_integer(value) or not 0 <= value < self.group.size:
+            raise UsageError(
+                f'{self.operation}: {option} must be a position along "{self.group.name}", '
+                f"from 0 to {self.group.size - 1}, but is {value!r}"
+            )
+        return int(value)
+
+    @property
+    def absent(self) -> bool:
+        """Whether this rank holds only a placeholder row, which must count for nothing."""
+        return self.along_data and self.scope.placeholder
+
+    def map(self, change: Callable[[Spec, Array], Array]) -> None:
+        """Change the arrays with their framework's own operations, which it can differentiate."""
+        self.flat = self.flat.replace(list(map(change, self.flat.plan.specs, self.flat.arrays)))
+
+    def cut_if_absent(self) -> None:
+        if self.absent:
+            self.map(lambda spec, x: spec.backend.detach(x))
+
+    def dims(self, dim: int, option: str, extra: int = 0) -> dict[Path, int]:
+        """`dim` for each array, counted from the front. `extra` dimensions are yet to be added."""
+        for spec in self.flat.plan.specs:
+            if not is_integer(dim) or not -len(spec.shape) - extra <= dim < len(spec.shape) + extra:
+                self.refuse(spec.path, f"is {spec}, which has no dimension {option}={dim!r}")
+        return {spec.path: dim % (len(spec.shape) + extra) for spec in self.flat.plan.specs}
+
+    def run(
+        self,
+        forward: Op,
+        backward: Op,
+        wait: bool,
+        *,
+        after: Callable[[Spec, Array], Array] | None = None,
+        linear: bool = True,
+    ) -> Any:
+        """The result, or with `wait=False` a handle. `after` changes each array of the result."""
+        flat, group = self.flat, self.group
+
+        def finish(compute: Op) -> Tree:
+            arrays = differentiable(group, self.operation, flat, compute, backward, linear=linear)
+            return self.result(arrays, after)
+
+        if group.size == 1:
+            flat.evaluate()  # raises under mx.compile, as it would with more ranks
+            result = self.result([backends.of(x).copy(x) for x in flat.arrays], after)
+        elif wait or self.scope.tape or not background.available():
+            result = finish(forward)
+        else:
+            # A copy, so that the caller may go on to change its arrays.
+            copy = flat.replace([backends.of(x).host(x).copy() for x in flat.arrays])
+            future = background.submit(lambda: forward(copy))
+            return Handle(
+                future.done,
+                lambda: finish(lambda _: list(map(backends.like, flat.arrays, future.result()))),
+            )
+        return result if wait else Handle(lambda: True, lambda: result)
+
+    def result(self, arrays: list[Array], after: Callable[[Spec, Array], Array] | None) -> Tree:
+        flat = self.flat
+        if after:
+            arrays = list(map(after, flat.plan.specs, arrays))
+        if self.numbers:
+            arrays = [
+                x.item() if i in self.numbers and not x.ndim else x
+                for i, x in zip(flat.structure.arrays, arrays, strict=True)
+            ]
+        return flat.rebuild(arrays)

@@ -1,0 +1,174 @@
+"""The collectives that move arrays without arithmetic, and those that tell a rank where it is."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pxmap.backends import Array, eager
+from pxmap.backends.protocol import Shape
+from pxmap.collectives import ops
+from pxmap.collectives.calls import Call, Handle
+from pxmap.collectives.plan import Flat, Spec
+from pxmap.collectives.reductions import IndexGroups
+from pxmap.errors import UsageError
+from pxmap.mesh import background, scope
+from pxmap.mesh.group import group_of
+from pxmap.mesh.mesh import AxisName, names
+from pxmap.tree import Tree
+
+
+def axis_index(axis_name: AxisName) -> int:
+    """This rank's position along an axis of the enclosing mesh; 0 with no mesh."""
+    return group_of(scope.current().mesh, names(axis_name)).index
+
+
+def axis_size(axis_name: AxisName) -> int:
+    """The number of ranks along an axis of the enclosing mesh; 1 with no mesh."""
+    return group_of(scope.current().mesh, names(axis_name)).size
+
+
+@eager
+def barrier(axis_name: AxisName | None = None, *, wait: bool = True) -> Any:
+    """Return once every rank along the axis, or by default of the whole mesh, has called it."""
+    mesh = scope.current().mesh
+    every_axis = tuple(mesh.shape) if mesh else ()
+    group = group_of(mesh, every_axis if axis_name is None else names(axis_name))
+
+    def meet() -> None:
+        group.agree("barrier", None, dict, None)
+
+    if not wait and group.size > 1 and background.available():
+        future = background.submit(meet)
+        return Handle(future.done, future.result)
+    meet()
+    return None if wait else Handle(lambda: True, lambda: None)
+
+
+def take(x: Array, dim: int, start: int, stop: int) -> Array:
+    """A run of `x` along `dim`, in any framework."""
+    return x[(slice(None),) * dim + (slice(start, stop),)]
+
+
+def _with_new_dim(shape: Shape, dim: int) -> Shape:
+    return (*shape[:dim], 1, *shape[dim:])
+
+
+@eager
+def all_gather(
+    tree: Tree,
+    axis_name: AxisName,
+    *,
+    axis: int = 0,
+    tiled: bool = False,
+    axis_index_groups: IndexGroups = None,
+    wait: bool = True,
+) -> Any:
+    """Every rank's arrays, in rank order, stacked along a new dimension `axis`.
+
+    With `tiled` they are concatenated along `axis` instead, and their lengths may differ.
+    """
+    call = Call("all_gather", tree, axis_name, axis_index_groups)
+    group, dims = call.group, call.dims(axis, "axis", extra=not tiled)
+    if not tiled:
+        call.map(lambda spec, x: x.reshape(_with_new_dim(spec.shape, dims[spec.path])))
+    call.cut_if_absent()
+    if call.absent and group.size > 1:
+        call.map(lambda spec, x: take(x, dims[spec.path], 0, 0))
+    lengths: ops.Lengths = {}
+
+    def forward(flat: Flat) -> list[Array]:
+        results, found = ops.all_gather(group, "all_gather", flat, dims)
+        lengths.update(found)
+        return results
+
+    return call.run(
+        forward,
+        lambda flat: ops.reduce_scatter(group, "all_gather's gradient", flat, dims, lengths),
+        wait,
+    )
+
+
+@eager
+def all_to_all(
+    tree: Tree,
+    axis_name: AxisName,
+    split_axis: int = 0,
+    concat_axis: int = 0,
+    *,
+    tiled: bool = False,
+    axis_index_groups: IndexGroups = None,
+    wait: bool = True,
+) -> Any:
+    """Send entry `r` along `split_axis` to rank `r`, and stack what arrives along `concat_axis`.
+
+    With `tiled`, `split_axis` is cut into equal runs, and what arrives is concatenated.
+    """
+    call = Call("all_to_all", tree, axis_name, axis_index_groups)
+    group = call.group
+    split, join = call.dims(split_axis, "split_axis"), call.dims(concat_axis, "concat_axis")
+    for spec in call.flat.plan.specs:
+        length = spec.shape[split[spec.path]]
+        if length % group.size if tiled else length != group.size:
+            need = f"a multiple of {group.size}" if tiled else f"{group.size}, or tiled=True"
+            call.refuse(spec.path, f"is {spec}, but its length along split_axis must be {need}")
+
+    def make_room(spec: Spec, x: Array) -> Array:
+        path = spec.path
+        if split[path] == join[path]:
+            return x
+        if split[path] < join[path]:
+            join[path] += 1
+        else:
+            split[path] += 1
+        return x.reshape(_with_new_dim(spec.shape, join[path]))
+
+    def drop(spec: Spec, x: Array) -> Array:
+        return x if split[spec.path] == join[spec.path] else x.squeeze(split[spec.path])
+
+    if not tiled:
+        call.map(make_room)
+    return call.run(
+        lambda flat: ops.all_to_all(group, "all_to_all", flat, split, join),
+        lambda flat: ops.all_to_all(group, "all_to_all's gradient", flat, join, split),
+        wait,
+        after=None if tiled else drop,
+    )
+
+
+@eager
+def ppermute(
+    tree: Tree, axis_name: AxisName, perm: Iterable[tuple[int, int]], *, wait: bool = True
+) -> Any:
+    """Move arrays along (source, destination) pairs. A rank that is no destination gets zeros."""
+    call = Call("ppermute", tree, axis_name)
+    pairs = [(call.position(a, "a source"), call.position(b, "a destination")) for a, b in perm]
+    reverse = [(b, a) for a, b in pairs]
+    if len(dict(pairs)) < len(pairs) or len(dict(reverse)) < len(pairs):
+        raise UsageError(f"ppermute: perm names a source or a destination twice: {pairs}")
+    group = call.group
+    return call.run(
+        lambda flat: ops.permute(group, "ppermute", flat, pairs),
+        lambda flat: ops.permute(group, "ppermute's gradient", flat, reverse),
+        wait,
+        after=None if pairs else lambda spec, x: spec.backend.zeros(spec.shape, x),
+    )
+
+
+@eager
+def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = True) -> Any:
+    """The tree of the rank at position `root`. The others pass one of the same shapes."""
+    call = Call("broadcast", tree, axis_name)
+    group, root, flat = call.group, call.position(root, "root"), call.flat
+    if texts := flat.structure.values:
+        own = [flat.leaves[i] for i in texts]
+        shared = group.agree("broadcast", flat.plan.digest, flat.plan.describe, own)
+        for i, text in zip(texts, shared[root], strict=True):
+            flat.leaves[i] = text
+    if group.index != root and call.scope.tape:  # or a zero gradient could meet NaN here
+        call.map(lambda spec, x: spec.backend.detach(x))
+
+    def backward(flat: Flat) -> list[Array]:
+        totals, _ = ops.all_reduce(group, "broadcast's gradient", flat)
+        pairs = zip(flat.plan.specs, totals, strict=True)
+        return totals if group.index == root else [s.backend.zeros(s.shape, x) for s, x in pairs]
+
+    return call.run(lambda flat: ops.broadcast(group, "broadcast", flat, root), backward, wait)

@@ -1,0 +1,144 @@
+"""What can be known about a tree from its structure, shapes and dtypes, worked out once."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import xxhash
+
+from pxmap import backends, tree
+from pxmap.backends import Array, Backend
+from pxmap.backends.protocol import Shape
+from pxmap.tree import Path, Tree, TreeDef
+
+T = TypeVar("T")
+
+#: Leaves that are not arrays, but whose values can be compared between ranks.
+PLAIN_VALUES = (numbers.Number, str, bytes)
+
+_PLANS_PER_STRUCTURE = 32  # batch shapes may change forever
+
+
+class Spec(NamedTuple):
+    """One array of a tree."""
+
+    path: Path
+    shape: Shape
+    dtype: np.dtype
+    backend: Backend
+    device: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Structure:
+    """A tree's paths and leaf types.
+
+    `arrays` and `others` hold leaf positions, sorted by path: ranks may have built their
+    mappings in different orders.
+    """
+
+    def __init__(self, treedef: TreeDef, types: tuple[type, ...]) -> None:
+        self.paths, self.types, self.kinds = treedef.paths(), types, set(types)
+        self.names = [tree.show(path) for path in self.paths]
+        self.arrays: list[int] = []
+        self.others: list[int] = []
+        self.by_backend: dict[Backend, list[int]] = {}
+        for i in sorted(range(len(types)), key=self.names.__getitem__):
+            if backend := backends.of_type(types[i]):
+                self.arrays.append(i)
+                self.by_backend.setdefault(backend, []).append(i)
+            elif types[i] is not type(None):
+                self.others.append(i)
+        self.values = [i for i in self.others if issubclass(types[i], PLAIN_VALUES)]
+        self.plans: dict[Hashable, Plan] = {}
+
+    def plan(self, leaves: list[Any]) -> "Plan":
+        key = tuple([b.signature([leaves[i] for i in at]) for b, at in self.by_backend.items()])
+        plan = self.plans.get(key)
+        if plan is None:
+            if len(self.plans) >= _PLANS_PER_STRUCTURE:
+                self.plans.clear()
+            plan = self.plans[key] = Plan(self, leaves)
+        return plan
+
+
+_structure = functools.lru_cache(maxsize=256)(Structure)
+
+
+class Plan:
+    """A structure with its arrays' shapes, dtypes and devices."""
+
+    def __init__(self, structure: Structure, leaves: list[Any]) -> None:
+        self.structure = structure
+        self.specs = []
+        for i in structure.arrays:
+            x, backend = leaves[i], backends.of(leaves[i])
+            shape, dtype, device = tuple(x.shape), backend.dtype(x), backend.device(x)
+            self.specs.append(Spec(structure.paths[i], shape, dtype, backend, device))
+        self.digest = xxhash.xxh3_64_intdigest(repr(self.describe()).encode())
+        self._memos: dict[Hashable, Any] = {}
+
+    def describe(self, root: str = "tree") -> dict[str, str]:
+        """What each leaf is, by name."""
+        s = self.structure
+        arrays = {
+            root + s.names[i]: str(spec) for i, spec in zip(s.arrays, self.specs, strict=True)
+        }
+        return arrays | {root + s.names[i]: f"a {s.types[i].__name__}" for i in s.others}
+
+    def memo(self, compute: Callable[..., T], *args: Hashable) -> T:
+        """`compute(self, *args)`, once."""
+        key = compute, args
+        if key not in self._memos:
+            self._memos[key] = compute(self, *args)
+        return self._memos[key]
+
+
+class Flat:
+    """A flattened tree. `arrays` are its array leaves, in the order of `plan.specs`."""
+
+    __slots__ = ("arrays", "leaves", "plan", "structure", "treedef")
+
+    def __init__(self, leaves: list[Any], treedef: TreeDef) -> None:
+        self.leaves, self.treedef = leaves, treedef
+        self.structure = _structure(treedef, tuple(map(type, leaves)))
+        self.plan = self.structure.plan(leaves)
+        self.arrays = [leaves[i] for i in self.structure.arrays]
+
+    @classmethod
+    def of(cls, value: Tree) -> Self:
+        return cls(*tree.flatten(value))
+
+    def _with(self, arrays: Sequence[Any]) -> list[Any]:
+        leaves = self.leaves.copy()
+        for i, x in zip(self.structure.arrays, arrays, strict=True):
+            leaves[i] = x
+        return leaves
+
+    def rebuild(self, arrays: Sequence[Any]) -> Tree:
+        """The tree, with other values in place of its arrays."""
+        return self.treedef.unflatten(self._with(arrays))
+
+    def replace(self, arrays: Sequence[Array | None]) -> "Flat":
+        """The same paths with other arrays. None leaves one out."""
+        return Flat(self._with(arrays), self.treedef)
+
+    def without(self, positions: Sequence[int]) -> "Flat":
+        """The same, less the leaves at these positions."""
+        leaves = self.leaves.copy()
+        for i in positions:
+            leaves[i] = None
+        return Flat(leaves, self.treedef)
+
+    def evaluate(self) -> None:
+        for backend, at in self.structure.by_backend.items():
+            backend.evaluate([self.leaves[i] for i in at])

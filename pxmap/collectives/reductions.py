@@ -1,0 +1,176 @@
+"""psum, pmean, pmax, pmin and psum_scatter."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pxmap import backends
+from pxmap.backends import Array, dtypes, eager
+from pxmap.collectives import ops
+from pxmap.collectives.calls import Call
+from pxmap.collectives.plan import Flat, Plan, Spec
+from pxmap.errors import UsageError
+from pxmap.mesh.mesh import AxisName
+from pxmap.transports.base import even_bounds
+from pxmap.tree import Path, Tree
+
+IndexGroups: TypeAlias = Sequence[Sequence[int]] | None
+
+
+def as_weight(weight: Any, what: str) -> float:
+    """A weight as a Python number, checked."""
+    value = weight if getattr(weight, "shape", ()) != () else backends.number(weight)
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise UsageError(f"{what} must be one finite number, 0 or more, but is {weight!r}")
+    return float(value)
+
+
+def _dtypes(plan: Plan) -> set[np.dtype]:
+    return {spec.dtype for spec in plan.specs}
+
+
+def _count_bools(call: Call) -> None:
+    if np.dtype(bool) in call.flat.plan.memo(_dtypes):
+        call.map(lambda s, x: s.backend.cast(x, np.dtype(np.int32)) if s.dtype.kind == "b" else x)
+
+
+@eager
+def psum(
+    tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
+) -> Any:
+    """The sum of each array over the ranks along an axis. Booleans are counted, as int32.
+
+    >>> psum({"n": 3}, "dp")  # with no mesh, every axis has size one
+    {'n': 3}
+    """
+    call = Call("psum", tree, axis_name, axis_index_groups)
+    _count_bools(call)
+    call.cut_if_absent()
+    group, weight = call.group, int(not call.absent)
+    return call.run(
+        lambda flat: ops.all_reduce(group, "psum", flat, "sum", weight)[0],
+        lambda flat: ops.all_reduce(group, "psum's gradient", flat)[0],
+        wait,
+    )
+
+
+@eager
+def pmean(
+    tree: Tree,
+    axis_name: AxisName,
+    *,
+    weight: Any = None,
+    axis_index_groups: IndexGroups = None,
+    wait: bool = True,
+) -> Any:
+    """The mean of each array over the ranks along an axis.
+
+    Along a data axis, a rank weighs as many rows as it holds; elsewhere ranks weigh equally.
+    `weight` overrides both. A rank of weight 0 is left out, even if it holds NaN.
+    """
+    call = Call("pmean", tree, axis_name, axis_index_groups)
+    if not all(map(dtypes.is_inexact, call.flat.plan.memo(_dtypes))):
+        call.map(lambda spec, x: x if dtypes.is_inexact(spec.dtype) else x / 1)
+    if weight is None:
+        weight = call.scope.rows if call.along_data else 1
+    weight = 0 if call.absent else as_weight(weight, "pmean's weight")
+    if not weight:
+        call.map(lambda spec, x: spec.backend.detach(x))
+    group, share = call.group, 0.0
+
+    def forward(flat: Flat) -> list[Array]:
+        nonlocal share
+        results, share = ops.all_reduce(group, "pmean", flat, "mean", weight)
+        return results
+
+    def backward(flat: Flat) -> list[Array]:
+        means, _ = ops.all_reduce(group, "pmean's gradient", flat, "mean")
+        return [x * (share * group.size) for x in means]
+
+    return call.run(forward, backward, wait)
+
+
+def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait: bool) -> Any:
+    call = Call(f"p{op}", tree, axis_name, groups)
+    for spec in call.flat.plan.specs:
+        if spec.dtype.kind == "c":
+            call.refuse(spec.path, "is complex, and complex numbers have no order")
+    call.cut_if_absent()
+    group, weight = call.group, int(not call.absent)
+    seen: dict[Path, tuple[Array, Array]] = {}
+
+    def forward(flat: Flat) -> list[Array]:
+        results, _ = ops.all_reduce(group, f"p{op}", flat, op, weight)
+        paths = (spec.path for spec in flat.plan.specs)
+        seen.update(zip(paths, zip(flat.arrays, results, strict=True), strict=True))
+        return results
+
+    def backward(flat: Flat) -> list[Array]:
+        # The ranks that hold the extreme value share its gradient equally.
+        hits = []
+        for spec, like in zip(flat.plan.specs, flat.arrays, strict=True):
+            own, extreme = (backends.of(x).host(x) for x in seen[spec.path])
+            hits.append(backends.like(like, np.asarray((own == extreme) * weight, spec.dtype)))
+        totals, _ = ops.all_reduce(group, f"p{op}'s gradient", flat)
+        ties, _ = ops.all_reduce(group, f"p{op}'s gradient", flat.replace(hits))
+        return [total * hit / n for total, hit, n in zip(totals, hits, ties, strict=True)]
+
+    return call.run(forward, backward, wait, linear=False)
+
+
+@eager
+def pmax(
+    tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
+) -> Any:
+    """The elementwise maximum over the ranks along an axis. NaN wins."""
+    return _extreme("max", tree, axis_name, axis_index_groups, wait)
+
+
+@eager
+def pmin(
+    tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
+) -> Any:
+    """The elementwise minimum over the ranks along an axis. NaN wins."""
+    return _extreme("min", tree, axis_name, axis_index_groups, wait)
+
+
+@eager
+def psum_scatter(
+    tree: Tree,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    tiled: bool = False,
+    axis_index_groups: IndexGroups = None,
+    wait: bool = True,
+) -> Any:
+    """`psum`, of which each rank gets only its own part along `scatter_dimension`.
+
+    That dimension has one entry per rank, and is dropped. With `tiled` it has any length, and is
+    cut into runs that differ by at most one, longer runs first.
+    """
+    call = Call("psum_scatter", tree, axis_name, axis_index_groups)
+    _count_bools(call)
+    call.cut_if_absent()
+    group, weight = call.group, int(not call.absent)
+    dims = call.dims(scatter_dimension, "scatter_dimension")
+    lengths: ops.Lengths = {}
+    for spec in call.flat.plan.specs:
+        length = spec.shape[dims[spec.path]]
+        if not tiled and length != group.size:
+            call.refuse(spec.path, f"is {spec}, but needs {group.size} entries, or tiled=True")
+        lengths[spec.path] = [b - a for a, b in itertools.pairwise(even_bounds(length, group.size))]
+
+    def drop(spec: Spec, x: Array) -> Array:
+        return x.squeeze(dims[spec.path])
+
+    return call.run(
+        lambda flat: ops.reduce_scatter(group, "psum_scatter", flat, dims, lengths, weight),
+        lambda flat: ops.all_gather(group, "psum_scatter's gradient", flat, dims)[0],
+        wait,
+        after=None if tiled else drop,
+    )

@@ -1,0 +1,127 @@
+"""Checking, bit for bit, that ranks hold the same values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+
+from pxmap import backends
+from pxmap.backends import Backend, dtypes
+from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan
+from pxmap.errors import MismatchError
+from pxmap.mesh.group import Group
+
+T = TypeVar("T")
+
+SMALL_BYTES = 4096
+_FIRST_CALLS, _INTERVAL = 2, 128
+
+
+def is_thorough(call_number: int) -> bool:
+    """Whether a function's large arrays are compared on this call, counted from 0."""
+    return call_number < _FIRST_CALLS or call_number % _INTERVAL == 0
+
+
+class Claim(NamedTuple):
+    """A tree that should be the same on every rank, and what to do if it is not."""
+
+    name: str
+    flat: Flat
+    remedy: str
+    #: Its values were compared earlier in this call.
+    compared: bool = False
+    #: Ranks that do not make this claim at all are left out.
+    optional: bool = False
+
+
+def _by_size(plan: Plan) -> tuple[list[tuple[Backend, list[int]]], list[int], list[int]]:
+    """Small arrays in sets that can be packed, small ones that cannot, and large ones."""
+    packs: dict[Any, list[int]] = {}
+    odd, large = [], []
+    for k, spec in enumerate(plan.specs):
+        if spec.device == "meta":
+            continue
+        if spec.nbytes > SMALL_BYTES:
+            large.append(k)
+        elif dtypes.is_number(spec.dtype):
+            packs.setdefault((spec.backend, spec.dtype, spec.device), []).append(k)
+        else:
+            odd.append(k)
+    return [(key[0], members) for key, members in packs.items()], odd, large
+
+
+def _bytes(x: Any) -> Any:
+    if not backends.is_array(x):
+        return repr(x).encode() if isinstance(x, PLAIN_VALUES) else b""
+    if backends.of(x).device(x) == "meta":
+        return b""
+    values = backends.of(x).host(x).reshape(-1)
+    return repr(values.tolist()).encode() if values.dtype.hasobject else values.view(np.uint8)
+
+
+def fingerprint(flat: Flat, thorough: bool) -> int:
+    """A hash of the tree's structure and values, without the large arrays unless `thorough`."""
+    state, arrays = xxhash.xxh3_64(seed=flat.plan.digest), flat.arrays
+    packs, odd, large = flat.plan.memo(_by_size)
+    for backend, members in packs:
+        state.update(backend.pack([arrays[k] for k in members]).view(np.uint8).data)
+    for k in odd + large if thorough else odd:
+        state.update(_bytes(arrays[k]))
+    for i in flat.structure.values:
+        state.update(_bytes(flat.leaves[i]))
+    return state.intdigest()
+
+
+def leaf_hashes(name: str, flat: Flat) -> dict[str, tuple[str, int]]:
+    """What each leaf is, and the hash of its value, by name."""
+    positions = flat.structure.arrays + flat.structure.others
+    return {
+        leaf: (what, xxhash.xxh3_64_intdigest(_bytes(flat.leaves[i])))
+        for (leaf, what), i in zip(flat.plan.describe(name).items(), positions, strict=True)
+    }
+
+
+def check_same(
+    group: Group,
+    operation: str,
+    claims: Sequence[Claim],
+    thorough: bool,
+    value: T,
+    digest: Any = None,
+    describe: Callable[[], dict[str, str]] = dict,
+) -> list[T]:
+    """Raise on every rank if a claim is false. Also does `group.agree` on the other arguments."""
+    if group.size == 1:
+        return [value]
+    own = [c.flat.plan.digest if c.compared else fingerprint(c.flat, thorough) for c in claims]
+    shared = group.agree(operation, digest, describe, (own, value))
+    # Hashes also differ when only some ranks were thorough; then the closer look finds nothing.
+    if any(other != own for other, _ in shared):
+        _look_closer(group, operation, claims)
+    return [value for _, value in shared]
+
+
+def _look_closer(group: Group, operation: str, claims: Sequence[Claim]) -> None:
+    own = {c.name: (leaf_hashes(c.name, c.flat), c.remedy, c.optional) for c in claims}
+    first: dict[str, Any] = {}
+    views = group.share(operation, own)
+    for rank, view in zip(group.ranks, views, strict=True):
+        for name, (hashes, remedy, optional) in view.items():
+            first.setdefault(name, (rank, hashes, remedy, optional))
+    for name, (first_rank, expected, remedy, optional) in first.items():
+        for rank, view in zip(group.ranks, views, strict=True):
+            if optional and name not in view:
+                continue
+            found = view[name][0] if name in view else {}
+            for leaf in expected | found:
+                a, b = expected.get(leaf, ("missing", 0)), found.get(leaf, ("missing", 0))
+                if a[0] != b[0]:
+                    problem = f"is {a[0]} on rank {first_rank} but {b[0]} on rank {rank}"
+                elif a != b:
+                    problem = f"differs between rank {first_rank} and rank {rank}"
+                else:
+                    continue
+                raise MismatchError(
+                    f'{operation}: along "{group.name}", {leaf} {problem}. {remedy}'
+                )

@@ -1,0 +1,35 @@
+"""One thread that runs collectives in the order in which they were started."""
+
+import concurrent.futures
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pxmap.mesh import job
+
+T = TypeVar("T")
+
+_THREAD_NAME = "pxmap-communication"
+_latest: list[concurrent.futures.Future[Any]] = []
+
+
+@functools.cache
+def _executor() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(1, _THREAD_NAME)
+
+
+def available() -> bool:
+    return job.size() > 1 and job.world().threaded
+
+
+def submit(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
+    future = _executor().submit(work)
+    _latest[:] = [future]
+    return future
+
+
+def drain() -> None:
+    """Wait for all submitted work, so that what follows comes after it on every rank."""
+    if _latest and not threading.current_thread().name.startswith(_THREAD_NAME):
+        concurrent.futures.wait([_latest.pop()])

@@ -1,0 +1,174 @@
+"""`Mesh`: named axes over the ranks of a job."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, Self, TypeAlias
+
+from pxmap.errors import UsageError
+from pxmap.mesh import job, scope
+from pxmap.mesh.options import Axis, Config
+
+AxisName: TypeAlias = str | tuple[str, ...]
+
+_FORMAT = 1
+
+
+class Mesh:
+    """Named axes over the ranks of a job. The last axis varies fastest.
+
+    Each keyword names an axis and gives its size or an `Axis`. One size may be -1, for all the
+    ranks that the others leave. Building a mesh starts nothing; `with mesh:` makes it the mesh
+    of the transforms and collectives inside.
+
+    >>> Mesh(dp=2, tp=3).shape
+    {'dp': 2, 'tp': 3}
+    """
+
+    axes: tuple[tuple[str, Axis], ...]
+    config: Config
+    _groups: dict[Any, Any]
+
+    def __init__(self, *, config: Config | None = None, **axes: int | Axis) -> None:
+        if not axes:
+            raise UsageError("a mesh needs at least one axis, as in Mesh(dp=2)")
+        if not isinstance(config, Config | None):
+            raise UsageError(f"config must be a px.Config, but is {config!r}")
+        described = []
+        for name, axis in axes.items():
+            try:
+                described.append((name, axis if isinstance(axis, Axis) else Axis(axis)))
+            except UsageError as error:
+                raise UsageError(f'mesh axis "{name}": {error}') from None
+        rest = [name for name, axis in described if axis.size == -1]
+        if len(rest) > 1:
+            raise UsageError(f"only one axis may have size -1, but {rest} all have")
+        vars(self).update(axes=tuple(described), config=config or Config(), _groups={})
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """Each axis's size, by name."""
+        sizes = {name: axis.size for name, axis in self.axes}
+        if -1 not in sizes.values():
+            return sizes
+        rest, left_over = divmod(job.size(), -math.prod(sizes.values()))
+        if left_over:
+            raise UsageError(
+                f"{self} needs a multiple of {-math.prod(sizes.values())} ranks, "
+                f"but the job has {job.size()}"
+            )
+        return {name: rest if size == -1 else size for name, size in sizes.items()}
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return math.prod(self.shape.values())
+
+    @property
+    def rank(self) -> int:
+        """This process's rank."""
+        if job.size() > 1:
+            self._check_job()
+        return job.rank()
+
+    def index(self, axis: AxisName) -> int:
+        """This rank's position along an axis, or along several taken as one."""
+        return self._ranks_along(names(axis)).index(self.rank)
+
+    def stats(self, *, reset: bool = False) -> dict[str, dict[str, dict[str, float]]]:
+        """This rank's communication: `stats()[axis][operation]` has calls, bytes and seconds."""
+        result: dict[str, dict[str, dict[str, float]]] = {}
+        for group in self._groups.values():
+            for operation, counts in group.counters.items():
+                totals = result.setdefault(group.name, {}).setdefault(operation, {})
+                for key, count in zip(("calls", "bytes", "seconds"), counts, strict=True):
+                    totals[key] = totals.get(key, 0) + count
+            if reset:
+                group.counters.clear()
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        """A description that JSON can hold."""
+        axes = [
+            {"name": name, **dataclasses.asdict(axis), "shares": axis.shares and list(axis.shares)}
+            for name, axis in self.axes
+        ]
+        return {"format": _FORMAT, "axes": axes, "config": dataclasses.asdict(self.config)}
+
+    @classmethod
+    def from_dict(cls, description: Mapping[str, Any]) -> Self:
+        """The mesh that `to_dict` described."""
+        try:
+            if description["format"] != _FORMAT:
+                raise UsageError(
+                    f"this mesh has format {description['format']!r}, but this pxmap reads "
+                    f"format {_FORMAT}. Upgrade pxmap."
+                )
+            entries = [dict(entry) for entry in description["axes"]]
+            axes = {entry.pop("name"): Axis(**entry) for entry in entries}
+            if len(axes) < len(entries):
+                raise UsageError(f"an axis is named twice in {description['axes']!r}")
+            return cls(config=Config(**description.get("config", {})), **axes)
+        except UsageError:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"not a description from Mesh.to_dict: {error!r}") from None
+
+    def _check_job(self) -> None:
+        if self.size != job.size():
+            raise UsageError(
+                f"{self} has {self.size} rank(s), but this job has {job.size()}. Start the script "
+                f"with `pxmap run -n {self.size} script.py`, or give one axis the size -1."
+            )
+
+    def _ranks_along(self, axes: tuple[str, ...]) -> tuple[int, ...]:
+        """The ranks that differ from this one only along `axes`."""
+        shape = self.shape
+        for name in axes:
+            if name not in shape:
+                raise UsageError(f'{self} has no axis "{name}"; its axes are {list(shape)}')
+        sizes = list(shape.values())
+        stride = {name: math.prod(sizes[i + 1 :]) for i, name in enumerate(shape)}
+        first = self.rank - sum(self.rank // stride[a] % shape[a] * stride[a] for a in axes)
+        steps = [range(0, shape[a] * stride[a], stride[a]) for a in axes]
+        return tuple(first + sum(offsets) for offsets in itertools.product(*steps))
+
+    def __enter__(self) -> Self:
+        here = scope.current()
+        if here.data_axes and here.mesh not in (None, self):
+            raise UsageError(f"{self} cannot be entered inside a transform on {here.mesh}")
+        _ = self.rank  # joins the job, so that a rank that fails from here on ends it
+        scope.stack.append(here if here.data_axes else here._replace(mesh=self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        scope.stack.pop()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and (self.axes, self.config) == (other.axes, other.config)
+
+    def __hash__(self) -> int:
+        return hash((self.axes, self.config))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mesh.from_dict, (self.to_dict(),)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a Mesh cannot be changed; build another")
+
+    def __repr__(self) -> str:
+        parts = [f"{n}={a.size if a == Axis(a.size) else a}" for n, a in self.axes]
+        if self.config != Config():
+            parts.append(f"config={self.config}")
+        return f"Mesh({', '.join(parts)})"
+
+
+def names(axis: AxisName) -> tuple[str, ...]:
+    """One axis name or several, as a tuple."""
+    if isinstance(axis, str):
+        return (axis,)
+    several = isinstance(axis, tuple | list) and all(isinstance(name, str) for name in axis)
+    if not several or not axis or len(set(axis)) < len(axis):
+        raise UsageError(f'an axis is a name such as "dp", or a tuple of names, not {axis!r}')
+    return tuple(axis)

@@ -1,0 +1,80 @@
+"""`Axis` and `Config`: the parts of a mesh's description."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from pxmap.errors import UsageError
+
+TRANSPORTS = ("auto", "shm", "mpi")
+
+
+def is_integer(x: Any) -> bool:
+    return isinstance(x, numbers.Integral) and not isinstance(x, bool)
+
+
+def _is_positive(x: Any) -> bool:
+    return isinstance(x, numbers.Real) and not isinstance(x, bool) and float(x) > 0
+
+
+def _check_transport(transport: Any) -> None:
+    if transport not in TRANSPORTS:
+        raise UsageError(f"transport must be one of {TRANSPORTS}, but is {transport!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """One axis of a mesh.
+
+    Args:
+        size: the number of ranks along it, or -1 for all that the other axes leave.
+        shares: one positive number per position; rows are split in these proportions.
+        transport: overrides the mesh's `Config.transport` along this axis.
+
+    >>> Axis(2, shares=[1, 3]).shares
+    (1, 3)
+    """
+
+    size: int
+    _: dataclasses.KW_ONLY
+    shares: Sequence[float] | None = None
+    transport: str | None = None
+
+    def __post_init__(self) -> None:
+        if not is_integer(self.size) or (self.size < 1 and self.size != -1):
+            raise UsageError(f"an axis's size is a positive integer or -1, not {self.size!r}")
+        object.__setattr__(self, "size", int(self.size))
+        if self.transport is not None:
+            _check_transport(self.transport)
+        if self.shares is not None:
+            shares = tuple(self.shares) if isinstance(self.shares, Sequence) else ()
+            fit = all(_is_positive(share) and math.isfinite(share) for share in shares)
+            if len(shares) != self.size or not fit:
+                raise UsageError(
+                    f"an axis of size {self.size} needs as many positive shares, "
+                    f"but got {self.shares!r}"
+                )
+            object.__setattr__(self, "shares", shares)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """How a mesh communicates. All ranks use the same one.
+
+    Args:
+        bucket_mb: the most MiB in one collective. A larger leaf travels alone.
+        timeout: the seconds that a rank waits for another before it raises.
+        transport: "shm" (a shared window), "mpi", or "auto" for "shm" wherever it can be had.
+    """
+
+    bucket_mb: float = 25
+    timeout: float = 600
+    transport: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in "bucket_mb", "timeout":
+            if not _is_positive(value := getattr(self, name)):
+                raise UsageError(f"Config.{name} must be a positive number, but is {value!r}")
+        _check_transport(self.transport)

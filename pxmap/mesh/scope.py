@@ -1,0 +1,60 @@
+"""The context that `with mesh:` and the transforms set, and that gradients and collectives read."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from pxmap.mesh.mesh import Mesh
+
+
+@dataclasses.dataclass
+class Call:
+    """What one call of a transform knows about its arguments."""
+
+    #: Whether large arrays are compared between ranks this time.
+    thorough: bool
+    #: Arrays that hold rows of the batch, by id.
+    split: set[int]
+    #: Arrays that have been compared between ranks already, by id.
+    compared: set[int]
+    #: The `px.functional` modules that ran.
+    modules: dict[int, Any]
+
+
+class Scope(NamedTuple):
+    mesh: "Mesh | None" = None
+    #: The axes along which the batch is split.
+    data_axes: tuple[str, ...] = ()
+    #: The row count of every rank along those axes.
+    counts: tuple[int, ...] = ()
+    #: The rows that this rank holds now: 0 on a placeholder, None if nothing has been split.
+    rows: int | None = None
+    call: Call | None = None
+    #: The enclosing `accumulate`'s state, until its gradient is complete.
+    microbatch: Any = None
+    #: The enclosing `value_and_grad`'s record of collectives.
+    tape: Any = None
+
+    @property
+    def placeholder(self) -> bool:
+        return self.rows == 0
+
+
+# Not per thread: autograd's own threads run checkpointed layers, which must see the same scope.
+stack = [Scope()]
+
+
+def current() -> Scope:
+    return stack[-1]
+
+
+@contextlib.contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    depth = len(stack)
+    stack.append(scope)
+    try:
+        yield
+    finally:
+        del stack[depth:]

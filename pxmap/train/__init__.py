@@ -1,0 +1,1 @@
+"""Modules and optimizers as pure functions, and what a training step does to whole trees."""

@@ -1,0 +1,148 @@
+"""`functional` and `assign`: a module as a function of its parameters."""
+
+import difflib
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pxmap import backends
+from pxmap.backends import Array, dtypes
+from pxmap.backends.protocol import BatchStatistics, Shape, Weights
+from pxmap.collectives.plan import Flat
+from pxmap.collectives.reductions import psum
+from pxmap.errors import UsageError
+from pxmap.mesh import scope
+
+_serial_numbers = itertools.count()
+
+
+def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True) -> Any:
+    """Split a `torch.nn.Module` or `mlx.nn.Module` into `(apply, params)`.
+
+    `params` is a flat dict of the trainable arrays by dotted path, with tied weights once. They
+    share the module's memory. `apply(params, *args, **kwargs)` calls the module with them and
+    leaves its own weights as they were. Buffers stay in the module, and are updated in place.
+
+    Args:
+        module: the module.
+        frozen: also return the frozen weights, as a third result, for
+            `apply({**params, **frozen}, ...)`. Otherwise they stay in the module.
+        sync_batchnorm: BatchNorm uses the statistics of the whole batch. With False, each rank
+            and microbatch uses its own, which is not what one device computes.
+    """
+    apply = Apply(module, sync_batchnorm)
+    weights, values = apply.weights, apply.weights.read()
+    params = {name: values[name] for name in weights.trainable}
+    if frozen:
+        return apply, params, {name: values[name] for name in weights.frozen}
+    return apply, params
+
+
+def assign(module: Any, params: Mapping[str, Array]) -> None:
+    """Write `params`, or some of them, into the module. Nothing is written unless all fit."""
+    weights = _weights(module, lambda path, x, axes: None)
+    own = weights.read()
+    for name, value in params.items():
+        if name not in own:
+            raise UsageError(f"assign: {_unknown(name, own, module)}")
+        framework = backends.of(own[name])
+        if not backends.is_array(value) or backends.of(value) is not framework:
+            raise UsageError(
+                f'assign: params["{name}"] is a {type(value).__name__}, '
+                f"but the module needs a {framework.name} array"
+            )
+        if value.shape != own[name].shape:
+            raise UsageError(
+                f'assign: params["{name}"] has shape {list(value.shape)}, '
+                f"but the module's has {list(own[name].shape)}"
+            )
+    weights.write(dict(params))
+
+
+def _weights(module: Any, statistics: BatchStatistics) -> Weights:
+    framework = backends.owner_of(type(module))
+    if framework is None or not hasattr(module, "named_modules"):
+        raise UsageError(f"expected a torch.nn.Module or an mlx.nn.Module, not {module!r}")
+    return framework.weights(module, statistics)
+
+
+def _unknown(name: str, known: Any, module: Any) -> str:
+    close = difflib.get_close_matches(str(name), list(known), 1)
+    hint = f'Did you mean "{close[0]}"? ' if close else ""
+    return f'{type(module).__name__} has no weight "{name}". {hint}A tied weight has one name.'
+
+
+class Apply:
+    """`apply(params, *args, **kwargs)`: the module's result with these parameters."""
+
+    def __init__(self, module: Any, sync_batchnorm: bool) -> None:
+        self.module, self.sync = module, sync_batchnorm
+        self.weights = _weights(module, functools.partial(_statistics, sync_batchnorm))
+        self.required = frozenset(self.weights.trainable)
+        self.allowed = self.required | frozenset(self.weights.frozen)
+        self.serial = next(_serial_numbers)
+        self.name = f"the {type(module).__name__} of px.functional call {self.serial + 1}, at "
+        self.given: frozenset[str] = self.required
+
+    def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(params, Mapping):
+            raise UsageError(f"apply takes the parameters first, not a {type(params).__name__}")
+        values = dict(params)
+        if values.keys() != self.given:
+            self._check(values)
+        here = scope.current()
+        if here.call is not None:
+            here.call.modules[self.serial] = self
+        if here.tape is not None and not here.tape.backward:
+            here.tape.modules[self.serial] = self, values
+        return self.weights.call(values, args, kwargs)
+
+    def _check(self, values: dict[str, Array]) -> None:
+        for name in values.keys() - self.allowed:
+            raise UsageError(f"apply: {_unknown(name, self.allowed, self.module)}")
+        for name in sorted(self.required - values.keys()):
+            raise UsageError(
+                f'apply: params lacks "{name}". Pass every trainable weight, or freeze it '
+                "before px.functional."
+            )
+        self.given = frozenset(values)
+
+    def state(self) -> Flat:
+        """The arrays that stay in the module, which every rank must hold alike."""
+        state = self.weights.buffers(batchnorm=self.sync)
+        if kept := self.allowed - self.given:
+            own = self.weights.read()
+            state |= {name: own[name] for name in kept}
+        return Flat.of(state)
+
+
+def _statistics(sync: bool, path: str, x: Array, axes: Shape) -> tuple[Array, Array, float] | None:
+    here = scope.current()
+    if sync and here.microbatch and here.microbatch.partial:
+        raise UsageError(
+            f'the BatchNorm layer "{path}" is training inside a microbatch, so it would see only '
+            "part of the batch. Pass sync_batchnorm=False to px.functional to accept that, or put "
+            "the layer in eval mode."
+        )
+    shared = sync and len(here.counts) > 1
+    if not shared and not here.placeholder:
+        return None
+    backend = backends.of(x)
+    x = backend.cast(x, dtypes.wide(backend.dtype(x)))
+
+    def total(y: Array) -> Array:
+        shape = [1 if dim in axes else length for dim, length in enumerate(y.shape)]
+        return y.sum(axes).reshape(shape)
+
+    count = math.prod(x.shape[dim] for dim in axes)
+    if not shared:  # a placeholder row: any finite result will do, and no statistic may move
+        mean = total(x) / count
+        return mean, total((x - mean) ** 2) / count, 0
+    sums, count = psum((total(x), count), here.data_axes)
+    if count < 2:
+        raise UsageError(f'the BatchNorm layer "{path}" needs more than one value per channel')
+    mean = sums / count
+    # A second pass, because the mean of squares minus the squared mean cancels badly.
+    return mean, psum(total((x - mean) ** 2), here.data_axes) / count, count

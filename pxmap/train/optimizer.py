@@ -1,0 +1,140 @@
+"""`optimizer`: a torch or MLX optimizer class as a pair of pure functions."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pxmap import backends, tree
+from pxmap.backends import dtypes, eager
+from pxmap.backends.protocol import Stepper
+from pxmap.collectives.plan import Flat, Plan
+from pxmap.errors import UsageError
+from pxmap.tree import Tree
+
+_PLANS_KEPT = 8
+
+
+def optimizer(
+    cls: type, *, groups: Mapping[str, Mapping[str, Any]] | None = None, **options: Any
+) -> "Optimizer":
+    """Turn a `torch.optim` or `mlx.optimizers` class into `init` and a pure `update`.
+
+    Args:
+        cls: the class, not an instance.
+        groups: options to override, by path pattern, such as `{"**.bias": {"weight_decay": 0}}`.
+            `*` matches within one component, `**` any number. Later patterns win.
+        options: the class's own. The learning rate may be a function of the step, counted from 0.
+    """
+    return Optimizer(cls, options, groups or {})
+
+
+class _Setup(NamedTuple):
+    names: list[str]
+    stepper: Stepper
+
+
+class Optimizer:
+    def __init__(
+        self, cls: type, options: dict[str, Any], groups: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        framework = backends.owner_of(cls) if isinstance(cls, type) else None
+        if framework is None:
+            raise UsageError(
+                f"px.optimizer takes a class from torch.optim or mlx.optimizers, not {cls!r}"
+            )
+        if not isinstance(groups, Mapping) or not all(
+            isinstance(k, str) and isinstance(v, Mapping) for k, v in groups.items()
+        ):
+            raise UsageError(f"groups maps path patterns to dicts of options, not {groups!r}")
+        self._framework, self._cls, self._options, self._groups = framework, cls, options, groups
+        self._setups: dict[Plan, _Setup] = {}
+
+    def init(self, params: Tree) -> dict[str, Any]:
+        """The state before the first step: a tree of arrays."""
+        flat = Flat.of(params)
+        names, stepper = self._setup(flat.plan)
+        device = "cpu" if self._framework.name == "torch" else flat.plan.specs[0].device
+        return {
+            "step": self._framework.from_host(np.zeros((), np.int64), device),
+            "slots": dict(zip(names, stepper.init(flat.arrays), strict=True)),
+        }
+
+    @eager
+    def update(
+        self, params: Tree, grads: Tree, state: dict[str, Any], *, donate: bool = False
+    ) -> tuple[Tree, dict[str, Any]]:
+        """The parameters and the state after one step.
+
+        With `donate`, the results may reuse the memory of `params`, `grads` and `state`, which
+        must not be used again. On torch, that saves a copy of the parameters and of the state.
+        """
+        flat, gradients = Flat.of(params), Flat.of(grads)
+        names, stepper = self._setup(flat.plan)
+        if gradients.plan is not flat.plan:
+            _check_gradients(flat.plan, gradients.plan)
+        try:
+            count, slots = state["step"], [state["slots"][name] for name in names]
+        except (KeyError, TypeError, IndexError) as error:
+            raise UsageError(
+                f"update(params, grads, state): state lacks {error}. Make it with init(params)."
+            ) from None
+        arrays, slots, extra = stepper.step(
+            flat.arrays, gradients.arrays, slots, state.get("extra", {}), count, donate
+        )
+        state = {"step": count + 1, "slots": dict(zip(names, slots, strict=True))}
+        return flat.rebuild(arrays), state | {"extra": extra} if extra else state
+
+    def _setup(self, plan: Plan) -> _Setup:
+        if plan not in self._setups:
+            if len(self._setups) >= _PLANS_KEPT:
+                self._setups.clear()
+            names = self._names(plan)
+            stepper = self._framework.stepper(self._cls, self._options, self._split(names))
+            self._setups[plan] = _Setup(names, stepper)
+        return self._setups[plan]
+
+    def _names(self, plan: Plan) -> list[str]:
+        for spec in plan.specs:
+            if spec.backend is not self._framework or not dtypes.is_inexact(spec.dtype):
+                raise UsageError(
+                    f"{self._cls.__name__} updates {self._framework.name} float arrays, but "
+                    f"{tree.show(spec.path, 'params')} is {spec.backend.name}'s {spec.dtype}"
+                )
+        names = [tree.dotted(spec.path) for spec in plan.specs]
+        if not names:
+            raise UsageError("params has no arrays. Get a module's from px.functional.")
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise UsageError(f'two leaves of params have the dotted path "{twice}"; rename one')
+        return names
+
+    def _split(self, names: list[str]) -> list[tuple[list[int], dict[str, Any]]]:
+        """The positions of the parameters that match the same patterns, and their options."""
+        members: dict[tuple[str, ...], list[int]] = {}
+        for i, name in enumerate(names):
+            members.setdefault(tuple(p for p in self._groups if tree.matches(p, name)), []).append(
+                i
+            )
+        for pattern in self._groups:
+            if not any(pattern in patterns for patterns in members):
+                raise UsageError(
+                    f'the pattern "{pattern}" in groups matches no parameter. Paths look like '
+                    f'"{names[0]}"; * matches within one component, and ** any number of them.'
+                )
+        return [
+            (positions, {k: v for pattern in patterns for k, v in self._groups[pattern].items()})
+            for patterns, positions in members.items()
+        ]
+
+
+def _check_gradients(params: Plan, grads: Plan) -> None:
+    expected, found = (
+        {tree.show(s.path): f"{s.backend.name} {s}" for s in plan.specs} for plan in (params, grads)
+    )
+    for leaf in expected | found:
+        if expected.get(leaf) != found.get(leaf):
+            raise UsageError(
+                f"update(params, grads, state): params{leaf} is {expected.get(leaf, 'missing')}, "
+                f"but grads{leaf} is {found.get(leaf, 'missing')}"
+            )

@@ -1,0 +1,1 @@
+"""The function transforms, and the gradients that they turn into communication."""

@@ -1,0 +1,191 @@
+"""`in_axes`: which arguments hold rows, and how to take a run of them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pxmap import tree
+from pxmap.collectives.moves import take
+from pxmap.collectives.ops import resized
+from pxmap.collectives.plan import Flat, Spec
+from pxmap.errors import UsageError
+from pxmap.mesh.options import is_integer
+from pxmap.transforms.marks import Local
+from pxmap.tree import Path, Tree
+
+#: The default `in_axes`, after an enclosing transform has found it unambiguous.
+LAST = "last"
+
+
+def check_in_axes(in_axes: Tree) -> None:
+    if in_axes is not ... and not all(map(is_integer, tree.leaves(in_axes))):
+        raise UsageError(f"in_axes is an int, None, or a tuple or tree of them, not {in_axes!r}")
+
+
+def argument_names(fn: Callable[..., Any]) -> list[str]:
+    """The names of the positional parameters, as far as they can be known."""
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def argument_name(names: list[str], position: int) -> str:
+    return names[position] if position < len(names) else f"args[{position}]"
+
+
+class Rows(NamedTuple):
+    """An array that is split."""
+
+    name: str
+    position: int  # among its argument's arrays
+    spec: Spec
+    dim: int
+    local: bool
+
+    @property
+    def length(self) -> int:
+        return self.spec.shape[self.dim]
+
+
+class Argument:
+    def __init__(self, name: str, value: Tree) -> None:
+        self.name, self.value, self.flat = name, value, Flat.of(value)
+        self.local_paths: list[Path] = []
+        self.rows: list[Rows] = []
+        if Local in self.flat.structure.kinds:
+            pairs = zip(self.flat.structure.paths, self.flat.leaves, strict=True)
+            self.local_paths = [path for path, x in pairs if isinstance(x, Local)]
+            self.value = tree.map(lambda x: x.tree if isinstance(x, Local) else x, value)
+            self.flat = Flat.of(self.value)
+
+    def is_local(self, path: Path) -> bool:
+        return any(path[: len(above)] == above for above in self.local_paths)
+
+    def shared(self) -> Flat:
+        """The part that every rank must hold alike."""
+        if not self.local_paths:
+            return self.flat
+        paths = self.flat.structure.paths
+        return self.flat.without([i for i, path in enumerate(paths) if self.is_local(path)])
+
+
+class Arguments:
+    """The arguments of one call. `where` names the transform in errors."""
+
+    def __init__(
+        self, where: str, names: list[str], args: Any, kwargs: dict[str, Any], in_axes: Tree
+    ) -> None:
+        self.where = where
+        self.positional = [Argument(argument_name(names, i), x) for i, x in enumerate(args)]
+        self.keywords = [Argument(name, kwargs[name]) for name in sorted(kwargs)]
+        self.all = self.positional + self.keywords
+        self.kwargs = {**kwargs, **{a.name: a.value for a in self.keywords}}
+        default = in_axes is ... or in_axes == LAST
+        for argument, prefix in zip(self.positional, self._prefixes(in_axes, default), strict=True):
+            self._find_rows(argument, prefix, default)
+        self.rows = [rows for argument in self.positional for rows in argument.rows]
+        #: The rows of the whole batch and of the `px.local` arguments, where there are any.
+        self.whole, self.local = self._count(local=False), self._count(local=True)
+        if in_axes is ...:
+            self._refuse_to_guess()
+
+    def _refuse(self, problem: str) -> None:
+        raise UsageError(f"{self.where}: {problem}")
+
+    def _prefixes(self, in_axes: Tree, default: bool) -> list[Tree]:
+        count = len(self.positional)
+        if default:
+            return [0 if i == count - 1 else None for i in range(count)]
+        if in_axes is None or is_integer(in_axes):
+            return [in_axes] * count
+        if not isinstance(in_axes, tuple | list) or len(in_axes) != count:
+            self._refuse(
+                f"in_axes needs one entry for each of the {count} positional arguments, "
+                f"but is {in_axes!r}"
+            )
+        return list(in_axes)
+
+    def _find_rows(self, argument: Argument, prefix: Tree, default: bool) -> None:
+        if prefix is None and not (default and argument.local_paths):
+            return
+        specs = argument.flat.plan.specs
+        if prefix is None:
+            dims = [0 if argument.is_local(spec.path) else None for spec in specs]
+        elif is_integer(prefix):
+            dims = [prefix] * len(specs)
+        else:
+            dims = tree.spread(prefix, [spec.path for spec in specs], "in_axes", argument.name)
+        structure = argument.flat.structure
+        for k, (spec, dim) in enumerate(zip(specs, dims, strict=True)):
+            if dim is None:
+                continue
+            name = argument.name + structure.names[structure.arrays[k]]
+            if not -len(spec.shape) <= dim < len(spec.shape):
+                self._refuse(
+                    f"{name} is {spec}, so it has no dimension {dim} to split. "
+                    "If it is not per-row, give it None in in_axes."
+                )
+            argument.rows.append(
+                Rows(name, k, spec, dim % len(spec.shape), argument.is_local(spec.path))
+            )
+
+    def _count(self, local: bool) -> int | None:
+        found = [rows for rows in self.rows if rows.local == local]
+        for rows in found:
+            if rows.length != found[0].length:
+                self._refuse(
+                    f"{found[0].name} has {found[0].length} rows but {rows.name} has {rows.length}, "
+                    "so they cannot be split together. If one is not per-row, give it None in "
+                    "in_axes."
+                )
+        return found[0].length if found else None
+
+    def _refuse_to_guess(self) -> None:
+        ask = "Say what to split with in_axes, such as in_axes=(None, 0, 0)."
+        for argument in self.keywords:
+            if argument.flat.arrays:
+                self._refuse(
+                    f"{argument.name} passes arrays by keyword, which are never split. {ask}"
+                )
+        if not self.positional or not self.positional[-1].rows:
+            self._refuse(f"the last positional argument is split, but has no arrays. {ask}")
+        last = self.positional[-1]
+        spec = last.rows[0].spec
+        if (spec.backend.name, spec.path, str(spec)) == ("mlx", (), "uint32[2]"):
+            self._refuse(
+                f"the last argument is split, but {last.name} looks like a random key. {ask}"
+            )
+        for argument in self.positional[:-1]:
+            specs = argument.flat.plan.specs
+            bare = len(specs) == 1 and specs[0].path == () and not argument.local_paths
+            if bare and self.whole is not None and specs[0].shape[:1] == (self.whole,):
+                self._refuse(
+                    f"{argument.name} has as many rows as {last.name} ({self.whole}), but only the "
+                    f"last argument is split by default. {ask}"
+                )
+
+    def take(self, whole: range, local: range) -> tuple[list[Any], set[int]]:
+        """Positional arguments with these rows, and the ids of the arrays that hold them.
+
+        Models crash on empty input, so an empty run gives one placeholder row.
+        """
+        args, ids = [], set()
+        for argument in self.positional:
+            if not argument.rows:
+                args.append(argument.value)
+                continue
+            arrays = list(argument.flat.arrays)
+            for rows in argument.rows:
+                x, run = arrays[rows.position], local if rows.local else whole
+                if run:
+                    x = take(x, rows.dim, run.start, run.stop)
+                elif rows.length:
+                    x = take(x, rows.dim, 0, 1)
+                else:
+                    x = rows.spec.backend.zeros(resized(rows.spec.shape, rows.dim, 1), x)
+                arrays[rows.position] = x
+                ids.add(id(x))
+            args.append(argument.flat.rebuild(arrays))
+        return args, ids

@@ -1,0 +1,230 @@
+"""`pmap`: data parallelism."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from pxmap import backends
+from pxmap.backends import Array, dtypes, eager
+from pxmap.collectives.plan import Flat, Plan
+from pxmap.collectives.sameness import Claim, check_same, is_thorough
+from pxmap.errors import UsageError
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group, group_of
+from pxmap.mesh.mesh import AxisName, Mesh, names
+from pxmap.mesh.scope import Call, Scope
+from pxmap.transforms import marks, results
+from pxmap.transforms.arguments import Arguments, check_in_axes
+from pxmap.transforms.base import Function, MeshFinder, Splitter
+from pxmap.transforms.randomness import Streams
+from pxmap.transports.base import even_bounds
+from pxmap.tree import Tree
+
+_REPLICATED = (
+    "It must be the same on every rank: build it from one seed, or copy rank 0's with "
+    "px.broadcast. If it is this rank's own data, wrap it in px.local."
+)
+_BATCH = (
+    "Every rank must pass the whole batch, or copy rank 0's with px.broadcast. "
+    "If each rank loads its own part, wrap it in px.local."
+)
+_RESULT = (
+    "With out_axes=None a result must be the same on every rank. Reduce it with px.pmean, "
+    'or set out_axes to 0, "mean" or "sum". A native gradient needs px.pmean too.'
+)
+_MODULE = (
+    "A module's buffers and frozen weights must be the same on every rank: build it from one "
+    "seed or use px.broadcast, and update buffers only from values that went through px.pmean."
+)
+
+
+def pmap(
+    f: Function | None = None,
+    axis: AxisName = "dp",
+    *,
+    in_axes: Tree = ...,
+    out_axes: Tree = None,
+    mesh: Mesh | None = None,
+) -> Function:
+    """Run `f` on every rank along `axis`, each on its own run of the batch's rows.
+
+    Every rank passes the whole batch, or its own part in `px.local`. Inside `f`,
+    `px.value_and_grad` gives the gradient of the whole batch.
+
+    Args:
+        f: the function. Without it, `pmap` returns a decorator.
+        axis: a mesh axis, or a tuple of them.
+        in_axes: the dimension to split, or None to replicate: one for all positional arguments,
+            or a tuple or tree prefix of them. By default the last is split along dimension 0.
+        out_axes: None for a result that is the same on every rank, a dimension along which to
+            concatenate, "mean" (by rows), "sum", "max" or "min"; or a tree prefix of them.
+        mesh: by default the enclosing one, else the one active now, else all launched ranks.
+
+    >>> import numpy as np
+    >>> pmap(lambda w, x: w * x, out_axes=0)(2, np.arange(3))
+    array([0, 2, 4])
+    """
+    if f is None:
+        return functools.partial(pmap, axis=axis, in_axes=in_axes, out_axes=out_axes, mesh=mesh)
+    return DataParallel(f, axis, in_axes, out_axes, mesh)
+
+
+class DataParallel(Splitter):
+    kind = "pmap"
+
+    def __init__(
+        self, fn: Function, axis: AxisName, in_axes: Tree, out_axes: Tree, mesh: Mesh | None
+    ) -> None:
+        super().__init__(fn)
+        check_in_axes(in_axes)
+        results.check_out_axes(out_axes)
+        self.axes, self.in_axes, self.out_axes = names(axis), in_axes, out_axes
+        self.finder = MeshFinder(self.where, self.axes, mesh)
+        self.calls = 0
+        self.fn = self.adopt(fn)
+
+    @eager
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = scope.current()
+        self._check_nesting(outer)
+        group = group_of(self.finder.find(outer), self.axes)
+        arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes)
+        thorough = is_thorough(self.calls)
+        self.calls += 1
+
+        claims = [
+            Claim(a.name, a.shared(), _BATCH if a.rows else _REPLICATED) for a in arguments.all
+        ]
+        layout = {rows.name: f"split along dimension {rows.dim}" for rows in arguments.rows}
+        local_counts = check_same(
+            group, self.kind, claims, thorough, arguments.local, layout, lambda: layout
+        )
+        run, counts = self._own_rows(group, arguments, local_counts)
+        part, split = arguments.take(run, range(len(run)))
+
+        rows, data_axes = 0 if outer.placeholder else len(run), outer.data_axes + self.axes
+        if outer.data_axes:
+            counts = group_of(group.mesh, data_axes).agree(self.kind, None, dict, rows)
+        compared = {id(x) for claim in claims for x in claim.flat.arrays}
+        call = Call(thorough, split, compared, outer.call.modules if outer.call else {})
+        if outer.call:
+            call.split |= outer.call.split
+            call.compared &= outer.call.compared
+        inner = Scope(group.mesh, data_axes, tuple(counts), rows, call, outer.microbatch)
+
+        with scope.entered(inner):
+            with self._streams(group, arguments) as streams:
+                result = self.fn(*part, **arguments.kwargs)
+            return self._finish(group, Flat.of(result), streams, nested=bool(outer.data_axes))
+
+    def _check_nesting(self, outer: Scope) -> None:
+        if outer.tape or (outer.microbatch and outer.microbatch.open):
+            around = "a differentiated function" if outer.tape else "a microbatch"
+            raise UsageError(
+                f"{self.where} was called inside {around}. Put {self.kind} outside, as in "
+                f"{self.kind}(accumulate(value_and_grad(f)))."
+            )
+        if repeated := set(self.axes) & set(outer.data_axes):
+            raise UsageError(
+                f'{self.where}: the batch is already split along "{repeated.pop()}". '
+                "A nested transform needs another axis."
+            )
+
+    def _own_rows(
+        self, group: Group, arguments: Arguments, local_counts: Sequence[int | None]
+    ) -> tuple[range, list[int]]:
+        """This rank's run of the whole batch, and every rank's row count."""
+        whole, local = arguments.whole, [count for count in local_counts if count is not None]
+        if whole is None and not local:
+            return range(1), [1] * group.size  # nothing is split, so ranks weigh equally
+        if local and whole not in (None, sum(local)):
+            raise UsageError(
+                f"{self.where}: the px.local parts have {local} rows, but the arguments that "
+                f"are passed whole have {whole}."
+            )
+        if local:
+            bounds = list(itertools.accumulate(local, initial=0))
+        else:
+            bounds = row_bounds(whole or 0, group.size, group.shares)
+        if not bounds[-1]:
+            raise UsageError(f"{self.where}: the batch has no rows on any rank, so skip this call.")
+        counts = [stop - start for start, stop in itertools.pairwise(bounds)]
+        return range(bounds[group.index], bounds[group.index + 1]), counts
+
+    def _streams(self, group: Group, arguments: Arguments) -> Streams:
+        sources: list[Any] = []
+        if group.size > 1:
+            used = {backend for a in arguments.all for backend in a.flat.structure.by_backend}
+            sources = backends.loaded() + [b for b in used if b.name == "numpy"]
+        return Streams(sources, f"{group.name} {group.index}")
+
+    def _finish(self, group: Group, flat: Flat, streams: Streams, nested: bool) -> Tree:
+        here = scope.current()
+        assert here.call is not None
+        flat.evaluate()
+        rules = results.find_rules(self.where, flat, self.out_axes)
+        marked = [i for i, rule in rules.items() if rule == results.MARKED]
+        same = flat.without(list(rules)) if rules else flat
+        claims = [Claim("result", same, _RESULT)]
+        for module in here.call.modules.values():
+            claims.append(Claim(module.name, module.state(), _MODULE, optional=True))
+        leaves = flat.leaves.copy()
+        if group.size > 1:
+            layout = results.describe_rules(flat, rules, "result")
+            tallies = [results.tally(leaves[i], here.placeholder) for i in marked]
+            shared = check_same(
+                group,
+                f"the end of {self.kind}",
+                claims,
+                here.call.thorough,
+                (streams.drawn, tallies),
+                layout,
+                lambda: layout,
+            )
+            streams.advance({name for drawn, _ in shared for name in drawn})
+            for n, i in enumerate(marked):
+                leaves[i] = results.settle(group, leaves[i], [each[n] for _, each in shared])
+            for i, value in results.across_ranks(group, flat, rules).items():
+                leaves[i] = value
+            for i in *rules, *same.plan.memo(_float_scalars):
+                leaves[i] = self._forbid_backward(flat.leaves[i], leaves[i])
+        if not nested:  # or the enclosing transform still needs the weights
+            for i in marked:
+                leaves[i] = marks.plain(leaves[i])
+        return flat.treedef.unflatten(leaves)
+
+    def _forbid_backward(self, before: Any, after: Any) -> Any:
+        """Native autodiff from outside would find only this rank's share of the gradient."""
+        if isinstance(after, marks.Mark):
+            after.value = self._forbid_backward(before.value, after.value)
+        framework = backends.framework_of(before)
+        if not framework or not framework.recording() or framework.tracked(before) is False:
+            return after
+
+        def refuse(_: list[Array]) -> list[Array]:
+            raise UsageError(
+                f"native autodiff cannot see through {self.where}. Use px.value_and_grad, "
+                f"as in {self.kind}(value_and_grad(f))."
+            )
+
+        guarded = framework.custom(lambda _: [framework.detach(after)], refuse, [before], False)
+        framework.evaluate(guarded)
+        return guarded[0]
+
+
+def _float_scalars(plan: Plan) -> list[int]:
+    pairs = zip(plan.structure.arrays, plan.specs, strict=True)
+    return [i for i, spec in pairs if not spec.shape and dtypes.is_inexact(spec.dtype)]
+
+
+def row_bounds(rows: int, ranks: int, shares: Sequence[float] | None) -> list[int]:
+    """Where each rank's run of rows starts, and the last one ends.
+
+    >>> row_bounds(8, 2, (1, 3))
+    [0, 2, 8]
+    """
+    if shares is None:
+        return even_bounds(rows, ranks)
+    ends = list(itertools.accumulate(shares, initial=0))
+    return [round(rows * end / ends[-1]) for end in ends]

@@ -1,0 +1,99 @@
+"""The gradient that builds up over the microbatches of one `accumulate` call."""
+
+from typing import Any
+
+from pxmap import backends
+from pxmap.backends import Array, Framework, dtypes
+from pxmap.collectives import sameness
+from pxmap.collectives.plan import Flat
+from pxmap.errors import UsageError
+from pxmap.mesh import scope
+from pxmap.mesh.scope import Scope
+from pxmap.transforms import results
+from pxmap.transforms.marks import Mark
+
+
+class Leave(BaseException):
+    """Leaves a step after its gradient, for all microbatches but the last."""
+
+
+class Window:
+    def __init__(self, where: str, outer: Scope) -> None:
+        self.where, self.outer, self.depth = where, outer, len(scope.stack)
+        #: Whether the microbatches are still running; the rest of the step sees the whole batch.
+        self.open = True
+        self.partial = False
+        self.last = True
+        self.gradients = 0
+        self.spent: bool = outer.microbatch is not None
+        self.sums: list[Array | None] = []
+        self.parts: list[tuple[Flat, int]] = []
+
+    def check(self, name: str, params: Flat) -> None:
+        """Call before each microbatch's gradient."""
+        if self.spent:
+            raise UsageError(
+                f"{self.where}: the step takes a second gradient, which would see only the last "
+                "microbatch. Accumulate each gradient by itself: accumulate(value_and_grad(f), n)."
+            )
+        if not self.gradients:
+            self.params = params
+            return
+        first = self.params
+        if list(map(id, params.arrays)) != list(map(id, first.arrays)) and (
+            sameness.fingerprint(params, False) != sameness.fingerprint(first, False)
+        ):
+            raise UsageError(
+                f"{self.where}: the differentiated argument {name} changes between microbatches. "
+                "For a gradient with respect to the batch, use the framework's own autodiff."
+            )
+
+    def add(
+        self,
+        framework: Framework,
+        grads: list[Array | None],
+        weight: float,
+        report: Flat,
+        rows: int,
+    ) -> None:
+        """Add one microbatch's gradient, and keep its loss and aux."""
+        self.gradients += 1
+        self.sums = self.sums or [None] * len(grads)
+        self.parts.append((report, rows))
+        for k, grad in enumerate(grads):
+            if grad is not None and weight:
+                self.sums[k] = framework.add_scaled(self.sums[k], grad, weight)
+            grads[k] = None
+        framework.evaluate([x for x in self.sums if x is not None])
+
+    def close(self) -> tuple[list[Array | None], Flat]:
+        """The weighted sum of the gradients, and the loss and aux of all microbatches."""
+        self.open, self.partial, self.spent = False, False, True
+        whole = self.outer._replace(microbatch=self)
+        scope.stack[self.depth :] = [whole] * (len(scope.stack) - self.depth)
+        real = [(flat, rows) for flat, rows in self.parts if rows] or [(self.parts[0][0], 1)]
+        flats, rows = zip(*real, strict=True)
+        rules = {}
+        for i in range(len(flats[0].leaves) if len({len(f.leaves) for f in flats}) == 1 else 0):
+            rule = self._rule([flat.leaves[i] for flat in flats], rows, flats[0].structure.names[i])
+            if rule is not None:
+                rules[i] = rule
+        leaves = results.across_microbatches(self.where, "(loss, aux)", flats, rows, rules)
+        sums, self.sums, self.parts = self.sums, [], []
+        return sums, Flat(leaves, flats[0].treedef)
+
+    def _rule(self, values: list[Any], rows: tuple[int, ...], name: str) -> Any:
+        x = values[0]
+        if isinstance(x, Mark):
+            return results.MARKED
+        if not all(map(backends.is_array, values)):
+            return None
+        if results.is_scalar(x) and not dtypes.is_inexact(backends.of(x).dtype(x)):
+            raise UsageError(
+                f"{self.where}: (loss, aux){name} is an integer, so pxmap cannot tell how the "
+                "microbatches add up. Return it as px.Sum or px.Mean."
+            )
+        for dim in range(min(len(y.shape) for y in values)):
+            if tuple(y.shape[dim] for y in values) == rows:
+                return dim
+        return None

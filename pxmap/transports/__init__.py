@@ -1,0 +1,1 @@
+"""Moving flat host buffers between ranks. Importing `world` starts MPI."""

@@ -1,0 +1,88 @@
+"""What a transport is, and the collectives that follow from its one way of moving bytes."""
+
+import abc
+import itertools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from pxmap.transports.reduction import Reduction
+
+Buffers: TypeAlias = Sequence[np.ndarray]  # each one flat and contiguous
+
+# Below this, every rank reduces the whole buffer: one round costs less than two.
+_ONE_ROUND_BYTES = 32 * 1024
+
+
+def even_bounds(count: int, parts: int) -> list[int]:
+    """Where to cut `count` items into runs that differ by at most one, longer runs first.
+
+    >>> even_bounds(5, 3)
+    [0, 2, 4, 5]
+    """
+    size, extra = divmod(count, parts)
+    return [i * size + min(i, extra) for i in range(parts + 1)]
+
+
+def split(buffer: np.ndarray, parts: int) -> list[np.ndarray]:
+    return [buffer[a:b] for a, b in itertools.pairwise(even_bounds(buffer.size, parts))]
+
+
+class Transport(abc.ABC):
+    """Connects `size` ranks, of which this one is number `index`.
+
+    All of them make the same calls in the same order, with sizes that match. A call that waits
+    for more than `timeout` seconds raises `waiting.Stalled`.
+    """
+
+    name: str
+    index: int
+    size: int
+    timeout: float
+    #: The most that goes to one peer at a time.
+    piece_bytes: int
+    #: Arrays of at least this size are worth reducing where they lie, instead of being packed.
+    in_place_bytes: float
+
+    @abc.abstractmethod
+    def share(self, note: bytes) -> list[bytes]:
+        """Every rank's note. Their lengths may differ."""
+
+    @abc.abstractmethod
+    def exchange(self, sends: Buffers, recvs: Buffers) -> None:
+        """Send `sends[r]` to each rank `r`, and fill `recvs[r]` from it."""
+
+    def all_gather(self, own: np.ndarray, recvs: Buffers) -> None:
+        """Fill `recvs[r]` with rank `r`'s `own`, which may already be in its place."""
+        self.exchange([own] * self.size, recvs)
+
+    def swap(self, sends: Buffers) -> list[np.ndarray]:
+        """What each rank has for this one: at most a piece, and valid until the next call."""
+        own = sends[self.index]
+        recvs = [own if r == self.index else np.empty_like(own) for r in range(self.size)]
+        self.exchange(sends, recvs)
+        return recvs
+
+    def reduce_scatter(self, sends: Buffers, out: np.ndarray, reduction: Reduction) -> None:
+        """Reduce every rank's `sends[r]` into rank `r`'s `out`."""
+        step = self.piece_bytes // out.itemsize
+        for start in range(0, max(part.size for part in sends), step):
+            piece = slice(start, start + step)
+            reduction(out[piece], self.swap([part[piece] for part in sends]))
+
+    def all_reduce(self, sources: Buffers, outs: Buffers, reduction: Reduction) -> None:
+        """Reduce each source into its `out`, which may be the same memory.
+
+        Each rank reduces one slice of a piece and the others copy it, while it is still in cache.
+        """
+        for source, out in zip(sources, outs, strict=True):
+            if source.nbytes * self.size <= _ONE_ROUND_BYTES:
+                reduction(out, self.swap([source] * self.size))
+                continue
+            step = self.piece_bytes // out.itemsize * self.size
+            for start in range(0, source.size, step):
+                piece = slice(start, start + step)
+                results = split(out[piece], self.size)
+                reduction(results[self.index], self.swap(split(source[piece], self.size)))
+                self.all_gather(results[self.index], results)

@@ -1,0 +1,89 @@
+"""A job whose ranks run tests on request. `conftest.py` is its client."""
+
+import contextlib
+import importlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Client, Connection, wait
+from pathlib import Path
+
+import pytest
+from jobs import job_command, started
+
+START_SECONDS = 180
+
+
+class Job:
+    def __init__(self, size):
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self.log = stack.enter_context(open(folder / "log", "a+", errors="replace"))
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(str(folder / "socket"))
+            listener.listen(size)
+            listener.settimeout(0.2)
+            command = job_command(__file__, folder / "socket", ranks=size)
+            options = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log}
+            process = stack.enter_context(started(command, **options))
+            self.ranks, deadline = {}, time.monotonic() + START_SECONDS
+            while len(self.ranks) < size:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    self.fail("the ranks did not start")
+                with contextlib.suppress(TimeoutError):
+                    connection = stack.enter_context(Connection(listener.accept()[0].detach()))
+                    self.ranks[connection] = connection.recv()
+            self.close = stack.pop_all().close
+
+    def run(self, module, name, arguments, timeout):
+        self.log.truncate(0)
+        for connection in self.ranks:
+            connection.send((module, name, arguments))
+        busy, deadline = list(self.ranks), time.monotonic() + timeout
+        while busy:
+            ready = wait(busy, max(0, deadline - time.monotonic()))
+            if not ready:
+                self.fail(f"ranks {[self.ranks[c] for c in busy]} still ran after {timeout} s")
+            for connection in ready:
+                busy.remove(connection)
+                try:
+                    failure = connection.recv()
+                except EOFError:
+                    failure = "its process ended"
+                if failure:
+                    self.fail(f"on rank {self.ranks[connection]}: {failure}")
+
+    def fail(self, message):
+        self.log.seek(0)
+        pytest.fail(f"{message}\n{self.log.read()}", pytrace=False)
+
+
+class Server:
+    """A pytest plugin, so that failed assertions on the ranks show their values."""
+
+    def __init__(self, address):
+        self.address = address
+
+    def pytest_collection(self):
+        import frameworks  # noqa: F401  (its slow imports belong to no test's time limit)
+
+        import pxmap as px
+
+        with Client(self.address) as connection, contextlib.suppress(EOFError):
+            connection.send(px.Mesh(all=-1).rank)
+            while True:
+                module, name, arguments = connection.recv()
+                try:
+                    getattr(importlib.import_module(module), name)(**arguments)
+                    connection.send(None)
+                except BaseException:
+                    connection.send(traceback.format_exc())
+        return True
+
+
+if __name__ == "__main__":
+    options = ["-qs", "--noconftest", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+    pytest.main(options, plugins=[Server(sys.argv[1])])
