@@ -7,7 +7,7 @@ import numpy as np
 
 def load(path, context):
     """Return the training bytes, and the last tenth held out. No path means Python's manual."""
-    data = path.read_bytes() if path else "\n".join(topics.values()).encode()
+    data = path.read_bytes() if path else _python_manual()
     window = context + 1
     if len(data) < 2 * window:
         raise ValueError(
@@ -36,6 +36,15 @@ def printable(data):
     """Decode bytes for a terminal, leaving out the control codes that it would obey."""
     text = bytes(data).decode(errors="replace")
     return "".join(c for c in text if c.isprintable() or c in "\n\t")
+
+
+def _python_manual():
+    # Topics repeat each other, which would leak training text into the held-out part.
+    paragraphs = dict.fromkeys(
+        " ".join(p.split()) for p in "\n".join(topics.values()).split("\n\n")
+    )
+    rules = ("---", "===", "***")  # of tables and headings
+    return "\n".join(p for p in paragraphs if not any(rule in p for rule in rules)).encode()
 
 
 def _windows(data, starts, context):

@@ -90,7 +90,7 @@ def test_gpt_explains_a_bad_text(tmp_path, content, message):
     result = run_job(GPT, text, *TINY)
     assert result.returncode == 1
     assert re.search(message, result.stderr)
-    assert "book.txt" in result.stderr
+    assert result.stderr.count("book.txt") == 1
     assert "Traceback" not in result.stderr
 
 

@@ -64,19 +64,28 @@ def main(spec_fd: int) -> None:
     hooks = {"mlx.core": prepare_mlx, "mpi4py.MPI": lambda: supervisor.report("joined")}
     sys.meta_path.insert(0, BeforeImport(hooks))
 
+    def first_to_fail() -> bool:
+        # Ranks often fail alike, on a typo or a missing file, and one account is enough.
+        return bool(os.read(job["token"], 1))
+
     try:
         run_script(job["argv"], job["is_module"])
     except SystemExit as stop:
-        if status := exit_status(stop):
-            supervisor.report("failed", status)
-        raise
+        if isinstance(stop.code, int | None):
+            if status := (stop.code or 0) % 256:
+                supervisor.report("failed", status)
+            raise
+        if first_to_fail():
+            print(stop.code, file=sys.stderr)
+            supervisor.report("failed", 1)
+        sys.exit(1)
     except KeyboardInterrupt:
         supervisor.report("failed", 128 + signal.SIGINT)
         sys.exit(128 + signal.SIGINT)
     except BaseException as error:
         error.__traceback__ = without_runner(error.__traceback__)
-        # Ranks often fail alike, on a typo or a missing module, and one traceback is enough.
-        if sys.excepthook is not sys.__excepthook__ or os.read(job["token"], 1):
+        # Once a rank has joined the job, pxmap's own hook chooses the rank that reports.
+        if sys.excepthook is not sys.__excepthook__ or first_to_fail():
             sys.excepthook(type(error), error, error.__traceback__)
             supervisor.report("failed", 1)
         sys.exit(1)
@@ -92,7 +101,8 @@ def adopt_streams(fds: list[int], rank: int) -> None:
     for fd in fds:
         os.close(fd)
     # Whole lines keep the ranks' output apart, and leave nothing unwritten when one is killed.
-    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
 
 
 def die_when_closed(lifeline: int) -> None:
@@ -108,12 +118,6 @@ def run_script(argv: list[str], is_module: bool) -> None:
     else:
         sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
         runpy.run_path(os.path.abspath(argv[0]), run_name="__main__")
-
-
-def exit_status(stop: SystemExit) -> int:
-    if stop.code is None:
-        return 0
-    return stop.code % 256 if isinstance(stop.code, int) else 1
 
 
 def without_runner(traceback: TracebackType | None) -> TracebackType | None:
