@@ -28,6 +28,7 @@ def launcher(folder, ranks):
         # Shared memory only, which is the fastest on one host and opens no port.
         "OMPI_MCA_pml": "ob1",
         "OMPI_MCA_btl": "self,sm",
+        "OMPI_MCA_osc": "sm",
     }
     # Bound to one core, MLX's stream threads would have to share it with Python.
     flags = ["--allow-run-as-root", "--bind-to", "none", "--host", f"localhost:{ranks}"]

@@ -1,5 +1,6 @@
 """Peak memory of one gradient, with and without `px.accumulate`, from each allocator's records."""
 
+import os
 from dataclasses import replace
 from itertools import accumulate
 
@@ -16,6 +17,7 @@ WORKLOAD = replace(WORKLOADS["gpt"], rows=64)
 
 
 def torch_peak(call):
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         call()
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
