@@ -84,7 +84,9 @@ def _mapping(cls: type, keys: Path, values: Iterable[Any]) -> Any:
 
 
 def _open_dataclass(node: Any) -> tuple[list[Any], Path, Path]:
-    fields = {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
+    fields = {
+        f.name: getattr(node, f.name) for f in dataclasses.fields(node) if hasattr(node, f.name)
+    }
     return _open_mapping(fields | getattr(node, "__dict__", {}))
 
 

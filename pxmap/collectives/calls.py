@@ -8,7 +8,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
-from pxmap.collectives.autodiff import Op, differentiable
+from pxmap.collectives.autodiff import Op, differentiable, framework_of
 from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh import background, scope
@@ -38,6 +38,14 @@ class Handle:
 
 def _first_non_number(plan: Plan) -> Spec | None:
     return next((spec for spec in plan.specs if not dtypes.is_number(spec.dtype)), None)
+
+
+def _hidden(flat: Flat) -> bool:
+    """Whether torch.func hides the arrays' memory from all but a custom function."""
+    framework = framework_of(flat)
+    if framework is None or framework.name != "torch":
+        return False
+    return framework.tracked(flat.leaves[flat.structure.by_backend[framework][0]]) is None
 
 
 class Call:
@@ -126,16 +134,24 @@ class Call:
         if group.size == 1:
             flat.evaluate()  # raises under mx.compile, as it would with more ranks
             result = self.result([backends.of(x).copy(x) for x in flat.arrays], after)
-        elif wait or self.scope.tape or not background.available():
+        elif wait or self.scope.tape or not background.available() or _hidden(flat):
             result = finish(forward)
         else:
             # A copy, so that the caller may go on to change its arrays.
             copy = flat.replace([backends.of(x).host(x).copy() for x in flat.arrays])
             future = background.submit(lambda: forward(copy))
-            return Handle(
-                future.done,
-                lambda: finish(lambda _: list(map(backends.like, flat.arrays, future.result()))),
-            )
+            unread = [future]
+
+            def collect(given: Flat) -> list[Array]:
+                if not unread:  # autodiff calls again, with tangents
+                    return forward(given)
+                return list(map(backends.like, flat.arrays, unread.pop().result()))
+
+            def complete() -> Tree:
+                future.result()  # a failure is raised by every wait, not only by the first
+                return finish(collect)
+
+            return Handle(future.done, complete)
         return result if wait else Handle(lambda: True, lambda: result)
 
     def result(self, arrays: list[Array], after: Callable[[Spec, Array], Array] | None) -> Tree:

@@ -1,8 +1,11 @@
 """send and recv: trees from one rank to another."""
 
 import collections
+import functools
 import pickle
 from typing import Any
+
+import numpy as np
 
 from pxmap.backends import Array, eager
 from pxmap.collectives.autodiff import differentiable
@@ -22,23 +25,31 @@ def _post(group: Group, peer: int, flat: Flat) -> list[Array]:
     pairs = list(zip(flat.plan.specs, flat.arrays, strict=True))
     # Copies, so that send returns at once: two ranks may each send before they receive.
     buffers = [spec.backend.host(x).flatten() for spec, x in pairs]
-    note, channel = pickle.dumps(flat.plan.describe()), group.messages("send")
+    texts = [flat.leaves[i] for i in flat.structure.values]
+    note = pickle.dumps((flat.plan.describe(), texts, [x.nbytes for x in buffers]))
+    channel = group.messages("send")
     group.run("send", sum(x.nbytes for x in buffers), lambda: channel.post(peer, note, buffers))
     channel.unfinished()
     return [spec.backend.zeros(spec.shape, x) for spec, x in pairs]
 
 
-def _take(group: Group, peer: int, like: Flat) -> list[Array]:
+def _take(group: Group, peer: int, like: Flat, into: Flat | None = None) -> list[Array]:
+    """The next arrays from `peer`. Strings that came with them go to the leaves of `into`."""
     channel, specs = group.messages("send"), like.plan.specs
     note = group.run("recv", 0, lambda: channel.take_note(peer), "agree")
-    sent, expected = pickle.loads(note), like.plan.describe()
+    (sent, texts, sizes), expected = pickle.loads(note), like.plan.describe()
     for leaf in sent | expected:
         if sent.get(leaf) != expected.get(leaf):
+            # Dropped, or the next recv would read this one's data.
+            group.run("recv", 0, lambda: channel.take(peer, [np.empty(n, "u1") for n in sizes]))
             raise UsageError(
                 f'recv along "{group.name}": rank {group.ranks[peer]} sent {leaf} as '
                 f"{sent.get(leaf, 'missing')}, but here it is {expected.get(leaf, 'missing')}. "
                 "Pass a tree with the keys, shapes and dtypes that were sent."
             )
+    if into:
+        for i, text in zip(into.structure.values, texts, strict=True):
+            into.leaves[i] = text
     outputs = [spec.backend.output(spec.shape, spec.dtype, spec.device) for spec in specs]
     buffers = [output.host.reshape(-1) for output in outputs]
     group.run("recv", sum(x.nbytes for x in buffers), lambda: channel.take(peer, buffers))
@@ -79,13 +90,15 @@ def recv(like: Tree, axis_name: AxisName, src: int, *, wait: bool = True) -> Any
     """The next tree that position `src` sent. `like` gives its shapes, dtypes and framework."""
     call = Call("recv", like, axis_name)
     peer = _peer(call, src, "src")
+    call.flat.evaluate()  # raises under mx.compile, whose graph would keep the first message
     queue = _waiting[call.group.ranks, peer]
 
     def finish() -> Tree:
         while queue[0] is not handle:
             queue[0].wait()
         queue.popleft()
-        return call.result(_transfer(call, peer, _take, _post), None)
+        take = functools.partial(_take, into=call.flat)
+        return call.result(_transfer(call, peer, take, _post), None)
 
     def done() -> bool:
         while handle in queue and call.group.messages("send").has_note(peer):

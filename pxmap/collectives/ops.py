@@ -61,13 +61,17 @@ def _reduction(op: str, weights: list[float]) -> Reduction:
 
 
 def all_reduce(
-    group: Group, operation: str, flat: Flat, op: str = "sum", weight: float = 1
+    group: Group, operation: str, flat: Flat, op: str = "sum", weight: float | None = 1
 ) -> tuple[list[Array], float]:
-    """The "sum", "mean", "max" or "min" over ranks of weight above 0, and this rank's share."""
+    """The "sum", "mean", "max" or "min" over ranks of weight above 0, and this rank's share.
+
+    A placeholder's weight is None. A whole group of them is no error: nobody uses its result.
+    """
     flat.evaluate()
-    weights = _agree(group, operation, flat, value=weight)
+    given = _agree(group, operation, flat, value=weight)
+    weights = [1] * group.size if set(given) == {None} else [each or 0 for each in given]
     results = buckets.all_reduce(group, operation, flat.plan, flat.arrays, _reduction(op, weights))
-    return results, weight / (sum(weights) or 1)
+    return results, (weight or 0) / (sum(weights) or 1)
 
 
 def all_gather(group: Group, operation: str, flat: Flat, dims: Dims) -> tuple[list[Array], Lengths]:
@@ -166,6 +170,7 @@ def permute(group: Group, operation: str, flat: Flat, pairs: list[tuple[int, int
 def broadcast(group: Group, operation: str, flat: Flat, root: int) -> list[Array]:
     """The arrays of the rank at position `root`."""
     specs = flat.plan.specs
+    flat.evaluate()  # under mx.compile, every rank must raise and not only the root
     hosts = _hosts(flat) if group.index == root else [np.empty(0, spec.dtype) for spec in specs]
     _agree(group, operation, flat, root)
     outputs = [_output(spec, spec.shape) for spec in specs]

@@ -77,7 +77,7 @@ def pmean(
         call.map(lambda spec, x: x if dtypes.is_inexact(spec.dtype) else x / 1)
     if weight is None:
         weight = call.scope.rows if call.along_data else 1
-    weight = 0 if call.absent else as_weight(weight, "pmean's weight")
+    weight = None if call.absent else as_weight(weight, "pmean's weight")
     if not weight:
         call.map(lambda spec, x: spec.backend.detach(x))
     group, share = call.group, 0.0
@@ -101,20 +101,21 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
             call.refuse(spec.path, "is complex, and complex numbers have no order")
     call.cut_if_absent()
     group, weight = call.group, int(not call.absent)
-    seen: dict[Path, tuple[Array, Array]] = {}
+    holds: dict[Path, np.ndarray] = {}
 
     def forward(flat: Flat) -> list[Array]:
         results, _ = ops.all_reduce(group, f"p{op}", flat, op, weight)
-        paths = (spec.path for spec in flat.plan.specs)
-        seen.update(zip(paths, zip(flat.arrays, results, strict=True), strict=True))
+        # Compared now, because either array may be changed in place before the backward pass.
+        for spec, own, extreme in zip(flat.plan.specs, flat.arrays, results, strict=True):
+            holds[spec.path] = spec.backend.host(own) == spec.backend.host(extreme)
         return results
 
     def backward(flat: Flat) -> list[Array]:
         # The ranks that hold the extreme value share its gradient equally.
-        hits = []
-        for spec, like in zip(flat.plan.specs, flat.arrays, strict=True):
-            own, extreme = (backends.of(x).host(x) for x in seen[spec.path])
-            hits.append(backends.like(like, np.asarray((own == extreme) * weight, spec.dtype)))
+        hits = [
+            backends.like(like, np.asarray(holds[spec.path] * weight, spec.dtype))
+            for spec, like in zip(flat.plan.specs, flat.arrays, strict=True)
+        ]
         totals, _ = ops.all_reduce(group, f"p{op}'s gradient", flat)
         ties, _ = ops.all_reduce(group, f"p{op}'s gradient", flat.replace(hits))
         return [total * hit / n for total, hit, n in zip(totals, hits, ties, strict=True)]

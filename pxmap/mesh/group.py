@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _transports: dict[tuple[tuple[int, ...], str], Any] = {}
+# After a stall the ranks are out of step, and a later call could be paired with the wrong one.
+_stalls: list[str] = []
 
 
 class Group:
@@ -74,11 +76,14 @@ class Group:
 
     def run(self, operation: str, nbytes: int, call: Callable[[], T], counter: str = "") -> T:
         """Count a call of a transport, and explain it if it stalls."""
+        if _stalls:
+            raise RankError(f"{operation} cannot run after an earlier failure: {_stalls[0]}")
         start = time.perf_counter()
         try:
             return call()
         except Stalled as stall:
-            raise RankError(self._explain(operation, stall)) from None
+            _stalls.append(self._explain(operation, stall))
+            raise RankError(_stalls[-1]) from None
         finally:
             counts = self.counters.setdefault(counter or operation, [0, 0, 0.0])
             counts[0] += 1

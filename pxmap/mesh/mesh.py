@@ -157,6 +157,9 @@ class Mesh:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Mesh cannot be changed; build another")
 
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
     def __repr__(self) -> str:
         parts = [f"{n}={a.size if a == Axis(a.size) else a}" for n, a in self.axes]
         if self.config != Config():

@@ -19,6 +19,10 @@ def _is_positive(x: Any) -> bool:
     return isinstance(x, numbers.Real) and not isinstance(x, bool) and float(x) > 0
 
 
+def _plain(x: Any) -> float:
+    return int(x) if is_integer(x) else float(x)  # JSON cannot hold numpy's numbers
+
+
 def _check_transport(transport: Any) -> None:
     if transport not in TRANSPORTS:
         raise UsageError(f"transport must be one of {TRANSPORTS}, but is {transport!r}")
@@ -56,7 +60,7 @@ class Axis:
                     f"an axis of size {self.size} needs as many positive shares, "
                     f"but got {self.shares!r}"
                 )
-            object.__setattr__(self, "shares", shares)
+            object.__setattr__(self, "shares", tuple(map(_plain, shares)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,4 +81,5 @@ class Config:
         for name in "bucket_mb", "timeout":
             if not _is_positive(value := getattr(self, name)):
                 raise UsageError(f"Config.{name} must be a positive number, but is {value!r}")
+            object.__setattr__(self, name, _plain(value))
         _check_transport(self.transport)

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from pxmap.backends.mlx.arrays import evaluate
 from pxmap.backends.protocol import Array, Rule
+from pxmap.errors import UsageError
 
 
 def recording() -> bool:
@@ -23,8 +24,14 @@ def _listed(xs: Array | Sequence[Array]) -> list[Array]:
 def custom(forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
     function = mx.custom_function(lambda *xs: tuple(forward(list(xs))))
     function.vjp(lambda _, cotangents, __: tuple(backward(_listed(cotangents))))
-    if linear:
-        function.jvp(lambda _, tangents: tuple(forward(_listed(tangents))))
+
+    @function.jvp
+    def push(primals: Array, tangents: Array) -> tuple[Array, ...]:
+        if not linear:  # with no rule, MLX would give zeros
+            raise UsageError("this operation has no forward-mode derivative; use a backward pass")
+        pairs = zip(_listed(primals), _listed(tangents), strict=True)
+        return tuple(forward([mx.zeros_like(x) if t is None else t for x, t in pairs]))
+
     return _listed(function(*xs))
 
 

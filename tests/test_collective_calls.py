@@ -1,0 +1,170 @@
+"""How collectives are called: matching, counting, handles, messages and compilers."""
+
+import collections
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from frameworks import assert_close, assert_same
+from meshes import each_transport, on
+
+import pxmap as px
+
+
+@pytest.mark.ranks(2)
+@each_transport
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.UserDict])
+def test_leaves_are_matched_by_path(transport, mapping):
+    with on(transport) as mesh:
+        own = mapping([{"a": 1, "b": 10}, {"b": 20, "a": 2}][mesh.rank])
+        assert list(px.psum(own, "dp").items()) == [(k, {"a": 3, "b": 30}[k]) for k in own]
+
+
+@pytest.mark.ranks(2, 3)
+@each_transport
+def test_a_mismatch_raises_on_every_rank(transport):
+    x = np.ones((6, 6), "f4")
+    with on(transport) as mesh:
+        odd = mesh.rank == 1
+        for call, message in [
+            (lambda: px.psum({"b" if odd else "a": x}, "dp"), r'\["a"\] .* missing on rank 1'),
+            (lambda: px.psum(x[odd:], "dp"), r"float32\[5, 6\] on rank 1"),
+            (lambda: px.psum(x.astype("i4") if odd else x, "dp"), "int32.* on rank 1"),
+            (lambda: (px.pmax if odd else px.psum)(x, "dp"), "rank 1 is in pmax"),
+            (lambda: px.barrier() if odd else px.psum(x, "dp"), "rank 1 is in barrier"),
+            (lambda: px.broadcast(x, "dp", int(odd)), "options is 0 on rank 0 but 1"),
+            (lambda: px.all_gather(x[odd:], "dp"), "5, 6.* on rank 1"),
+            (lambda: px.psum(x[odd:], "dp", wait=False).wait(), "5, 6.* on rank 1"),
+        ]:
+            with pytest.raises(px.PxmapError, match=message):
+                call()
+            assert px.psum(1, "dp") == mesh.size
+
+
+@pytest.mark.ranks(1, 2)
+def test_bad_arguments():
+    x = np.ones(3)
+    with px.Mesh(dp=-1):
+        for call, message in [
+            (lambda: px.psum({"a": object()}, "dp"), r'tree\["a"\] is a object'),
+            (lambda: px.psum(np.array(["a"]), "dp"), "not a number type"),
+            (lambda: px.psum(x, "tp"), 'no axis "tp"'),
+            (lambda: px.pmax(1j, "dp"), "no order"),
+            (lambda: px.pmean(x, "dp", weight=-1), "0 or more"),
+            (lambda: px.all_gather(x, "dp", axis=2), "no dimension axis=2"),
+            (lambda: px.psum_scatter(x, "dp"), "tiled=True"),
+            (lambda: px.all_to_all(x, "dp"), "tiled=True"),
+            (lambda: px.ppermute(x, "dp", [(0, 0), (0, 0)]), "twice"),
+            (lambda: px.broadcast(x, "dp", 2), "root must be a position"),
+            (lambda: px.send(x, "dp", px.axis_index("dp")), "this rank itself"),
+        ]:
+            with pytest.raises(px.PxmapError, match=message):
+                call()
+
+
+@pytest.mark.ranks(2)
+@each_transport
+def test_one_collective_per_bucket(transport, fw):
+    leaves = [fw.array(np.ones((2, 128)), dtype) for dtype in ["f4", "f2"] * 8]  # 8 and 4 KiB
+    for bucket_kb, calls in (1024, 2), (2, 6), (0.001, 16):
+        with on(transport, bucket_mb=bucket_kb / 1024) as mesh:
+            for collective in px.psum, px.psum_scatter, px.all_to_all, px.broadcast:
+                collective(leaves, "dp")
+                counted = mesh.stats(reset=True)["dp"]
+                assert counted[collective.__name__]["calls"] == calls
+                assert counted["agree"]["calls"] == 1
+
+
+@pytest.mark.ranks(2)
+@each_transport
+def test_results_are_private(transport, fw):
+    with on(transport) as mesh:
+        own = [fw.array(np.ones(size)) for size in (1, 2, 100_000)]
+        first = px.psum(own, "dp")
+        first[0] += mesh.rank
+        px.psum([x * 7 for x in own], "dp")
+        assert_same(first, [own[0] * (2 + mesh.rank), own[1] * 2, own[2] * 2])
+
+
+@pytest.mark.ranks(2)
+@each_transport
+def test_a_result_that_one_rank_never_reads(transport):
+    with on(transport) as mesh:
+        total = px.psum(mx.ones(2) * 3, "dp")
+        if mesh.rank == 0:
+            assert total.tolist() == [6, 6]
+        px.barrier()
+
+
+@pytest.mark.ranks(2)
+@each_transport
+def test_handles_return_before_the_other_rank_comes(transport, fw):
+    with on(transport) as mesh:
+        x = fw.array([1.0, 2.0])
+        if mesh.rank == 1:
+            px.recv(0, "dp", 0)
+        first, met = px.psum(x, "dp", wait=False), px.barrier(wait=False)
+        x += 10  # the collective has its own copy
+        second = px.pmax(x, "dp", wait=False)
+        if mesh.rank == 0:
+            assert not any(handle.done() for handle in (first, met, second))
+            px.send(0, "dp", 1)
+        assert px.psum(1, "dp") == 2
+        assert all(handle.done() for handle in (first, met, second))
+        assert_same([second.wait(), first.wait()], [x, fw.array([2.0, 4.0])])
+        assert first.wait() is first.wait()
+
+
+@pytest.mark.ranks(2, 3)
+def test_every_rank_may_send_before_it_receives(ranks, fw):
+    def message(r):
+        arrays = [fw.normal(r, 300_000), fw.normal(r, 3, 2, dtype="bfloat16").T, fw.normal(r, 0)]
+        return {"arrays": arrays, "step": r, "name": f"rank {r}"}
+
+    with px.Mesh(dp=-1) as mesh:
+        own, source = message(mesh.rank), (mesh.rank - 1) % ranks
+        px.send(own, "dp", (mesh.rank + 1) % ranks)
+        px.barrier()
+        assert_same(px.recv(own, "dp", source), message(source))
+
+
+@pytest.mark.ranks(2)
+def test_receives_match_sends_in_order():
+    with px.Mesh(dp=2) as mesh:
+        if mesh.rank == 0:
+            px.barrier()
+            for value in np.ones(3), 1, 2:
+                assert px.send(value, "dp", 1, wait=False).done()
+        else:
+            wrong, first, second = (px.recv(0, "dp", 0, wait=False) for _ in range(3))
+            assert not first.done()
+            px.barrier()
+            with pytest.raises(px.PxmapError, match=r"rank 0 sent tree as float64\[3\]"):
+                wrong.wait()
+            assert (second.wait(), first.wait()) == (2, 1)
+
+
+@pytest.mark.ranks(1, 2)
+def test_collectives_raise_under_mx_compile(ranks):
+    calls = [px.psum, px.pmax, px.all_gather, px.broadcast, lambda *a: px.psum(*a, wait=False)]
+    if ranks == 2:
+        calls += [lambda *a, f=f: f(*a, 1 - px.axis_index("dp")) for f in (px.send, px.recv)]
+    for call in calls:
+        with px.Mesh(dp=-1), pytest.raises(px.PxmapError, match=r"mx\.compile"):
+            mx.compile(lambda x, call=call: call(x * 2, "dp"))(mx.ones(2))
+    with pytest.raises(px.PxmapError, match=r"mx\.compile"):  # even with no mesh
+        mx.compile(lambda x: px.psum(x, "dp"))(mx.ones(2))
+
+
+@pytest.mark.ranks(2, timeout=180)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_collectives_work_under_torch_compile(backend):
+    torch.compiler.reset()
+    f = torch.compile(lambda x: (px.psum(x * x, "dp") + 1).sum(), backend=backend)
+    with px.Mesh(dp=2) as mesh:
+        for step in 1.0, 2.0:
+            x = torch.tensor([step + mesh.rank], requires_grad=True)
+            loss = f(x)
+            loss.backward()
+            assert_close([loss, x.grad], [step**2 + (step + 1) ** 2 + 1, 4 * x])
