@@ -61,5 +61,5 @@ class Stepper:
 def _number(count: Array) -> Any:
     try:
         return count.item()
-    except ValueError:
+    except (ValueError, RuntimeError):
         return count  # under mx.compile it has no value yet, and the schedule is traced

@@ -61,8 +61,8 @@ class Weights:
                 for table, key in self.places[name]:
                     table[key] = weight
             else:
-                with torch.no_grad():
-                    own[name].copy_(value)
+                # New memory, because the `params` from px.functional may share the old.
+                own[name].data = torch.empty_like(own[name]).copy_(value.detach())
 
     def bound(self, values: dict[str, Array]) -> Binding:
         return Binding(self.places, values, self.overrides)

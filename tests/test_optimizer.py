@@ -1,0 +1,171 @@
+import mlx.core as mx
+import mlx.optimizers
+import numpy as np
+import pytest
+import torch
+from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
+from models import mlp, module_state, native_stepper
+
+import pxmap as px
+
+TORCH, MLX = FRAMEWORKS["torch"], FRAMEWORKS["mlx"]
+TORCH_NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD"
+MLX_NAMES = "AdaDelta Adafactor Adagrad Adam Adamax AdamW Lion Muon RMSprop SGD"
+CASES = [
+    *[(TORCH, name, {}) for name in TORCH_NAMES.split()],
+    *[(MLX, name, {}) for name in MLX_NAMES.split()],
+    (TORCH, "AdamW", {"fused": True, "amsgrad": True}),
+    (TORCH, "Adagrad", {"initial_accumulator_value": 0.5}),
+    (TORCH, "SGD", {"momentum": 0.9, "dampening": 0.5}),
+    (TORCH, "SGD", {"momentum": 0.9, "nesterov": True, "foreach": True}),
+    (MLX, "AdamW", {"bias_correction": True}),
+    (MLX, "SGD", {"momentum": 0.9, "nesterov": True}),
+]
+
+
+def train_step(apply, opt, donate=False):
+    def step(params, state, x):
+        grads = px.grad(lambda p, x: (apply(p, x) ** 2).mean())(params, x)
+        return opt.update(params, grads, state, donate=donate)
+
+    return step
+
+
+@pytest.mark.parametrize(("fw", "name", "options"), CASES, ids=lambda x: getattr(x, "name", str(x)))
+def test_matches_the_class_and_is_pure(fw, name, options):
+    def build():
+        fw.seed(0)
+        return fw.nn.Linear(3, 4, bias=name != "Muon")
+
+    cls, options, x = getattr(fw.optim, name), options | {fw.lr: 0.05}, fw.normal(0, 5, 3)
+    apply, params = px.functional(build())
+    reference, opt = build(), px.optimizer(cls, **options)
+    native, state = native_stepper(reference, cls, **options), opt.init(params)
+    structure = px.tree.flatten(state)[1]
+    for _ in range(4):
+        grads = px.grad(lambda p: (apply(p, x) ** 2).mean())(params)
+        inputs = params, grads, state
+        before = px.tree.map(to_numpy, inputs)
+        params, state = opt.update(*inputs)
+        assert_same(inputs, before)
+        # A fresh optimizer, as after a restart, finds all it needs in the state.
+        assert_same(px.optimizer(cls, **options).update(*inputs), (params, state))
+        native(lambda m: (m(x) ** 2).mean())
+    assert_close(params, module_state(reference))
+    assert px.tree.flatten(state)[1] == structure
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("donate", [False, True])
+def test_ten_steps_match_one_device(fw, donate):
+    apply, params = px.functional(mlp(fw, 3, 8, 2))
+    reference, options = mlp(fw, 3, 8, 2), {fw.lr: 0.01}
+    opt = px.optimizer(fw.optim.AdamW, **options)
+    native, state = native_stepper(reference, fw.optim.AdamW, **options), opt.init(params)
+    step = px.pmap(px.accumulate(train_step(apply, opt, donate), 2))
+    for n in range(10):
+        x = fw.normal(n, 1 + n, 3)
+        params, state = step(params, state, x)
+        native(lambda m, x=x: (m(x) ** 2).mean())
+    assert_close(params, module_state(reference), 1e-4)
+
+
+def test_schedule_and_groups(fw):
+    rates = [1.0, 0.5, 0.25]
+    groups = {"**.bias": {fw.lr: 0.125}, "b.*": {"weight_decay": 1.0}}
+    opt = px.optimizer(fw.optim.SGD, groups=groups, **{fw.lr: lambda step: rates[step]})
+    params = fw.tree({"a": {"w": 0.0, "bias": 0.0}, "b": {"bias": 1.0}})
+    state, grads = opt.init(params), px.tree.map(lambda p: p * 0 + 1, params)
+    for _ in rates:
+        params, state = opt.update(params, grads, state)
+    assert_close(params, {"a": {"w": -1.75, "bias": -0.375}, "b": {"bias": 2 * 0.875**3 - 1}})
+    assert int(state["step"]) == 3
+
+
+def test_compiled_update(fw):
+    schedule = mlx.optimizers.cosine_decay(0.1, 5) if fw is MLX else lambda step: 0.1 / (1 + step)
+    opt = px.optimizer(fw.optim.AdamW, **{fw.lr: schedule})
+    compiled = mx.compile(opt.update) if fw is MLX else torch.compile(opt.update, backend="eager")
+    params = {"w": fw.normal(0, 3)}
+    found = expected = params, opt.init(params)
+    for n in range(3):
+        grads = {"w": fw.normal(n, 3)}
+        found, expected = (
+            compiled(found[0], grads, found[1]),
+            opt.update(expected[0], grads, expected[1]),
+        )
+    assert_close(found, expected)
+
+
+def test_fused_update_with_unlike_strides():
+    w, g = TORCH.normal(0, 4, 3).T, TORCH.normal(1, 3, 4)
+    found, expected = (px.optimizer(torch.optim.Adam, fused=fused) for fused in (True, False))
+    a, b = (w, found.init(w)), (w, expected.init(w))
+    for scale in 1, -3:
+        a, b = found.update(a[0], g * scale + 1, a[1]), expected.update(b[0], g * scale + 1, b[1])
+    assert_close(a, b)
+
+
+def test_donation_reuses_memory():
+    opt, w = px.optimizer(torch.optim.Adam), torch.ones(3)
+    assert opt.update(w, torch.ones(3), opt.init(w), donate=True)[0].data_ptr() == w.data_ptr()
+
+
+class Counting(torch.optim.Optimizer):
+    """Keeps state in its groups, as Prodigy and the schedule-free optimizers do."""
+
+    def __init__(self, params):
+        super().__init__(params, {"k": 0})
+
+    def step(self):
+        for group in self.param_groups:
+            group["k"] += 1
+            for p in group["params"]:
+                self.state[p]["step"] = self.state[p].get("step", 0) + 1
+                p -= group["k"] * self.state[p]["step"] * p.grad
+
+
+def test_state_outside_tensors_is_kept():
+    w = torch.tensor(0.0)
+    state = px.optimizer(Counting).init(w)
+    for _ in range(3):
+        w, state = px.optimizer(Counting).update(w, torch.tensor(1.0), state)
+    assert w == -(1 + 4 + 9)
+
+
+def test_bad_calls(fw):
+    params = {"w": fw.normal(0, 3)}
+    opt = px.optimizer(fw.optim.SGD, **{fw.lr: 0.1})
+    with pytest.raises(px.PxmapError, match=r'params\["w"\] is .*\[3\], but grads.*\[2\]'):
+        opt.update(params, {"w": fw.normal(0, 2)}, opt.init(params))
+    with pytest.raises(px.PxmapError, match="state lacks 'step'"):
+        opt.update(params, params, params)
+    with pytest.raises(px.PxmapError, match=r'params\["w"\] is numpy'):
+        opt.init({"w": np.ones(3)})
+    with pytest.raises(px.PxmapError, match=r'"\*\.w" in groups matches no parameter'):
+        px.optimizer(fw.optim.SGD, groups={"*.w": {}}).init(params)
+    with pytest.raises((px.PxmapError, TypeError), match="weight_decy"):
+        px.optimizer(fw.optim.SGD, groups={"w": {"weight_decy": 0}}, **{fw.lr: 1}).init(params)
+    with pytest.raises(px.PxmapError, match="takes a class"):
+        px.optimizer("adam")
+
+
+def test_norms(fw):
+    tree = {"a": fw.array([3.0, 4.0]), "b": fw.array(12.0), "steps": fw.array(7), "name": "x"}
+    assert_close(px.global_norm(tree), 13)
+    assert_same(px.clip_by_global_norm(tree, 13.5), tree)
+    clipped = px.clip_by_global_norm(tree, 6.5)
+    assert_close([clipped[key] for key in ("a", "b", "steps")], [np.array([1.5, 2]), 6, 7])
+    assert px.all_finite(tree)
+    assert not px.all_finite([tree, fw.array([1, np.nan])])
+    assert not px.all_finite([tree, float("inf")])
+    assert px.global_norm({}) == 0
+    with pytest.raises(px.PxmapError, match="positive"):
+        px.clip_by_global_norm(tree, 0)
+
+
+def test_norm_of_half_precision_does_not_overflow(fw):
+    big = fw.array([30000, 40000], "f2")
+    assert_close(px.global_norm(big), 50000)
+    assert_same(px.clip_by_global_norm(big, 5), np.array([3, 4], "f2"))
+    assert_same(px.clip_by_global_norm(big * 0, 5), np.zeros(2, "f2"))
