@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16 and the 8-bit floats by name)
 import numpy as np
 
 FLOAT16, FLOAT32 = np.dtype("float16"), np.dtype("float32")
@@ -11,7 +10,11 @@ FLOAT16, FLOAT32 = np.dtype("float16"), np.dtype("float32")
 @functools.cache
 def by_name(name: str) -> np.dtype:
     """The dtype for a name such as "torch.bfloat16"."""
-    return np.dtype(name.rpartition(".")[2])
+    name = name.rpartition(".")[2]
+    if name not in np.sctypeDict:
+        # It teaches numpy bfloat16 and the 8-bit floats, but can take a second to import.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
 
 
 @functools.cache

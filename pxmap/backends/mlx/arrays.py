@@ -23,7 +23,6 @@ seed = mx.random.seed
 set_random_state = mx.random.seed
 
 _describe = operator.attrgetter("shape", "dtype")
-_BFLOAT16 = dtypes.by_name("bfloat16")
 # Below this, a copy is quicker than a round trip to MLX's worker thread.
 _COPY_BYTES = 256 * 1024
 
@@ -60,8 +59,8 @@ def device(x: Array) -> str:
 def evaluate(xs: Sequence[Array]) -> None:
     try:
         mx.eval(xs)
-    except ValueError as error:
-        if "transformations like compile" not in str(error):
+    except (ValueError, RuntimeError) as error:
+        if "like compile" not in str(error) and "without a primitive" not in str(error):
             raise
         raise UsageError(
             "pxmap's gradients, transforms and collectives cannot run under mx.compile or "
@@ -73,7 +72,7 @@ def evaluate(xs: Sequence[Array]) -> None:
 def _view(x: Array) -> np.ndarray:
     if x.dtype != mx.bfloat16:
         return np.asarray(x)
-    return np.asarray(x.view(mx.uint16)).view(_BFLOAT16)  # the buffer protocol lacks bfloat16
+    return np.asarray(x.view(mx.uint16)).view(dtype(x))  # the buffer protocol lacks bfloat16
 
 
 def host(x: Array) -> np.ndarray:
@@ -82,7 +81,7 @@ def host(x: Array) -> np.ndarray:
 
 
 def from_host(values: np.ndarray, device: str) -> Array:
-    if values.dtype == _BFLOAT16:
+    if _mlx_dtype(values.dtype) == mx.bfloat16:
         return mx.array(values.view(np.uint16)).view(mx.bfloat16)
     return mx.array(values, dtype=_mlx_dtype(values.dtype))  # or float64 would become float32
 
@@ -99,7 +98,7 @@ def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
 
 def pack(xs: Sequence[Array]) -> np.ndarray:
     if xs[0].dtype == mx.bfloat16:
-        return pack([x.view(mx.uint16) for x in xs]).view(_BFLOAT16)
+        return pack([x.view(mx.uint16) for x in xs]).view(dtype(xs[0]))
     evaluate(xs)
     return np.concatenate([np.asarray(x) for x in xs], axis=None)
 
