@@ -6,11 +6,16 @@ from typing import Any, TypeAlias, cast
 
 from pxmap.backends import Array, Framework, dtypes
 from pxmap.collectives.plan import Flat
-from pxmap.errors import UsageError
+from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 
 Op: TypeAlias = Callable[[Flat], list[Array]]
+
+_MLX_CHECKPOINT = (
+    "This call is mx.checkpoint's second run, which MLX skips on a rank that has no rows or whose "
+    "loss does not use the result. Move the collective out of the checkpointed function."
+)
 
 
 @dataclasses.dataclass
@@ -55,7 +60,12 @@ def differentiable(
         for spec, x in zip(specs, flat.arrays, strict=True)
     ]
     if tape and collective:  # a value may be constant here and differentiated on another rank
-        shared = group.agree(operation, len(specs), flat.plan.describe, wanted)
+        try:
+            shared = group.agree(operation, len(specs), flat.plan.describe, wanted)
+        except MismatchError as error:
+            if tape.backward and framework.name == "mlx":
+                raise MismatchError(f"{error} {_MLX_CHECKPOINT}") from None
+            raise
         wanted = [any(flags) for flags in zip(*shared, strict=True)]
     elif tape:
         wanted = [spec.backend is framework and dtypes.is_inexact(spec.dtype) for spec in specs]

@@ -163,7 +163,10 @@ def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = Tr
         shared = group.agree("broadcast", flat.plan.digest, flat.plan.describe, own)
         for i, text in zip(texts, shared[root], strict=True):
             flat.leaves[i] = text
-    if group.index != root and call.scope.tape:  # or a zero gradient could meet NaN here
+    tape = call.scope.tape
+    # Cut, or a zero gradient could meet NaN here. But in mx.checkpoint's second run, MLX would
+    # then skip this rank's backward.
+    if group.index != root and tape and not (tape.backward and tape.framework.name == "mlx"):
         call.map(lambda spec, x: spec.backend.detach(x))
 
     def backward(flat: Flat) -> list[Array]:

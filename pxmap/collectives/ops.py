@@ -69,7 +69,9 @@ def all_reduce(
     """
     flat.evaluate()
     given = _agree(group, operation, flat, value=weight)
-    weights = [1] * group.size if set(given) == {None} else [each or 0 for each in given]
+    weights: list[float] = (
+        [1] * group.size if set(given) == {None} else [each or 0 for each in given]
+    )
     results = buckets.all_reduce(group, operation, flat.plan, flat.arrays, _reduction(op, weights))
     return results, (weight or 0) / (sum(weights) or 1)
 

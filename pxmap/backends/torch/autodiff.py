@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from pxmap.backends.protocol import Array, Rule
 from pxmap.backends.torch import private
@@ -18,7 +19,9 @@ def recording() -> bool:
 
 def tracked(x: Array) -> bool | None:
     # Inside torch.func, only a custom function can reach a tensor's memory.
-    return None if private.inside_torch_func() else x.requires_grad
+    if private.inside_torch_func():
+        return None
+    return x.requires_grad or forward_ad.unpack_dual(x).tangent is not None
 
 
 @dataclasses.dataclass
@@ -37,6 +40,7 @@ class _Custom(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.rules = inputs[0]
+        ctx.specs = [(x.shape, x.dtype, x.device) for x in inputs[1:]]
         ctx.save_for_backward(torch.empty(0))
 
     @staticmethod
@@ -47,10 +51,16 @@ class _Custom(torch.autograd.Function):
         return None, *ctx.rules.backward(list(cotangents))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Array) -> tuple[Array, ...]:
+    def jvp(ctx: Any, _: None, *tangents: Array | None) -> tuple[Array | None, ...]:
         if not ctx.rules.linear:
             raise UsageError("this operation has no forward-mode derivative; use a backward pass")
-        return _Custom.apply(ctx.rules, *tangents)
+        # Integers have no tangent, but the rule needs its whole tree.
+        filled = [
+            torch.zeros(shape, dtype=dtype, device=device) if x is None else x
+            for x, (shape, dtype, device) in zip(tangents, ctx.specs, strict=True)
+        ]
+        pushed = _Custom.apply(ctx.rules, *filled)
+        return tuple(None if x is None else y for x, y in zip(tangents, pushed, strict=True))
 
     @staticmethod
     def vmap(*_: Any) -> None:
