@@ -1,0 +1,64 @@
+"""The behaviour that pxmap needs from each private name of torch's."""
+
+import torch
+
+from pxmap.backends.torch import private
+
+
+def test_flatten_copies_in_logical_order():
+    xs = [torch.arange(4).reshape(2, 2).T, torch.tensor(7), torch.zeros(0, 2, dtype=torch.long)]
+    flat = private.flatten(xs)
+    assert flat.tolist() == [0, 2, 1, 3, 7]
+    flat.zero_()
+    assert xs[1] == 7
+
+
+def test_unflatten_gives_views_shaped_like_the_tensors():
+    flat = torch.zeros(3)
+    parts = private.unflatten(flat, [torch.empty(1, 2), torch.empty(0, 2), torch.empty(())])
+    flat += torch.arange(3)
+    assert [part.tolist() for part in parts] == [[[0, 1]], [], 2]
+
+
+def test_batchnorm_is_the_base_of_batch_norms_only():
+    for name in "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm":
+        assert issubclass(getattr(torch.nn, name), private.BatchNorm)
+    assert not issubclass(torch.nn.InstanceNorm2d, private.BatchNorm)
+    lazy = torch.nn.LazyBatchNorm1d()
+    lazy(torch.ones(2, 3))
+    assert isinstance(lazy, private.BatchNorm)
+
+
+def test_inside_torch_func():
+    seen = [private.inside_torch_func()]
+    for transform in torch.func.grad, torch.func.vmap:
+        transform(lambda x: seen.append(private.inside_torch_func()) or x.sum())(torch.ones(2))
+    assert seen == [False, True, True]
+
+
+def test_any_autocast():
+    assert not private.any_autocast()
+    with torch.autocast("cpu"):
+        assert private.any_autocast()
+
+
+def test_no_autocast():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        with private.no_autocast():
+            assert (x @ x).dtype == torch.float32
+        assert (x @ x).dtype == torch.bfloat16
+
+
+def test_the_parameter_table_takes_plain_tensors():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    private.parameter_table(layer)["weight"] = torch.full((1, 1), 3.0)
+    assert layer(torch.ones(1)).item() == 3
+
+
+def test_after_backward_runs_once_every_gradient_is_there():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x * 3
+    y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [3]
