@@ -125,6 +125,14 @@ def test_one_failing_rank_ends_the_job(script, before_mpi, action, status, messa
     assert wait_until_gone(lines(result)) == []
 
 
+@pytest.mark.parametrize(("restarts", "status"), [(1, 7), (5, 0)])
+def test_a_failed_job_is_restarted(script, restarts, status):
+    path = script("print(n := int(os.environ['PXMAP_RESTART']))\nsys.exit(7 if n < 2 else 0)")
+    result = run_job("--restarts", restarts, path, ranks=1)
+    assert (result.returncode, lines(result)) == (status, ["0", "1", "2"][: restarts + 1])
+    assert f"restart 1 of {restarts}" in result.stderr
+
+
 def test_an_exception_reaches_the_scripts_own_hook(script):
     path = script("sys.excepthook = lambda kind, *_: print(kind.__name__)\n1 / 0")
     result = run_job(path, ranks=1)

@@ -8,9 +8,16 @@ from pxmap.launch.supervisor import run_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "pxmap run -n N (script.py | -m module) [arguments ...]"
+    parser.usage = "pxmap run -n N [options] (script.py | -m module) [arguments ...]"
     parser.add_argument(
         "-n", "--ranks", type=_rank_count, required=True, metavar="N", help="how many ranks"
+    )
+    parser.add_argument(
+        "--restarts",
+        type=_restart_count,
+        default=0,
+        metavar="N",
+        help="start a failed job again, up to N times",
     )
     # As with python, pxmap's own options end at the script or at the module's name.
     parser.add_argument(
@@ -38,10 +45,16 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         mpiexec = find_mpiexec()
     except FileNotFoundError as error:
         parser.error(str(error))
-    return run_ranks(mpiexec, options.ranks, argv, is_module=is_module)
+    return run_ranks(mpiexec, options.ranks, argv, is_module=is_module, restarts=options.restarts)
 
 
 def _rank_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"needs a whole number of ranks, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _restart_count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"needs a whole number, 0 or more, not {text!r}")
     return int(text)

@@ -29,8 +29,22 @@ SIGNAL_GRACE_SECONDS = 10.0
 SHOW_CURSOR = "\x1b[?25h"
 
 
-def run_ranks(mpiexec: str, ranks: int, argv: Sequence[str], *, is_module: bool) -> int:
+def run_ranks(
+    mpiexec: str, ranks: int, argv: Sequence[str], *, is_module: bool, restarts: int = 0
+) -> int:
     """Run the script or module `argv[0]` on `ranks` local ranks, and return the exit status."""
+    for restart in range(restarts + 1):
+        if restart:
+            print(f"pxmap: restart {restart} of {restarts}.", file=sys.stderr, flush=True)
+        status, interrupted = _run_once(mpiexec, ranks, argv, is_module, restart)
+        if status == 0 or interrupted:
+            break
+    return status
+
+
+def _run_once(
+    mpiexec: str, ranks: int, argv: Sequence[str], is_module: bool, restart: int
+) -> tuple[int, bool]:
     with ExitStack() as stack:
         spec, log = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
         ours, theirs = map(stack.enter_context, socket.socketpair())
@@ -55,21 +69,22 @@ def run_ranks(mpiexec: str, ranks: int, argv: Sequence[str], *, is_module: bool)
         program = [sys.executable, "-P", "-m", "pxmap.launch.rank", str(spec.fileno())]
         process = subprocess.Popen(
             local_command(mpiexec, ranks, program),
-            env=rank_environment(ranks, os.environ),
+            env=rank_environment(ranks, os.environ) | {"PXMAP_RESTART": str(restart)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             pass_fds=[*streams, token, spec.fileno(), theirs.fileno()],
             start_new_session=True,  # so that Ctrl-C reaches it once, from here
         )
-        status = _Supervisor(process, ours).wait()
+        supervisor = _Supervisor(process, ours)
+        status = supervisor.wait()
         if status is None:  # no rank explained itself, so mpiexec's account is the only one
             log.seek(0)
             sys.stderr.write(log.read().decode(errors="replace"))
             status = process.returncode if process.returncode >= 0 else 128 - process.returncode
     if status and sys.stderr.isatty():
         sys.stderr.write(SHOW_CURSOR)  # a killed progress bar leaves it hidden
-    return status
+    return status, supervisor.interrupted
 
 
 class _Supervisor:
@@ -83,6 +98,7 @@ class _Supervisor:
         self.outside: dict[int, int] = {}  # the process of each rank that has not loaded MPI
         self.joined: set[int] = set()
         self.said_slow_blas = False
+        self.interrupted = False
 
     def wait(self) -> int | None:
         """Return the first failure's exit status, or None if no failure was seen."""
@@ -124,6 +140,7 @@ class _Supervisor:
                 self.fail(1, f"rank {rank} ended before joining rank {waiting}, which waits for it")
 
     def on_signal(self, number: int, frame: object) -> None:
+        self.interrupted = True
         if self.status is not None:  # a second Ctrl-C does not wait
             self.deadline = 0
             return
