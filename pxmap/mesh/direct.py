@@ -1,0 +1,102 @@
+"""Direct calls: with no launcher, a call that needs several ranks is sent to a pool of them.
+
+The pool is built on the layers above this one, so it puts itself in `pool` when it is imported.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
+
+from pxmap.errors import UsageError
+from pxmap.mesh import job, scope, watching
+
+if TYPE_CHECKING:
+    from pxmap.mesh.mesh import Mesh
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+pool: Any = None
+
+
+class Cache(dict[Any, Any]):
+    """What an object remembers between calls, such as a call count or a plan.
+
+    Its contents never leave their process. A pickled copy is empty, but each rank of the pool
+    keeps its own from one call to the next, unless `kept` is False.
+    """
+
+    def __init__(self, kept: bool = True) -> None:
+        self.kept = kept
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.kept,)
+
+
+class _SendOuter(BaseException):
+    """Leaves a gradient or an `accumulate` that turns out to need the ranks of this mesh."""
+
+
+def wanted(mesh: "Mesh | None") -> "TypeGuard[Mesh]":
+    """Whether work on this mesh must go to the pool."""
+    return pool is not None and mesh is not None and job.size() == 1 and mesh.size > 1
+
+
+def call(
+    mesh: "Mesh", fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`fn(*args, **kwargs)` on every rank of the pool, inside `with mesh:`."""
+    here = scope.current()
+    if here.tape is None and here.call is None:
+        return pool.call(mesh, fn, args, kwargs)
+    # Starting again on the ranks is safe until a module has run, and may have moved its buffers.
+    if not any(record.modules for record in (here.tape, here.call) if record):
+        raise _SendOuter(mesh)
+    raise UsageError(
+        f"part of a gradient or of a microbatch needs the ranks of {mesh}, but the rest of it has "
+        "begun in this process. Run the whole step with px.launch."
+    )
+
+
+def entry(fn: F) -> F:
+    """Mark a function or method as a way into pxmap. It then shows in traces, and runs on the pool
+
+    - if its arguments hold `Sharded` values that live there, or
+    - if it is the `__call__` of a transform whose `finder` finds a mesh of several ranks.
+    """
+    is_call = fn.__name__ == "__call__"
+
+    def here(args: Any, kwargs: Any) -> Any:
+        if not watching.watchers:
+            return fn(*args, **kwargs)
+        name = getattr(args[0], "where", type(args[0]).__name__.lower()) if is_call else fn.__name__
+        return watching.compute(name, lambda: fn(*args, **kwargs))
+
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if pool is None or job.size() > 1:
+            return here(args, kwargs)
+        outer = scope.current()
+        mesh = mesh_of(args[0]) if is_call else None
+        if not wanted(mesh):
+            mesh = pool.mesh_holding(args, kwargs)
+        if mesh is None:
+            try:
+                return here(args, kwargs)
+            except _SendOuter as needed:
+                if outer.tape or outer.call:
+                    raise
+                mesh = needed.args[0]
+        if is_call:
+            return call(mesh, args[0], args[1:], kwargs)
+        return call(mesh, wrapper, args, kwargs)
+
+    return cast(F, wrapper)
+
+
+def mesh_of(fn: Any) -> "Mesh | None":
+    """The mesh of a transform, or of one directly inside, as in `value_and_grad(pipeline)`."""
+    while type(fn).__module__.startswith("pxmap."):
+        if hasattr(fn, "finder"):
+            return fn.finder.find(scope.current())
+        fn = getattr(fn, "fn", None)
+    return None
