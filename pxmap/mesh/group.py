@@ -1,5 +1,6 @@
 """The ranks along an axis: their transport, their counters, and agreement between them."""
 
+import collections
 import functools
 import itertools
 import math
@@ -10,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pxmap.errors import MismatchError, RankError, UsageError
-from pxmap.mesh import background, job
+from pxmap.mesh import background, job, watching
+from pxmap.mesh.counters import Counter
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Config
 from pxmap.transports.base import Transport
@@ -36,7 +38,7 @@ class Group:
         self.index = ranks.index(job.rank()) if self.size > 1 else 0
         self.config = mesh.config if mesh else Config()
         self.bucket_bytes = self.config.bucket_mb * 2**20
-        self.counters: dict[str, list[float]] = {}
+        self.counters: dict[str, Counter] = collections.defaultdict(Counter)
 
     @functools.cached_property
     def shares(self) -> tuple[float, ...] | None:
@@ -80,15 +82,17 @@ class Group:
             raise RankError(f"{operation} cannot run after an earlier failure: {_stalls[0]}")
         start = time.perf_counter()
         try:
+            if watching.watchers:
+                return watching.communicate(self, operation, counter or operation, nbytes, call)
             return call()
         except Stalled as stall:
             _stalls.append(self._explain(operation, stall))
             raise RankError(_stalls[-1]) from None
         finally:
-            counts = self.counters.setdefault(counter or operation, [0, 0, 0.0])
-            counts[0] += 1
-            counts[1] += nbytes
-            counts[2] += time.perf_counter() - start
+            counted = self.counters[counter or operation]
+            counted.calls += 1
+            counted.bytes += nbytes
+            counted.seconds += time.perf_counter() - start
 
     def _explain(self, operation: str, stall: Stalled) -> str:
         who = f"rank {', '.join(map(str, stall.late))}"

@@ -1,13 +1,14 @@
 """`Mesh`: named axes over the ranks of a job."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, Self, TypeAlias
 
 from pxmap.errors import UsageError
-from pxmap.mesh import job, scope
+from pxmap.mesh import counters, job, scope
 from pxmap.mesh.options import Axis, Config
 
 AxisName: TypeAlias = str | tuple[str, ...]
@@ -77,19 +78,18 @@ class Mesh:
         return self._ranks_along(names(axis)).index(self.rank)
 
     def stats(self, *, reset: bool = False) -> dict[str, dict[str, dict[str, float]]]:
-        """This rank's communication: `stats()[axis][operation]` has calls, bytes and seconds."""
-        result: dict[str, dict[str, dict[str, float]]] = {}
-        for group in self._groups.values():
-            for operation, counts in group.counters.items():
-                totals = result.setdefault(group.name, {}).setdefault(operation, {})
-                for key, count in zip(("calls", "bytes", "seconds"), counts, strict=True):
-                    totals[key] = totals.get(key, 0) + count
-            if reset:
-                group.counters.clear()
-        return result
+        """This rank's communication, as `stats()[axis][operation]`.
+
+        Each holds `calls`, `bytes`, `seconds`, `waiting` (the seconds for which it kept this rank
+        from other work) and `compression` (`bytes` over their compressed size).
+        """
+        return counters.summary(self._groups.values(), reset)
 
     def to_dict(self) -> dict[str, Any]:
         """A description that JSON can hold."""
+        for transport in self.config.transport, *(axis.transport for _, axis in self.axes):
+            if not isinstance(transport, str | None):
+                raise UsageError(f"JSON cannot hold the transport {transport!r}; use pickle")
         axes = [
             {"name": name, **dataclasses.asdict(axis), "shares": axis.shares and list(axis.shares)}
             for name, axis in self.axes
@@ -152,7 +152,7 @@ class Mesh:
         return hash((self.axes, self.config))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mesh.from_dict, (self.to_dict(),)
+        return functools.partial(Mesh, config=self.config, **dict(self.axes)), ()
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Mesh cannot be changed; build another")

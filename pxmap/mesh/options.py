@@ -7,8 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap.errors import UsageError
+from pxmap.transports.custom import Transport
 
-TRANSPORTS = ("auto", "shm", "mpi")
+TRANSPORTS = ("auto", "shm", "mpi", "nccl", "gloo")
+_CHOICES = {
+    "compression": (None, "bf16", "int8"),
+    "strategy": ("auto", "all_reduce", "reduce_scatter", "all_gather"),
+}
 
 
 def is_integer(x: Any) -> bool:
@@ -24,8 +29,17 @@ def _plain(x: Any) -> float:
 
 
 def _check_transport(transport: Any) -> None:
-    if transport not in TRANSPORTS:
-        raise UsageError(f"transport must be one of {TRANSPORTS}, but is {transport!r}")
+    if isinstance(transport, type) or not isinstance(transport, Transport):
+        if transport not in TRANSPORTS:
+            raise UsageError(
+                f"transport must be one of {TRANSPORTS} or an instance of a px.Transport, "
+                f"but is {transport!r}"
+            )
+    elif type(transport).__hash__ is None:
+        raise UsageError(
+            f"{transport!r} is not hashable, as the parts of a mesh must be. "
+            "Make its class a dataclass with frozen=True."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +58,7 @@ class Axis:
     size: int
     _: dataclasses.KW_ONLY
     shares: Sequence[float] | None = None
-    transport: str | None = None
+    transport: str | Transport | None = None
 
     def __post_init__(self) -> None:
         if not is_integer(self.size) or (self.size < 1 and self.size != -1):
@@ -70,12 +84,20 @@ class Config:
     Args:
         bucket_mb: the most MiB in one collective. A larger leaf travels alone.
         timeout: the seconds that a rank waits for another before it raises.
-        transport: "shm" (a shared window), "mpi", or "auto" for "shm" wherever it can be had.
+        transport: "shm" (a shared window), "mpi", "nccl", "gloo", a `px.Transport`, or "auto"
+            for the fastest that the ranks and their arrays allow.
+        overlap: reduce gradients during the backward pass, where that is faster.
+        compression: send gradients as "bf16", or as "int8" with error feedback. It is lossy.
+        strategy: how gradients are summed: by the transport's own "all_reduce", by
+            "reduce_scatter" and then a gather, or by "all_gather" and a sum on every rank.
     """
 
     bucket_mb: float = 25
     timeout: float = 600
-    transport: str = "auto"
+    transport: str | Transport = "auto"
+    overlap: bool = True
+    compression: str | None = None
+    strategy: str = "auto"
 
     def __post_init__(self) -> None:
         for name in "bucket_mb", "timeout":
@@ -83,3 +105,8 @@ class Config:
                 raise UsageError(f"Config.{name} must be a positive number, but is {value!r}")
             object.__setattr__(self, name, _plain(value))
         _check_transport(self.transport)
+        if not isinstance(self.overlap, bool):
+            raise UsageError(f"Config.overlap must be True or False, but is {self.overlap!r}")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise UsageError(f"Config.{name} must be one of {choices}, but is {value!r}")

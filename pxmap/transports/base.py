@@ -86,3 +86,47 @@ class Transport(abc.ABC):
                 results = split(out[piece], self.size)
                 reduction(results[self.index], self.swap(split(source[piece], self.size)))
                 self.all_gather(results[self.index], results)
+
+
+class Channel(Transport):
+    """A transport made of messages between two ranks, which arrive in the order of posting.
+
+    `ranks` are the job's numbers for the positions; `peers` are all positions but this one.
+    """
+
+    in_place_bytes = float("inf")
+
+    def __init__(self, ranks: Sequence[int], rank: int, timeout: float) -> None:
+        self.ranks, self.timeout = ranks, timeout
+        self.index, self.size = ranks.index(rank), len(ranks)
+        self.peers = [r for r in range(self.size) if r != self.index]
+
+    @abc.abstractmethod
+    def post(self, peer: int, note: bytes | None, buffers: Buffers = ()) -> None:
+        """Start sending a note, then buffers. They must not change until they have left."""
+
+    @abc.abstractmethod
+    def has_note(self, peer: int) -> bool:
+        """Whether `take_note` would return at once."""
+
+    @abc.abstractmethod
+    def take_note(self, peer: int) -> bytes:
+        """Wait for the next note that `peer` posted."""
+
+    @abc.abstractmethod
+    def take(self, peer: int, buffers: Buffers) -> None:
+        """Wait for the next buffers that `peer` posted."""
+
+    @abc.abstractmethod
+    def unfinished(self) -> list[int]:
+        """The ranks with which a transfer is under way. Asking moves the transfers along."""
+
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Wait until all that was posted has left."""
+
+
+def messages_of(buffers: Buffers) -> list[np.ndarray]:
+    """The buffers' bytes, in runs short enough for libraries that count in 32 bits."""
+    raws = [buffer.view(np.uint8) for buffer in buffers]
+    return [raw[at : at + 2**30] for raw in raws for at in range(0, raw.size, 2**30)]

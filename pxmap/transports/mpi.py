@@ -1,43 +1,33 @@
 """Plain MPI, on non-blocking messages: unlike MPI's collectives, they can time out."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from mpi4py import MPI
 
-from pxmap.transports.base import Buffers, Transport
+from pxmap.transports.base import Buffers, Channel, messages_of
 from pxmap.transports.world import FIRST_FREE_TAG, World
 
 _TAGS = 32767 - FIRST_FREE_TAG  # all that the standard promises
-_MESSAGE_BYTES = 2**30  # some MPIs count in 32 bits
 
 
-def _messages(buffer: np.ndarray) -> Iterator[np.ndarray]:
-    raw = buffer.view(np.uint8)
-    return (raw[start : start + _MESSAGE_BYTES] for start in range(0, raw.size, _MESSAGE_BYTES))
-
-
-class MpiTransport(Transport):
+class MpiTransport(Channel):
     """Connects some of the world's `ranks`. Transports of different `purpose` never mix."""
 
     name = "mpi"
     piece_bytes = 2**21
-    in_place_bytes = float("inf")
 
     def __init__(self, world: World, ranks: Sequence[int], purpose: str, timeout: float) -> None:
-        self.world, self.ranks, self.timeout = world, ranks, timeout
-        self.index, self.size = ranks.index(world.rank), len(ranks)
-        self.peers = [r for r in range(self.size) if r != self.index]
+        super().__init__(ranks, world.rank, timeout)
+        self.world, self.purpose = world, purpose
         # A tag keeps it apart. A communicator would too, but making one can hang.
         self.tag = FIRST_FREE_TAG + zlib.crc32(repr((ranks, purpose)).encode()) % _TAGS
         self.pending: list[tuple[int, MPI.Request]] = []
         world.before_exit.append(self.flush)
 
     def post(self, peer: int, note: bytes | None, buffers: Buffers = ()) -> None:
-        """Start sending a note, then buffers. They must not change until they have left."""
-        rank = self.ranks[peer]
-        parts = [part for buffer in buffers for part in _messages(buffer)]
+        rank, parts = self.ranks[peer], messages_of(buffers)
         for part in parts if note is None else [note, *parts]:
             self.pending.append((rank, self.world.comm.Isend(part, rank, self.tag)))
 
@@ -46,22 +36,20 @@ class MpiTransport(Transport):
         return self.world.comm.Iprobe(self.ranks[peer], self.tag)
 
     def take_note(self, peer: int) -> bytes:
-        """Wait for the next note that `peer` posted."""
         comm, rank, status = self.world.comm, self.ranks[peer], MPI.Status()
         self.world.wait(lambda: () if comm.Iprobe(rank, self.tag, status) else [rank], self.timeout)
         note = np.empty(status.count, np.uint8)
-        self.take(peer, [note], even_empty=True)
+        self._receive(rank, [note])
         return note.tobytes()
 
-    def take(self, peer: int, buffers: Buffers, even_empty: bool = False) -> None:
-        """Wait for the next buffers that `peer` posted."""
-        rank = self.ranks[peer]
-        parts = buffers if even_empty else [p for buffer in buffers for p in _messages(buffer)]
+    def take(self, peer: int, buffers: Buffers) -> None:
+        self._receive(self.ranks[peer], messages_of(buffers))
+
+    def _receive(self, rank: int, parts: Buffers) -> None:
         requests = [self.world.comm.Irecv(part, rank, self.tag) for part in parts]
         self.world.wait(lambda: () if MPI.Request.Testall(requests) else [rank], self.timeout)
 
     def unfinished(self) -> list[int]:
-        """The ranks with which a transfer is under way. Asking moves the transfers along."""
         self.pending = [(rank, request) for rank, request in self.pending if not request.Test()]
         return sorted({rank for rank, _ in self.pending})
 
@@ -78,7 +66,7 @@ class MpiTransport(Transport):
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
         for peer in self.peers:
             rank = self.ranks[peer]
-            for part in _messages(recvs[peer]):
+            for part in messages_of([recvs[peer]]):
                 self.pending.append((rank, self.world.comm.Irecv(part, rank, self.tag)))
         for peer in self.peers:
             self.post(peer, None, [sends[peer]])
