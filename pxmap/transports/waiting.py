@@ -1,45 +1,138 @@
-"""Waiting for other ranks, with a deadline."""
+"""What ranks tell each other about their waits, and who is to blame for one that does not end."""
 
-import os
+import dataclasses
 import threading
-import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
-# A rank's last messages may arrive after the news that it has left.
-_GRACE_SECONDS = 1.0
-_LONGEST_SLEEP = 0.005
+#: `doing.call` is this thread's (operation, axis, describe). `describe()` has the leaves as keys.
+doing = threading.local()
+#: Each gives ranks that live on, but have left the work that the others are in.
+absent: list[Callable[[], Collection[int]]] = []
 
 
 class Stalled(Exception):
-    """The ranks in `late` did not come in time, or are `gone` and never will."""
+    """The ranks in `late` did not come in time, or are `gone`. The message is fit for the user."""
 
-    def __init__(self, late: Sequence[int], gone: bool) -> None:
-        super().__init__(late, gone)
+    def __init__(self, late: Sequence[int], gone: bool, message: str = "") -> None:
+        problem = "broke off" if gone else "did not finish in time"
+        super().__init__(message or f"{current_call()} with {name_ranks(late)} {problem}.")
         self.late, self.gone = list(late), gone
 
 
-def wait(
-    late: Callable[[], Sequence[int]],
-    timeout: float,
-    departed: Callable[[], Collection[int]],
-    spin_seconds: float,
-) -> None:
-    """Return once `late()`, the ranks still awaited, is empty."""
-    start = time.monotonic()
-    deadline, gone = start + timeout, False
-    if threading.current_thread() is not threading.main_thread():
-        spin_seconds = 0  # spinning would hold the GIL against the thread that computes
-    while ranks := late():
-        now = time.monotonic()
-        if now - start < spin_seconds:
-            os.sched_yield()
+@dataclasses.dataclass
+class Wait:
+    """One thread's wait, once it has lasted too long to spin."""
+
+    serial: int
+    late: Sequence[int]
+    #: Whether only a small note is awaited, so that no slow transfer can be the cause.
+    arrival: bool
+    call: str = dataclasses.field(default_factory=lambda: current_call())
+    looks: int = 0
+
+
+class Answer(NamedTuple):
+    """A rank's reply to the question where it is."""
+
+    line: str
+    stack: str
+    call: str = ""
+    late: Sequence[int] = ()
+    #: Set only if nothing but another rank's arrival can move this rank on.
+    stuck_in: int | None = None
+    looks: int = 0
+
+
+def is_absent(rank: int) -> bool:
+    return any(rank in ranks() for ranks in absent)
+
+
+def current_call() -> str:
+    operation, axis, _ = getattr(doing, "call", ("", "", None))
+    return f'{operation} along "{axis}"' if operation else "a transfer"
+
+
+def current_leaves() -> str:
+    """A sentence that names the leaves of this thread's call, if it has any."""
+    describe = getattr(doing, "call", ("", "", None))[2]
+    described = describe() if describe else {}
+    leaves = [f"{leaf} ({text})" for leaf, text in described.items() if leaf != "the options"]
+    more = f" and {len(leaves) - 2} more" if len(leaves) > 2 else ""
+    return f" The call is on {', '.join(leaves[:2])}{more}." if leaves else ""
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """
+    >>> name_ranks([3]), name_ranks(range(1, 9))
+    ('rank 3', 'ranks 1, 2, 3, 4, 5 and 3 more')
+    """
+    more = f" and {len(ranks) - 5} more" if len(ranks) > 5 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:5]))}{more}"
+
+
+def departure(own: int, wait: Wait, ranks: Sequence[int], fate: str) -> Stalled:
+    waited = f"while rank {own} was waiting for {'them' if ranks[1:] else 'it'} in {wait.call}"
+    return Stalled(ranks, True, f"{name_ranks(ranks)} {fate} {waited}.{current_leaves()}")
+
+
+def find_cycle(answers: Mapping[int, Answer], start: int) -> list[int]:
+    """Stuck ranks, from `start` on, of which each waits for the next and the last for `start`."""
+    paths, seen = [[start]], {start}
+    for path in paths:
+        answer = answers.get(path[-1])
+        if answer is None or answer.stuck_in is None:
             continue
-        lost = sorted(set(ranks).intersection(departed()))
-        if lost and not gone:
-            deadline, gone = now + _GRACE_SECONDS, True
-        elif gone and not lost:
-            deadline, gone = start + timeout, False
-        if now > deadline:
-            raise Stalled(lost or ranks, gone)
-        # Sleeping for a small share of the time waited so far bounds the time that it wastes.
-        time.sleep(min((now - start) / 50, _LONGEST_SLEEP))
+        if start in answer.late:
+            return path
+        paths += [[*path, rank] for rank in answer.late if rank not in seen]
+        seen.update(answer.late)
+    return []
+
+
+def explain_cycle(answers: Mapping[int, Answer], cycle: Sequence[int]) -> str:
+    first = cycle.index(min(cycle))  # the same text, whichever rank noticed
+    ranks = [*cycle[first:], *cycle[:first]]
+    steps = [
+        f"\n  rank {rank} waits for rank {other} in {answers[rank].call}, at {answers[rank].line}"
+        for rank, other in zip(ranks, [*ranks[1:], ranks[0]], strict=True)
+    ]
+    return (
+        f"the ranks wait for each other in different calls, so none can go on:{''.join(steps)}\n"
+        "Every rank must make the same calls in the same order."
+    )
+
+
+def explain_stall(own: int, wait: Wait, answers: Mapping[int, Answer], timeout: float) -> str:
+    """Blame the ranks at the end of the chain: one that waits itself is not at fault."""
+    waiter, chain = dict.fromkeys(wait.late, own), list(wait.late)
+    for rank in chain:
+        for other in answers[rank].late if rank in answers else ():
+            if other != own and other not in waiter:
+                waiter[other] = rank
+                chain.append(other)
+    faulty = [r for r in chain if r not in answers or not answers[r].late] or list(wait.late)
+    rank = faulty[0]
+    answer, within = answers.get(rank), f"within {timeout:g} s"
+    if waiter[rank] != own:
+        between = answers[waiter[rank]]
+        text = (
+            f"rank {rank} did not reach {between.call}, where rank {waiter[rank]} waits for it (at "
+            f"{between.line}), so rank {own} could not finish {wait.call} {within}."
+        )
+    elif answer and answer.late:
+        text = f"{wait.call} with rank {rank} did not finish {within}."
+    else:
+        text = f"{name_ranks([r for r in faulty if waiter[r] == own])} did not reach"
+        text += f" {wait.call} {within}."
+    text += current_leaves()
+    if answer is None:
+        return (
+            f"{text}\nRank {rank} does not answer: the link to its host is cut, or it is stopped, "
+            "or it is in native code that holds Python's lock."
+        )
+    inside = f" in {answer.call}," if answer.late else ""
+    return (
+        f"{text}\nRank {rank} is{inside} at {answer.line}:\n{answer.stack}\n"
+        "Every rank must make the same calls; if that rank is only slow, raise Config.timeout."
+    )

@@ -1,0 +1,196 @@
+"""Which launcher started this process, and an MPI library that can talk to it.
+
+A library under another MPI's launcher either aborts or starts alone, as a job of one rank. So the
+library is chosen before MPI starts, and the job's size is checked afterwards.
+"""
+
+import ctypes
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pxmap.errors import UsageError
+from pxmap.mesh.joining import deadline_to_join
+
+if TYPE_CHECKING:
+    from pxmap.transports.world import World
+
+_OPEN_MPI = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"
+_REMEDIES = {
+    "hydra": "This launcher needs MPICH: unset MPI4PY_LIBMPI and MPI4PY_MPIABI, or point "
+    "MPI4PY_LIBMPI at the launcher's own libmpi.",
+    "openmpi": f"This launcher needs Open MPI: set MPI4PY_LIBMPI to its {_OPEN_MPI}, and enter "
+    "a px.Mesh before anything else starts MPI.",
+    "slurm": "Use `srun --mpi=pmi2`; or `srun --mpi=pmix` with MPI4PY_LIBMPI set to the "
+    "cluster's own libmpi.",
+    "mlx": "Use `mlx.launch --backend mpi`, or `pxmap run --hostfile` with the same file.",
+    "unknown": "To connect through torch instead, set RANK, MASTER_ADDR and MASTER_PORT too.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """What the launcher told this process. `local_rank` and `local_size` are about its host."""
+
+    name: str = "none"
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def detect(env: Mapping[str, str] = os.environ) -> Launch:
+    """Read the launcher's variables. Where launchers nest, the one that is usually inside wins."""
+
+    def number(name: str, default: int) -> int:
+        return int(env[name]) if env.get(name, "").isdecimal() else default
+
+    def read(name: str, rank: str, size: str, local_rank: str, local_size: str) -> Launch:
+        own, count = number(rank, 0), number(size, 1)
+        return Launch(name, own, count, number(local_rank, own), number(local_size, count))
+
+    torch = read("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    if "TORCHELASTIC_RUN_ID" in env and "WORLD_SIZE" in env:
+        return torch
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        names = (f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+        return read("openmpi", *names)
+    # srun sets PMI_SIZE too, and MPICH's launcher starts its helpers with srun.
+    in_step = "SLURM_STEP_NUM_TASKS" in env  # an allocation alone starts no ranks
+    if "PMI_SIZE" in env and ("MPI_LOCALNRANKS" in env or not in_step):
+        return read("hydra", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    if all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return torch
+    if "MLX_RANK" in env:
+        rank, size = number("MLX_RANK", 0), number("MLX_WORLD_SIZE", 0) or _mlx_size(env)
+        return Launch("mlx", rank, max(size, rank + 1), rank, max(size, rank + 1))
+    if in_step:
+        step = read("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
+        counts = _slurm_counts(env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        here = counts[number("SLURM_NODEID", 0) :] or [step.size]
+        return dataclasses.replace(step, local_size=here[0])
+    return dataclasses.replace(torch, name="unknown") if torch.size > 1 else Launch()
+
+
+def _slurm_counts(text: str) -> list[int]:
+    """
+    >>> _slurm_counts("2(x3),1")
+    [2, 2, 2, 1]
+    """
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, times in runs for _ in range(int(times or 1))]
+
+
+def _mlx_size(env: Mapping[str, str]) -> int:
+    """The ring and jaccl backends name a file with one entry per rank, empty for a single one."""
+    try:
+        text = Path(env.get("MLX_HOSTFILE") or env["MLX_IBV_DEVICES"]).read_text()
+        return len(json.loads(text)) if text.strip() else 1
+    except (KeyError, OSError, TypeError, ValueError):
+        return 1
+
+
+def local_transports() -> str:
+    """UCX's transports for ranks of one host. With TCP among them, every rank would listen.
+
+    "posix" memory is open to its owner only. "sysv" is open to the owner's group too, but stays
+    out of /dev/shm, which is small in containers.
+    """
+    if not os.path.isdir("/dev/shm"):
+        return "self,sysv"
+    status = os.statvfs("/dev/shm")
+    return "self,sysv" if 0 < status.f_blocks * status.f_frsize < 2**30 else "self,posix"
+
+
+def join_mpi(launch: Launch, crowded: bool) -> "World":
+    """Start MPI with the launcher's own library. It waits for every rank."""
+    if launch.name in ("mlx", "unknown"):
+        raise _refusal(launch, "that launcher gives MPI no way to connect them")
+    if launch.local_size == launch.size:
+        os.environ.setdefault("UCX_TLS", local_transports())
+        for part, choice in ("pml", "ob1"), ("btl", "^tcp,ofi,uct"), ("osc", "sm"):
+            os.environ.setdefault(f"OMPI_MCA_{part}", choice)  # the same, for Open MPI
+    if "mpi4py.MPI" not in sys.modules:
+        _choose_library(launch)
+    with deadline_to_join(launch.rank, launch.local_size):
+        _start_mpi()
+        from pxmap.transports.world import MPI, World
+
+        if MPI.COMM_WORLD.size != launch.size:
+            raise _refusal(launch, f"MPI sees {MPI.COMM_WORLD.size} ({MPI.get_vendor()[0]})")
+        return World(crowded)
+
+
+def _refusal(launch: Launch, problem: str) -> UsageError:
+    return UsageError(
+        f"the launcher started {launch.size} ranks, but {problem}, so each would train alone. "
+        f"{_REMEDIES.get(launch.name, '')} Or start the script with `pxmap run -n {launch.size}`."
+    )
+
+
+def _choose_library(launch: Launch) -> None:
+    chosen = os.environ.get("MPI4PY_LIBMPI")
+    if launch.name == "openmpi":
+        if not _load_open_mpi(chosen):
+            raise _refusal(launch, "Open MPI's library was not found")
+    elif launch.name == "slurm" and "PMIX_RANK" in os.environ and not chosen:
+        # MPICH's wheel aborts under PMIx. A cluster's own MPICH may be built for it.
+        if not _load_open_mpi(None) and any(Path(sys.prefix).glob("lib/mpich")):
+            raise _refusal(launch, "MPICH's wheel cannot use PMIx, and Open MPI was not found")
+    elif launch.name == "hydra" and _asks_for_open_mpi(chosen):
+        for name in "MPI4PY_LIBMPI", "MPI4PY_MPIABI":  # mpi4py then finds MPICH's wheel
+            os.environ.pop(name, None)
+
+
+def _asks_for_open_mpi(chosen: str | None) -> bool:
+    library = _open(chosen) if chosen else None
+    return os.environ.get("MPI4PY_MPIABI") == "openmpi" or hasattr(library, "ompi_mpi_comm_self")
+
+
+def _load_open_mpi(chosen: str | None) -> bool:
+    # With MPI4PY_MPIABI set, mpi4py loads no library itself, and takes one that is loaded.
+    for path in [*(chosen.split(os.pathsep) if chosen else []), *_open_mpi_paths()]:
+        if hasattr(_open(path), "ompi_mpi_comm_self"):
+            os.environ["MPI4PY_MPIABI"] = "openmpi"
+            return True
+    return False
+
+
+def _open_mpi_paths() -> Iterator[str]:
+    folders = [os.environ.get("OMPI_LIBDIR_LOC"), os.environ.get("DYLD_LIBRARY_PATH")]
+    prefixes = [os.environ.get("OPAL_PREFIX")]
+    if os.path.exists(parent := f"/proc/{os.getppid()}/exe"):
+        prefixes.append(str(Path(parent).resolve().parent.parent))
+    folders += [os.path.join(p, lib) for p in prefixes if p for lib in ("lib", "lib64")]
+    yield from (os.path.join(folder, _OPEN_MPI) for folder in folders if folder)
+    yield os.environ.get("MLX_MPI_LIBNAME") or _OPEN_MPI
+    for prefix in sys.prefix, "/opt/homebrew", "/usr/local":
+        yield os.path.join(prefix, "lib", _OPEN_MPI)
+
+
+def _open(path: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(path)
+    except OSError:
+        return None
+
+
+def _start_mpi() -> None:
+    """Start MPI through ctypes. mpi4py would hold the GIL, and so stop the thread that watches."""
+    import mpi4py
+
+    os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")  # pxmap says why it aborts
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc(initialize=False, finalize=True)
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        provided = ctypes.byref(ctypes.c_int())
+        ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
+        for comm in MPI.COMM_WORLD, MPI.COMM_SELF:  # as mpi4py's own start does
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
