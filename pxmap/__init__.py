@@ -15,6 +15,8 @@ from pxmap.collectives.reductions import pmax, pmean, pmin, psum, psum_scatter
 from pxmap.errors import PxmapError
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
+from pxmap.sharded.array import Sharded
+from pxmap.sharded.trees import gather, scatter
 from pxmap.train.functional import assign, functional
 from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
 from pxmap.train.optimizer import optimizer
@@ -22,6 +24,8 @@ from pxmap.transforms.accumulate import accumulate
 from pxmap.transforms.gradients import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local
 from pxmap.transforms.pmap import pmap
+from pxmap.transforms.shard import shard
+from pxmap.transports.custom import Transport
 
 __all__ = [
     "Axis",
@@ -29,7 +33,9 @@ __all__ = [
     "Mean",
     "Mesh",
     "PxmapError",
+    "Sharded",
     "Sum",
+    "Transport",
     "accumulate",
     "all_finite",
     "all_gather",
@@ -41,6 +47,7 @@ __all__ = [
     "broadcast",
     "clip_by_global_norm",
     "functional",
+    "gather",
     "global_norm",
     "grad",
     "local",
@@ -53,7 +60,9 @@ __all__ = [
     "psum",
     "psum_scatter",
     "recv",
+    "scatter",
     "send",
+    "shard",
     "tree",
     "value_and_grad",
 ]

@@ -1,5 +1,7 @@
 """Small modules for both frameworks, and their gradients by each framework's own means."""
 
+import itertools
+
 import mlx.core as mx
 import mlx.nn
 import mlx.utils
@@ -9,11 +11,7 @@ import torch
 
 def mlp(fw, *widths):
     fw.seed(0)
-    layers = [
-        x
-        for a, b in zip(widths, widths[1:], strict=False)
-        for x in (fw.nn.Linear(a, b), fw.nn.Tanh())
-    ]
+    layers = [x for a, b in itertools.pairwise(widths) for x in (fw.nn.Linear(a, b), fw.nn.Tanh())]
     return fw.nn.Sequential(*layers[:-1])
 
 

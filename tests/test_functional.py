@@ -224,6 +224,6 @@ def test_frozen_weights_are_compared(fw):
     fw.seed(px.Mesh(dp=2).rank)
     model = fw.nn.Linear(3, 2)
     model.freeze(keys="weight") if fw.name == "mlx" else model.weight.requires_grad_(False)
-    apply, params = px.functional(model)
+    apply, _ = px.functional(model)
     with pytest.raises(px.PxmapError, match=r'Linear.*\["weight"\] differs.*frozen'):
         px.pmap(apply, out_axes=0)({"bias": fw.array([0.0, 0.0])}, fw.normal(0, 4, 3))

@@ -34,7 +34,7 @@ def named(name: str) -> Backend:
 def of_type(cls: type) -> Backend | None:
     """The backend whose arrays have this type, if any."""
     for name, (module, classes) in _ARRAYS.items():
-        if module in sys.modules and not issubclass(cls, str):
+        if sys.modules.get(module) and not issubclass(cls, str):
             bases = tuple(getattr(sys.modules[module], c) for c in classes)
             if issubclass(cls, bases):
                 return named(name)
@@ -78,7 +78,7 @@ def framework_of(x: Any) -> Framework | None:
 
 def loaded() -> list[Framework]:
     """The frameworks that this process has imported."""
-    return [cast(Framework, named(n)) for n in _FRAMEWORKS if _ARRAYS[n][0] in sys.modules]
+    return [cast(Framework, named(n)) for n in _FRAMEWORKS if sys.modules.get(_ARRAYS[n][0])]
 
 
 def owner_of(cls: type) -> Framework | None:

@@ -8,7 +8,10 @@ Place: TypeAlias = tuple[Any, Any]  # a container and a key in it
 
 
 class Binding:
-    """A context in which `values` stand at their places. A tied weight has several places."""
+    """A context in which `values` stand at their places. A tied weight has several places.
+
+    `overrides` set other entries, which need not exist yet; later ones win. It can be re-entered.
+    """
 
     def __init__(
         self,
@@ -18,18 +21,20 @@ class Binding:
     ) -> None:
         self.changes = [(place, x) for name, x in values.items() for place in places[name]]
         self.overrides = overrides
+        self.entries: list[tuple[list[Any], list[Any]]] = []
 
     def __enter__(self) -> None:
-        self.saved = [table[key] for (table, key), _ in self.changes]
-        self.hidden = [table.get(key) for (table, key), _ in self.overrides]
+        saved = [table[key] for (table, key), _ in self.changes]
+        self.entries.append((saved, [table.get(key) for (table, key), _ in self.overrides]))
         for (table, key), x in self.changes + self.overrides:
             table[key] = x
 
     def __exit__(self, *_: object) -> None:
-        for ((table, key), _x), old in zip(self.changes, self.saved, strict=True):
+        saved, hidden = self.entries.pop()
+        for ((table, key), _x), old in zip(self.changes, saved, strict=True):
             table[key] = old
-        for ((table, key), _x), old in zip(self.overrides, self.hidden, strict=True):
+        for ((table, key), _x), old in zip(self.overrides, hidden, strict=True):
             if old is None:
-                del table[key]
+                table.pop(key, None)
             else:
                 table[key] = old

@@ -10,7 +10,8 @@ from pxmap.backends import dtypes
 from pxmap.backends.protocol import Array, Output, Shape
 
 name = "numpy"
-copy = np.copy
+copy = compact = np.copy
+broadcast_to = np.broadcast_to
 concatenate = np.concatenate
 maximum = np.maximum
 minimum = np.minimum
@@ -19,6 +20,10 @@ set_random_state = np.random.set_state
 
 def signature(xs: Sequence[Array]) -> Hashable:
     return tuple([(x.shape, x.dtype) for x in xs])
+
+
+def matcher(xs: Sequence[Array]) -> None:
+    """Nothing is quicker than the signature."""
 
 
 def dtype(x: Array) -> np.dtype:

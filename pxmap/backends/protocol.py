@@ -1,15 +1,21 @@
 """What pxmap needs from an array library. Each backend is a module that provides these names."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from pxmap.backends.modules import Binding
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Rule: TypeAlias = Callable[[list[Array]], list[Array]]
 Slots: TypeAlias = dict[str, Any]  # an optimizer's state for one parameter
+#: Each group's parameter positions, and the options that it overrides.
+Groups: TypeAlias = list[tuple[list[int], dict[str, Any]]]
+#: What an optimizer may read to update one element.
+Reach: TypeAlias = Literal["element", "array", "tree"]
 
 
 class Output(NamedTuple):
@@ -24,6 +30,9 @@ class Backend(Protocol):
 
     def signature(self, xs: Sequence[Array]) -> Hashable:
         """A value that changes when any shape, dtype or device does. It must be quick."""
+
+    def matcher(self, xs: Sequence[Array]) -> Callable[..., bool] | None:
+        """`match(*ys)`, true only if the signature is that of `xs`, where that is quicker."""
 
     def dtype(self, x: Array) -> np.dtype: ...
 
@@ -47,6 +56,11 @@ class Backend(Protocol):
         """The reverse of `pack`. It may take over the memory of `flat`."""
 
     def copy(self, x: Array) -> Array: ...
+
+    def compact(self, x: Array) -> Array:
+        """A copy that keeps no larger array alive."""
+
+    def broadcast_to(self, x: Array, shape: Shape) -> Array: ...
 
     def cast(self, x: Array, dtype: np.dtype) -> Array: ...
 
@@ -95,10 +109,16 @@ class Weights(Protocol):
 
     def write(self, values: dict[str, Array]) -> None: ...
 
-    def bound(self, values: dict[str, Array]) -> AbstractContextManager[Any]:
+    def release(self, name: str) -> None:
+        """Free a weight, unless it has been replaced. Using it afterwards cannot go unnoticed."""
+
+    def absent(self) -> list[str]:
+        """The weights that hold no values: released, or on torch's meta device."""
+
+    def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> "Binding":
         """A context in which the module computes with `values` instead of its own weights."""
 
-    def call(self, values: dict[str, Array], args: Any, kwargs: Any) -> Any: ...
+    def call(self, binding: "Binding", args: Any, kwargs: Any) -> Any: ...
 
 
 class Stepper(Protocol):
@@ -143,9 +163,8 @@ class Framework(Backend, Protocol):
 
     def weights(self, module: Any, statistics: BatchStatistics) -> Weights: ...
 
-    def stepper(
-        self, cls: type, options: dict[str, Any], groups: list[tuple[list[int], dict[str, Any]]]
-    ) -> Stepper:
-        """`groups` holds each group's parameter positions and the options that it overrides."""
+    def stepper(self, cls: type, options: dict[str, Any], groups: Groups) -> Stepper: ...
+
+    def reach(self, cls: type) -> Reach: ...
 
     def limit_threads(self, count: int) -> None: ...

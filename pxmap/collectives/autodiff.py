@@ -1,7 +1,8 @@
 """Gradients of collectives, by one convention: each has a transpose, which is its backward."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, cast
 
 from pxmap.backends import Array, Framework, dtypes
@@ -29,8 +30,21 @@ class Tape:
     framework: Framework
     token: Array = None
     backward: bool = False
-    #: The latest weights that each `px.functional` module was called with.
+    #: This rank's loss has weight 0, and is left out of the backward pass.
+    cut: bool = False
+    #: Each `px.functional` module that was called, with its latest binding.
     modules: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: The arguments that are not differentiated, which MLX cannot tell from the others.
+    constants: Any = None
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """For the backward pass, in which checkpointed layers run again."""
+        self.backward = True
+        with contextlib.ExitStack() as stack:
+            for _, binding in self.modules.values():
+                stack.enter_context(binding)
+            yield
 
 
 def framework_of(flat: Flat) -> Framework | None:
@@ -46,9 +60,13 @@ def differentiable(
     backward: Op,
     *,
     linear: bool = True,
-    collective: bool = True,
+    collective: bool | None = True,
 ) -> list[Array]:
-    """`forward(flat)`, recorded so that `backward` maps its cotangents to those of `flat`."""
+    """`forward(flat)`, recorded so that `backward` maps its cotangents to those of `flat`.
+
+    Ranks agree on which arrays are differentiated if `collective`. With False all floats are, and
+    with None each rank decides for itself, as ranks that hold parts of one array do alike.
+    """
     here = scope.current()
     tape: Tape | None = here.tape
     framework = tape.framework if tape else framework_of(flat)
@@ -67,7 +85,7 @@ def differentiable(
                 raise MismatchError(f"{error} {_MLX_CHECKPOINT}") from None
             raise
         wanted = [any(flags) for flags in zip(*shared, strict=True)]
-    elif tape:
+    elif tape and collective is False:
         wanted = [spec.backend is framework and dtypes.is_inexact(spec.dtype) for spec in specs]
     chosen = [k for k, flag in enumerate(wanted) if flag]
     if not chosen:

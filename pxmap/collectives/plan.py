@@ -20,6 +20,7 @@ T = TypeVar("T")
 PLAIN_VALUES = (numbers.Number, str, bytes)
 
 _PLANS_PER_STRUCTURE = 32  # batch shapes may change forever
+_MANY_LEAVES = 8
 
 
 class Spec(NamedTuple):
@@ -60,14 +61,21 @@ class Structure:
                 self.others.append(i)
         self.values = [i for i in self.others if issubclass(types[i], PLAIN_VALUES)]
         self.plans: dict[Hashable, Plan] = {}
+        self.recent: list[tuple[Callable[..., bool], Plan]] = []
 
     def plan(self, leaves: list[Any]) -> "Plan":
+        for match, recent in self.recent:
+            if match(*leaves):
+                return recent
         key = tuple([b.signature([leaves[i] for i in at]) for b, at in self.by_backend.items()])
         plan = self.plans.get(key)
         if plan is None:
             if len(self.plans) >= _PLANS_PER_STRUCTURE:
                 self.plans.clear()
             plan = self.plans[key] = Plan(self, leaves)
+        elif len(self.kinds) == len(self.by_backend) == 1 and len(leaves) >= _MANY_LEAVES:
+            matcher = plan.specs[0].backend.matcher(leaves)
+            self.recent = [(matcher, plan), *self.recent[:2]] if matcher else self.recent
         return plan
 
 

@@ -23,6 +23,18 @@ def is_thorough(call_number: int) -> bool:
     return call_number < _FIRST_CALLS or call_number % _INTERVAL == 0
 
 
+class Cuts:
+    """Which of a tree's arrays are parts of larger ones, and what those are, by position.
+
+    The values of those in `hidden` differ between the ranks, as they should.
+    """
+
+    def __init__(self, plan: Plan, wholes: dict[int, str], hidden: set[int]) -> None:
+        self.hidden = hidden
+        self.wholes = {plan.structure.names[plan.structure.arrays[k]]: x for k, x in wholes.items()}
+        self.digest = xxhash.xxh3_64_intdigest(repr(plan.describe("") | self.wholes).encode())
+
+
 class Claim(NamedTuple):
     """A tree that should be the same on every rank, and what to do if it is not."""
 
@@ -33,19 +45,29 @@ class Claim(NamedTuple):
     compared: bool = False
     #: Ranks that do not make this claim at all are left out.
     optional: bool = False
+    cuts: Cuts | None = None
+
+    def digest(self, thorough: bool) -> int:
+        if self.compared:
+            return (self.cuts or self.flat.plan).digest
+        return fingerprint(self.flat, thorough, self.cuts)
 
 
-def _by_size(plan: Plan) -> tuple[list[tuple[Backend, list[int]]], list[int], list[int]]:
+def _by_size(
+    plan: Plan, cuts: Cuts | None
+) -> tuple[list[tuple[Backend, list[int]]], list[int], list[int]]:
     """Small arrays in sets that can be packed, small ones that cannot, and large ones."""
     packs: dict[Any, list[int]] = {}
     odd, large = [], []
     for k, spec in enumerate(plan.specs):
-        if spec.device == "meta":
+        if spec.device == "meta" or (cuts and k in cuts.hidden):
             continue
         if spec.nbytes > SMALL_BYTES:
             large.append(k)
         elif dtypes.is_number(spec.dtype):
-            packs.setdefault((spec.backend, spec.dtype, spec.device), []).append(k)
+            packs.setdefault(
+                (spec.backend, spec.dtype, len(spec.shape) == 1, spec.device), []
+            ).append(k)
         else:
             odd.append(k)
     return [(key[0], members) for key, members in packs.items()], odd, large
@@ -60,10 +82,10 @@ def _bytes(x: Any) -> Any:
     return repr(values.tolist()).encode() if values.dtype.hasobject else values.view(np.uint8)
 
 
-def fingerprint(flat: Flat, thorough: bool) -> int:
+def fingerprint(flat: Flat, thorough: bool, cuts: Cuts | None = None) -> int:
     """A hash of the tree's structure and values, without the large arrays unless `thorough`."""
-    state, arrays = xxhash.xxh3_64(seed=flat.plan.digest), flat.arrays
-    packs, odd, large = flat.plan.memo(_by_size)
+    state, arrays = xxhash.xxh3_64(seed=(cuts or flat.plan).digest), flat.arrays
+    packs, odd, large = flat.plan.memo(_by_size, cuts)
     for backend, members in packs:
         state.update(backend.pack([arrays[k] for k in members]).view(np.uint8).data)
     for k in odd + large if thorough else odd:
@@ -73,12 +95,15 @@ def fingerprint(flat: Flat, thorough: bool) -> int:
     return state.intdigest()
 
 
-def leaf_hashes(name: str, flat: Flat) -> dict[str, tuple[str, int]]:
+def _leaf_hashes(claim: Claim) -> dict[str, tuple[str, int]]:
     """What each leaf is, and the hash of its value, by name."""
-    positions = flat.structure.arrays + flat.structure.others
+    flat, cuts = claim.flat, claim.cuts
+    described = flat.plan.describe("") | (cuts.wholes if cuts else {})
+    values = [None if cuts and k in cuts.hidden else x for k, x in enumerate(flat.arrays)]
+    values += [flat.leaves[i] for i in flat.structure.others]
     return {
-        leaf: (what, xxhash.xxh3_64_intdigest(_bytes(flat.leaves[i])))
-        for (leaf, what), i in zip(flat.plan.describe(name).items(), positions, strict=True)
+        claim.name + leaf: (what, xxhash.xxh3_64_intdigest(_bytes(x)))
+        for (leaf, what), x in zip(described.items(), values, strict=True)
     }
 
 
@@ -94,7 +119,7 @@ def check_same(
     """Raise on every rank if a claim is false. Also does `group.agree` on the other arguments."""
     if group.size == 1:
         return [value]
-    own = [c.flat.plan.digest if c.compared else fingerprint(c.flat, thorough) for c in claims]
+    own = [claim.digest(thorough) for claim in claims]
     shared = group.agree(operation, digest, describe, (own, value))
     # Hashes also differ when only some ranks were thorough; then the closer look finds nothing.
     if any(other != own for other, _ in shared):
@@ -103,7 +128,7 @@ def check_same(
 
 
 def _look_closer(group: Group, operation: str, claims: Sequence[Claim]) -> None:
-    own = {c.name: (leaf_hashes(c.name, c.flat), c.remedy, c.optional) for c in claims}
+    own = {c.name: (_leaf_hashes(c), c.remedy, c.optional) for c in claims}
     first: dict[str, Any] = {}
     views = group.share(operation, own)
     for rank, view in zip(group.ranks, views, strict=True):

@@ -120,6 +120,7 @@ class Mesh:
             raise UsageError(
                 f"{self} has {self.size} rank(s), but this job has {job.size()}. Start the script "
                 f"with `pxmap run -n {self.size} script.py`, or give one axis the size -1."
+                + (" With no launcher, use px.launch(fn, mesh=mesh)." if job.size() == 1 else "")
             )
 
     def _ranks_along(self, axes: tuple[str, ...]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,11 +37,18 @@ class Scope(NamedTuple):
     microbatch: Any = None
     #: The enclosing `value_and_grad`'s record of collectives.
     tape: Any = None
+    #: When sharded weights are gathered: once a "step", or one "layer" at a time.
+    gather: str = "step"
+    #: What the enclosing `tensor_parallel` changes in the modules that are applied.
+    adapter: Any = None
 
     @property
     def placeholder(self) -> bool:
         return self.rows == 0
 
+
+#: The live `px.functional` modules, oldest first.
+modules: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 # Not per thread: autograd's own threads run checkpointed layers, which must see the same scope.
 stack = [Scope()]

@@ -8,12 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes
+from pxmap.backends import Array, dtypes, eager
+from pxmap.backends.modules import Binding
 from pxmap.backends.protocol import BatchStatistics, Shape, Weights
 from pxmap.collectives.plan import Flat
 from pxmap.collectives.reductions import psum
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
+from pxmap.mesh import direct, scope
+from pxmap.sharded import origins
+from pxmap.sharded.array import Sharded
+from pxmap.sharded.parts import Parts
+from pxmap.sharded.trees import gather, gather_parts
 
 _serial_numbers = itertools.count()
 
@@ -25,6 +30,9 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
     share the module's memory. `apply(params, *args, **kwargs)` calls the module with them and
     leaves its own weights as they were. Buffers stay in the module, and are updated in place.
 
+    Once `params` have been split over ranks and the whole arrays dropped, the module lets go of
+    its weights too. `px.assign` gives it new ones.
+
     Args:
         module: the module.
         frozen: also return the frozen weights, as a third result, for
@@ -34,6 +42,8 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
     """
     apply = Apply(module, sync_batchnorm)
     weights, values = apply.weights, apply.weights.read()
+    for name in (*weights.trainable, *(weights.frozen if frozen else ())):
+        origins.note(values[name], weights, name)
     params = {name: values[name] for name in weights.trainable}
     if frozen:
         return apply, params, {name: values[name] for name in weights.frozen}
@@ -41,24 +51,28 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
 
 
 def assign(module: Any, params: Mapping[str, Array]) -> None:
-    """Write `params`, or some of them, into the module. Nothing is written unless all fit."""
+    """Write `params`, or some of them, into the module. Nothing is written unless all fit.
+
+    `Sharded` values are gathered, so then every rank must call it.
+    """
     weights = _weights(module, lambda path, x, axes: None)
     own = weights.read()
     for name, value in params.items():
         if name not in own:
             raise UsageError(f"assign: {_unknown(name, own, module)}")
         framework = backends.of(own[name])
-        if not backends.is_array(value) or backends.of(value) is not framework:
+        array = value.local if isinstance(value, Sharded) else value
+        if not backends.is_array(array) or backends.of(array) is not framework:
             raise UsageError(
                 f'assign: params["{name}"] is a {type(value).__name__}, '
                 f"but the module needs a {framework.name} array"
             )
-        if value.shape != own[name].shape:
+        if tuple(value.shape) != tuple(own[name].shape):
             raise UsageError(
                 f'assign: params["{name}"] has shape {list(value.shape)}, '
                 f"but the module's has {list(own[name].shape)}"
             )
-    weights.write(dict(params))
+    weights.write(gather(dict(params)))
 
 
 def _weights(module: Any, statistics: BatchStatistics) -> Weights:
@@ -79,13 +93,25 @@ class Apply:
 
     def __init__(self, module: Any, sync_batchnorm: bool) -> None:
         self.module, self.sync = module, sync_batchnorm
-        self.weights = _weights(module, functools.partial(_statistics, sync_batchnorm))
         self.required = frozenset(self.weights.trainable)
         self.allowed = self.required | frozenset(self.weights.frozen)
         self.serial = next(_serial_numbers)
         self.name = f"the {type(module).__name__} of px.functional call {self.serial + 1}, at "
         self.given: frozenset[str] = self.required
+        scope.modules[self.serial] = module
 
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return _weights(self.module, functools.partial(_statistics, self.sync))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "weights"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        scope.modules[next(_serial_numbers)] = self.module
+
+    @direct.entry
     def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(params, Mapping):
             raise UsageError(f"apply takes the parameters first, not a {type(params).__name__}")
@@ -95,9 +121,23 @@ class Apply:
         here = scope.current()
         if here.call is not None:
             here.call.modules[self.serial] = self
+        if here.adapter or Sharded in map(type, values.values()):
+            binding = self._gathering(values, args, kwargs)
+        else:
+            binding = self.weights.bound(values)
         if here.tape is not None and not here.tape.backward:
-            here.tape.modules[self.serial] = self, values
-        return self.weights.call(values, args, kwargs)
+            here.tape.modules[self.serial] = self, binding
+        return self.weights.call(binding, args, kwargs)
+
+    @eager
+    def _gathering(self, values: dict[str, Any], args: Any, kwargs: Any) -> Binding:
+        here, overrides, kept = scope.current(), [], ()
+        if here.adapter:
+            values, overrides = here.adapter.adapt(self, values, args, kwargs)
+            kept = here.adapter.axes
+        values = gather_parts(Parts.of(values), kept=kept)
+        values = {name: x.local if type(x) is Sharded else x for name, x in values.items()}
+        return self.weights.bound(values, overrides)
 
     def _check(self, values: dict[str, Array]) -> None:
         for name in values.keys() - self.allowed:

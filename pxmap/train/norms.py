@@ -1,47 +1,61 @@
 """Norms and checks over a whole tree."""
 
-import functools
 import numbers
-import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend, dtypes
-from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
+from pxmap.mesh import direct
+from pxmap.sharded import scalars
+from pxmap.sharded.array import Sharded
+from pxmap.sharded.layout import Layout
+from pxmap.sharded.parts import Parts
 from pxmap.transforms import marks
 from pxmap.tree import Tree
+from pxmap.tree import map as map_tree
 
 
-def _over_floats(
-    flat: Flat, measure: Callable[[Backend, list[Array]], Array], join: Callable[..., Array]
-) -> Array | None:
-    arrays: dict[Backend, list[Array]] = {}
-    for spec, x in zip(flat.plan.specs, flat.arrays, strict=True):
+def _total(tree: Tree, measure: Callable[[Backend, list[Array]], Array]) -> Array | None:
+    """The sum of `measure` over all the tree's floats, wherever their parts are."""
+    flat, layouts = Parts.of(tree)
+    arrays: dict[Any, tuple[Layout | None, list[Array]]] = {}
+    for spec, layout, x in zip(flat.plan.specs, layouts, flat.arrays, strict=True):
         if dtypes.is_inexact(spec.dtype):
-            arrays.setdefault(spec.backend, []).append(x)
+            key = spec.backend, layout and (layout.mesh, layout.axes)
+            arrays.setdefault(key, (layout, []))[1].append(x)
     if floats := [np.float64(x) for x in flat.leaves if type(x) is float]:
-        arrays.setdefault(backends.named("numpy"), []).extend(floats)
-    if not arrays:
+        arrays.setdefault((backends.named("numpy"), None), (None, []))[1].extend(floats)
+    terms = []
+    for (backend, _), (layout, xs) in arrays.items():
+        term = measure(backend, xs)
+        terms.append(scalars.total(layout, term) if layout else term)
+    if not terms:
         return None
-    first, *others = (
-        measure(b, arrays[b]) for b in sorted(arrays, key=lambda b: b.name == "numpy")
-    )
-    return functools.reduce(join, map(backends.number, others), first)
+    first, *others = sorted(terms, key=lambda x: backends.framework_of(x) is None)
+    return sum((_beside(first, x) for x in others), first)
 
 
+def _beside(x: Array, scalar: Array) -> Any:
+    """A scalar that can be combined with `x`."""
+    return scalar if backends.of(x) is backends.of(scalar) else backends.number(scalar)
+
+
+@direct.entry
 def global_norm(tree: Tree) -> Array:
     """The Euclidean norm of all the tree's floats together, computed in at least float32.
 
     >>> float(global_norm({"a": np.array([3.0, 4.0]), "b": np.array(12.0)}))
     13.0
     """
-    squares = _over_floats(Flat.of(tree), lambda b, xs: b.sum_of_squares(xs), operator.add)
+    squares = _total(tree, lambda backend, xs: backend.sum_of_squares(xs))
     return np.float32(0) if squares is None else squares**0.5
 
 
+@direct.entry
 def clip_by_global_norm(tree: Tree, max_norm: float) -> Tree:
     """The tree, scaled down so that its `global_norm` is at most `max_norm`."""
     if not backends.is_array(max_norm) and not (
@@ -53,17 +67,19 @@ def clip_by_global_norm(tree: Tree, max_norm: float) -> Tree:
     scale = 1 / backend.maximum(norm / max_norm, backend.zeros((), norm) + 1)
 
     def scaled(x: Array) -> Array:
+        if isinstance(x, Sharded):
+            return Sharded(scaled(x.local), x._layout)
         if not backends.is_array(x):
             return x * backends.number(scale) if type(x) is float else x
         if not dtypes.is_inexact(backends.of(x).dtype(x)):
             return x
-        return marks.narrow(x * (scale if backends.of(x) is backend else backends.number(scale)), x)
+        return marks.narrow(x * _beside(x, scale), x)
 
-    flat = Flat.of(tree)
-    return flat.treedef.unflatten(map(scaled, flat.leaves))
+    return map_tree(scaled, tree)
 
 
+@direct.entry
 def all_finite(tree: Tree) -> Array:
     """A boolean scalar: whether the tree is free of inf and NaN."""
-    finite = _over_floats(Flat.of(tree), lambda b, xs: b.all_finite(xs), operator.and_)
-    return np.True_ if finite is None else finite
+    faults = _total(tree, lambda b, xs: b.cast(~b.all_finite(xs), np.dtype(np.int32)))
+    return np.True_ if faults is None else faults == 0

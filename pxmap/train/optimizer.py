@@ -1,15 +1,22 @@
 """`optimizer`: a torch or MLX optimizer class as a pair of pure functions."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import dtypes, eager
+from pxmap.backends import Framework, dtypes, eager
 from pxmap.backends.protocol import Stepper
-from pxmap.collectives.plan import Flat, Plan
+from pxmap.collectives.plan import Plan
 from pxmap.errors import UsageError
+from pxmap.mesh import direct
+from pxmap.sharded.array import Sharded
+from pxmap.sharded.parts import Layouts, Parts
+from pxmap.sharded.trees import gather, relayout
+from pxmap.train.sharded_steps import for_parts
 from pxmap.tree import Tree
 
 _PLANS_KEPT = 8
@@ -47,20 +54,32 @@ class Optimizer:
             isinstance(k, str) and isinstance(v, Mapping) for k, v in groups.items()
         ):
             raise UsageError(f"groups maps path patterns to dicts of options, not {groups!r}")
-        self._framework, self._cls, self._options, self._groups = framework, cls, options, groups
-        self._setups: dict[Plan, _Setup] = {}
+        self._cls, self._options, self._groups = cls, options, groups
+        values = [x for each in (options, *groups.values()) for x in each.values()]
+        # A schedule that the pool's ranks kept would miss changes to what it captures.
+        self._setups = direct.Cache(
+            kept=not any(callable(x) or backends.is_array(x) for x in values)
+        )
+        self._read = tree.Reader()
 
+    @property
+    def _framework(self) -> Framework:
+        return cast(Framework, backends.owner_of(self._cls))
+
+    @direct.entry
     def init(self, params: Tree) -> dict[str, Any]:
         """The state before the first step: a tree of arrays."""
-        flat = Flat.of(params)
-        names, stepper = self._setup(flat.plan)
+        flat, layouts = Parts.of(params)
+        names, stepper = self._setup(flat.plan, layouts)
         device = "cpu" if self._framework.name == "torch" else flat.plan.specs[0].device
         return {
             "step": self._framework.from_host(np.zeros((), np.int64), device),
             "slots": dict(zip(names, stepper.init(flat.arrays), strict=True)),
+            "extra": {},
         }
 
     @eager
+    @direct.entry
     def update(
         self, params: Tree, grads: Tree, state: dict[str, Any], *, donate: bool = False
     ) -> tuple[Tree, dict[str, Any]]:
@@ -69,30 +88,37 @@ class Optimizer:
         With `donate`, the results may reuse the memory of `params`, `grads` and `state`, which
         must not be used again. On torch, that saves a copy of the parameters and of the state.
         """
-        flat, gradients = Flat.of(params), Flat.of(grads)
-        names, stepper = self._setup(flat.plan)
-        if gradients.plan is not flat.plan:
-            _check_gradients(flat.plan, gradients.plan)
+        parts, gradients = Parts.of(params), Parts.of_leaves(*self._read(grads))
+        flat, grad_arrays = parts.flat, gradients.flat.arrays
+        names, stepper = self._setup(flat.plan, parts.layouts)
+        if gradients.flat.plan is not flat.plan or gradients.layouts != parts.layouts:
+            _check_gradients(parts, gradients)
+            grad_arrays = relayout(gradients, parts.layouts)
         try:
             count, slots = state["step"], [state["slots"][name] for name in names]
         except (KeyError, TypeError, IndexError) as error:
             raise UsageError(
                 f"update(params, grads, state): state lacks {error}. Make it with init(params)."
             ) from None
+        if not any(parts.layouts) and Sharded in map(type, chain(*map(dict.values, slots))):
+            slots = gather(slots)
         arrays, slots, extra = stepper.step(
-            flat.arrays, gradients.arrays, slots, state.get("extra", {}), count, donate
+            flat.arrays, grad_arrays, slots, state.get("extra", {}), count, donate
         )
         state = {"step": count + 1, "slots": dict(zip(names, slots, strict=True))}
-        return flat.rebuild(arrays), state | {"extra": extra} if extra else state
+        return parts.rebuild(arrays), state | {"extra": extra}
 
-    def _setup(self, plan: Plan) -> _Setup:
-        if plan not in self._setups:
+    def _setup(self, plan: Plan, layouts: Layouts) -> _Setup:
+        setup = self._setups.get((plan, layouts))
+        if setup is None:
             if len(self._setups) >= _PLANS_KEPT:
                 self._setups.clear()
             names = self._names(plan)
-            stepper = self._framework.stepper(self._cls, self._options, self._split(names))
-            self._setups[plan] = _Setup(names, stepper)
-        return self._setups[plan]
+            make = functools.partial(self._framework.stepper, self._cls, self._options)
+            groups, reach = self._split(names), self._framework.reach(self._cls)
+            stepper = for_parts(make, groups, layouts, reach) if any(layouts) else make(groups)
+            setup = self._setups[plan, layouts] = _Setup(names, stepper)
+        return setup
 
     def _names(self, plan: Plan) -> list[str]:
         for spec in plan.specs:
@@ -113,9 +139,8 @@ class Optimizer:
         """The positions of the parameters that match the same patterns, and their options."""
         members: dict[tuple[str, ...], list[int]] = {}
         for i, name in enumerate(names):
-            members.setdefault(tuple(p for p in self._groups if tree.matches(p, name)), []).append(
-                i
-            )
+            patterns = tuple(p for p in self._groups if tree.matches(p, name))
+            members.setdefault(patterns, []).append(i)
         for pattern in self._groups:
             if not any(pattern in patterns for patterns in members):
                 raise UsageError(
@@ -128,10 +153,15 @@ class Optimizer:
         ]
 
 
-def _check_gradients(params: Plan, grads: Plan) -> None:
-    expected, found = (
-        {tree.show(s.path): f"{s.backend.name} {s}" for s in plan.specs} for plan in (params, grads)
-    )
+def _describe(parts: Parts) -> dict[str, str]:
+    return {
+        tree.show(s.path): f"{s.backend.name} {s.dtype}{list((layout or s).shape)}"
+        for s, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True)
+    }
+
+
+def _check_gradients(params: Parts, grads: Parts) -> None:
+    expected, found = _describe(params), _describe(grads)
     for leaf in expected | found:
         if expected.get(leaf) != found.get(leaf):
             raise UsageError(

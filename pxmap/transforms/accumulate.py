@@ -7,7 +7,7 @@ from typing import Any
 from pxmap.backends import eager
 from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
+from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
@@ -90,6 +90,7 @@ class Accumulate(Splitter):
         self.fn = self.adopt(fn)
 
     @eager
+    @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = scope.current()
         arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes)

@@ -1,7 +1,7 @@
 """`in_axes`: which arguments hold rows, and how to take a run of them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pxmap import tree
@@ -10,6 +10,7 @@ from pxmap.collectives.ops import resized
 from pxmap.collectives.plan import Flat, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.options import is_integer
+from pxmap.sharded.parts import Parts
 from pxmap.transforms.marks import Local
 from pxmap.tree import Path, Tree
 
@@ -50,40 +51,61 @@ class Rows(NamedTuple):
 
 
 class Argument:
-    def __init__(self, name: str, value: Tree) -> None:
-        self.name, self.value, self.flat = name, value, Flat.of(value)
+    def __init__(self, name: str, value: Tree, read: Any = tree.flatten) -> None:
+        self.name, self.value, self.parts = name, value, Parts.of_leaves(*read(value))
         self.local_paths: list[Path] = []
         self.rows: list[Rows] = []
         if Local in self.flat.structure.kinds:
             pairs = zip(self.flat.structure.paths, self.flat.leaves, strict=True)
             self.local_paths = [path for path, x in pairs if isinstance(x, Local)]
             self.value = tree.map(lambda x: x.tree if isinstance(x, Local) else x, value)
-            self.flat = Flat.of(self.value)
+            self.parts = Parts.of(self.value)
+
+    @property
+    def flat(self) -> Flat:
+        return self.parts.flat
 
     def is_local(self, path: Path) -> bool:
         return any(path[: len(above)] == above for above in self.local_paths)
 
-    def shared(self) -> Flat:
+    def shared(self) -> Parts:
         """The part that every rank must hold alike."""
         if not self.local_paths:
-            return self.flat
+            return self.parts
         paths = self.flat.structure.paths
-        return self.flat.without([i for i, path in enumerate(paths) if self.is_local(path)])
+        return self.parts.without([i for i, path in enumerate(paths) if self.is_local(path)])
 
 
 class Arguments:
-    """The arguments of one call. `where` names the transform in errors."""
+    """The arguments of one call. `where` names the transform in errors.
+
+    `readers`, kept between calls, make it quicker to flatten arguments that are not split.
+    """
 
     def __init__(
-        self, where: str, names: list[str], args: Any, kwargs: dict[str, Any], in_axes: Tree
+        self,
+        where: str,
+        names: list[str],
+        args: Any,
+        kwargs: dict[str, Any],
+        in_axes: Tree,
+        readers: Mapping[Any, tree.Reader] | None = None,
     ) -> None:
         self.where = where
-        self.positional = [Argument(argument_name(names, i), x) for i, x in enumerate(args)]
+        default = in_axes is ... or in_axes == LAST
+        prefixes = self._prefixes(in_axes, default, len(args))
+        self.positional = [
+            Argument(
+                argument_name(names, i),
+                x,
+                tree.flatten if readers is None or prefix is not None else readers[i],
+            )
+            for i, (x, prefix) in enumerate(zip(args, prefixes, strict=True))
+        ]
         self.keywords = [Argument(name, kwargs[name]) for name in sorted(kwargs)]
         self.all = self.positional + self.keywords
         self.kwargs = {**kwargs, **{a.name: a.value for a in self.keywords}}
-        default = in_axes is ... or in_axes == LAST
-        for argument, prefix in zip(self.positional, self._prefixes(in_axes, default), strict=True):
+        for argument, prefix in zip(self.positional, prefixes, strict=True):
             self._find_rows(argument, prefix, default)
         self.rows = [rows for argument in self.positional for rows in argument.rows]
         #: The rows of the whole batch and of the `px.local` arguments, where there are any.
@@ -94,8 +116,7 @@ class Arguments:
     def _refuse(self, problem: str) -> None:
         raise UsageError(f"{self.where}: {problem}")
 
-    def _prefixes(self, in_axes: Tree, default: bool) -> list[Tree]:
-        count = len(self.positional)
+    def _prefixes(self, in_axes: Tree, default: bool, count: int) -> list[Tree]:
         if default:
             return [0 if i == count - 1 else None for i in range(count)]
         if in_axes is None or is_integer(in_axes):
@@ -122,6 +143,11 @@ class Arguments:
             if dim is None:
                 continue
             name = argument.name + structure.names[structure.arrays[k]]
+            if argument.parts.layouts[k]:
+                self._refuse(
+                    f"{name} is a px.Sharded, so it cannot be split into rows. Give it None in "
+                    "in_axes, or call px.gather on it first."
+                )
             if not -len(spec.shape) <= dim < len(spec.shape):
                 self._refuse(
                     f"{name} is {spec}, so it has no dimension {dim} to split. "
@@ -136,9 +162,9 @@ class Arguments:
         for rows in found:
             if rows.length != found[0].length:
                 self._refuse(
-                    f"{found[0].name} has {found[0].length} rows but {rows.name} has {rows.length}, "
-                    "so they cannot be split together. If one is not per-row, give it None in "
-                    "in_axes."
+                    f"{found[0].name} has {found[0].length} rows but {rows.name} has "
+                    f"{rows.length}, so they cannot be split together. If one is not per-row, "
+                    "give it None in in_axes."
                 )
         return found[0].length if found else None
 
@@ -160,6 +186,7 @@ class Arguments:
         for argument in self.positional[:-1]:
             specs = argument.flat.plan.specs
             bare = len(specs) == 1 and specs[0].path == () and not argument.local_paths
+            bare = bare and not any(argument.parts.layouts)
             if bare and self.whole is not None and specs[0].shape[:1] == (self.whole,):
                 self._refuse(
                     f"{argument.name} has as many rows as {last.name} ({self.whole}), but only the "
@@ -187,5 +214,5 @@ class Arguments:
                     x = rows.spec.backend.zeros(resized(rows.spec.shape, rows.dim, 1), x)
                 arrays[rows.position] = x
                 ids.add(id(x))
-            args.append(argument.flat.rebuild(arrays))
+            args.append(argument.parts.rebuild(arrays))
         return args, ids

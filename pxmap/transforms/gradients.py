@@ -7,20 +7,20 @@ from typing import Any
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Framework, dtypes, eager
-from pxmap.collectives import buckets
 from pxmap.collectives.autodiff import Tape, framework_of
 from pxmap.collectives.plan import Flat, Plan, Spec
-from pxmap.collectives.sameness import Claim, check_same
+from pxmap.collectives.sameness import check_same
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
+from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
+from pxmap.sharded.gradients import reduce_gradient
+from pxmap.sharded.parts import Parts
 from pxmap.transforms import marks, results
 from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.base import Function, Splitter, Transformed
 from pxmap.transforms.marks import Mark, Mean, Sum
 from pxmap.transforms.window import Leave, Window
-from pxmap.transports.reduction import Reduction
 from pxmap.tree import Tree
 
 _SAME = (
@@ -105,6 +105,7 @@ class Gradient(Transformed):
         self.has_aux, self.with_value = has_aux, with_value
 
     @eager
+    @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         (loss, aux), grads = _Evaluation(self, args, kwargs).run()
         if self.with_value:
@@ -129,6 +130,7 @@ class _Evaluation:
 
     report: Flat  # the loss and aux
     weight: float
+    scale: float  # of a microbatch's gradient, in the sum over all
 
     def __init__(self, function: Gradient, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, list(args), kwargs
@@ -156,7 +158,8 @@ class _Evaluation:
         names = [argument_name(function.names, i) for i in self.positions]
         chosen = tuple(self.args[i] for i in self.positions)
         self.name = f"({', '.join(names)})" if function.several else names[0]
-        self.params = params = Flat.of(chosen if function.several else chosen[0])
+        self.parts = Parts.of(chosen if function.several else chosen[0])
+        self.params = params = self.parts.flat
         structure, call = params.structure, self.scope.call
         for i in structure.others:
             x = params.leaves[i]
@@ -178,62 +181,81 @@ class _Evaluation:
         framework = framework_of(params)
         assert framework is not None
         self.framework: Framework = framework
+        sharded = any(self.parts.layouts)
+        #: Ranks sum their gradients during the backward pass, one layer at a time.
+        self.layered = sharded and self.scope.gather == "layer"
+        gathers = sharded and not self.layered
+        self.gathering = self.parts.gathering(only_flat=True) if gathers else None
 
     def run(self) -> tuple[Tree, Tree]:
         window, params = self.window, self.params
         if window:
             window.check(self.name, params)
-        grads = self._backward()
+        arrays = self._whole_arrays()
+        grads = self._backward(arrays)
         if window:
-            window.add(self.framework, grads, self.weight, self.report, self.rows)
+            window.add(self.framework, grads, self.scale, self.report, self.rows)
             if not window.last:
                 raise Leave
             grads, self.report = window.close()
         report, total = self._settle_report()
-        specs = params.plan.specs
         if window and isinstance(report[0], Mean):
             self.divisor = total or 1
         for k, x in enumerate(grads):
             if x is None:  # unused here, so zero here
-                x = self.framework.zeros(specs[k].shape, params.arrays[k])
-                grads[k] = self.framework.cast(x, dtypes.wide(specs[k].dtype)) if window else x
+                x = self.framework.zeros(arrays[k].shape, arrays[k])
+                wide = dtypes.wide(self.framework.dtype(x))
+                grads[k] = self.framework.cast(x, wide) if window else x
+        del arrays
         grads = self._reduce(grads)
         leaves = [marks.plain(x) if isinstance(x, Mark) else x for x in report]
-        if params.structure.others:
-            params = params.without(params.structure.others)
-        return self.report.treedef.unflatten(leaves), params.rebuild(grads)
+        others = params.structure.others
+        parts = self.parts.without(others) if others else self.parts
+        return self.report.treedef.unflatten(leaves), parts.rebuild(grads)
 
-    def _backward(self) -> list[Array | None]:
+    def _whole_arrays(self) -> list[Array]:
+        """The arrays to differentiate. Microbatches share one gather."""
+        if not self.gathering:
+            return self.params.arrays
+        if self.window and self.window.gathered:
+            return self.window.gathered
+        arrays = self.gathering.gather(self.params.arrays)
+        if self.window:
+            self.window.gathered = arrays
+        return arrays
+
+    def _backward(self, arrays: list[Array]) -> list[Array | None]:
         """This rank's gradient. It also sets `report`, the loss and aux, and `weight`."""
-        framework, tape = self.framework, Tape(self.framework)
+        constants = [x for i, x in enumerate(self.args) if i not in self.positions], self.kwargs
+        framework, tape = self.framework, Tape(self.framework, constants=constants)
 
         def objective(leaves: list[Array]) -> list[tuple[Array, float]]:
             tape.token = start = leaves[-1]
             loss = self._forward(leaves[:-1])
             seed = self._seed(loss)
-            tape.backward = True
-            for module, values in tape.modules.values():  # checkpointed layers will run again
-                cleanup.enter_context(module.weights.bound(values))
+            tape.cut = not seed
+            cleanup.enter_context(tape.replaying())
             roots = [(loss.value, seed)] if seed and backends.is_array(loss.value) else []
             return roots if tape.token is start else [*roots, (tape.token, 0.0)]
 
         with scope.entered(self.scope._replace(tape=tape)), contextlib.ExitStack() as cleanup:
             token = framework.cast(framework.zeros((), self.params.arrays[0]), dtypes.FLOAT32)
-            grads = framework.gradients(objective, [*self.params.arrays, token])
+            grads = framework.gradients(objective, [*arrays, token])
         for module, _ in tape.modules.values():
             framework.evaluate(list(module.weights.buffers(batchnorm=True).values()))
-        tape.token, tape.modules = None, {}
+        tape.token, tape.modules, tape.constants = None, {}, None
         self.report.evaluate()
         return grads[:-1]
 
     def _forward(self, leaves: list[Array]) -> Mark:
-        params = self.params.rebuild(leaves)
+        params = self.parts.rebuild(leaves, self.gathering.layouts if self.gathering else None)
         args = self.args.copy()
         for i, value in zip(
             self.positions, params if self.function.several else [params], strict=True
         ):
             args[i] = value
-        loss, aux = self.function.fn(*args, **self.kwargs), None
+        fn, adapter, aux = self.function.fn, self.scope.adapter, None
+        loss = adapter.run(fn, args, self.kwargs) if adapter else fn(*args, **self.kwargs)
         if self.function.has_aux:
             if not isinstance(loss, tuple | list) or len(loss) != 2:
                 self._refuse(
@@ -276,15 +298,21 @@ class _Evaluation:
 
     def _seed(self, loss: Mark) -> float:
         """This rank's share of the loss. Scaling afterwards would be wrong through a collective."""
-        if self.window or isinstance(loss, Sum) or self.group.size == 1:
+        self.scale = self.weight
+        if self.group.size == 1 or (self.window and not self.layered):
             return float(self.weight > 0)
+        if isinstance(loss, Sum):
+            self.scale = 1
+            return self.weight
         weights: Sequence[float] = self.scope.counts
         if not self.by_rows:
             operation = "value_and_grad of a px.Mean"
             weights = self.group.agree(operation, None, dict, self.weight)
-        if not self.weight and not any(weights):
+        self.scale = sum(weights)
+        if not self.scale:
             return 0
-        if self.params.plan.memo(_has_float16):  # a small seed would flush small gradients to 0
+        # A small seed would flush small gradients to 0, but a sum of large ones may overflow.
+        if self.params.plan.memo(_has_float16) and not self.layered:
             self.divisor = sum(weights) / max(weights)
             return self.weight / max(weights)
         return self.weight / sum(weights)
@@ -301,7 +329,7 @@ class _Evaluation:
             shared = check_same(
                 self.group,
                 "value_and_grad",
-                [Claim(self.name, self.params, _SAME, compared)],
+                [self.parts.claim(self.name, self.group, _SAME, compared)],
                 here.call.thorough,
                 [results.tally(leaves[i], here.placeholder) for i in rules],
                 layout,
@@ -312,21 +340,11 @@ class _Evaluation:
         return leaves, marks.weight_of(leaves[0])
 
     def _reduce(self, grads: list[Array]) -> list[Array]:
-        framework, plan = self.framework, self.params.plan
-        summed_plan = self.params.replace(grads).plan if self.window else plan
-        if self.group.size > 1:
-            reduction = Reduction("sum", None, self.divisor)
-            grads = buckets.all_reduce(
-                self.group, "gradient", summed_plan, grads, reduction, framework.writable
-            )
-        elif self.divisor != 1:
-            for k, x in enumerate(grads):
-                grads[k] = x / self.divisor
-        else:
-            private = framework.writable(grads)
-            grads = [x if own else framework.copy(x) for x, own in zip(grads, private, strict=True)]
-        if summed_plan is not plan:
-            grads = [
-                framework.cast(x, spec.dtype) for x, spec in zip(grads, plan.specs, strict=True)
-            ]
+        framework, here = self.framework, self.scope
+        grads = reduce_gradient(
+            framework, self.parts, grads, self.gathering, here.mesh, here.data_axes, self.divisor
+        )
+        if self.window:
+            pairs = zip(grads, self.params.plan.specs, strict=True)
+            return [framework.cast(x, spec.dtype) for x, spec in pairs]
         return grads

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -55,6 +55,12 @@ class Local:
 
     def __repr__(self) -> str:
         return f"local({self.tree!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "px.local marks one rank's own rows, but here one process would send the same rows to "
+            "every rank. Pass the whole batch, or load each rank's rows inside px.launch."
+        )
 
 
 def local(batch: Tree) -> Any:

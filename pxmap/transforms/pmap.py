@@ -1,22 +1,25 @@
 """`pmap`: data parallelism."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pxmap import backends
+from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives.plan import Flat, Plan
 from pxmap.collectives.sameness import Claim, check_same, is_thorough
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
+from pxmap.mesh import direct, scope
+from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Scope
+from pxmap.sharded.parts import Parts
 from pxmap.transforms import marks, results
 from pxmap.transforms.arguments import Arguments, check_in_axes
-from pxmap.transforms.base import Function, MeshFinder, Splitter
+from pxmap.transforms.base import Function, Splitter
 from pxmap.transforms.randomness import Streams
 from pxmap.transports.base import even_bounds
 from pxmap.tree import Tree
@@ -81,42 +84,53 @@ class DataParallel(Splitter):
         results.check_out_axes(out_axes)
         self.axes, self.in_axes, self.out_axes = names(axis), in_axes, out_axes
         self.finder = MeshFinder(self.where, self.axes, mesh)
-        self.calls = 0
+        self.cache = direct.Cache()
+        self.readers: dict[Any, tree.Reader] = collections.defaultdict(tree.Reader)
         self.fn = self.adopt(fn)
 
     @eager
+    @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = scope.current()
         self._check_nesting(outer)
         group = group_of(self.finder.find(outer), self.axes)
-        arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes)
-        thorough = is_thorough(self.calls)
-        self.calls += 1
+        arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes, self.readers)
+        calls = self.cache.get("calls", 0)
+        thorough, self.cache["calls"] = is_thorough(calls), calls + 1
 
         claims = [
-            Claim(a.name, a.shared(), _BATCH if a.rows else _REPLICATED) for a in arguments.all
+            a.shared().claim(a.name, group, _BATCH if a.rows else _REPLICATED)
+            for a in arguments.all
         ]
         layout = {rows.name: f"split along dimension {rows.dim}" for rows in arguments.rows}
         local_counts = check_same(
             group, self.kind, claims, thorough, arguments.local, layout, lambda: layout
         )
         run, counts = self._own_rows(group, arguments, local_counts)
+        compared = {id(x) for claim in claims for x in claim.flat.arrays}
+        del claims
+        outer = self._enter(group, arguments, outer, compared)
         part, split = arguments.take(run, range(len(run)))
 
         rows, data_axes = 0 if outer.placeholder else len(run), outer.data_axes + self.axes
         if outer.data_axes:
             counts = group_of(group.mesh, data_axes).agree(self.kind, None, dict, rows)
-        compared = {id(x) for claim in claims for x in claim.flat.arrays}
         call = Call(thorough, split, compared, outer.call.modules if outer.call else {})
         if outer.call:
             call.split |= outer.call.split
             call.compared &= outer.call.compared
-        inner = Scope(group.mesh, data_axes, tuple(counts), rows, call, outer.microbatch)
+        inner = outer._replace(
+            mesh=group.mesh, data_axes=data_axes, counts=tuple(counts), rows=rows, call=call
+        )
 
         with scope.entered(inner):
             with self._streams(group, arguments) as streams:
                 result = self.fn(*part, **arguments.kwargs)
-            return self._finish(group, Flat.of(result), streams, nested=bool(outer.data_axes))
+            return self._finish(group, result, streams, nested=bool(outer.data_axes))
+
+    def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
+        """A subclass's chance to change the checked arguments and the scope."""
+        return outer
 
     def _check_nesting(self, outer: Scope) -> None:
         if outer.tape or (outer.microbatch and outer.microbatch.open):
@@ -159,32 +173,29 @@ class DataParallel(Splitter):
             sources = backends.loaded() + [b for b in used if b.name == "numpy"]
         return Streams(sources, f"{group.name} {group.index}")
 
-    def _finish(self, group: Group, flat: Flat, streams: Streams, nested: bool) -> Tree:
-        here = scope.current()
-        assert here.call is not None
-        flat.evaluate()
+    def _finish(self, group: Group, result: Tree, streams: Streams, nested: bool) -> Tree:
+        parts = Parts.of_leaves(*self.readers["result"](result))
+        parts.flat.evaluate()
+        scalars = [parts.flat.leaves[i] for i in parts.flat.plan.memo(_float_scalars)]
+        has_marks = not parts.flat.structure.kinds.isdisjoint((marks.Mean, marks.Sum))
+        if self.out_axes is None and not has_marks and not any(map(_has_gradient, scalars)):
+            self._compare(group, parts, {}, [], streams)
+            return result
+        flat = Flat.of(result)
         rules = results.find_rules(self.where, flat, self.out_axes)
         marked = [i for i, rule in rules.items() if rule == results.MARKED]
-        same = flat.without(list(rules)) if rules else flat
-        claims = [Claim("result", same, _RESULT)]
-        for module in here.call.modules.values():
-            claims.append(Claim(module.name, module.state(), _MODULE, optional=True))
         leaves = flat.leaves.copy()
         if group.size > 1:
-            layout = results.describe_rules(flat, rules, "result")
-            tallies = [results.tally(leaves[i], here.placeholder) for i in marked]
-            shared = check_same(
+            same = flat.without(list(rules)) if rules else flat
+            tallies = self._compare(
                 group,
-                f"the end of {self.kind}",
-                claims,
-                here.call.thorough,
-                (streams.drawn, tallies),
-                layout,
-                lambda: layout,
+                Parts.of_leaves(same.leaves, same.treedef),
+                results.describe_rules(flat, rules, "result"),
+                [results.tally(leaves[i], scope.current().placeholder) for i in marked],
+                streams,
             )
-            streams.advance({name for drawn, _ in shared for name in drawn})
             for n, i in enumerate(marked):
-                leaves[i] = results.settle(group, leaves[i], [each[n] for _, each in shared])
+                leaves[i] = results.settle(group, leaves[i], [each[n] for each in tallies])
             for i, value in results.across_ranks(group, flat, rules).items():
                 leaves[i] = value
             for i in *rules, *same.plan.memo(_float_scalars):
@@ -194,12 +205,26 @@ class DataParallel(Splitter):
                 leaves[i] = marks.plain(leaves[i])
         return flat.treedef.unflatten(leaves)
 
+    def _compare(
+        self, group: Group, same: Parts, rules: dict[str, str], tallies: list[Any], streams: Streams
+    ) -> list[list[Any]]:
+        """Check what must be the same on every rank, and return every rank's tallies."""
+        call = scope.current().call
+        assert call is not None
+        claims = [same.claim("result", group, _RESULT)]
+        for module in call.modules.values():
+            claims.append(Claim(module.name, module.state(), _MODULE, optional=True))
+        operation, own = f"the end of {self.kind}", (streams.drawn, tallies)
+        shared = check_same(group, operation, claims, call.thorough, own, rules, lambda: rules)
+        streams.advance({name for drawn, _ in shared for name in drawn})
+        return [each for _, each in shared]
+
     def _forbid_backward(self, before: Any, after: Any) -> Any:
         """Native autodiff from outside would find only this rank's share of the gradient."""
         if isinstance(after, marks.Mark):
             after.value = self._forbid_backward(before.value, after.value)
         framework = backends.framework_of(before)
-        if not framework or not framework.recording() or framework.tracked(before) is False:
+        if not framework or not _has_gradient(before):
             return after
 
         def refuse(_: list[Array]) -> list[Array]:
@@ -211,6 +236,11 @@ class DataParallel(Splitter):
         guarded = framework.custom(lambda _: [framework.detach(after)], refuse, [before], False)
         framework.evaluate(guarded)
         return guarded[0]
+
+
+def _has_gradient(x: Any) -> bool:
+    framework = backends.framework_of(x)
+    return bool(framework and framework.recording() and framework.tracked(x) is not False)
 
 
 def _float_scalars(plan: Plan) -> list[int]:

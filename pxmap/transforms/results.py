@@ -14,6 +14,7 @@ from pxmap.collectives.plan import PLAIN_VALUES, Flat
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.options import is_integer
+from pxmap.sharded.array import Sharded
 from pxmap.transforms import marks
 from pxmap.transforms.marks import Mark, Mean, Sum
 from pxmap.tree import Tree
@@ -45,7 +46,7 @@ def find_rules(where: str, flat: Flat, out_axes: Tree) -> dict[int, Any]:
     given = tree.spread(out_axes, structure.paths, "out_axes", "result")
     for i in structure.arrays + structure.others:
         rule, x, name = given[i], leaves[i], "result" + structure.names[i]
-        if rule is None or i in rules or isinstance(x, str | bytes):
+        if rule is None or i in rules or isinstance(x, str | bytes | Sharded):
             continue
         if not backends.is_array(x) and not isinstance(x, numbers.Number):
             raise UsageError(
@@ -152,6 +153,8 @@ def across_microbatches(
 def _why_not(values: list[Any], rule: Any) -> str | None:
     if len({type(x) if isinstance(x, Mark) else None for x in values}) > 1:
         return "is a px.Mean or px.Sum for only some microbatches. Mark it alike in all."
+    if isinstance(values[0], Sharded) and any(x is not values[0] for x in values):
+        return "is a px.Sharded that is made anew for each microbatch. Return its px.gather."
     if rule is None:
         comparable = backends.is_array(values[0]) or isinstance(values[0], PLAIN_VALUES)
         if comparable and len({sameness.fingerprint(Flat.of(x), True) for x in values}) > 1:

@@ -27,6 +27,7 @@ class Window:
         self.gradients = 0
         self.spent: bool = outer.microbatch is not None
         self.sums: list[Array | None] = []
+        self.gathered: list[Array] = []
         self.parts: list[tuple[Flat, int]] = []
 
     def check(self, name: str, params: Flat) -> None:
@@ -71,29 +72,36 @@ class Window:
         self.open, self.partial, self.spent = False, False, True
         whole = self.outer._replace(microbatch=self)
         scope.stack[self.depth :] = [whole] * (len(scope.stack) - self.depth)
-        real = [(flat, rows) for flat, rows in self.parts if rows] or [(self.parts[0][0], 1)]
-        flats, rows = zip(*real, strict=True)
-        rules = {}
-        for i in range(len(flats[0].leaves) if len({len(f.leaves) for f in flats}) == 1 else 0):
-            rule = self._rule([flat.leaves[i] for flat in flats], rows, flats[0].structure.names[i])
-            if rule is not None:
-                rules[i] = rule
-        leaves = results.across_microbatches(self.where, "(loss, aux)", flats, rows, rules)
-        sums, self.sums, self.parts = self.sums, [], []
-        return sums, Flat(leaves, flats[0].treedef)
+        report = combine(self.where, "(loss, aux)", self.parts)
+        sums, self.sums, self.parts, self.gathered = self.sums, [], [], []
+        return sums, report
 
-    def _rule(self, values: list[Any], rows: tuple[int, ...], name: str) -> Any:
-        x = values[0]
-        if isinstance(x, Mark):
-            return results.MARKED
-        if not all(map(backends.is_array, values)):
-            return None
-        if results.is_scalar(x) and not dtypes.is_inexact(backends.of(x).dtype(x)):
-            raise UsageError(
-                f"{self.where}: (loss, aux){name} is an integer, so pxmap cannot tell how the "
-                "microbatches add up. Return it as px.Sum or px.Mean."
-            )
-        for dim in range(min(len(y.shape) for y in values)):
-            if tuple(y.shape[dim] for y in values) == rows:
-                return dim
+
+def combine(where: str, root: str, parts: list[tuple[Flat, int]]) -> Flat:
+    """One result from each microbatch's and its rows: marks are merged, and rows are joined."""
+    real = [(flat, rows) for flat, rows in parts if rows] or [(parts[0][0], 1)]
+    flats, rows = zip(*real, strict=True)
+    rules = {}
+    for i in range(len(flats[0].leaves) if len({len(f.leaves) for f in flats}) == 1 else 0):
+        name = f"{where}: {root}{flats[0].structure.names[i]}"
+        rule = _rule([flat.leaves[i] for flat in flats], rows, name)
+        if rule is not None:
+            rules[i] = rule
+    return Flat(results.across_microbatches(where, root, flats, rows, rules), flats[0].treedef)
+
+
+def _rule(values: list[Any], rows: tuple[int, ...], name: str) -> Any:
+    x = values[0]
+    if isinstance(x, Mark):
+        return results.MARKED
+    if not all(map(backends.is_array, values)):
         return None
+    if results.is_scalar(x) and not dtypes.is_inexact(backends.of(x).dtype(x)):
+        raise UsageError(
+            f"{name} is an integer, so pxmap cannot tell how the microbatches add up. "
+            "Return it as px.Sum or px.Mean."
+        )
+    for dim in range(min(len(y.shape) for y in values)):
+        if tuple(y.shape[dim] for y in values) == rows:
+            return dim
+    return None

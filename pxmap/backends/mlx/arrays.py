@@ -16,6 +16,8 @@ from pxmap.errors import UsageError
 
 name = "mlx"
 concatenate = mx.concatenate
+broadcast_to = mx.broadcast_to
+matcher = numpy_backend.matcher
 maximum = mx.maximum
 minimum = mx.minimum
 detach = mx.stop_gradient
@@ -109,6 +111,10 @@ def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
 
 def copy(x: Array) -> Array:
     return x.astype(x.dtype)  # a new handle is enough: MLX never writes to an array's memory
+
+
+def compact(x: Array) -> Array:
+    return from_host(host(x), name)  # MLX's own copies may share memory, or keep their graph
 
 
 def cast(x: Array, dtype: np.dtype) -> Array:

@@ -1,7 +1,8 @@
 """Calling an `mlx.nn.Module` with weights from outside."""
 
 import functools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -11,6 +12,8 @@ from mlx.utils import tree_flatten
 from pxmap.backends.mlx.arrays import copy
 from pxmap.backends.modules import Binding, Place
 from pxmap.backends.protocol import Array, BatchStatistics
+
+_released: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 
 def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Place]]:
@@ -36,6 +39,7 @@ class Weights:
             else:
                 name = names.setdefault(id(table[key]), path)
                 self.places.setdefault(name, []).append((table, key))
+        self.first = {name: weakref.ref(at[0][0][at[0][1]]) for name, at in self.places.items()}
         trainable = dict(tree_flatten(module.trainable_parameters()))
         self.trainable = [name for name in self.places if name in trainable]
         self.frozen = [name for name in self.places if name not in trainable]
@@ -58,13 +62,23 @@ class Weights:
             for table, key in self.places[name]:
                 table[key] = value
 
-    def bound(self, values: dict[str, Array]) -> Binding:
-        # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
-        overrides = [((_ClassOf(layer), None), cls) for layer, cls in self.batchnorms]
-        return Binding(self.places, values, overrides)
+    def release(self, name: str) -> None:
+        table, key = self.places[name][0]
+        weight: Array = table[key]
+        if id(weight) == id(self.first[name]()):
+            self.write({name: mx.broadcast_to(mx.array(mx.nan, weight.dtype), weight.shape)})
+            _released[id(table[key])] = table[key]
 
-    def call(self, values: dict[str, Array], args: Any, kwargs: Any) -> Any:
-        with self.bound(values):
+    def absent(self) -> list[str]:
+        return [name for name, at in self.places.items() if id(at[0][0][at[0][1]]) in _released]
+
+    def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
+        # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
+        own = [((_ClassOf(layer), None), cls) for layer, cls in self.batchnorms]
+        return Binding(self.places, values, [*own, *overrides])
+
+    def call(self, binding: Binding, args: Any, kwargs: Any) -> Any:
+        with binding:
             return self.module(*args, **kwargs)
 
 

@@ -4,14 +4,20 @@ from typing import Any
 
 from mlx import optimizers
 
-from pxmap.backends.protocol import Array, Slots
+from pxmap.backends.protocol import Array, Groups, Reach, Slots
 from pxmap.errors import UsageError
+
+_ELEMENTWISE = "AdaDelta Adagrad Adam Adamax AdamW Lion RMSprop SGD"
+
+
+def reach(cls: type) -> Reach:
+    if getattr(optimizers, cls.__name__, None) is not cls:
+        return "tree"
+    return "element" if cls.__name__ in _ELEMENTWISE.split() else "array"
 
 
 class Stepper:
-    def __init__(
-        self, cls: type, options: dict[str, Any], groups: list[tuple[list[int], dict[str, Any]]]
-    ) -> None:
+    def __init__(self, cls: type, options: dict[str, Any], groups: Groups) -> None:
         if not issubclass(cls, optimizers.Optimizer) or issubclass(cls, optimizers.MultiOptimizer):
             raise UsageError(
                 f"{cls.__name__} is not a plain MLX optimizer. To mix optimizers, make one "

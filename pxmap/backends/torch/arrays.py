@@ -14,7 +14,9 @@ from pxmap.backends.torch import private
 
 name = "torch"
 copy = torch.clone
+broadcast_to = torch.broadcast_to
 concatenate = torch.cat
+matcher = private.matcher
 maximum = torch.maximum
 minimum = torch.minimum
 limit_threads = torch.set_num_threads
@@ -77,16 +79,20 @@ def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
 def pack(xs: Sequence[Array]) -> np.ndarray:
     if len(xs) == 1:  # flatten would return a view
         return host(xs[0]).flatten()
-    return host(private.flatten(xs))
+    vectors = all(map((1).__eq__, map(torch.Tensor.dim, xs)))  # `cat` takes a third of the time
+    return host(torch.cat(xs) if vectors else private.flatten(xs))
 
 
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
     parts = private.unflatten(from_host(flat, device(like[0])), like)
     if all(map(torch.numel, like)):
         return parts
-    return [
-        part.reshape(x.shape) for part, x in zip(parts, like, strict=True)
-    ]  # empty ones are 1-D
+    pairs = zip(parts, like, strict=True)
+    return [part.reshape(x.shape) for part, x in pairs]  # empty ones came back 1-D
+
+
+def compact(x: Array) -> Array:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def cast(x: Array, dtype: np.dtype) -> Array:

@@ -1,6 +1,7 @@
 """Calling a `torch.nn.Module` with weights from outside."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Weights:
                 forward = functools.partial(_with_statistics, layer, prefix, statistics)
                 self.overrides.append(((vars(layer), "forward"), forward))
         own = self._own()
+        self.first = {name: weight.data_ptr() for name, weight in own.items()}
         self.trainable = [name for name, weight in own.items() if weight.requires_grad]
         self.frozen = [name for name, weight in own.items() if not weight.requires_grad]
 
@@ -57,31 +59,44 @@ class Weights:
         own = self._own()
         for name, value in values.items():
             if own[name].is_meta:
-                weight = torch.nn.Parameter(value.detach().clone(), own[name].requires_grad)
-                for table, key in self.places[name]:
-                    table[key] = weight
+                self._replace(name, value.detach().clone())
             else:
                 # New memory, because the `params` from px.functional may share the old.
                 own[name].data = torch.empty_like(own[name]).copy_(value.detach())
 
-    def bound(self, values: dict[str, Array]) -> Binding:
-        return Binding(self.places, values, self.overrides)
+    def release(self, name: str) -> None:
+        table, key = self.places[name][0]
+        weight = table[key]
+        if isinstance(weight, torch.nn.Parameter) and weight.data_ptr() == self.first[name]:
+            self._replace(name, torch.empty_like(weight, device="meta"))
 
-    def call(self, values: dict[str, Array], args: Any, kwargs: Any) -> Any:
-        with self.bound(values):
+    def absent(self) -> list[str]:
+        return [name for name, weight in self._own().items() if weight.is_meta]
+
+    def _replace(self, name: str, value: Array) -> None:
+        table, key = self.places[name][0]
+        weight = torch.nn.Parameter(value, table[key].requires_grad)
+        for table, key in self.places[name]:
+            table[key] = weight
+
+    def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
+        return Binding(self.places, values, [*self.overrides, *overrides])
+
+    def call(self, binding: Binding, args: Any, kwargs: Any) -> Any:
+        with binding:
             result = self.module(*args, **kwargs)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # A checkpointed layer runs again during the backward pass, and must see these
             # weights then. Autograd undoes calls in reverse order, so the latest hook is right.
-            hook = functools.partial(self._rebind, dict(values))
+            hook = functools.partial(self._rebind, binding)
             for y in tree.leaves(result):
                 if isinstance(y, torch.Tensor) and y.grad_fn is not None:
                     y.register_hook(hook)
         return result
 
-    def _rebind(self, values: dict[str, Array], _grad: Array) -> None:
-        guard = _Rebinding(self.bound(values), self.rebound)
-        private.after_backward(guard.undo)
+    def _rebind(self, binding: Binding, _grad: Array) -> None:
+        if self.rebound or not binding.entries:
+            private.after_backward(_Rebinding(binding, self.rebound).undo)
 
 
 class _Rebinding:
@@ -89,12 +104,13 @@ class _Rebinding:
 
     def __init__(self, binding: Binding, stack: list[Binding]) -> None:
         binding.__enter__()
+        self.stack, self.depth = stack, len(stack)
         stack.append(binding)
-        self.binding, self.stack = binding, stack
 
     def undo(self) -> None:
-        while self.binding in self.stack:
+        while len(self.stack) > self.depth:
             self.stack.pop().__exit__()
+        self.stack = []
 
     __del__ = undo  # a failed backward pass drops its callbacks without running them
 

@@ -5,27 +5,28 @@ import copy
 from typing import Any
 
 import torch
+from torch import optim
 
-from pxmap.backends.protocol import Array, Slots
+from pxmap.backends.protocol import Array, Groups, Slots
 from pxmap.errors import UsageError
 
 # Others may use a gradient as scratch space, as SGD does with Nesterov momentum.
-_LEAVE_GRADIENTS_ALONE = (torch.optim.Adam, torch.optim.AdamW)
+LEAVE_GRADIENTS_ALONE = (optim.Adam, optim.AdamW)
 
 
 class Stepper:
-    def __init__(
-        self, cls: type, options: dict[str, Any], groups: list[tuple[list[int], dict[str, Any]]]
-    ) -> None:
-        if not issubclass(cls, torch.optim.Optimizer) or issubclass(cls, torch.optim.LBFGS):
+    def __init__(self, cls: type, options: dict[str, Any], groups: Groups) -> None:
+        if not issubclass(cls, optim.Optimizer) or issubclass(cls, optim.LBFGS):
             raise UsageError(f"{cls.__name__} is not an optimizer that steps from gradients alone")
         self.cls, self.options, self.groups = cls, options, groups
         self.optimizer: Any = None
+        # torch's own classes count steps per parameter; one shared count replaces those.
+        self.counted = cls.__module__.startswith("torch.optim")
 
     def _build(self, groups: list[tuple[list[Array], dict[str, Any]]]) -> Any:
         optimizer = self.cls(
-            [{"params": params, **_at(0, changes)} for params, changes in groups],
-            **_at(0, self.options),
+            [{"params": params, **_at_start(changes)} for params, changes in groups],
+            **_at_start(self.options),
         )
         unknown = {key for _, changes in groups for key in changes} - set(optimizer.defaults)
         if unknown:
@@ -47,15 +48,13 @@ class Stepper:
                 optimizer.step()
                 slots[i] = {
                     key: value.zero_() if isinstance(value, torch.Tensor) else value
-                    for key, value in optimizer.state[trial].items()
-                    if not self._is_counter(key)
+                    for key, value in optimizer.state.pop(trial, {}).items()
+                    if key != "step" or not self.counted
                 }
+                optimizer.param_groups.clear()  # it is in a cycle, and would keep the trial alive
         return slots
 
-    def _is_counter(self, key: str) -> bool:
-        """torch's own classes count steps per parameter; one shared count replaces those."""
-        return key == "step" and self.cls.__module__.startswith("torch.optim")
-
+    @torch.no_grad()
     def step(
         self,
         params: list[Array],
@@ -65,63 +64,82 @@ class Stepper:
         count: Array,
         donate: bool,
     ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
-        done = int(count)
-        with torch.no_grad():
-            params = [
-                p if donate and p.is_contiguous() and not p.requires_grad else p.clone()
-                for p in params
-            ]
-            keep_grads = donate or self.cls in _LEAVE_GRADIENTS_ALONE
-            if done == 0 or self.optimizer is None:
-                self._start(params)
-            optimizer = self.optimizer
-            if done:
-                optimizer.state = self._state(params, slots, done, donate)
-            for n, (positions, changes) in enumerate(self.groups):
-                group = optimizer.param_groups[n]
-                group.clear()
-                group.update(self.settings[n], **copy.deepcopy(extra.get(str(n), {})))
-                group["params"] = [params[i] for i in positions]
-                schedule = changes.get("lr", self.options.get("lr"))
-                if callable(schedule):
-                    group["lr"] = self.settings[n]["lr"] = float(schedule(done))
-            try:
-                for p, g in zip(params, grads, strict=True):
-                    p.grad = _laid_out_as(p, g, keep_grads)
-                optimizer.step()
-                slots = [optimizer.state[p] for p in params]
-            finally:
-                optimizer.state = collections.defaultdict(dict)
-                for group in optimizer.param_groups:
-                    del group["params"]
-                for p in params:
-                    p.grad = None
-        if self._is_counter("step"):
+        params, grads, slots = self._prepare(params, grads, slots, donate)
+        slots, extra = self._run(self.groups, params, grads, slots, extra, int(count))
+        return params, slots, extra
+
+    def _prepare(
+        self, params: list[Array], grads: list[Array], slots: list[Slots], donate: bool
+    ) -> tuple[list[Array], list[Array], list[Slots]]:
+        """Arrays that the optimizer may overwrite."""
+        params = [
+            p if donate and p.is_contiguous() and not p.requires_grad else p.clone() for p in params
+        ]
+        reuse = donate or self.cls in LEAVE_GRADIENTS_ALONE
+        return (
+            params,
+            [_laid_out_as(p, g, reuse) for p, g in zip(params, grads, strict=True)],
+            [
+                {key: _laid_out_as(p, x, donate) for key, x in slot.items()}
+                for p, slot in zip(params, slots, strict=True)
+            ],
+        )
+
+    def _run(
+        self,
+        groups: Groups,
+        params: list[Array],
+        grads: list[Array],
+        slots: list[Slots],
+        extra: dict[str, Any],
+        done: int,
+    ) -> tuple[list[Slots], dict[str, Any]]:
+        """Update `params` in place. The optimizer is kept for its options only."""
+        if done == 0 or self.optimizer is None:
+            self._start(groups, params)
+        optimizer = self.optimizer
+        for n, (positions, changes) in enumerate(groups):
+            schedule = changes.get("lr", self.options.get("lr"))
+            if callable(schedule):
+                self.settings[n]["lr"] = float(schedule(done))
+            group = optimizer.param_groups[n]
+            group.clear()
+            group.update(self.settings[n], params=[params[i] for i in positions])
+            if extra:
+                group.update(copy.deepcopy(extra.get(str(n), {})))
+        if done:
+            if self.counted:
+                self.counters.fill_(done)
+                for slot, counter in zip(slots, self.counter_views, strict=True):
+                    slot["step"] = counter
+            optimizer.state = collections.defaultdict(dict, zip(params, slots, strict=True))
+        try:
+            for p, g in zip(params, grads, strict=True):
+                p.grad = g
+            optimizer.step()
+            slots = [optimizer.state[p] for p in params]
+        finally:
+            optimizer.state = collections.defaultdict(dict)
+            for group in optimizer.param_groups:
+                del group["params"]
+            for p in params:
+                p.grad = None
+        if self.counted:
             for slot in slots:
                 slot.pop("step", None)
-        return params, slots, self._changed_settings()
+            return slots, {}
+        return slots, self._changed_settings()
 
-    def _start(self, params: list[Array]) -> None:
-        groups = [([params[i] for i in positions], changes) for positions, changes in self.groups]
-        self.optimizer = self._build(groups)
+    def _start(self, groups: Groups, params: list[Array]) -> None:
+        self.optimizer = self._build([([params[i] for i in at], changes) for at, changes in groups])
         self.settings = [
             {key: value for key, value in group.items() if key != "params"}
             for group in self.optimizer.param_groups
         ]
         on_device = any(s.get("fused") or s.get("capturable") for s in self.settings)
-        device = params[0].device if on_device else "cpu"
+        device = params[0].device if on_device and params else "cpu"
         self.counters = torch.zeros(len(params), dtype=torch.float32, device=device)
         self.counter_views = self.counters.unbind()
-
-    def _state(self, params: list[Array], slots: list[Slots], done: int, donate: bool) -> Any:
-        self.counters.fill_(done)
-        counted = self._is_counter("step")
-        state: Any = collections.defaultdict(dict)
-        for p, slot, counter in zip(params, slots, self.counter_views, strict=True):
-            state[p] = own = {key: _laid_out_as(p, x, donate) for key, x in slot.items()}
-            if counted:
-                own["step"] = counter
-        return state
 
     def _changed_settings(self) -> dict[str, Any]:
         """Some optimizers keep running estimates among their groups' options."""
@@ -133,9 +151,9 @@ class Stepper:
         return extra
 
 
-def _at(step: int, options: dict[str, Any]) -> dict[str, Any]:
+def _at_start(options: dict[str, Any]) -> dict[str, Any]:
     lr = options.get("lr")
-    return {**options, "lr": float(lr(step))} if callable(lr) else options
+    return {**options, "lr": float(lr(0))} if callable(lr) else options
 
 
 def _laid_out_as(p: Array, x: Any, reuse: bool) -> Any:

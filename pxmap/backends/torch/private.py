@@ -1,6 +1,6 @@
 """Every use of torch's private API. `tests/test_private_api.py` pins each one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,14 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 inside_torch_func = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
+
+
+def matcher(xs: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """torch.compile's check of shapes, dtypes and devices, in one C++ call. It keeps no tensor."""
+    if inside_torch_func() or any(type(x) is not torch.Tensor or x.is_sparse for x in xs):
+        return None
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*xs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -1,0 +1,39 @@
+"""Which mesh a transform runs on."""
+
+import functools
+from typing import Any
+
+from pxmap.errors import UsageError
+from pxmap.mesh import job, scope
+from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.scope import Scope
+
+
+class MeshFinder:
+    """The mesh given, else the enclosing one, else the one active now, else the whole job."""
+
+    def __init__(self, where: str, axes: tuple[str, ...], mesh: Mesh | None) -> None:
+        if not isinstance(mesh, Mesh | None):
+            raise UsageError(f"{where}: mesh must be a px.Mesh, but is {mesh!r}")
+        self.where, self.axes, self.given, self.built_in = where, axes, mesh, scope.current().mesh
+
+    def find(self, outer: Scope) -> Mesh | None:
+        if outer.data_axes and self.given not in (None, outer.mesh):
+            raise UsageError(
+                f"{self.where} names {self.given}, but runs inside a transform on "
+                f"{outer.mesh or 'no mesh'}. Nested transforms share one mesh."
+            )
+        mesh = self.given or outer.mesh or self.built_in
+        if mesh or job.size() == 1:
+            return mesh
+        if len(self.axes) > 1:
+            raise UsageError(
+                f"{self.where} needs a mesh to lay {self.axes} over {job.size()} ranks"
+            )
+        return _whole_job(self.axes[0])
+
+
+@functools.cache
+def _whole_job(axis: str) -> Mesh:
+    sizes: dict[str, Any] = {axis: job.size()}
+    return Mesh(**sizes)

@@ -1,0 +1,1 @@
+"""`Sharded` arrays: their layouts, their arithmetic, and moving between whole and part."""

@@ -1,0 +1,77 @@
+"""Summing a tree's gradient over the data axes, whatever its layouts."""
+
+from collections.abc import Sequence
+
+from pxmap import tree
+from pxmap.backends import Array, Framework
+from pxmap.collectives import buckets
+from pxmap.collectives.plan import Plan
+from pxmap.errors import UsageError
+from pxmap.mesh.group import group_of
+from pxmap.mesh.mesh import Mesh
+from pxmap.sharded.layout import check_mesh
+from pxmap.sharded.parts import Gathering, Layouts, Parts
+from pxmap.transports.reduction import Reduction
+
+Axes = tuple[str, ...]
+
+
+def remaining_axes(
+    plan: Plan, layouts: Layouts, mesh: Mesh | None, data_axes: Axes
+) -> dict[Axes, list[int]]:
+    """The positions of the arrays, by the data axes along which they are not split."""
+    found: dict[Axes, list[int]] = {}
+    for k, (spec, layout) in enumerate(zip(plan.specs, layouts, strict=True)):
+        if layout and data_axes:
+            check_mesh(layout, mesh)
+        for split in layout.splits if layout else ():
+            shared = set(split.axes) & set(data_axes)
+            if shared and (split.kind != "flat" or len(shared) < len(split.axes)):
+                raise UsageError(
+                    f"{tree.show(spec.path, 'params')} is split {layout}, which does not fit a "
+                    f"batch that is split along {data_axes}. Use px.gather first."
+                )
+        left = tuple(name for name in data_axes if not layout or name not in layout.axes)
+        found.setdefault(left, []).append(k)
+    return found
+
+
+def reduce_gradient(
+    framework: Framework,
+    params: Parts,
+    grads: list[Array],
+    gathering: Gathering | None,
+    mesh: Mesh | None,
+    data_axes: Axes,
+    divisor: float,
+) -> list[Array]:
+    """The sum of the ranks' gradients over `divisor`, laid out as `params`, in private memory.
+
+    `grads` are those of the arrays that `gathering` gave. Without it they are those of the parts,
+    and the backward pass has summed them along their own axes.
+    """
+    if gathering:
+        grads = gathering.scatter_gradient(grads, data_axes, divisor)
+    for axes, at in params.flat.plan.memo(remaining_axes, params.layouts, mesh, data_axes).items():
+        group, own = group_of(mesh, axes), [grads[k] for k in at]
+        scattered = gathering is not None and axes != data_axes
+        left = 1 if scattered else divisor
+        if group.size > 1:
+            plan = params.flat.replace(_placed(own, at, len(grads))).plan
+            reduction = Reduction("sum", None, left)
+            own = buckets.all_reduce(group, "gradient", plan, own, reduction, framework.writable)
+        elif left != 1:
+            own = [x / left for x in own]
+        elif not scattered:
+            pairs = zip(own, framework.writable(own), strict=True)
+            own = [x if private else framework.copy(x) for x, private in pairs]
+        for k, x in zip(at, own, strict=True):
+            grads[k] = x
+    return grads
+
+
+def _placed(arrays: list[Array], positions: Sequence[int], count: int) -> list[Array | None]:
+    if len(arrays) == count:
+        return arrays
+    found = dict(zip(positions, arrays, strict=True))
+    return [found.get(k) for k in range(count)]

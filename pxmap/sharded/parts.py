@@ -1,0 +1,149 @@
+"""Trees that hold `Sharded` leaves, seen as this rank's arrays and their layouts."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from pxmap import tree
+from pxmap.backends import Array
+from pxmap.collectives.plan import Flat, Plan, Spec
+from pxmap.collectives.sameness import Claim, Cuts
+from pxmap.errors import UsageError
+from pxmap.mesh.group import Group
+from pxmap.sharded.array import Sharded
+from pxmap.sharded.layout import Layout
+from pxmap.sharded.transfer import Transfer
+from pxmap.tree import Tree
+
+Layouts: TypeAlias = tuple[Layout | None, ...]  # None for a plain array
+
+
+class Parts(NamedTuple):
+    """`flat` holds each `Sharded` leaf's local array; `layouts` follows `flat.arrays`."""
+
+    flat: Flat
+    layouts: Layouts
+
+    @classmethod
+    def of(cls, value: Tree) -> Self:
+        return cls.of_leaves(*tree.flatten(value))
+
+    @classmethod
+    def of_leaves(cls, leaves: list[Any], treedef: tree.TreeDef) -> Self:
+        if Sharded not in map(type, leaves):
+            flat = Flat(leaves, treedef)
+            return cls(flat, (None,) * len(flat.arrays))
+        flat = Flat([x.local if type(x) is Sharded else x for x in leaves], treedef)
+        found = [leaves[i] for i in flat.structure.arrays]
+        return cls(flat, tuple([x._layout if type(x) is Sharded else None for x in found]))
+
+    def rebuild(self, arrays: Sequence[Array], layouts: Layouts | None = None) -> Tree:
+        """The tree with other arrays, which are parts wherever they have a layout."""
+        return self.flat.rebuild(wrap(arrays, self.layouts if layouts is None else layouts))
+
+    def without(self, positions: Sequence[int]) -> "Parts":
+        """The same, less the leaves at these positions."""
+        flat = self.flat.without(positions)
+        layouts = dict(zip(self.flat.structure.arrays, self.layouts, strict=True))
+        return Parts(flat, tuple(layouts[i] for i in flat.structure.arrays))
+
+    def claim(self, name: str, group: Group, remedy: str, compared: bool = False) -> Claim:
+        """That the group's ranks hold the same tree, each with its own part of what they split."""
+        cuts = self.flat.plan.memo(_cuts, self.layouts, group.axes) if any(self.layouts) else None
+        return Claim(name, self.flat, remedy, compared, cuts=cuts)
+
+    def gathering(self, *, only_flat: bool = False, kept: tuple[str, ...] = ()) -> "Gathering":
+        """How to undo the cuts: all of them or only the flat ones, but none along `kept` axes."""
+        return self.flat.plan.memo(_gathering, self.layouts, only_flat, kept)
+
+
+def _gathering(plan: Plan, *options: Any) -> "Gathering":
+    return Gathering(plan.specs, *options)
+
+
+def _cuts(plan: Plan, layouts: Layouts, axes: tuple[str, ...]) -> Cuts:
+    found = {k: layout for k, layout in enumerate(layouts) if layout}
+    wholes = {k: f"{plan.specs[k].dtype}{list(x.shape)}, split {x}," for k, x in found.items()}
+    return Cuts(plan, wholes, {k for k, x in found.items() if not set(axes).isdisjoint(x.axes)})
+
+
+def wrap(arrays: Sequence[Array], layouts: Layouts) -> Sequence[Any]:
+    if not any(layouts):
+        return arrays
+    return [Sharded(x, layout) if layout else x for x, layout in zip(arrays, layouts, strict=True)]
+
+
+class Gathering:
+    """The transfers that undo some cuts of a tree's arrays. `layouts` is what then remains."""
+
+    def __init__(
+        self, specs: Sequence[Spec], layouts: Layouts, only_flat: bool, kept: tuple[str, ...]
+    ) -> None:
+        #: The same for the arrays at some positions.
+        self.of_some = functools.cache(
+            lambda at: Gathering(
+                [specs[k] for k in at], tuple(layouts[k] for k in at), only_flat, kept
+            )
+        )
+        self.steps: list[tuple[list[int], Transfer]] = []
+        for spec, layout in zip(specs, layouts, strict=True):
+            if layout and spec.shape != layout.local_shape:
+                raise UsageError(
+                    f"{tree.show(spec.path, 'tree')}.local has shape {list(spec.shape)}, but this "
+                    f"rank's part of {list(layout.shape)} has shape {list(layout.local_shape)}"
+                )
+        left = list(layouts)
+        while True:
+            members: dict[Any, list[tuple[int, Layout]]] = {}
+            for k, (spec, layout) in enumerate(zip(specs, left, strict=True)):
+                if layout is None:
+                    continue
+                split = layout.splits[-1]
+                if (split.kind == "flat" or not only_flat) and set(kept).isdisjoint(split.axes):
+                    key = layout.mesh, split.axes, spec.backend, spec.device, spec.dtype
+                    members.setdefault(key, []).append((k, layout))
+                    left[k] = layout.parent
+            if not members:
+                break
+            for found in members.values():
+                positions = [k for k, _ in found]
+                transfer = Transfer([specs[k] for k in positions], [x for _, x in found])
+                self.steps.append((positions, transfer))
+        self.layouts: Layouts = tuple(left)
+
+    def gather(self, parts: Sequence[Array]) -> list[Array]:
+        return self.start(parts, ahead=False)()
+
+    def start(self, parts: Sequence[Array], ahead: bool) -> Callable[[], list[Array]]:
+        """Start the first transfer, in the background if `ahead`. Call the result to finish."""
+        if not self.steps:
+            return lambda: list(parts)
+        first = self.steps[0][1].gather([parts[k] for k in self.steps[0][0]], ahead)
+
+        def finish() -> list[Array]:
+            arrays = list(parts)
+            for n, (positions, transfer) in enumerate(self.steps):
+                done = transfer.gather([arrays[k] for k in positions]) if n else first
+                for k, x in zip(positions, done(), strict=True):
+                    arrays[k] = x
+            return arrays
+
+        return finish
+
+    def scatter_gradient(
+        self, grads: Sequence[Array], data_axes: tuple[str, ...], divisor: float = 1
+    ) -> list[Array]:
+        """The transpose of `gather`: a sum along data axes, where each rank has its own loss.
+
+        What is summed is also divided by `divisor`.
+        """
+        grads = list(grads)
+        for positions, transfer in reversed(self.steps):
+            wholes = [grads[k] for k in positions]
+            if set(transfer.axes).isdisjoint(data_axes):
+                parts = transfer.cut(wholes)
+            else:
+                parts = transfer.reduce_scatter(wholes, divisor)
+            for k, x in zip(positions, parts, strict=True):
+                grads[k] = x
+        return grads

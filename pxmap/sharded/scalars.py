@@ -1,0 +1,69 @@
+"""Scalars that are taken from, or applied to, all parts of an array, with their gradients.
+
+Along a data axis each rank has its own loss, and gradients add up. Along any other axis every
+rank computes the same loss, so a scalar's cotangent is already whole on each.
+"""
+
+import numpy as np
+
+from pxmap import backends
+from pxmap.backends import Array
+from pxmap.collectives import ops
+from pxmap.collectives.autodiff import differentiable
+from pxmap.collectives.plan import Flat
+from pxmap.collectives.sameness import Claim, check_same
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+from pxmap.sharded.layout import Layout
+
+_OPERATION = "a reduction of a px.Sharded"
+
+
+def _groups(layout: Layout) -> list[tuple[Group, bool]]:
+    """The groups that hold the parts, and whether each lies along data axes."""
+    data_axes = set(scope.current().data_axes)
+    groups = [layout.group(split.axes) for split in layout.splits]
+    return [(group, data_axes.issuperset(group.axes)) for group in groups if group.size > 1]
+
+
+def _linear(group: Group, x: Array, sum_forward: bool, sum_backward: bool) -> Array:
+    def add(flat: Flat) -> list[Array]:
+        return ops.all_reduce(group, _OPERATION, flat)[0]
+
+    def keep(flat: Flat) -> list[Array]:
+        return [backends.of(x).copy(x) for x in flat.arrays]
+
+    forward, backward = (add if summed else keep for summed in (sum_forward, sum_backward))
+    return differentiable(group, _OPERATION, Flat.of(x), forward, backward)[0]
+
+
+def total(layout: Layout, x: Array) -> Array:
+    """The sum of a scalar over the ranks that hold the parts."""
+    for group, along_data in _groups(layout):
+        x = _linear(group, x, sum_forward=True, sum_backward=along_data)
+    return x
+
+
+def shared(layout: Layout, x: Array) -> Array:
+    """A plain scalar, about to be applied to every part."""
+    if scope.current().tape:
+        remedy = "It must be the same on every rank; otherwise call px.gather on the px.Sharded."
+        for group, along_data in _groups(layout):
+            check_same(group, "arithmetic", [Claim("the scalar", Flat.of(x), remedy)], True, None)
+            x = x if along_data else _linear(group, x, sum_forward=False, sum_backward=True)
+    return x
+
+
+def extreme(layout: Layout, part: Array, op: str) -> Array:
+    """The "max" or "min" of all parts. Tied elements share its gradient."""
+    backend = backends.of(part)
+    fixed, held = backend.detach(part), 0 not in part.shape
+    best = getattr(fixed, op)() if held else backend.zeros((), part)
+    for group, _ in _groups(layout):
+        [best], _share = ops.all_reduce(group, _OPERATION, Flat.of(best), op, held)
+        held = any(group.share(_OPERATION, held))
+    if not scope.current().tape:
+        return best
+    hits = backend.cast(fixed == best, np.dtype(np.float32))
+    change = total(layout, ((part - fixed) * hits).sum()) / total(layout, hits.sum())
+    return best + backend.cast(change, backend.dtype(part))

@@ -1,0 +1,87 @@
+"""`shard`: fully sharded data parallelism."""
+
+import functools
+
+from pxmap.collectives.plan import Plan, Spec
+from pxmap.errors import UsageError
+from pxmap.mesh.group import Group
+from pxmap.mesh.mesh import AxisName, Mesh
+from pxmap.mesh.scope import Scope
+from pxmap.sharded.layout import Split, check_mesh
+from pxmap.sharded.parts import Layouts, Parts
+from pxmap.sharded.trees import flat_split, split_tree
+from pxmap.transforms.arguments import Argument, Arguments
+from pxmap.transforms.base import Function
+from pxmap.transforms.pmap import DataParallel
+from pxmap.tree import Tree
+
+
+def shard(
+    f: Function | None = None,
+    axis: AxisName = "dp",
+    *,
+    gather: str = "step",
+    in_axes: Tree = ...,
+    out_axes: Tree = None,
+    mesh: Mesh | None = None,
+) -> Function:
+    """`pmap`, with the weights, their gradients and the optimizer's state split along `axis` too.
+
+    Float arrays in the replicated arguments, scalars aside, reach `f` as `px.Sharded` leaves, and
+    are returned as such. Gradients are reduce-scattered, so each rank updates only its part.
+
+    Args:
+        f: the function. Without it, `shard` returns a decorator.
+        axis: a mesh axis, or a tuple of them.
+        gather: with "step", the differentiated function gets whole, plain arrays. With "layer" it
+            gets `Sharded` leaves, which `apply` and `px.gathered` gather one layer at a time.
+        in_axes: as for `pmap`.
+        out_axes: as for `pmap`.
+        mesh: as for `pmap`.
+    """
+    if gather not in ("step", "layer"):
+        raise UsageError(f'shard: gather is "step" or "layer", not {gather!r}')
+    if f is None:
+        options = {"in_axes": in_axes, "out_axes": out_axes, "mesh": mesh}
+        return functools.partial(shard, axis=axis, gather=gather, **options)
+    transform = ShardedDataParallel(f, axis, in_axes, out_axes, mesh)
+    transform.gather = gather
+    return transform
+
+
+class ShardedDataParallel(DataParallel):
+    kind = "shard"
+    gather: str
+
+    def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
+        for argument in arguments.all:
+            parts = argument.parts
+            if not parts.flat.plan.memo(_is_split, parts.layouts, group.mesh, self.axes):
+                self._split(group, argument, compared)
+        arguments.kwargs.update({a.name: a.value for a in arguments.keywords})
+        return outer._replace(gather=self.gather)
+
+    def _split(self, group: Group, argument: Argument, compared: set[int]) -> None:
+        rows, split = {rows.spec.path for rows in argument.rows}, flat_split(self.axes)
+        if len(rows) == len(argument.flat.arrays):
+            return
+
+        def choose(spec: Spec) -> Split | None:
+            return None if spec.path in rows or argument.is_local(spec.path) else split(spec)
+
+        argument.value = split_tree(Parts.of(argument.value), group.mesh, choose)
+        argument.parts = Parts.of(argument.value)
+        pairs = zip(argument.flat.arrays, argument.parts.layouts, strict=True)
+        compared.update(id(x) for x, layout in pairs if layout)
+
+
+def _is_split(plan: Plan, layouts: Layouts, mesh: Mesh | None, axes: tuple[str, ...]) -> bool:
+    """Whether the tree is laid out already, as it is from the second step on."""
+    choose = flat_split(axes)
+    for spec, layout in zip(plan.specs, layouts, strict=True):
+        if layout:
+            check_mesh(layout, mesh)
+        wanted = choose(spec._replace(shape=layout.shape) if layout else spec)
+        if wanted and not (layout and wanted in layout.splits):
+            return False
+    return True
