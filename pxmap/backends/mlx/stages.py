@@ -1,0 +1,146 @@
+"""A pipeline stage's forward and backward passes, through MLX's function transforms.
+
+MLX has no pullback to keep: it builds the backward graph at once, from cotangents that another
+stage has yet to compute. But the graph is lazy, so it is built on blank arrays, which are filled
+in before it is evaluated. Where that would be unsound, because a backward rule reads its
+cotangent as the graph is built, the forward pass runs a second time instead.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from pxmap.backends.mlx import arrays
+from pxmap.backends.mlx.autodiff import add_scaled
+from pxmap.backends.protocol import Array
+from pxmap.backends.stages import Backward, Forward, Gradients, Trace
+
+unrecorded = contextlib.nullcontext
+
+
+def constant(x: Array) -> Array:
+    # stop_gradient would keep the graph, and a nested mx.grad changes every graph that it reaches.
+    return arrays.from_host(arrays.host(x), "mlx")
+
+
+def _root(y: Array, cotangent: Callable[[], Array]) -> Array:
+    """A scalar whose gradient with respect to `y` is `cotangent()`, if `y` has one at all."""
+    function = mx.custom_function(lambda _: mx.zeros(()))
+    function.vjp(lambda *_: cotangent())
+    return function(y)
+
+
+class _Blanks:
+    """Cotangents to be filled in later, and a seal that shows whether any was read too soon."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[int, Array] = {}
+        self.switch = mx.zeros((2,))
+        mx.eval(self.switch)
+        self.seal = mx.sum(self.switch)  # lazy, so it takes the value that is there by then
+
+    def root(self, k: int, y: Array) -> Array:
+        shape, dtype = y.shape, y.dtype
+
+        def cotangent() -> Array:
+            self.arrays[k] = mx.zeros(shape, dtype)
+            return self.arrays[k] * self.seal.astype(dtype)
+
+        return _root(y, cotangent)
+
+    def unread(self) -> bool:
+        # This also fails if MLX's zeros ever stop being plain memory that numpy can write to.
+        arrays.host(self.switch)[0] = 1
+        return self.seal.item() == 1
+
+    def fill(self, cotangents: Gradients) -> None:
+        for k, blank in self.arrays.items():
+            if cotangents[k] is not None and blank.size:
+                arrays.host(blank)[...] = arrays.host(cotangents[k])
+        self.arrays.clear()
+
+
+class Recorder:
+    def __init__(self, params: list[Array], device: str) -> None:
+        self.params, self.sums = params, [None] * len(params)
+
+    def record(
+        self, forward: Forward, used: list[int], xs: list[Array]
+    ) -> tuple[list[bool], Backward]:
+        blanks, random_state = _Blanks(), arrays.random_state()
+
+        def first_roots(trace: Trace) -> list[Array]:
+            if trace.seed is not None:
+                return [y.reshape(()) * trace.seed for y in trace.outputs]
+            if trace.token is not None:  # a collective's backward would send the blanks
+                return []
+            return [blanks.root(k, y) for k, y in enumerate(trace.outputs)]
+
+        trace, grads = self._differentiate(forward, used, xs, first_roots)
+        mx.eval(trace.outputs)
+        is_loss, count = trace.seed is not None, len(trace.outputs)
+        if is_loss or (trace.token is None and blanks.unread()):
+            cut = is_loss and not count
+
+            def finish(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
+                if cut or (not is_loss and all(g is None for g in cotangents)):
+                    return send([None] * (len(grads) - len(used)))
+                blanks.fill(cotangents)
+                self._add(used, grads, send)
+
+            return [k in blanks.arrays for k in range(count)], finish
+
+        def recompute(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
+            if all(g is None for g in cotangents):
+                return send([None] * len(xs))
+
+            def roots(trace: Trace) -> list[Array]:
+                pairs = zip(trace.outputs, cotangents, strict=True)
+                return [_root(y, lambda g=g: g) for y, g in pairs if g is not None]  # type: ignore[misc]
+
+            now = arrays.random_state()
+            arrays.set_random_state(random_state)
+            again = self._differentiate(forward, used, xs, roots)[1]
+            arrays.set_random_state(now)
+            self._add(used, again, send)
+
+        return [True] * count, recompute
+
+    def _differentiate(
+        self,
+        forward: Forward,
+        used: list[int],
+        xs: list[Array],
+        roots: Callable[[Trace], list[Array]],
+    ) -> tuple[Trace, list[Array]]:
+        """The lazy gradients of the parameters and then the inputs."""
+        traces = []
+
+        def objective(leaves: list[Array]) -> Array:
+            trace = forward(leaves[: len(used)], leaves[len(used) : -1], leaves[-1])
+            traces.append(trace)
+            terms = roots(trace)
+            if terms and trace.token is not None:
+                terms.append(trace.token * 0)
+            cleanup.enter_context(trace.replaying())
+            return sum(terms, mx.zeros(()))
+
+        with contextlib.ExitStack() as cleanup:
+            grads = mx.grad(objective)([*(self.params[k] for k in used), *xs, mx.zeros(())])
+        return traces.pop(), grads[:-1]
+
+    def _add(self, used: list[int], grads: list[Array], send: Callable[[Gradients], None]) -> None:
+        # The previous stage waits for the inputs' gradients, so they are computed first.
+        send(grads[len(used) :])
+        for n, k in enumerate(used):
+            self.sums[k] = add_scaled(self.sums[k], grads[n], 1)
+        grads.clear()
+        mx.eval([self.sums[k] for k in used])
+
+    def gradients(self) -> Gradients:
+        sums, self.sums = self.sums, []
+        return list(sums)
+
+
+recorder = Recorder

@@ -1,0 +1,55 @@
+"""What a pipeline needs from a framework: forward passes whose backward passes come later."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+
+from pxmap.backends.protocol import Array, Backend
+
+Gradients: TypeAlias = list[Array | None]  # None where there is none
+
+
+class Trace(NamedTuple):
+    """What a forward pass leaves behind."""
+
+    #: The float arrays of the output.
+    outputs: list[Array]
+    #: If the output is a loss: its weight in the gradient.
+    seed: float | None
+    #: The end of the chain of collectives, if there were any.
+    token: Array | None
+    #: Gives the context in which the backward pass must run.
+    replaying: Callable[[], AbstractContextManager[Any]]
+
+
+#: Takes the differentiated parameters, the differentiated inputs, and a token.
+Forward: TypeAlias = Callable[[list[Array], list[Array], Array], Trace]
+#: Takes the outputs' cotangents, and a function to call with the inputs' as soon as it has them.
+Backward: TypeAlias = Callable[[Gradients, Callable[[Gradients], None]], None]
+
+
+class Recorder(Protocol):
+    """Adds up the gradients of a stage's parameters, over the passes of one call."""
+
+    def record(
+        self, forward: Forward, used: list[int], xs: list[Array]
+    ) -> tuple[list[bool], Backward]:
+        """Run `forward` on the parameters at `used`. Also says which outputs have gradients."""
+
+    def gradients(self) -> Gradients:
+        """The sums, in at least float32. The caller may overwrite them."""
+
+
+class Stages(Protocol):
+    def recorder(self, params: list[Array], device: str) -> Recorder: ...
+
+    def unrecorded(self) -> AbstractContextManager[Any]:
+        """A context in which no backward pass is prepared."""
+
+    def constant(self, x: Array) -> Array:
+        """`x`, with nothing that leads back to how it was computed."""
+
+
+def of(framework: Backend) -> Stages:
+    return cast(Stages, importlib.import_module(f"pxmap.backends.{framework.name}.stages"))

@@ -1,0 +1,73 @@
+"""A pipeline stage's forward and backward passes, through torch's autograd."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+
+from pxmap.backends.protocol import Array
+from pxmap.backends.stages import Backward, Forward, Gradients
+from pxmap.backends.torch import private
+from pxmap.errors import UsageError
+
+constant = torch.Tensor.detach
+
+
+def _refuse_torch_func() -> None:
+    if private.inside_torch_func():
+        raise UsageError(
+            "a pipeline cannot run inside a torch.func transform. Use px.value_and_grad."
+        )
+
+
+def unrecorded() -> torch.no_grad:
+    _refuse_torch_func()
+    return torch.no_grad()
+
+
+class Recorder:
+    def __init__(self, params: list[Array], device: str) -> None:
+        _refuse_torch_func()
+        self.leaves = [x.detach().requires_grad_() for x in params]
+        self.token = torch.zeros((), device=device, requires_grad=True)
+        self.narrow = [k for k, x in enumerate(params) if x.itemsize < 4]
+        self.wide: dict[int, Array] = {}
+
+    def record(
+        self, forward: Forward, used: list[int], xs: list[Array]
+    ) -> tuple[list[bool], Backward]:
+        params, inputs = [self.leaves[k] for k in used], [x.detach().requires_grad_() for x in xs]
+        # Copies, because a layer may change its input in place, which a leaf does not allow.
+        trace = forward(params, [x.clone() for x in inputs], self.token)
+
+        def backward(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
+            if trace.seed is not None:
+                cotangents = [torch.full_like(y, trace.seed) for y in trace.outputs]
+            pairs = zip(trace.outputs, cotangents, strict=True)
+            roots = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+            if roots:
+                if trace.token is not None:
+                    roots.append((trace.token, torch.zeros_like(trace.token)))
+                autocast = private.no_autocast if private.any_autocast() else contextlib.nullcontext
+                with trace.replaying(), autocast():
+                    ys, seeds = zip(*roots, strict=True)
+                    torch.autograd.backward(ys, seeds, inputs=[*params, *inputs, self.token])
+            send([x.grad for x in inputs])
+            self._widen()
+
+        return [y.requires_grad for y in trace.outputs], backward
+
+    def _widen(self) -> None:
+        for k in self.narrow:
+            grad, self.leaves[k].grad = self.leaves[k].grad, None
+            if grad is not None:
+                self.wide[k] = self.wide[k].add_(grad) if k in self.wide else grad.float()
+
+    def gradients(self) -> Gradients:
+        grads = [self.wide.pop(k, leaf.grad) for k, leaf in enumerate(self.leaves)]
+        for leaf in self.leaves:
+            leaf.grad = None
+        return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+
+
+recorder = Recorder

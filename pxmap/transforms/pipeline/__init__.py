@@ -1,0 +1,1 @@
+"""Pipeline parallelism: schedules, their interpreter, and the planner."""

@@ -1,0 +1,246 @@
+"""One call of a pipeline: the stages agree, run the schedule, and share the result.
+
+Under `px.value_and_grad` the backward passes run here too, in the schedule's order. The loss is
+a scalar, so whatever is then made of it only multiplies their gradients by a number. That is done
+when the enclosing backward pass arrives.
+"""
+
+import contextlib
+from typing import Any, NoReturn
+
+from pxmap import backends, tree
+from pxmap.backends import Array, Framework, dtypes, stages
+from pxmap.collectives.autodiff import Tape
+from pxmap.collectives.plan import Flat
+from pxmap.collectives.sameness import Claim, check_same
+from pxmap.errors import UsageError
+from pxmap.mesh import scope
+from pxmap.sharded.parts import Parts
+from pxmap.transforms.base import Function
+from pxmap.transforms.pipeline import batches, schedules
+from pxmap.transforms.pipeline.interpreter import Operand, Stage, Task, floats
+from pxmap.transforms.pipeline.layers import Layers
+from pxmap.transforms.pipeline.mailbox import Mailbox
+from pxmap.transforms.pipeline.packing import Home
+from pxmap.transforms.pipeline.placement import Placement
+from pxmap.transforms.randomness import Streams
+from pxmap.transforms.window import Window
+from pxmap.tree import Tree
+
+SAME_PARAMS = (
+    "Every stage must start from the same parameters: build them from one seed, or copy rank 0's "
+    "with px.broadcast."
+)
+_SAME_BATCH = (
+    "Every stage must pass the same batch, or copy the first's with px.broadcast. With px.local, "
+    "choose the rows by the position along the data axis, not by the rank."
+)
+
+
+def differentiated(tape: Tape, flat: Flat) -> list[int]:
+    """The numbers of the arrays that may need a gradient."""
+    framework, arrays = tape.framework, flat.arrays
+    tracked = {k: framework.tracked(arrays[k]) for k in floats(flat, framework)}
+    # MLX does not tell, but an argument that is not differentiated is certainly constant.
+    constants = set(map(id, tree.leaves(tape.constants))) if None in tracked.values() else ()
+    return [
+        k for k, flag in tracked.items() if flag is not False and id(arrays[k]) not in constants
+    ]
+
+
+class Call:
+    def __init__(
+        self, layers: Layers, loss: Function | None, placement: Placement, parts: Parts, batch: Tree
+    ) -> None:
+        self.layers, self.loss, self.placement, self.parts = layers, loss, placement, parts
+        self.group, self.outer, self.where = placement.group, scope.current(), layers.where
+        x, target = batch if loss else (batch, None)
+        self.flats = [parts.flat, Flat.of(x), Flat.of(target)]
+        self.rows = batches.count_rows(self.where, {"x": self.flats[1], "target": self.flats[2]})
+        self.flats[1].evaluate()  # raises under mx.compile, as it would with more stages
+        self.home = self._find_home()
+        self.framework: Any = self.home.backend if self.home.backend.name != "numpy" else None
+
+    def _find_home(self) -> Home:
+        for flat in self.flats:
+            for spec in flat.plan.specs:
+                if spec.backend.name != "numpy":
+                    return Home(spec.backend, spec.device)
+        return Home(backends.named("numpy"), "numpy")
+
+    def run(self, name: str, microbatches: int, thorough: bool) -> Tree:
+        group, outer = self.group, self.outer
+        wanted = self._agree(name, microbatches, thorough)
+        # Ranks along a data axis run equally many, in case a layer gathers a sharded array.
+        count = min(microbatches, max(self.rows, *outer.counts, 1))
+        window = Window(self.where, outer)
+        window.partial = window.spent = True
+        params, x, target = map(Operand, self.flats, wanted)
+        training = any(wanted)
+        if training:
+            x, target = self._with_constants(x), self._with_constants(target)
+        cuts, inner = batches.microbatches(self.rows, count), outer._replace(microbatch=window)
+        task = Task(
+            self.layers, self.loss, self.placement, params, x, target, cuts, inner, training
+        )
+        schedule = schedules.build(name, group.size, len(self.placement.runs), count, training)
+
+        sources: list[Any] = backends.loaded() if group.size > 1 else []
+        if group.size > 1 and not self.framework:
+            sources.append(self.home.backend)
+        with Mailbox(group, self.home) as mail:
+            with Streams(sources, f"{group.name} {group.index}") as streams, self._mode(training):
+                stage = Stage(task, mail)
+                stage.run(schedule[group.index])
+            grads = stage.gradients() if training else {}
+            if training:
+                self.placement.repay(mail, grads)
+            ends = mail.finish(*self._last_words(stage, streams))
+        streams.advance({name for _, (drawn, *_) in ends for name in drawn})
+
+        (result, _, target_grads), (_, weights, correction) = ends[-1]
+        leaves, treedef = tree.flatten(result)
+        if training:
+            found = self._gradients(params, grads, x, ends[0][0][1], target, target_grads)
+            leaves[0] = self._attach(leaves[0], *found, correction)
+        self._guard(leaves, 1 if training else 0)
+        if outer.data_axes or outer.tape or (outer.microbatch and outer.microbatch.open):
+            leaves = list(map(batches.marked, leaves, weights))  # what encloses it needs them
+        return treedef.unflatten(leaves)
+
+    def _agree(self, name: str, microbatches: int, thorough: bool) -> list[list[int]]:
+        """Check that the stages make one call. Returns the arrays that any differentiates."""
+        tape, wanted = self.outer.tape, [list[int]() for _ in self.flats]
+        if self.loss and tape and tape.framework is self.framework and self.framework.recording():
+            wanted = [differentiated(tape, flat) for flat in self.flats]
+            wanted[0] = [k for k in wanted[0] if k in self.placement.users]
+        if self.group.size == 1:
+            return wanted
+        claims = [
+            self.parts.claim("params", self.group, SAME_PARAMS),
+            *(
+                Claim(n, flat, _SAME_BATCH)
+                for n, flat in zip(("x", "target"), self.flats[1:], strict=True)
+            ),
+        ]
+        options = {
+            "schedule": name,
+            "microbatches": str(microbatches),
+            "split": str([len(run) for run in self.placement.runs]),
+            "loss": "given" if self.loss else "None",
+        }
+        shared = check_same(
+            self.group, self.where, claims, thorough, wanted, options, lambda: options
+        )
+        return [sorted(set().union(*each)) for each in zip(*shared, strict=True)]
+
+    def _with_constants(self, operand: Operand) -> Operand:
+        flat, constant = operand.flat, stages.of(self.framework).constant
+        arrays = [
+            constant(x) if spec.backend is self.framework and k not in operand.wanted else x
+            for k, (spec, x) in enumerate(zip(flat.plan.specs, flat.arrays, strict=True))
+        ]
+        return operand._replace(flat=flat.replace(arrays))
+
+    def _mode(self, training: bool) -> contextlib.AbstractContextManager[Any]:
+        if training or not self.framework:
+            return contextlib.nullcontext()
+        return stages.of(self.framework).unrecorded()
+
+    def _last_words(self, stage: Stage, streams: Streams) -> tuple[Tree, Any]:
+        """The result and the batch's gradients, as far as this stage has them."""
+        result, weights = batches.join(self.where, stage.results) if stage.results else (None, [])
+        grads = [
+            [
+                batches.join_gradients(
+                    operand.flat.arrays[k], {rows: xs[n] for rows, xs in found.items()}
+                )
+                for n, k in enumerate(operand.wanted if found else ())
+            ]
+            for operand, found in (
+                (stage.task.x, stage.x_grads),
+                (stage.task.target, stage.target_grads),
+            )
+        ]
+        correction = stage.guess / stage.weight if stage.weight else 1
+        return (result, *grads), (streams.drawn, weights, correction)
+
+    def _gradients(
+        self,
+        params: Operand,
+        grads: dict[int, Array],
+        x: Operand,
+        x_grads: list[Array],
+        target: Operand,
+        target_grads: list[Array],
+    ) -> tuple[list[Array], list[Array | None]]:
+        """The differentiated arrays that this stage holds, and their gradients."""
+        placement, arrays = self.placement, params.flat.arrays
+        held = sorted(set(placement.held).intersection(params.wanted))
+        whole = {k: arrays[k] for k in held if k not in placement.owners}
+        if whole and self.group.size > 1:
+            placement.add_up(self.framework, whole, grads)
+        inputs = [arrays[k] for k in held]
+        inputs += [operand.flat.arrays[k] for operand in (x, target) for k in operand.wanted]
+        return inputs, [*(grads.pop(k, None) for k in held), *x_grads, *target_grads]
+
+    def _attach(
+        self, loss: Any, inputs: list[Array], grads: list[Array | None], correction: float
+    ) -> Array:
+        """The loss, with `grads` as its gradient."""
+        framework: Framework = self.framework
+        tape = self.outer.tape
+        if not backends.is_array(loss) or not inputs:
+            return loss
+
+        def pull(cotangents: list[Array]) -> list[Array]:
+            if not tape.backward or not grads:
+                self._refuse_native()
+            factor, pulled = backends.number(cotangents[0]) * correction, []
+            for x in reversed(inputs):
+                grad = grads.pop()  # one at a time, so that the gradient is never held twice
+                if grad is None or not factor:  # a loss of weight 0 is cut, even if it is NaN
+                    grad = framework.zeros(x.shape, x)
+                elif factor != 1:
+                    grad = grad * factor
+                pulled.append(framework.cast(grad, framework.dtype(x)))
+            return pulled[::-1]
+
+        return framework.custom(lambda _: [loss], pull, inputs, False)[0]
+
+    def _guard(self, leaves: list[Any], start: int) -> None:
+        """Make it an error to differentiate the leaves from `start` on, which would give zeros."""
+        framework = self.framework
+        if not framework or not framework.recording():
+            return
+        chosen = [
+            i
+            for i in range(start, len(leaves))
+            if backends.framework_of(leaves[i]) is framework
+            and dtypes.is_inexact(backends.of(leaves[i]).dtype(leaves[i]))
+        ]
+        if not chosen:
+            return
+        inputs = [flat.arrays[k] for flat in self.flats for k in floats(flat, framework)]
+        inputs = [x for x in inputs if framework.tracked(x) is not False]
+        if inputs:
+            values = [leaves[i] for i in chosen]
+            guarded = framework.custom(lambda _: values, self._refuse_output, inputs, False)
+            framework.evaluate(guarded)
+            for i, x in zip(chosen, guarded, strict=True):
+                leaves[i] = x
+
+    def _refuse_native(self) -> NoReturn:
+        raise UsageError(
+            f"native autodiff cannot see through {self.where}. Give it a loss=, and use "
+            "px.value_and_grad."
+        )
+
+    def _refuse_output(self, _: list[Array]) -> NoReturn:
+        if not self.outer.tape:
+            self._refuse_native()
+        raise UsageError(
+            f"{self.where}: only the value of its loss= has a gradient, because each backward "
+            "pass starts as soon as its microbatch is through. Move into loss= what is computed "
+            "from the output or the aux, or detach them."
+        )
