@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pxmap import tree
 from pxmap.backends import Array, Framework, dtypes
 from pxmap.backends.stages import Gradients
-from pxmap.collectives import buckets
+from pxmap.collectives import ops
 from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -17,7 +17,6 @@ from pxmap.sharded.layout import Layout, check_mesh, layout_of
 from pxmap.sharded.parts import Parts
 from pxmap.transforms.pipeline.layers import Layers
 from pxmap.transforms.pipeline.mailbox import Mailbox
-from pxmap.transports.reduction import Reduction
 
 
 class Placement:
@@ -98,9 +97,4 @@ class Placement:
             found = framework.zeros(x.shape, x) if found is None else found
             terms[k] = framework.cast(found, dtypes.wide(framework.dtype(x)))
         flat = Flat.of(terms)
-        flat.evaluate()
-        reduction = Reduction("sum", None, 1)
-        sums = buckets.all_reduce(
-            self.group, "gradient", flat.plan, flat.arrays, reduction, framework.writable
-        )
-        grads.update(flat.rebuild(sums))
+        grads.update(flat.rebuild(ops.all_reduce(self.group, "gradient", flat)[0]))
