@@ -16,6 +16,7 @@ from pxmap.errors import PxmapError
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
 from pxmap.sharded.array import Sharded
+from pxmap.sharded.layers import gathered
 from pxmap.sharded.trees import gather, scatter
 from pxmap.train.functional import assign, functional
 from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
@@ -48,6 +49,7 @@ __all__ = [
     "clip_by_global_norm",
     "functional",
     "gather",
+    "gathered",
     "global_norm",
     "grad",
     "local",

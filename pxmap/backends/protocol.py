@@ -115,6 +115,13 @@ class Weights(Protocol):
     def absent(self) -> list[str]:
         """The weights that hold no values: released, or on torch's meta device."""
 
+    @property
+    def layers(self) -> tuple[list[tuple[Any, Any]], Any]:
+        """What `layers.find_layers` finds."""
+
+    def around(self, layer: Any, wrapper: Callable[..., Any]) -> Any:
+        """An override that makes a layer's calls `wrapper(forward, *args, **kwargs)`."""
+
     def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> "Binding":
         """A context in which the module computes with `values` instead of its own weights."""
 

@@ -17,7 +17,7 @@ _CHOICES = {
 
 
 def is_integer(x: Any) -> bool:
-    return isinstance(x, numbers.Integral) and not isinstance(x, bool)
+    return type(x) is int or (isinstance(x, numbers.Integral) and not isinstance(x, bool))
 
 
 def _is_positive(x: Any) -> bool:

@@ -12,6 +12,7 @@ from pxmap import backends
 from pxmap.backends import Array, dtypes
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
+from pxmap.mesh import scope
 from pxmap.sharded import scalars
 from pxmap.sharded.layout import Layout
 
@@ -24,12 +25,16 @@ _ELEMENTWISE = frozenset(
     true_divide where zeros_like""".split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset({"sum", "mean", "max", "min", "any", "all", "norm"})
+_LAYERS = (
+    ' With gather="layer", a weight is whole only inside its own layer\'s call, or inside '
+    'px.gathered; gather="step" has no such limit.'
+)
 
 
 def _refuse(what: str) -> NoReturn:
     raise UsageError(
         f"{what} needs the whole array, but each rank holds only a part of a px.Sharded. "
-        "Call px.gather on it first."
+        "Call px.gather on it first." + (_LAYERS if scope.current().gather == "layer" else "")
     )
 
 

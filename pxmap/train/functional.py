@@ -17,8 +17,8 @@ from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.sharded import origins
 from pxmap.sharded.array import Sharded
-from pxmap.sharded.parts import Parts
-from pxmap.sharded.trees import gather, gather_parts
+from pxmap.sharded.layers import gathering_binding
+from pxmap.sharded.trees import gather
 
 _serial_numbers = itertools.count()
 
@@ -131,13 +131,10 @@ class Apply:
 
     @eager
     def _gathering(self, values: dict[str, Any], args: Any, kwargs: Any) -> Binding:
-        here, overrides, kept = scope.current(), [], ()
-        if here.adapter:
-            values, overrides = here.adapter.adapt(self, values, args, kwargs)
-            kept = here.adapter.axes
-        values = gather_parts(Parts.of(values), kept=kept)
-        values = {name: x.local if type(x) is Sharded else x for name, x in values.items()}
-        return self.weights.bound(values, overrides)
+        adapter, overrides = scope.current().adapter, []
+        if adapter:
+            values, overrides = adapter.adapt(self, values, args, kwargs)
+        return gathering_binding(self.weights, values, overrides)
 
     def _check(self, values: dict[str, Array]) -> None:
         for name in values.keys() - self.allowed:

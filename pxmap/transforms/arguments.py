@@ -1,6 +1,7 @@
 """`in_axes`: which arguments hold rows, and how to take a run of them."""
 
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ def check_in_axes(in_axes: Tree) -> None:
 
 def argument_names(fn: Callable[..., Any]) -> list[str]:
     """The names of the positional parameters, as far as they can be known."""
+    if type(fn) is types.FunctionType and not vars(fn):  # a step may rebuild its gradient function
+        return list(fn.__code__.co_varnames[: fn.__code__.co_argcount])
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):
@@ -179,7 +182,7 @@ class Arguments:
             self._refuse(f"the last positional argument is split, but has no arrays. {ask}")
         last = self.positional[-1]
         spec = last.rows[0].spec
-        if (spec.backend.name, spec.path, str(spec)) == ("mlx", (), "uint32[2]"):
+        if (spec.backend.name, spec.path) == ("mlx", ()) and str(spec) == "uint32[2]":
             self._refuse(
                 f"the last argument is split, but {last.name} looks like a random key. {ask}"
             )

@@ -2,29 +2,45 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
+from pxmap.backends.layers import Anatomy, Places, find_layers
 from pxmap.backends.mlx.arrays import copy
 from pxmap.backends.modules import Binding, Place
 from pxmap.backends.protocol import Array, BatchStatistics
+from pxmap.errors import UsageError
 
 _released: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 
-def _walk(node: Any, prefix: str) -> Iterator[tuple[str, Place]]:
+def _walk(node: Any, prefix: str, private: bool = False) -> Iterator[tuple[str, Place]]:
     """Every array that `Module.parameters` reports, with where it sits."""
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-        if isinstance(node, nn.Module) and not nn.Module.valid_parameter_filter(node, key, child):
+        if isinstance(node, nn.Module) and str(key).startswith("_") and not private:
             continue
         if isinstance(child, mx.array):
             yield f"{prefix}{key}", (node, key)
         elif isinstance(child, dict | list):
-            yield from _walk(child, f"{prefix}{key}.")
+            yield from _walk(child, f"{prefix}{key}.", private)
+
+
+def _children(node: Any) -> list[Any]:
+    return [
+        x for x in (node.values() if isinstance(node, dict) else node) if isinstance(x, dict | list)
+    ]
+
+
+_ANATOMY = Anatomy(
+    children=_children,
+    table=lambda node: node,
+    is_list=lambda node: not isinstance(node, nn.Module),
+    is_callable=callable,
+)
 
 
 class Weights:
@@ -72,6 +88,18 @@ class Weights:
     def absent(self) -> list[str]:
         return [name for name, at in self.places.items() if id(at[0][0][at[0][1]]) in _released]
 
+    def keeping_buffers(self) -> Binding:
+        """A context at whose end the buffers are as they were."""
+        return Binding({name: [at] for name, at in self.running.items()}, self.buffers(True), [])
+
+    @functools.cached_property
+    def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
+        return find_layers(self.module, self.places, _ANATOMY)
+
+    def around(self, layer: nn.Module, wrapper: Callable[..., Any]) -> tuple[Place, Any]:
+        forward = functools.partial(_without_side_effects, type(layer).__call__, layer)
+        return (_ClassOf(layer), None), _Around(type(layer), functools.partial(wrapper, forward))
+
     def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
         # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
         own = [((_ClassOf(layer), None), cls) for layer, cls in self.batchnorms]
@@ -91,8 +119,47 @@ class _ClassOf:
     def get(self, _: None) -> type:
         return type(self.layer)
 
-    def __setitem__(self, _: None, cls: type) -> None:
+    def __setitem__(self, _: None, cls: "type | _Around") -> None:
+        if isinstance(cls, _Around):
+            vars(self.layer)["_pxmap_call"], cls = cls.call, _wrapped_class(cls.base)
+        elif "_pxmap_wraps" not in vars(cls):
+            vars(self.layer).pop("_pxmap_call", None)
         object.__setattr__(self.layer, "__class__", cls)
+
+
+class _Around(NamedTuple):
+    base: type
+    call: Callable[..., Any]
+
+
+@functools.lru_cache(maxsize=256)
+def _wrapped_class(cls: type) -> type:
+    def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return vars(layer)["_pxmap_call"](*args, **kwargs)
+
+    return type(cls.__name__, (cls,), {"__call__": call, "_pxmap_wraps": True})
+
+
+def _without_side_effects(
+    call: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    """An array that a layer leaves on itself, such as an extra loss, would have no gradient."""
+
+    def arrays() -> dict[str, Array]:
+        return {
+            path: table[key]
+            for path, (table, key) in _walk(layer, "", private=True)
+            if not isinstance(table, nn.BatchNorm) and mx.issubdtype(table[key].dtype, mx.inexact)
+        }
+
+    before, result = arrays(), call(layer, *args, **kwargs)
+    for path, x in arrays().items():
+        if x is not before.get(path):
+            raise UsageError(
+                f'{type(layer).__name__} stores an array in "{path}", through which '
+                'gather="layer" cannot follow gradients on MLX. Return it, or use gather="step".'
+            )
+    return result
 
 
 def _class_with_statistics(cls: type, path: str, statistics: BatchStatistics) -> type:

@@ -1,7 +1,7 @@
 """Calling a `torch.nn.Module` with weights from outside."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,20 @@ from torch.nn import functional as F
 
 from pxmap import tree
 from pxmap.backends import eager
+from pxmap.backends.layers import Anatomy, Places, find_layers
 from pxmap.backends.modules import Binding, Place
 from pxmap.backends.protocol import Array, BatchStatistics
 from pxmap.backends.torch import private
 from pxmap.errors import UsageError
+
+_ANATOMY = Anatomy(
+    children=torch.nn.Module.children,
+    table=private.parameter_table,
+    is_list=lambda x: isinstance(
+        x, torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential
+    ),
+    is_callable=lambda x: type(x).forward is not torch.nn.Module.forward,
+)
 
 
 class Weights:
@@ -78,6 +88,13 @@ class Weights:
         weight = torch.nn.Parameter(value, table[key].requires_grad)
         for table, key in self.places[name]:
             table[key] = weight
+
+    @functools.cached_property
+    def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
+        return find_layers(self.module, self.places, _ANATOMY)
+
+    def around(self, layer: torch.nn.Module, wrapper: Callable[..., Any]) -> tuple[Place, Any]:
+        return (vars(layer), "forward"), functools.partial(wrapper, layer.forward)
 
     def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
         return Binding(self.places, values, [*self.overrides, *overrides])

@@ -30,6 +30,20 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def base(x: torch.Tensor) -> torch.Tensor:
+    """The tensor of which `x` is a view, or `x`."""
+    return x if x._base is None else x._base
+
+
+def version(x: torch.Tensor) -> int:
+    """A count of the in-place changes to `x`."""
+    return x._version
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the backward pass that is now running ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
