@@ -24,6 +24,7 @@ from pxmap.train.optimizer import optimizer
 from pxmap.transforms.accumulate import accumulate
 from pxmap.transforms.gradients import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local
+from pxmap.transforms.pipeline.function import pipeline
 from pxmap.transforms.pmap import pmap
 from pxmap.transforms.shard import shard
 from pxmap.transports.custom import Transport
@@ -54,6 +55,7 @@ __all__ = [
     "grad",
     "local",
     "optimizer",
+    "pipeline",
     "pmap",
     "pmax",
     "pmean",
