@@ -32,14 +32,24 @@ def pytest_pyfunc_call(pyfuncitem):
         return None  # pytest runs it here
     test = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    run_on(size, test, mark.kwargs.get("timeout", 60), **arguments)
+    return True
+
+
+def run_on(size, test, timeout=60, /, **arguments):
     job = _jobs.pop(size, None) or Job(size)
     try:
-        job.run(test.__module__, test.__name__, arguments, mark.kwargs.get("timeout", 60))
+        job.run(test.__module__, test.__name__, arguments, timeout)
     except BaseException:
         job.close()
         raise
     _jobs[size] = job
-    return True
+
+
+@pytest.fixture
+def on_ranks():
+    """`on_ranks(2, fn, **arguments)` runs a module-level function on the shared job of 2."""
+    return run_on
 
 
 def pytest_sessionfinish():

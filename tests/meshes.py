@@ -8,6 +8,7 @@ import pxmap as px
 from pxmap.mesh.group import group_of
 
 each_transport = pytest.mark.parametrize("transport", ["shm", "mpi"])
+with_gloo = pytest.mark.parametrize("transport", ["shm", "mpi", "gloo"])
 
 
 @contextlib.contextmanager

@@ -178,7 +178,8 @@ def test_one_collective_per_bucket(fw, transport):
         return sum((leaf * x.mean()).sum() for leaf in params)
 
     def count(params, bucket_mb, steps=1):
-        mesh = px.Mesh(dp=2, config=px.Config(bucket_mb=bucket_mb, transport=transport))
+        config = px.Config(bucket_mb=bucket_mb, transport=transport, overlap=False)
+        mesh = px.Mesh(dp=2, config=config)
         px.pmap(px.accumulate(px.grad(loss), steps), mesh=mesh)(params, fw.normal(0, 8))
         stats = mesh.stats()["dp"]
         assert set(stats) == {"agree", "gradient"}

@@ -1,6 +1,8 @@
 """Grouping arrays so that many of them cost one collective."""
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import math
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -8,15 +10,17 @@ import numpy as np
 from pxmap import backends
 from pxmap.backends import Array, Backend
 from pxmap.backends import numpy as numpy_backend
-from pxmap.collectives.plan import Plan
+from pxmap.backends.protocol import Output
+from pxmap.collectives.plan import Plan, Spec
 from pxmap.mesh.group import Group
-from pxmap.transports.base import Buffers
+from pxmap.transports.base import Buffer, Buffers, Transport, empty
 from pxmap.transports.reduction import Reduction
 
-Parts: TypeAlias = Sequence[Sequence[np.ndarray]]  # by array, then by rank; of any strides
+Parts: TypeAlias = Sequence[Sequence[Buffer]]  # by array, then by rank; of any strides
 
 # An array this large is moved on its own: one more call is cheaper than packing it.
 _ALONE_BYTES = 2**20
+_TORCH_DTYPES = ("uint8", "bfloat16", "complex64", "complex128")  # beside bool, ints and floats
 
 
 def plan_buckets(
@@ -41,7 +45,30 @@ def plan_buckets(
     return buckets
 
 
-class _Bucket(NamedTuple):
+def home_of(specs: Sequence[Spec]) -> str | None:
+    """The device of these arrays, if all are tensors there, of dtypes that torch computes with."""
+    if (
+        len({(spec.backend, spec.device) for spec in specs}) != 1
+        or specs[0].backend.name != "torch"
+    ):
+        return None
+    usual = all(
+        s.dtype.name in _TORCH_DTYPES or (s.dtype.kind in "bif" and s.dtype.isbuiltin == 1)
+        for s in specs
+    )
+    return specs[0].device if usual else None
+
+
+def home(plan: Plan) -> str | None:
+    return home_of(plan.specs)
+
+
+def memory(backend: Backend, resident: bool) -> Backend:
+    """What turns this backend's arrays into a transport's buffers, and back."""
+    return backends.named("torch.resident") if resident else backend
+
+
+class Bucket(NamedTuple):
     packed: list[int]
     apart: list[int]
     nbytes: int
@@ -49,56 +76,91 @@ class _Bucket(NamedTuple):
     backend: Backend | None
 
 
-def _reduction_buckets(plan: Plan, limit_bytes: float, in_place_bytes: float) -> list[_Bucket]:
-    specs, buckets = plan.specs, []
-    sizes = [spec.nbytes for spec in specs]
-    for members in plan_buckets(sizes, [spec.dtype for spec in specs], limit_bytes):
-        apart = [i for i in members if sizes[i] >= in_place_bytes or len(members) == 1]
-        packed = sorted(set(members) - set(apart))
-        # Where an array lies is each rank's own affair, so it cannot decide the bucket.
-        homes = {(specs[i].backend, specs[i].device) for i in packed}
-        backend = specs[packed[0]].backend if len(homes) == 1 else None
-        buckets.append(_Bucket(packed, apart, sum(sizes[i] for i in members), backend))
-    return buckets
+def bucket_of(specs: Sequence[Spec], members: list[int], in_place_bytes: float) -> Bucket:
+    apart = [i for i in members if specs[i].nbytes >= in_place_bytes or len(members) == 1]
+    packed = sorted(set(members) - set(apart))
+    # Where an array lies is each rank's own affair, so it cannot decide the bucket.
+    homes = {(specs[i].backend, specs[i].device) for i in packed}
+    backend = specs[packed[0]].backend if len(homes) == 1 else None
+    return Bucket(packed, apart, sum(specs[i].nbytes for i in members), backend)
+
+
+def reduction_buckets(plan: Plan, limit_bytes: float, in_place_bytes: float) -> list[Bucket]:
+    specs = plan.specs
+    groups = plan_buckets([s.nbytes for s in specs], [s.dtype for s in specs], limit_bytes)
+    return [bucket_of(specs, members, in_place_bytes) for members in groups]
+
+
+def _blanks(plan: Plan) -> list[Array]:
+    """Arrays of the plan's shapes that take no memory, to tell `unpack` what to make."""
+    homes = {(spec.backend, spec.device) for spec in plan.specs}
+    zeros = {(b, device): b.from_host(np.zeros((), "f4"), device) for b, device in homes}
+    return [s.backend.broadcast_to(zeros[s.backend, s.device], s.shape) for s in plan.specs]
+
+
+class Load:
+    """One bucket's `pairs` of buffers: what this rank gives, and where the result goes."""
+
+    def __init__(
+        self,
+        bucket: Bucket,
+        specs: Sequence[Spec],
+        arrays: Sequence[Array] | Mapping[int, Array],
+        resident: bool,
+        in_place: Container[int] = (),
+    ) -> None:
+        self.bucket = bucket
+        self.pairs: list[tuple[Buffer, Buffer]] = []
+        self._outputs: dict[int, Output] = {}
+        for i in bucket.apart:
+            _, shape, dtype, backend, device = specs[i]
+            backend = memory(backend, resident)
+            source = out = backend.host(arrays[i]).reshape(-1)
+            if i not in in_place:
+                self._outputs[i] = backend.output(shape, dtype, device)
+                out = self._outputs[i].host.reshape(-1)
+            self.pairs.append((source, out))
+        if bucket.packed:
+            self._backend = bucket.backend and memory(bucket.backend, resident)
+            self._like = [arrays[i] for i in bucket.packed]
+            self.pairs.append((flat := _pack(self._backend, self._like), flat))
+
+    def reduce(self, transport: Transport, reduction: Reduction) -> None:
+        for source, out in self.pairs:
+            transport.all_reduce(source, out, reduction)
+
+    def drop_packed(self, plan: Plan) -> None:
+        """Let go of the arrays that have been copied."""
+        blanks = plan.memo(_blanks)
+        self._like = [blanks[i] for i in self.bucket.packed]
+
+    def drop_sources(self) -> None:
+        self.pairs = [(out, out) for _, out in self.pairs]
+
+    def unload(self, results: list[Array]) -> None:
+        """Put the results in their places. Arrays that were reduced in place are left there."""
+        for i, output in self._outputs.items():
+            results[i] = output.finish()
+        if self.bucket.packed:
+            found = _unpack(self._backend, self.pairs[-1][1], self._like)
+            for i, x in zip(self.bucket.packed, found, strict=True):
+                results[i] = x
 
 
 def all_reduce(
     group: Group,
+    transport: Transport,
     operation: str,
     plan: Plan,
     arrays: Sequence[Array],
     reduction: Reduction,
-    writable: Callable[[Sequence[Array]], Sequence[bool]] | None = None,
 ) -> list[Array]:
-    """Reduce each array over the group, in place where `writable` allows it."""
-    transport, specs = group.ready(), plan.specs
-    buckets = plan.memo(_reduction_buckets, group.bucket_bytes, transport.in_place_bytes)
-    apart = [i for bucket in buckets for i in bucket.apart]
-    allowed = writable([arrays[i] for i in apart]) if writable else [False] * len(apart)
-    in_place = dict(zip(apart, allowed, strict=True))
+    """Each array reduced over the group, in new memory."""
     results = list(arrays)
-
-    def reduce(bucket: _Bucket) -> None:
-        sources, outs, outputs = [], [], {}
-        for i in bucket.apart:
-            _, shape, dtype, backend, device = specs[i]
-            sources.append(backend.host(arrays[i]).reshape(-1))
-            if not in_place[i]:
-                outputs[i] = backend.output(shape, dtype, device)
-            outs.append(sources[-1] if in_place[i] else outputs[i].host.reshape(-1))
-        if bucket.packed:
-            members = [arrays[i] for i in bucket.packed]
-            sources.append(_pack(bucket.backend, members))
-            outs.append(sources[-1])
-        group.run(operation, bucket.nbytes, lambda: transport.all_reduce(sources, outs, reduction))
-        for i, output in outputs.items():
-            results[i] = output.finish()
-        if bucket.packed:
-            for i, x in zip(bucket.packed, _unpack(bucket.backend, outs[-1], members), strict=True):
-                results[i] = x
-
-    for bucket in buckets:
-        reduce(bucket)
+    for bucket in plan.memo(reduction_buckets, group.bucket_bytes, transport.in_place_bytes):
+        load = Load(bucket, plan.specs, arrays, transport.resident)
+        group.run(operation, bucket.nbytes, functools.partial(load.reduce, transport, reduction))
+        load.unload(results)
     return results
 
 
@@ -132,22 +194,29 @@ def move(
         incoming = [
             parts[0].reshape(-1)
             if _direct(parts)
-            else np.empty(sum(part.size for part in parts), parts[0].dtype)
+            else empty(parts[0], sum(math.prod(part.shape) for part in parts))
             for parts in targets
         ]
         group.run(operation, sum(x.nbytes for x in outgoing), lambda: call(outgoing, incoming))
         for flat, parts in zip(incoming, targets, strict=True):
             if not _direct(parts):
-                for part, values in zip(parts, numpy_backend.unpack(flat, parts), strict=True):
+                for part, values in zip(parts, _memory_of(flat).unpack(flat, parts), strict=True):
                     part[...] = values
 
     for bucket in plan_buckets(nbytes, kinds, group.bucket_bytes):
         move_bucket(bucket)
 
 
-def _direct(parts: Sequence[np.ndarray]) -> bool:
-    return len(parts) == 1 and parts[0].flags.c_contiguous
+def _memory_of(buffer: Buffer) -> Backend:
+    return memory(backends.named("numpy"), not isinstance(buffer, np.ndarray))
 
 
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    return parts[0].reshape(-1) if _direct(parts) else numpy_backend.pack(parts)
+def _direct(parts: Sequence[Buffer]) -> bool:
+    x = parts[0]
+    return len(parts) == 1 and (
+        x.flags.c_contiguous if isinstance(x, np.ndarray) else x.is_contiguous()
+    )
+
+
+def _joined(parts: Sequence[Buffer]) -> Buffer:
+    return parts[0].reshape(-1) if _direct(parts) else _memory_of(parts[0]).pack(parts)

@@ -1,9 +1,9 @@
-"""One thread that runs collectives in the order in which they were started."""
+"""Threads that run collectives in the order in which they were started."""
 
 import concurrent.futures
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from pxmap.mesh import job
@@ -15,7 +15,8 @@ _latest: list[concurrent.futures.Future[Any]] = []
 
 
 @functools.cache
-def _executor() -> concurrent.futures.Executor:
+def lane(key: Hashable) -> concurrent.futures.Executor:
+    """A thread of its own, for a transport of its own. `drain` does not wait for it."""
     return concurrent.futures.ThreadPoolExecutor(1, _THREAD_NAME)
 
 
@@ -24,7 +25,7 @@ def available() -> bool:
 
 
 def submit(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
-    future = _executor().submit(work)
+    future = lane(None).submit(work)
     _latest[:] = [future]
     return future
 

@@ -6,24 +6,24 @@ import itertools
 import math
 import pickle
 import time
-import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from pxmap.errors import MismatchError, RankError, UsageError
 from pxmap.mesh import background, job, watching
 from pxmap.mesh.counters import Counter
+from pxmap.mesh.links import Links, open_links, open_messages, preferred
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Config
-from pxmap.transports.base import Transport
-from pxmap.transports.waiting import Stalled
-
-if TYPE_CHECKING:
-    from pxmap.transports.mpi import MpiTransport
+from pxmap.transports import waiting, whereabouts
+from pxmap.transports.base import Channel, Transport
 
 T = TypeVar("T")
+Describe: TypeAlias = Callable[[], dict[str, str]]
+Homes: TypeAlias = Sequence[Any]  # each rank's device, or None where it has more than tensors
 
-_transports: dict[tuple[tuple[int, ...], str], Any] = {}
+#: How many calls of transports this rank has made.
+activity = [0]
 # After a stall the ranks are out of step, and a later call could be paired with the wrong one.
 _stalls: list[str] = []
 
@@ -50,104 +50,109 @@ class Group:
         return tuple(math.prod(shares) for shares in itertools.product(*each))
 
     @functools.cached_property
-    def transport(self) -> Transport:
+    def links(self) -> Links:
+        """The transports between these ranks. The first use waits for all of them."""
         axes = dict(self.mesh.axes) if self.mesh else {}
-        kinds = {axes[name].transport or self.config.transport for name in self.axes}
-        if "mpi" in kinds:
-            return self.messages("collectives")
-        if (self.ranks, "window") not in _transports:
-            from pxmap.transports.window import open_window
+        kind = preferred([axes[name].transport or self.config.transport for name in self.axes])
+        background.drain()
+        return open_links(self.ranks, kind, self.name, self.config.timeout)
 
-            opened = open_window(self.messages("collectives"))
-            _transports[self.ranks, "window"] = opened
-            if isinstance(opened, str) and self.index == 0 and ("shm" in kinds or "room" in opened):
-                warnings.warn(f'pxmap uses plain MPI along "{self.name}": {opened}', stacklevel=2)
-        opened = _transports[self.ranks, "window"]
-        return self.messages("collectives") if isinstance(opened, str) else opened
+    @functools.cached_property
+    def transport(self) -> Transport:
+        """The transport of collectives on host memory."""
+        return self.links.host("collectives")
 
-    def messages(self, purpose: str) -> "MpiTransport":
+    def messages(self, purpose: str) -> Channel:
         """A channel for messages between these ranks, apart from all others."""
-        if (self.ranks, purpose) not in _transports:
-            world = job.world()
-            from pxmap.transports.mpi import MpiTransport
-
-            _transports[self.ranks, purpose] = MpiTransport(world, self.ranks, purpose, 0)
-        channel = _transports[self.ranks, purpose]
+        channel = open_messages(self.ranks, purpose)
         channel.timeout = self.config.timeout
         return channel
 
-    def run(self, operation: str, nbytes: int, call: Callable[[], T], counter: str = "") -> T:
+    def run(
+        self,
+        operation: str,
+        nbytes: int,
+        call: Callable[[], T],
+        counter: str = "",
+        describe: Describe | None = None,
+    ) -> T:
         """Count a call of a transport, and explain it if it stalls."""
         if _stalls:
             raise RankError(f"{operation} cannot run after an earlier failure: {_stalls[0]}")
+        waiting.doing.call = operation, self.name, describe
         start = time.perf_counter()
         try:
             if watching.watchers:
                 return watching.communicate(self, operation, counter or operation, nbytes, call)
             return call()
-        except Stalled as stall:
-            _stalls.append(self._explain(operation, stall))
-            raise RankError(_stalls[-1]) from None
+        except waiting.Stalled as stall:
+            _stalls.append(str(stall))
+            raise RankError(_stalls[-1]) from stall.__cause__
         finally:
+            activity[0] += 1
             counted = self.counters[counter or operation]
             counted.calls += 1
             counted.bytes += nbytes
             counted.seconds += time.perf_counter() - start
 
-    def _explain(self, operation: str, stall: Stalled) -> str:
-        who = f"rank {', '.join(map(str, stall.late))}"
-        where = f'{operation} along "{self.name}"'
-        if stall.gone:
-            return f"{who} exited while rank {job.rank()} was waiting for it in {where}"
-        return (
-            f"{who} did not reach {where} within {self.config.timeout:g} s. Every rank must "
-            "make the same calls; if that rank is only slow, raise Config.timeout."
-        )
+    def ready(self, homes: Homes = (), lane: str = "collectives") -> Transport:
+        """The transport, once earlier collectives have finished with it.
 
-    def ready(self) -> Transport:
-        """The transport, once earlier collectives have finished with it."""
+        It takes tensors if it can, where `homes` has the device of each rank's.
+        """
         background.drain()
-        transport = self.transport
-        transport.timeout = self.config.timeout
+        transport = self.transport if lane == "collectives" else None
+        try:
+            if (
+                homes
+                and self.links.devices
+                and all(h and h[:4] in self.links.devices for h in homes)
+            ):
+                transport = self.links.resident(lane, tuple(homes)) or transport
+            transport = transport or self.links.host(lane)
+        except waiting.Stalled as stall:
+            _stalls.append(str(stall))
+            raise RankError(_stalls[-1]) from None
+        transport.set_timeout(self.config.timeout)
         return transport
 
-    def share(self, operation: str, value: T) -> list[T]:
+    def share(self, operation: str, value: T, describe: Describe | None = None) -> list[T]:
         """Every rank's small Python value. Only for ranks that are known to be in step."""
         if self.size == 1:
             return [value]
         note = pickle.dumps(value)
-        notes = self.run(operation, len(note), lambda: self.ready().share(note), "agree")
+        notes = self.run(operation, len(note), lambda: self.ready().share(note), "agree", describe)
         return [value if other == note else pickle.loads(other) for other in notes]
 
-    def agree(
-        self, operation: str, digest: Any, describe: Callable[[], dict[str, str]], value: T
-    ) -> list[T]:
+    def agree(self, operation: str, digest: Any, describe: Describe, value: T) -> list[T]:
         """Check that all ranks are in this operation with this digest, and share `value`.
 
         `describe` gives what the digest stands for, by leaf; it runs only to explain an error.
         """
         key = (operation, digest, self.bucket_bytes)
-        shared = self.share(operation, (key, value))
+        shared = self.share(operation, (key, value), describe)
         if any(other != key for other, _ in shared):
             settings = {"Config.bucket_mb": f"{self.config.bucket_mb:g}"}
-            views = self.share(operation, (operation, describe() | settings))
-            raise MismatchError(self._difference(views))
+            own = operation, describe() | settings, whereabouts.user_line()
+            raise MismatchError(self._difference(self.share(operation, own)))
         return [value for _, value in shared]
 
-    def _difference(self, views: Sequence[tuple[str, dict[str, str]]]) -> str:
-        (operation, first), rank = views[0], self.ranks[0]
-        for other_rank, (other_operation, other) in zip(self.ranks, views, strict=True):
+    def _difference(self, views: Sequence[tuple[str, dict[str, str], str]]) -> str:
+        (operation, first, line), rank = views[0], self.ranks[0]
+        for other_rank, (other_operation, other, other_line) in zip(self.ranks, views, strict=True):
+            where = f"Rank {rank} is at {line}, and rank {other_rank} at {other_line}."
             if other_operation != operation:
                 return (
                     f'along "{self.name}", rank {rank} is in {operation} but rank {other_rank} is '
-                    f"in {other_operation}. Every rank must make the same calls in the same order."
+                    f"in {other_operation}. Every rank must make the same calls in the same order. "
+                    f"{where}"
                 )
             for leaf in first | other:
                 if first.get(leaf) != other.get(leaf):
                     return (
                         f'{operation} along "{self.name}": {leaf} is {first.get(leaf, "missing")} '
                         f"on rank {rank} but {other.get(leaf, 'missing')} on rank {other_rank}. "
-                        "Every rank must pass the same keys, shapes, dtypes and options."
+                        f"Every rank must pass the same keys, shapes, dtypes and options. {where}"
                     )
         return f'{operation} along "{self.name}": the ranks passed different trees'
 

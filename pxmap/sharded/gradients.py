@@ -1,17 +1,16 @@
 """Summing a tree's gradient over the data axes, whatever its layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from pxmap import tree
-from pxmap.backends import Array, Framework
-from pxmap.collectives import buckets
+from pxmap.backends import Array, Framework, dtypes
 from pxmap.collectives.plan import Plan
+from pxmap.collectives.reducer import Reducer
 from pxmap.errors import UsageError
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
 from pxmap.sharded.layout import check_mesh
 from pxmap.sharded.parts import Gathering, Layouts, Parts
-from pxmap.transports.reduction import Reduction
 
 Axes = tuple[str, ...]
 
@@ -36,6 +35,27 @@ def remaining_axes(
     return found
 
 
+def early_reducer(
+    params: Parts, mesh: Mesh | None, data_axes: Axes, owner: Hashable, wide: bool
+) -> Reducer | None:
+    """A reducer to make before the backward pass, if one sum over all data axes is all it takes.
+
+    With `wide`, the gradients of half types are float32.
+    """
+    group, flat = group_of(mesh, data_axes), params.flat
+    if group.size == 1 or [data_axes] != list(
+        flat.plan.memo(remaining_axes, params.layouts, mesh, data_axes)
+    ):
+        return None
+    if wide and any(spec.dtype.itemsize < 4 for spec in flat.plan.specs):
+        pairs = zip(flat.plan.specs, flat.arrays, strict=True)
+        zeros = [
+            (s, s.backend.cast(s.backend.zeros((), x), dtypes.wide(s.dtype))) for s, x in pairs
+        ]
+        flat = flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros])
+    return Reducer(group, flat.plan, owner)
+
+
 def reduce_gradient(
     framework: Framework,
     params: Parts,
@@ -44,6 +64,7 @@ def reduce_gradient(
     mesh: Mesh | None,
     data_axes: Axes,
     divisor: float,
+    owner: Hashable,
 ) -> list[Array]:
     """The sum of the ranks' gradients over `divisor`, laid out as `params`, in private memory.
 
@@ -58,8 +79,7 @@ def reduce_gradient(
         left = 1 if scattered else divisor
         if group.size > 1:
             plan = params.flat.replace(_placed(own, at, len(grads))).plan
-            reduction = Reduction("sum", None, left)
-            own = buckets.all_reduce(group, "gradient", plan, own, reduction, framework.writable)
+            own = Reducer(group, plan, owner, overlap=False).finish(own, left)
         elif left != 1:
             own = [x / left for x in own]
         elif not scattered:

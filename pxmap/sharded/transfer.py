@@ -3,18 +3,22 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from pxmap.backends import Array
-from pxmap.backends.protocol import Output, Shape
-from pxmap.collectives.buckets import plan_buckets
+from pxmap import backends
+from pxmap.backends import Array, Backend
+from pxmap.backends.protocol import Output
+from pxmap.collectives import compression
+from pxmap.collectives.buckets import home_of, memory, plan_buckets
 from pxmap.collectives.plan import Spec
 from pxmap.mesh import background
+from pxmap.mesh.group import Group
 from pxmap.sharded.layout import Layout
+from pxmap.transports.base import Buffer, Transport, empty
 from pxmap.transports.reduction import Reduction
 from pxmap.tree import show
 
@@ -46,12 +50,17 @@ def _bucket(members: list[int], sizes: Sequence[Sequence[int]]) -> _Bucket:
     )
 
 
+def _reordered(wire: Buffer, runs: list[slice]) -> Buffer:
+    return backends.of(wire).concatenate([wire[run] for run in runs], 0)
+
+
 class Transfer:
     """For arrays of one backend, device and dtype, whose last cuts are along the same axes."""
 
     def __init__(self, specs: Sequence[Spec], layouts: Sequence[Layout]) -> None:
         self.specs, self.layouts, self.backend = specs, layouts, specs[0].backend
-        self.axes = layouts[0].splits[-1].axes
+        self.axes, self.home = layouts[0].splits[-1].axes, home_of(specs)
+        self.on_gpu = (self.home or "").startswith("cuda")
         ranks = layouts[0].group(self.axes).size
         self.part_shapes = [
             [x.splits[-1].part_shape(x.parent_shape, r, ranks) for r in range(ranks)]
@@ -82,40 +91,45 @@ class Transfer:
         shapes = [x.parent_shape if whole else x.local_shape for x in self.layouts]
         return [self.backend.broadcast_to(zero, shape) for shape in shapes]
 
-    def _output(self, shape: Shape, dtype: np.dtype) -> Output:
-        return self.backend.output(shape, dtype, self.specs[0].device)
+    def _meet(self, group: Group, operation: str, home: str | None) -> Transport | None:
+        """The transport, once the ranks have agreed; None for a rank alone."""
+        homes = group.agree(operation, self.digest, lambda: self.description, home)
+        return group.ready(homes) if group.size > 1 else None
 
-    def _flat_host(self, arrays: Sequence[Array], members: list[int]) -> np.ndarray:
+    def _memory(self, transport: Transport | None) -> Backend:
+        return memory(self.backend, transport.resident if transport else self.on_gpu)
+
+    def _flat(self, memory: Backend, arrays: Sequence[Array], members: list[int]) -> Buffer:
         if len(members) == 1:
-            return self.backend.host(arrays[members[0]]).reshape(-1)
-        return self.backend.pack([arrays[i] for i in members])
+            return memory.host(arrays[members[0]]).reshape(-1)
+        return memory.pack([arrays[i] for i in members])
 
     def gather(self, parts: Sequence[Array], ahead: bool = False) -> Callable[[], list[Array]]:
         """Gather, or with `ahead` only start to. Call the result to get the arrays."""
-        group, dtype = self.layouts[0].group(self.axes), self.specs[0].dtype
+        group, (_, _, dtype, _, device) = self.layouts[0].group(self.axes), self.specs[0]
         self.backend.evaluate(parts)
-        buckets = self._buckets(group.bucket_bytes)
-        sends = [self._flat_host(parts, bucket.members) for bucket in buckets]
+        ahead = ahead and not self.on_gpu  # there, the host only queues the work
+        transport = None if ahead else self._meet(group, "gather", self.home)
+        memory, buckets = self._memory(transport), self._buckets(group.bucket_bytes)
+        sends = [self._flat(memory, parts, bucket.members) for bucket in buckets]
         outputs = [
-            self._output(self.layouts[bucket.members[0]].parent_shape, dtype)
+            memory.output(self.layouts[bucket.members[0]].parent_shape, dtype, device)
             if len(bucket.members) == 1
             else None
             for bucket in buckets
         ]
         wires = [
-            output.host.reshape(-1) if output else np.empty(bucket.ranks[-1].stop, dtype)
-            for bucket, output in zip(buckets, outputs, strict=True)
+            output.host.reshape(-1) if output else empty(own, bucket.ranks[-1].stop)
+            for bucket, own, output in zip(buckets, sends, outputs, strict=True)
         ]
 
         def communicate() -> None:
-            group.agree("gather", self.digest, lambda: self.description, None)
+            link = self._meet(group, "gather", None) if ahead else transport
             for bucket, own, wire in zip(buckets, sends, wires, strict=True):
-                if group.size == 1:
+                if link is None:
                     wire[:] = own
                     continue
-                call = functools.partial(
-                    group.ready().all_gather, own, [wire[r] for r in bucket.ranks]
-                )
+                call = functools.partial(link.all_gather, own, [wire[r] for r in bucket.ranks])
                 group.run("gather", own.nbytes, call)
 
         future = background.submit(communicate) if ahead else None
@@ -130,11 +144,8 @@ class Transfer:
                 if output:
                     wholes[bucket.members[0]] = self._assembled(bucket, output)
                     continue
-                flat, blanks = (
-                    np.concatenate([wire[r] for r in bucket.by_array]),
-                    self._blanks(True),
-                )
-                found = self.backend.unpack(flat, [blanks[i] for i in bucket.members])
+                like = [self._blanks(True)[i] for i in bucket.members]
+                found = memory.unpack(_reordered(wire, bucket.by_array), like)
                 for i, x in zip(bucket.members, found, strict=True):
                     wholes[i] = x
             return wholes
@@ -149,28 +160,43 @@ class Transfer:
             output.host[...] = split.join([wire[r].reshape(s) for r, s in pairs], output.host.shape)
         return output.finish()
 
-    def reduce_scatter(self, wholes: Sequence[Array], divisor: float = 1) -> list[Array]:
-        """This rank's part of the sum over ranks. The arrays may be wider than the parts were."""
+    def reduce_scatter(
+        self, wholes: Sequence[Array], divisor: float = 1, owner: Hashable = None
+    ) -> list[Array]:
+        """This rank's part of the sum over ranks. The arrays may be wider than the parts were.
+
+        `owner` names a gradient that comes once a step, and so can remember compression's error.
+        """
         group, dtype = self.layouts[0].group(self.axes), self.backend.dtype(wholes[0])
         self.backend.evaluate(wholes)
-        group.agree("a sharded gradient", self.digest, lambda: self.description, None)
-        reduction, parts = Reduction("sum", None, divisor), list(wholes)
-        for bucket in self._buckets(group.bucket_bytes):
-            first, wire = bucket.members[0], self._flat_host(wholes, bucket.members)
+        squeeze = group.config.compression
+        squeeze = "bf16" if squeeze and owner is None else squeeze
+        operation = f"a sharded gradient in {squeeze}" if squeeze else "a sharded gradient"
+        transport = self._meet(group, operation, self.home)
+        memory, reduction, parts = self._memory(transport), Reduction(divisor=divisor), list(wholes)
+        key = self.digest, group.ranks, group.config, dtype, transport, owner
+        codecs = compression.memory_of(key) if squeeze == "int8" else {}
+        for n, bucket in enumerate(self._buckets(group.bucket_bytes)):
+            first, wire = bucket.members[0], self._flat(memory, wholes, bucket.members)
             if len(bucket.members) > 1:
-                wire, output = np.concatenate([wire[r] for r in bucket.by_rank]), None
-                out = np.empty_like(wire[bucket.ranks[group.index]])
+                wire, output = _reordered(wire, bucket.by_rank), None
+                out = empty(wire, len(wire[bucket.ranks[group.index]]))
             else:
-                output = self._output(self.layouts[first].local_shape, dtype)
+                output = memory.output(self.layouts[first].local_shape, dtype, self.specs[0].device)
                 out = output.host.reshape(-1)
-            if group.size == 1:
-                reduction(out, [wire])
+            sends = [wire[r] for r in bucket.ranks]
+            if transport is None:
+                reduction(out, sends)
+            elif codec := squeeze and codecs.setdefault(n, compression.codec_for(squeeze, dtype)):
+                call = functools.partial(codec.reduce_scatter, transport, sends, out, reduction)
+                group.run("gradient", wire.nbytes, call)
+                sent = sum(codec.wire_bytes(len(x)) for x in sends)
+                group.counters["gradient"].saved += wire.nbytes - sent
             else:
-                sends = [wire[r] for r in bucket.ranks]
-                call = functools.partial(group.ready().reduce_scatter, sends, out, reduction)
+                call = functools.partial(transport.reduce_scatter, sends, out, reduction)
                 group.run("gradient", wire.nbytes, call)
             like = [self._blanks(False)[i] for i in bucket.members]
-            found = [output.finish()] if output else self.backend.unpack(out, like)
+            found = [output.finish()] if output else memory.unpack(out, like)
             for i, x in zip(bucket.members, found, strict=True):
                 parts[i] = x
         return parts

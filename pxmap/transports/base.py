@@ -1,15 +1,18 @@
 """What a transport is, and the collectives that follow from its one way of moving bytes."""
 
 import abc
+import contextlib
 import itertools
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from pxmap.transports.reduction import Reduction
 
-Buffers: TypeAlias = Sequence[np.ndarray]  # each one flat and contiguous
+Buffer: TypeAlias = Any  # flat and contiguous: a numpy array, or a tensor if `resident`
+Buffers: TypeAlias = Sequence[Buffer]
 
 # Below this, every rank reduces the whole buffer: one round costs less than two.
 _ONE_ROUND_BYTES = 32 * 1024
@@ -25,8 +28,13 @@ def even_bounds(count: int, parts: int) -> list[int]:
     return [i * size + min(i, extra) for i in range(parts + 1)]
 
 
-def split(buffer: np.ndarray, parts: int) -> list[np.ndarray]:
-    return [buffer[a:b] for a, b in itertools.pairwise(even_bounds(buffer.size, parts))]
+def split(buffer: Buffer, parts: int) -> list[Buffer]:
+    return [buffer[a:b] for a, b in itertools.pairwise(even_bounds(len(buffer), parts))]
+
+
+def empty(like: Buffer, count: int) -> Buffer:
+    """A new buffer of the same dtype, in the same kind of memory."""
+    return np.empty(count, like.dtype) if isinstance(like, np.ndarray) else like.new_empty(count)
 
 
 class Transport(abc.ABC):
@@ -43,7 +51,16 @@ class Transport(abc.ABC):
     #: The most that goes to one peer at a time.
     piece_bytes: int
     #: Arrays of at least this size are worth reducing where they lie, instead of being packed.
-    in_place_bytes: float
+    in_place_bytes: float = float("inf")
+    #: Whether its buffers are torch's tensors, which stay on their device.
+    resident = False
+    #: Whether its calls only queue work for a device, and so need no thread to overlap.
+    queued = False
+    #: The library of its buffers.
+    xp: Any = np
+
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = timeout
 
     @abc.abstractmethod
     def share(self, note: bytes) -> list[bytes]:
@@ -53,39 +70,68 @@ class Transport(abc.ABC):
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
         """Send `sends[r]` to each rank `r`, and fill `recvs[r]` from it."""
 
-    def all_gather(self, own: np.ndarray, recvs: Buffers) -> None:
+    def all_gather(self, own: Buffer, recvs: Buffers) -> None:
         """Fill `recvs[r]` with rank `r`'s `own`, which may already be in its place."""
         self.exchange([own] * self.size, recvs)
 
-    def swap(self, sends: Buffers) -> list[np.ndarray]:
+    def swap(self, sends: Buffers) -> list[Buffer]:
         """What each rank has for this one: at most a piece, and valid until the next call."""
         own = sends[self.index]
         recvs = [own if r == self.index else np.empty_like(own) for r in range(self.size)]
         self.exchange(sends, recvs)
         return recvs
 
-    def reduce_scatter(self, sends: Buffers, out: np.ndarray, reduction: Reduction) -> None:
-        """Reduce every rank's `sends[r]` into rank `r`'s `out`."""
-        step = self.piece_bytes // out.itemsize
-        for start in range(0, max(part.size for part in sends), step):
+    def reduce_scatter(self, sends: Buffers, out: Buffer, reduction: Reduction) -> None:
+        """Reduce every rank's `sends[r]` into rank `r`'s `out`, whose dtype may differ."""
+        step = self.piece_bytes // sends[0].itemsize
+        for start in range(0, max(map(len, sends)), step):
             piece = slice(start, start + step)
             reduction(out[piece], self.swap([part[piece] for part in sends]))
 
-    def all_reduce(self, sources: Buffers, outs: Buffers, reduction: Reduction) -> None:
-        """Reduce each source into its `out`, which may be the same memory.
+    def all_reduce(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
+        """Reduce `source` into `out`, which may be the same memory."""
+        # Between two ranks, both ways move the same bytes. Narrow types' arithmetic is dear.
+        pair = self.size == 2 and source.itemsize >= 4 and out.itemsize >= 4
+        if pair or source.nbytes * self.size <= _ONE_ROUND_BYTES:
+            self.in_one_round(source, out, reduction)
+        else:
+            self.in_two_rounds(source, out, reduction)
 
-        Each rank reduces one slice of a piece and the others copy it, while it is still in cache.
-        """
-        for source, out in zip(sources, outs, strict=True):
-            if source.nbytes * self.size <= _ONE_ROUND_BYTES:
-                reduction(out, self.swap([source] * self.size))
-                continue
-            step = self.piece_bytes // out.itemsize * self.size
-            for start in range(0, source.size, step):
-                piece = slice(start, start + step)
-                results = split(out[piece], self.size)
-                reduction(results[self.index], self.swap(split(source[piece], self.size)))
-                self.all_gather(results[self.index], results)
+    def in_one_round(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
+        """Every rank receives every source, and reduces all of it."""
+        step = self.piece_bytes // source.itemsize
+        for start in range(0, len(source), step):
+            piece = slice(start, start + step)
+            reduction(out[piece], self.swap([source[piece]] * self.size))
+
+    def in_two_rounds(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
+        """Each rank reduces one slice of a piece, and the others copy it while it is in cache."""
+        step = self.piece_bytes // source.itemsize * self.size
+        for start in range(0, len(source), step):
+            piece = slice(start, start + step)
+            results = split(out[piece], self.size)
+            reduction(results[self.index], self.swap(split(source[piece], self.size)))
+            self.all_gather(results[self.index], results)
+
+    def in_any_order(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
+        """`all_reduce` for a sum whose rounding may depend on the transport: a gradient's."""
+        self.all_reduce(source, out, reduction)
+
+    def aside(self) -> AbstractContextManager[Any]:
+        """A context whose work follows what the device has been given, but delays nothing later."""
+        return contextlib.nullcontext()
+
+    def rejoin(self) -> None:  # noqa: B027
+        """Make the device's later work follow the work done `aside`."""
+
+    def reduce_by(
+        self, method: "Method", source: Buffer, out: Buffer, reduction: Reduction
+    ) -> None:
+        """`all_reduce`, with `method` on the slowest link."""
+        method(self, source, out, reduction)
+
+
+Method: TypeAlias = Callable[[Transport, Buffer, Buffer, Reduction], None]
 
 
 class Channel(Transport):
@@ -93,8 +139,6 @@ class Channel(Transport):
 
     `ranks` are the job's numbers for the positions; `peers` are all positions but this one.
     """
-
-    in_place_bytes = float("inf")
 
     def __init__(self, ranks: Sequence[int], rank: int, timeout: float) -> None:
         self.ranks, self.timeout = ranks, timeout
@@ -124,6 +168,13 @@ class Channel(Transport):
     @abc.abstractmethod
     def flush(self) -> None:
         """Wait until all that was posted has left."""
+
+    def share(self, note: bytes) -> list[bytes]:
+        for peer in self.peers:
+            self.post(peer, note)
+        notes = [note if r == self.index else self.take_note(r) for r in range(self.size)]
+        self.flush()
+        return notes
 
 
 def messages_of(buffers: Buffers) -> list[np.ndarray]:

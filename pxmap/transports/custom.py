@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from pxmap.transports import base
-from pxmap.transports.waiting import Stalled
+from pxmap.transports.waiting import Stalled, current_call
 
 Exchange: TypeAlias = Callable[[Sequence[memoryview], Sequence[memoryview], float], None]
 
@@ -39,15 +39,16 @@ class CustomTransport(base.Transport):
     """
 
     piece_bytes = 2**22
-    in_place_bytes = float("inf")
 
     def __init__(self, given: Transport, messages: base.Channel) -> None:
         self.name, self.messages = type(given).__name__, messages
         self.index, self.size, self.timeout = messages.index, messages.size, messages.timeout
         self._exchange = given.connect(self.index, self.size, messages.share)
 
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = self.messages.timeout = timeout
+
     def share(self, note: bytes) -> list[bytes]:
-        self.messages.timeout = self.timeout
         return self.messages.share(note)
 
     def exchange(self, sends: base.Buffers, recvs: base.Buffers) -> None:
@@ -55,7 +56,8 @@ class CustomTransport(base.Transport):
         outgoing[self.index] = incoming[self.index] = memoryview(bytearray())
         try:
             self._exchange([x.toreadonly() for x in outgoing], incoming, self.timeout)
-        except (TimeoutError, ConnectionError) as error:
+        except Exception as error:  # the ranks are now out of step, whatever the cause
             peers = [self.messages.ranks[r] for r in self.messages.peers]
-            raise Stalled(peers, gone=isinstance(error, ConnectionError)) from error
+            message = f"{self.name} failed in {current_call()}: {error!r}"
+            raise Stalled(peers, False, message) from error
         recvs[self.index][:] = sends[self.index]

@@ -9,8 +9,6 @@ from mpi4py import MPI
 from pxmap.transports.base import Buffers, Channel, messages_of
 from pxmap.transports.world import FIRST_FREE_TAG, World
 
-_TAGS = 32767 - FIRST_FREE_TAG  # all that the standard promises
-
 
 class MpiTransport(Channel):
     """Connects some of the world's `ranks`. Transports of different `purpose` never mix."""
@@ -20,9 +18,10 @@ class MpiTransport(Channel):
 
     def __init__(self, world: World, ranks: Sequence[int], purpose: str, timeout: float) -> None:
         super().__init__(ranks, world.rank, timeout)
-        self.world, self.purpose = world, purpose
+        self.world = world
         # A tag keeps it apart. A communicator would too, but making one can hang.
-        self.tag = FIRST_FREE_TAG + zlib.crc32(repr((ranks, purpose)).encode()) % _TAGS
+        tags = min(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767, 2**22) - FIRST_FREE_TAG
+        self.tag = FIRST_FREE_TAG + zlib.crc32(repr((ranks, purpose)).encode()) % tags
         self.pending: list[tuple[int, MPI.Request]] = []
         world.before_exit.append(self.flush)
 
@@ -37,7 +36,9 @@ class MpiTransport(Channel):
 
     def take_note(self, peer: int) -> bytes:
         comm, rank, status = self.world.comm, self.ranks[peer], MPI.Status()
-        self.world.wait(lambda: () if comm.Iprobe(rank, self.tag, status) else [rank], self.timeout)
+        self.world.wait(
+            lambda: () if comm.Iprobe(rank, self.tag, status) else [rank], self.timeout, True
+        )
         note = np.empty(status.count, np.uint8)
         self._receive(rank, [note])
         return note.tobytes()
@@ -55,13 +56,6 @@ class MpiTransport(Channel):
 
     def flush(self) -> None:
         self.world.wait(self.unfinished, self.timeout)
-
-    def share(self, note: bytes) -> list[bytes]:
-        for peer in self.peers:
-            self.post(peer, note)
-        notes = [note if r == self.index else self.take_note(r) for r in range(self.size)]
-        self.flush()
-        return notes
 
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
         for peer in self.peers:

@@ -5,14 +5,11 @@ others' counters, and reads their segments. Segments have two halves, used in tu
 half again a rank must have passed the round between, which its readers entered only when done.
 """
 
-import contextlib
 import ctypes
 import errno
 import mmap
 import os
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
@@ -54,7 +51,7 @@ class WindowTransport(Transport):
                 if counter[0] >= now:
                     break
             else:
-                self.messages.world.wait(self._late, self.timeout)
+                self.messages.world.wait(self._late, self.timeout, arrival=True)
         self.window.Sync()
 
     def _late(self) -> list[int]:
@@ -110,29 +107,40 @@ class WindowTransport(Transport):
                 piece[:] = halves[peer][: piece.size]
 
 
-def open_window(messages: MpiTransport) -> WindowTransport | str:
-    """A window among these ranks, or the reason why there can be none. All ranks call it."""
+def _communicator(messages: MpiTransport) -> MPI.Intracomm:
+    """Call it right after a call that has a deadline: MPI's own have none."""
+    world = messages.world.comm
+    return MPI.Intracomm(world.Create_group(world.group.Incl(list(messages.ranks)), messages.tag))
+
+
+def find_hosts(messages: MpiTransport) -> list[list[int]]:
+    """The positions on each host. All ranks call it."""
+    messages.share(b"")
+    comm = _communicator(messages)
+    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    first = host.group.Translate_ranks([0], comm.group)[0]
+    host.Free()
+    comm.Free()
+    hosts: dict[bytes, list[int]] = {}
+    for position, name in enumerate(messages.share(first.to_bytes(8))):
+        hosts.setdefault(name, []).append(position)
+    return list(hosts.values())
+
+
+def open_window(messages: MpiTransport) -> WindowTransport | None:
+    """A window among ranks of one host, if shared memory has room. All of them call it."""
     piece_bytes = max(_HALF_BYTES // messages.size // _NOTE_BYTES, 1) * _NOTE_BYTES
     own_bytes = _HEADER_BYTES + 2 * piece_bytes * messages.size
-    too_small = f"shared memory has no room for {own_bytes * messages.size / 2**20:.1f} MiB"
-    # This also has a deadline, and once it has passed, the blocking calls below cannot hang.
     if not _all(messages, _free_bytes() >= own_bytes * messages.size):
-        return too_small
-    world = messages.world.comm
-    comm = world.Create_group(world.group.Incl(list(messages.ranks)), messages.tag)
-    host = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED))
-    comm.Free()
-    if host.size < messages.size:
-        host.Free()
-        return "the ranks are on several hosts"
+        return None
+    host = _communicator(messages)
     window = MPI.Win.Allocate_shared(own_bytes, comm=host)
     memory = window.Shared_query(messages.index)[0]
     fits = _all(messages, _reserve(memory.address, own_bytes))
-    _unlink_backing_files()
     if not fits:
         window.Free()
         host.Free()
-        return too_small
+        return None
     window.Lock_all(MPI.MODE_NOCHECK)
     memory[:_HEADER_BYTES] = bytes(_HEADER_BYTES)
     window.Sync()
@@ -160,11 +168,3 @@ def _reserve(address: int, size: int) -> bool:
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     failed = madvise(start, address + size - start, _MADV_POPULATE_WRITE)
     return not failed or ctypes.get_errno() == errno.EINVAL  # kernels before 5.14 cannot tell
-
-
-def _unlink_backing_files() -> None:
-    """MPICH leaves its shared-memory files behind when a job is killed."""
-    with contextlib.suppress(OSError):
-        maps = Path("/proc/self/maps").read_text()
-        for name in set(re.findall(r"/dev/shm/mpich_\w+$", maps, re.MULTILINE)):
-            Path(name).unlink(missing_ok=True)

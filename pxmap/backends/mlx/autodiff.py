@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from pxmap.backends.mlx.arrays import evaluate
 from pxmap.backends.protocol import Array, Rule
 from pxmap.errors import UsageError
 
@@ -42,9 +41,20 @@ def gradients(
         terms = [y.reshape(()) * seed for y, seed in f(leaves)]
         return sum(terms[1:], terms[0]) if terms else mx.array(0.0)
 
-    value, grads = mx.value_and_grad(objective)(xs)
-    evaluate([value, *grads])
-    return grads
+    return mx.grad(objective)(xs)  # lazy, so that the caller can evaluate them a few at a time
+
+
+def watch(leaves: list[Array], arrived: Callable[[int, None], None], learning: bool) -> list[Array]:
+    """If `learning`, tell `arrived` the order in which the backward pass reaches the leaves."""
+
+    def watched(k: int, leaf: Array) -> Array:
+        def backward(cotangents: list[Array]) -> list[Array]:
+            arrived(k, None)
+            return cotangents
+
+        return custom(lambda xs: xs, backward, [leaf], linear=True)[0]
+
+    return list(map(watched, range(len(leaves)), leaves)) if learning else leaves
 
 
 def writable(xs: Sequence[Array]) -> list[bool]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,12 +95,27 @@ def gradients(
     return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
 
 
+def watch(
+    leaves: list[Array], arrived: Callable[[int, Array], None], learning: bool
+) -> list[Array]:
+    """Give each leaf's gradient to `arrived` once it is complete, instead of leaving it there."""
+
+    def hook(k: int, leaf: Array) -> None:
+        gradient, leaf.grad = leaf.grad, None
+        if gradient is not None:
+            arrived(k, gradient.to_dense() if gradient.is_sparse else gradient)
+
+    for k, leaf in enumerate(leaves):
+        leaf.register_post_accumulate_grad_hook(functools.partial(hook, k))
+    return leaves
+
+
 def writable(xs: Sequence[Array]) -> list[bool]:
     # Gradients of two views that were added together share their memory.
     owners = [x.untyped_storage().data_ptr() for x in xs]
     shared = len(set(owners)) < len(owners)
     return [
-        x.is_cpu and x.is_contiguous() and not x.is_conj() and not (shared and owners.count(p) > 1)
+        x.is_contiguous() and not x.is_conj() and not (shared and owners.count(p) > 1)
         for x, p in zip(xs, owners, strict=True)
     ]
 

@@ -1,0 +1,44 @@
+"""torch's buffers for a transport that takes tensors: `host` and its kin, without the host."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from pxmap.backends.protocol import Array, Output, Shape
+from pxmap.backends.torch import private
+
+
+def host(x: Array) -> Array:
+    return x.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
+    values = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+    return Output(values, lambda: values)
+
+
+def pack(xs: Sequence[Array]) -> Array:
+    if len(xs) == 1:  # flatten would return a view
+        return host(xs[0]).flatten().clone()
+    return host(private.flatten(xs))
+
+
+def unpack(flat: Array, like: Sequence[Array]) -> list[Array]:
+    parts = private.unflatten(flat, like)
+    if all(map(torch.numel, like)):
+        return parts
+    return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
+
+
+def has_gpu() -> bool:
+    # Counting does not start CUDA, which would forbid a later fork.
+    distributed = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+    return distributed and torch.cuda.device_count() > 0
+
+
+def take_gpu(local_rank: int) -> None:
+    """Make "cuda" mean this rank's GPU, unless the user has chosen one."""
+    count = torch.cuda.device_count()
+    if count > 1 and not (torch.cuda.is_initialized() and torch.cuda.current_device()):
+        torch.cuda.set_device(local_rank % count)

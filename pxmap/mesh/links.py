@@ -1,0 +1,149 @@
+"""Choosing and opening the transports between a set of ranks. Each is opened once and kept."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pxmap.errors import UsageError
+from pxmap.mesh import job
+from pxmap.transports.base import Channel, Transport
+from pxmap.transports.custom import CustomTransport
+
+if TYPE_CHECKING:
+    from pxmap.transports.mpi import MpiTransport
+
+# Along several axes at once, the first of these that any of them asks for.
+_PRIORITY = ("mpi", "gloo", "nccl", "shm", "auto")
+
+
+def preferred(kinds: Sequence[Any]) -> Any:
+    """The one transport for axes that ask for these. A user's own comes first."""
+    return min(kinds, key=lambda kind: _PRIORITY.index(kind) if isinstance(kind, str) else -1)
+
+
+@functools.cache
+def open_messages(ranks: tuple[int, ...], purpose: str) -> Channel:
+    """A channel on the job's own connection. Opening it involves no other rank."""
+    world: Any = job.world()
+    if job.has_mpi():
+        from pxmap.transports.mpi import MpiTransport
+
+        return MpiTransport(world, ranks, purpose, 0)
+    from pxmap.transports.gloo import GlooChannel
+
+    return GlooChannel(world, world.connection, ranks, purpose)
+
+
+class Links:
+    """The transports of one `kind` among `ranks`. All of the ranks must open them together.
+
+    Each `lane` is apart from the others, so that threads on different lanes need no common order.
+    """
+
+    def __init__(self, ranks: tuple[int, ...], kind: Any, axis: str, timeout: float) -> None:
+        self.ranks, self.kind, self.axis = ranks, kind, axis
+        self.control = open_messages(ranks, "collectives")
+        self.control.set_timeout(timeout)
+        self._opened: dict[Any, Any] = {}
+        self._warned: set[str] = set()
+        facts = self.control.share(bytes([job.has_spare_core(), job.has_gpu()]))
+        self.spare_core, gpus = (all(fact) for fact in zip(*facts, strict=True))
+        if kind == "nccl" and not gpus:
+            lacking = next(rank for rank, fact in zip(ranks, facts, strict=True) if not fact[1])
+            raise UsageError(
+                f'transport="nccl" along "{axis}" needs a CUDA GPU on every rank, and a torch that '
+                f'has NCCL and is imported, but rank {lacking} lacks them. Use "auto".'
+            )
+        self.gloo = isinstance(kind, str) and (kind == "gloo" or not job.has_mpi())
+        #: The kinds of device whose tensors can travel where they lie.
+        self.devices = ("cpu",) * self.gloo + ("cuda",) * (gpus and kind in ("auto", "nccl"))
+        if job.has_mpi():
+            from pxmap.transports.window import find_hosts
+
+            self.hosts = find_hosts(self._mpi(ranks, "collectives"))
+            self.one_host = len(self.hosts) == 1
+        else:
+            self.one_host = job.on_one_host()
+
+    def _warn(self, choice: str, reason: str) -> None:
+        if self.control.index == 0 and reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f'pxmap uses {choice} along "{self.axis}": {reason}', stacklevel=2)
+
+    def _mpi(self, ranks: Sequence[int], lane: str) -> "MpiTransport":
+        channel: Any = open_messages(tuple(ranks), lane)
+        channel.set_timeout(self.control.timeout)
+        return channel
+
+    def host(self, lane: str) -> Transport:
+        """The transport for host memory."""
+        if lane not in self._opened:
+            self._opened[lane] = self._open(lane)
+        return self._opened[lane]
+
+    def _open(self, lane: str) -> Transport:
+        if not isinstance(self.kind, str):
+            return CustomTransport(self.kind, self.control)
+        if not job.has_mpi():
+            if self.kind in ("shm", "mpi"):
+                self._warn("Gloo", f'"{self.kind}" needs MPI, which torchrun does not start')
+            return open_messages(self.ranks, lane)
+        if self.kind == "gloo":
+            from pxmap.transports import gloo
+
+            store = gloo.open_store(job.world(), self.control, lane, self.one_host)
+            connection = gloo.Connection(store, self.ranks, job.rank(), self.one_host)
+            return gloo.GlooChannel(job.world(), connection, self.ranks, lane)
+        if self.kind == "shm" and not self.one_host:
+            self._warn("MPI between hosts", "the ranks are on several hosts")
+        if self.kind == "mpi" or len(self.hosts) == len(self.ranks):
+            return self._mpi(self.ranks, lane)
+        return self._with_windows(lane)
+
+    def _with_windows(self, lane: str) -> Transport:
+        from pxmap.transports.hosts import HostsTransport
+        from pxmap.transports.window import open_window
+
+        everyone = self._mpi(self.ranks, lane)
+        host = next(host for host in self.hosts if everyone.index in host)
+        near: Transport | None = None
+        if len(host) > 1:
+            neighbours = self._mpi([self.ranks[r] for r in host], f"{lane} in {self.ranks}")
+            if not (near := open_window(neighbours)):
+                self._warn("plain MPI", "shared memory has no room for a window")
+                near = neighbours
+        if near and self.one_host:
+            return near
+        row = host.index(everyone.index)
+        across = [self.ranks[host[row]] for host in self.hosts if row < len(host)]
+        far = self._mpi(across, f"{lane} in {self.ranks}")
+        return HostsTransport(
+            everyone, self.hosts, near, far if far.size == len(self.hosts) else None
+        )
+
+    def resident(self, lane: str, homes: tuple[str, ...]) -> Transport | None:
+        """The transport for tensors that lie on `homes[r]` at each position, if there is one."""
+        if (lane, homes) not in self._opened:
+            from pxmap.transports import tensors
+
+            own, opened = homes[self.control.index], None
+            gpus = [gpu for gpu in self.control.share(tensors.identity(own)) if gpu]
+            if len(set(gpus)) < len(gpus):
+                self._warn("host memory", "ranks share a GPU, which NCCL does not allow")
+            elif len(gpus) in (0, len(homes)):
+                name = f"{self.kind}/{lane}/{homes}"
+                opened = tensors.TensorTransport(
+                    job.world(), self.control, name, own, self.one_host
+                )
+            self._opened[lane, homes] = opened
+        return self._opened[lane, homes]
+
+
+_links: dict[Any, Links] = {}
+
+
+def open_links(ranks: tuple[int, ...], kind: Any, axis: str, timeout: float) -> Links:
+    if (ranks, kind) not in _links:
+        _links[ranks, kind] = Links(ranks, kind, axis, timeout)
+    return _links[ranks, kind]

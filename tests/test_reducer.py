@@ -1,0 +1,256 @@
+"""Gradients that are summed during the backward pass, or compressed, against one device."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from frameworks import assert_close, assert_same, to_numpy
+
+import pxmap as px
+from pxmap.mesh import watching
+from pxmap.mesh.group import group_of
+
+LAYERS, WIDTH = 4, 16
+ONE_LEAF = WIDTH * WIDTH * 4 / 2**20
+
+# Both overlap even on one host. Gloo takes tensors, through the code that NCCL runs.
+each_overlapping = pytest.mark.parametrize("transport", ["mpi", "gloo"])
+
+
+def mesh_with(transport="mpi", bucket_mb=ONE_LEAF, **options):
+    config = px.Config(transport=transport, bucket_mb=bucket_mb, timeout=50, **options)
+    return px.Mesh(dp=-1, config=config)
+
+
+def network(fw, dtype=None):
+    """The layers run in an order that is neither that of their names nor its reverse."""
+    params = {name: fw.normal(i, WIDTH, WIDTH, dtype=dtype) / 4 for i, name in enumerate("bdac")}
+
+    def loss(params, x, between=lambda x: x):
+        for name in "bdac":
+            x = between(fw.xp.tanh(x @ params[name]))
+        return (x * x).mean()
+
+    return params, loss
+
+
+def assert_equal_on_all_ranks(mesh, value):
+    with mesh:
+        assert_same(px.broadcast(value, "dp"), value)
+
+
+class Buckets(watching.Watcher):
+    """Records each gradient bucket's size, and the threads that carried them."""
+
+    def __init__(self):
+        self.sizes, self.threads, self.done = [], set(), threading.Semaphore(0)
+
+    def communicate(self, group, operation, counter, nbytes, call):
+        result = call()
+        if counter == "gradient":
+            self.sizes.append(nbytes)
+            self.threads.add(threading.current_thread())
+            self.done.release()
+        return result
+
+
+@pytest.mark.ranks(2, 3)
+@each_overlapping
+@pytest.mark.parametrize("strategy", ["auto", "all_reduce", "reduce_scatter", "all_gather"])
+def test_every_strategy_matches_one_device(fw, transport, strategy):
+    params, loss = network(fw)
+    params |= {"unused": fw.normal(9, 3), "empty": fw.normal(9, 0)}
+    kept = []
+    for overlap, bucket_mb in (True, 1e-6), (True, 2.5 * ONE_LEAF), (False, ONE_LEAF):
+        mesh = mesh_with(transport, bucket_mb, strategy=strategy, overlap=overlap)
+        for rows, steps in (7, 1), (1, 1), (7, 3), (2, 2):
+            x = fw.normal(rows, rows, WIDTH)
+            f = px.grad(loss) if steps == 1 else px.accumulate(px.grad(loss), steps)
+            kept.append((px.pmap(f, mesh=mesh)(params, x), fw.grad(loss, params, x)))
+    for found, expected in kept:  # only now, so that a later step's writes would show
+        assert_close(found, expected)
+    assert_equal_on_all_ranks(mesh, [found for found, _ in kept])
+
+
+@pytest.mark.ranks(2)
+@each_overlapping
+def test_buckets_follow_the_backward_pass_on_another_thread(fw, transport):
+    shapes = {"b": (4, 8), "d": (8, 16), "a": (16, 32), "c": (32, 64)}
+    params = {name: fw.normal(0, *shape) for name, shape in shapes.items()}
+    mesh = mesh_with(transport, 1e-6)
+    step = px.pmap(px.grad(network(fw)[1]), mesh=mesh)
+    step(params, fw.normal(0, 4, 4))  # the first call learns the order
+    with watching.watched(seen := Buckets()):
+        step(params, fw.normal(0, 4, 4))
+    assert seen.sizes == [4 * a * b for a, b in reversed(shapes.values())]
+    assert threading.main_thread() not in seen.threads
+    counted = mesh.stats()["dp"]["gradient"]
+    assert (counted["calls"], counted["compression"]) == (8, 1)
+    assert 0 <= counted["waiting"] <= counted["seconds"]
+
+
+@pytest.mark.ranks(2)
+@each_overlapping
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_bucket_arrives_before_the_backward_pass_ends(transport, steps):
+    seen, waited = Buckets(), []
+
+    def loss(params, x):
+        x = x @ params[0]
+        if len(waited) == 2 * steps - 1:  # the second call's last microbatch
+            x.register_hook(lambda _: waited.append(seen.done.acquire(timeout=20)))
+        else:
+            waited.append(None)
+        return (x @ params[1]).mean()
+
+    step = px.pmap(px.accumulate(px.grad(loss), steps), mesh=mesh_with(transport))
+    params, x = [torch.ones(WIDTH, WIDTH) for _ in range(2)], torch.ones(4, WIDTH)
+    step(params, x)
+    with watching.watched(seen):
+        step(params, x)
+    assert waited[-1] is True
+
+
+@pytest.mark.ranks(2)
+def test_a_window_overlaps_only_with_a_spare_core(fw):
+    (params, loss), x, mesh = network(fw), fw.normal(0, 4, WIDTH), mesh_with("shm")
+    links = group_of(mesh, ("dp",)).links
+    if links.devices:
+        pytest.skip("this job has no shared window")
+    for spare in False, True:
+        with pytest.MonkeyPatch.context() as patch, watching.watched(seen := Buckets()):
+            patch.setattr(links, "spare_core", spare)
+            assert_close(px.pmap(px.grad(loss), mesh=mesh)(params, x), fw.grad(loss, params, x))
+        assert (threading.main_thread() in seen.threads) is not spare
+
+
+@pytest.mark.ranks(2, 3)
+@each_overlapping
+def test_a_loss_with_collectives_and_branches(ranks, fw, transport):
+    """Rank 0 alone uses "late", so the ranks fill their buckets at different points."""
+    params, plain = network(fw)
+    params["late"], x = fw.normal(7, WIDTH, WIDTH), fw.normal(0, 2 * ranks, WIDTH)
+
+    def loss(params, x):
+        value = plain(params, x, lambda h: h - px.pmean(h.mean(0), "dp") / 2)
+        return value + (params["late"] ** 2).mean() * ranks if not px.axis_index("dp") else value
+
+    def whole(params, x):
+        return plain(params, x, lambda h: h - h.mean(0) / 2) + (params["late"] ** 2).mean()
+
+    step = px.pmap(px.grad(loss), mesh=mesh_with(transport))
+    for _ in range(3):
+        assert_close(step(params, x), fw.grad(whole, params, x))
+
+
+@pytest.mark.ranks(2)
+def test_on_a_device_buckets_wait_for_the_loss_s_own_collectives():
+    from frameworks import FRAMEWORKS
+
+    (params, plain), order = network(FRAMEWORKS["torch"]), []
+
+    class Order(watching.Watcher):
+        def communicate(self, group, operation, counter, nbytes, call):
+            order.append(counter)
+            return call()
+
+    def loss(params, x):
+        return plain(params, x, lambda h: px.psum(h, "dp"))
+
+    step = px.pmap(px.grad(loss), mesh=mesh_with("gloo"))
+    for _ in range(2):
+        order.clear()
+        with watching.watched(Order()):
+            step(params, torch.ones(4, WIDTH))
+        moved = [name for name in order if name != "agree"]
+        assert moved == ["psum"] * LAYERS + ["psum's gradient"] * LAYERS + ["gradient"] * LAYERS
+
+
+@pytest.mark.ranks(2)
+@each_overlapping
+def test_a_failed_backward_pass_leaves_the_ranks_in_step(transport):
+    def loss(params, x, failing=None):
+        for n, w in enumerate(params):
+            x = x @ w
+            if n == failing:
+                x.register_hook(lambda _: 1 / 0)
+        return x.mean()
+
+    mesh, x = mesh_with(transport), torch.arange(4.0 * WIDTH).reshape(4, WIDTH) / 64
+    params = [torch.eye(WIDTH) * (n + 1) for n in range(LAYERS)]
+    step = px.pmap(px.grad(loss), mesh=mesh)
+    expected = step(params, x)
+    with pytest.raises(ZeroDivisionError):  # after 3 buckets on one rank, and 1 on the other
+        px.pmap(lambda p, x: px.grad(loss)(p, x, 2 * mesh.rank), mesh=mesh)(params, x)
+    assert_same(step(params, x), expected)
+
+
+@pytest.mark.ranks(2)
+@each_overlapping
+@pytest.mark.parametrize("steps", [1, 2])
+def test_halves_are_summed_in_float32(fw, transport, steps):
+    def loss(params, x):
+        return sum((w * x.mean()).sum() for w in params)
+
+    params, x = [fw.array(np.zeros(8), "f2") for _ in range(3)], fw.array([40000] * 4, "f2")
+    f = px.grad(lambda params, x: loss(params, x[:1]))
+    step = px.pmap(f if steps == 1 else px.accumulate(f, steps), mesh=mesh_with(transport, 1e-6))
+    assert_same(step(params, x), [fw.array([40000] * 8, "f2")] * 3)
+
+
+def linear(params, x):
+    """Its gradient is the mean row."""
+    return sum((x[:, : len(w)] @ w).mean() for w in params)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("transport", ["shm", "mpi", "gloo"])
+@pytest.mark.parametrize("strategy", ["auto", "reduce_scatter", "all_gather"])
+@pytest.mark.parametrize(
+    ("compression", "ratio", "error"), [("bf16", 2, 0.02), ("int8", 3.5, 0.05)]
+)
+def test_compression_is_close_and_counted(fw, transport, strategy, compression, ratio, error):
+    params, x = [fw.normal(0, n) for n in (5000, 3, 1, 0)], fw.normal(1, 5, 5000)
+    mesh = mesh_with(transport, 0.01, compression=compression, strategy=strategy)
+    found, exact = px.pmap(px.grad(linear), mesh=mesh)(params, x), fw.grad(linear, params, x)
+    assert_close(found, exact, error)
+    assert np.abs(to_numpy(found[0] - exact[0])).max() > 1e-4
+    assert ratio <= mesh.stats()["dp"]["gradient"]["compression"] < 4
+    assert_equal_on_all_ranks(mesh, found)
+    with mesh:  # only gradients are compressed
+        assert_same(px.pmax(x, "dp"), x)
+
+
+@pytest.mark.ranks(2, 3)
+@each_overlapping
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_int8_delivers_small_values_in_the_end(fw, transport, transform):
+    """Beside a 1, a value of 0.001 rounds to 0 at every step, unless the error is fed back."""
+    row = np.full(300, 0.001)
+    row[::20] = 1
+    params, x = [fw.normal(0, 300)], fw.array([row] * 6)
+    mesh = mesh_with(transport, compression="int8")
+    step, total = transform(lambda p, x: px.grad(linear)(p, x), mesh=mesh), 0
+    for _ in range(20):
+        total = total + to_numpy(px.gather(step(params, x))[0])
+    np.testing.assert_allclose(total / 20, row, atol=4.5e-4)
+
+
+@pytest.mark.ranks(2)
+@each_overlapping
+def test_int8_reports_an_overflow_and_then_forgets_it(fw, transport):
+    params, x = [fw.normal(0, 200)], np.ones((2, 200))
+    step = px.pmap(px.grad(linear), mesh=mesh_with(transport, compression="int8"))
+    for bad in np.inf, np.nan:
+        x[1, 3] = bad
+        assert not px.all_finite(step(params, fw.array(x)))
+        assert_close(step(params, fw.array(np.ones((2, 200)))), [np.ones(200)])
+
+
+@pytest.mark.ranks(2)
+def test_ranks_must_agree_on_compression(fw):
+    rank = px.Mesh(dp=2).rank
+    step = px.pmap(px.grad(linear), mesh=mesh_with(compression=["bf16", "int8"][rank]))
+    with pytest.raises(px.PxmapError, match="compression is 'bf16' on rank 0 but 'int8'"):
+        step([fw.normal(0, 4)], fw.normal(0, 2, 4))
