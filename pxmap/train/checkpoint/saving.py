@@ -1,0 +1,241 @@
+"""`save`: each rank writes the pieces that it holds, and rank 0 makes them a checkpoint."""
+
+import collections
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from pxmap import tree as trees
+from pxmap.backends import dtypes, eager
+from pxmap.errors import MismatchError, UsageError
+from pxmap.mesh import direct
+from pxmap.sharded.array import Sharded
+from pxmap.train.checkpoint import disk, index, regions, tensorfile
+from pxmap.train.checkpoint.index import CONTAINERS, ELSEWHERE, VALUES, Entry, Index, Piece
+from pxmap.train.checkpoint.nodes import Node, stand_ins, walk
+from pxmap.train.checkpoint.regions import Region
+from pxmap.train.checkpoint.team import Team, as_path
+from pxmap.train.checkpoint.tensorfile import Stamp, Tensor
+from pxmap.tree import Tree
+
+T = TypeVar("T")
+
+
+@eager
+@direct.entry
+def save(path: str | os.PathLike[str], tree: Tree) -> None:
+    """Write a tree of arrays, `Sharded` values, modules, numbers and strings. Every rank calls it.
+
+    Whatever happens meanwhile, `path` holds either what it held before or all of the new tree.
+    Ranks that cannot see rank 0's disk send their parts to it.
+
+    Args:
+        path: a folder. If it ends in ".safetensors", it is one plain file instead, which holds
+            whole arrays by dotted path for other tools to open.
+        tree: the same on every rank, apart from the parts of its `Sharded` leaves.
+    """
+    target = as_path(path, "save")
+    team = Team("save", str(target), tree)
+    nodes = team.each(lambda: _nodes(tree))
+    team.agree({trees.show(node.entry.path, "tree"): _describe(node) for node in nodes})
+    pieces = _survey(team, nodes)
+    (_export if target.suffix == tensorfile.SUFFIX else _save_folder)(team, target, nodes, pieces)
+
+
+def _nodes(tree: Tree) -> list[Node]:
+    nodes = list(walk(tree, "save", "tree"))
+    beside = stand_ins(nodes)
+    for k, node in enumerate(nodes):
+        entry, problem = node.entry, ""
+        if entry.kind != "array":
+            continue
+        if node.blank and node.names and (entry.path[-1], entry.shape) in beside:
+            nodes[k] = node._replace(entry=Entry(entry.path, ELSEWHERE))
+        elif node.blank:
+            problem = "has no values: it is on the meta device, or has been sharded away"
+            problem += ". Save the module's params beside it" if node.names else ""
+        elif entry.dtype not in tensorfile.CODES:
+            problem = f"is {entry}, but a checkpoint's dtypes are {', '.join(tensorfile.CODES)}"
+        elif math.prod(node.local.shape) != node.region.size:
+            problem = f"has a part of shape {list(node.local.shape)}, which does not fit its layout"
+        if problem:
+            raise UsageError(f"save: {trees.show(entry.path, 'tree')} {problem}.")
+    return nodes
+
+
+def _describe(node: Node) -> str:
+    if node.entry.kind in VALUES:
+        text = repr(node.value)
+        return text if len(text) < 80 else f"{text:.40}... ({tensorfile.checksum(text.encode())})"
+    split = f", split {node.value._layout}" if isinstance(node.value, Sharded) else ""
+    return f"{node.entry}{split}"
+
+
+class _Held(NamedTuple):
+    """A region of an array, and the ranks that have it. They are known to have the same bits."""
+
+    node: Node
+    region: Region
+    checksums: tuple[str, ...]
+    ranks: list[int]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtypes.by_name(self.node.entry.dtype)
+
+
+def _arrays(nodes: Sequence[Node]) -> list[Node]:
+    """In an order that all ranks share, and in which every tensor of a file is aligned."""
+    arrays = [node for node in nodes if node.entry.kind == "array"]
+    return sorted(
+        arrays, key=lambda x: (-dtypes.by_name(x.entry.dtype).itemsize, repr(x.entry.path))
+    )
+
+
+def _survey(team: Team, nodes: Sequence[Node]) -> list[_Held]:
+    def own(node: Node) -> tuple[Region, tuple[str, ...]]:
+        data, step = node.host().view(np.uint8), index.CHUNK_BYTES
+        chunks = (data[start : start + step].data for start in range(0, data.size, step))
+        return node.region, tuple(map(tensorfile.checksum, chunks))
+
+    arrays, pieces = _arrays(nodes), []
+    views = team.share(team.each(lambda: [own(node) for node in arrays]))
+    for k, node in enumerate(arrays):
+        found: dict[Region, _Held] = {}
+        for rank, (region, checksums) in enumerate(view[k] for view in views):
+            piece = found.setdefault(region, _Held(node, region, checksums, []))
+            piece.ranks.append(rank)
+            if checksums != piece.checksums:
+                raise MismatchError(
+                    f"save: {trees.show(node.entry.path, 'tree')} differs between rank "
+                    f"{piece.ranks[0]} and rank {rank}, and only one would be saved. Choose one "
+                    "with px.broadcast, or keep all with px.all_gather."
+                )
+        if sum(region.size for region in found) != math.prod(node.entry.shape):
+            raise MismatchError(
+                f"save: the ranks' parts of {trees.show(node.entry.path, 'tree')} do not make up "
+                "the whole. Every rank must split it alike."
+            )
+        pieces += [piece for piece in found.values() if piece.region.size]
+    return pieces
+
+
+def _arrivals(team: Team, pieces: Sequence[_Held], holder: int) -> Iterator[np.ndarray]:
+    """On rank 0, the values of pieces that `holder` has. Every rank must run it to its end."""
+    for piece in pieces:
+        values = piece.node.host() if team.rank == holder else np.empty(0, piece.dtype)
+        if holder and team.rank:
+            team.pass_on({0: values}, {})
+        elif holder:
+            values = np.empty(piece.region.size, piece.dtype)
+            team.pass_on({}, {holder: values})
+        yield values
+
+
+def _on_rank_0(team: Team, values: Iterator[np.ndarray], write: Callable[[], T]) -> T:
+    """`write` uses up `values`. If it fails, the rest still arrive, so that no sender hangs."""
+
+    def work() -> T | None:
+        try:
+            return None if team.rank else write()
+        finally:
+            collections.deque(values, maxlen=0)
+
+    return team.each(work)  # type: ignore[return-value]
+
+
+def _save_folder(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]) -> None:
+    with disk.Draft() as draft:
+        folder, token, mark = team.share(team.first(lambda: draft.begin(path, team.patience)))[0]
+        near = team.share(os.path.exists(mark) and os.access(folder, os.W_OK))
+        shares, names = _deal(pieces, near), _tensor_names(nodes)
+
+        def write(rank: int, values: Iterator[np.ndarray]) -> dict[str, Stamp]:
+            tensors = [
+                Tensor(names[x.node.entry.path], x.dtype, x.region.shape) for x in shares[rank]
+            ]
+            name = disk.part_name(token, rank)
+            with disk.created(folder / name) as file:
+                return {name: tensorfile.write(file, tensors, values, {"pxmap": "part"})}
+
+        own = (piece.node.host() for piece in shares.get(team.rank, ()))
+        mine = team.each(
+            lambda: write(team.rank, own) if near[team.rank] and team.rank in shares else {}
+        )
+        files = {name: stamp for found in team.share(mine) for name, stamp in found.items()}
+        for rank in (rank for rank in shares if not near[rank]):
+            sent = _arrivals(team, shares[rank], rank)
+            files |= _on_rank_0(team, sent, functools.partial(write, rank, sent)) or {}
+
+        stored = collections.defaultdict(list)
+        for rank, share in shares.items():
+            for node, region, checksums, _ in share:
+                at = node.entry.path
+                stored[at].append(Piece(disk.part_name(token, rank), names[at], region, checksums))
+        entries = [node.entry._replace(pieces=tuple(stored[node.entry.path])) for node in nodes]
+        team.first(lambda: draft.commit(Index(entries, files, index.CHUNK_BYTES)))
+
+
+def _deal(pieces: Sequence[_Held], near: Sequence[bool]) -> dict[int, list[_Held]]:
+    """Who writes what. Of the ranks that hold a piece and see the disk, the least busy one."""
+    shares, load = collections.defaultdict(list), [0] * len(near)
+    for piece in pieces:
+        rank = min(piece.ranks, key=lambda r: (not near[r], load[r]))
+        shares[rank].append(piece)
+        load[rank] += piece.region.size * piece.dtype.itemsize
+    return dict(sorted(shares.items()))
+
+
+def _tensor_names(nodes: Sequence[Node]) -> dict[trees.Path, str]:
+    """Dotted paths, made distinct: they are only for people, and the index has the real paths."""
+    names, taken = {}, {tensorfile.METADATA}
+    for node in _arrays(nodes):
+        name = trees.dotted(node.entry.path).encode(errors="replace").decode()
+        while name in taken:
+            name += "'"
+        names[node.entry.path] = name
+        taken.add(name)
+    return names
+
+
+def _export(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]) -> None:
+    arrays, names = _arrays(nodes), _tensor_names(nodes)
+    for entry in (node.entry for node in nodes):
+        where = trees.show(entry.path, "tree")
+        if entry.kind not in (*CONTAINERS, "none", "array"):
+            raise UsageError(
+                f"save: {where} is {entry}, but a .safetensors file holds only arrays. "
+                "Leave it out, or save to a folder."
+            )
+        if entry.kind == "array" and names[entry.path] != trees.dotted(entry.path):
+            raise UsageError(
+                f"save: {where} would be named {trees.dotted(entry.path)!r} in {path}, but that "
+                "name is taken or cannot be written. Rename it."
+            )
+    by_path = collections.defaultdict(list)
+    for piece in pieces:
+        by_path[piece.node.entry.path].append(piece)
+    tensors = [Tensor(names[e.path], dtypes.by_name(e.dtype), e.shape) for e, *_ in arrays]
+
+    def wholes() -> Iterator[np.ndarray]:  # one at a time, and on rank 0 only
+        for node, tensor in zip(arrays, tensors, strict=True):
+            region = regions.whole(tensor.shape)
+            values = np.empty(0 if team.rank else region.size, tensor.dtype)
+            for piece in by_path[node.entry.path]:
+                [part] = _arrivals(team, [piece], piece.ranks[0])
+                for source, target in () if team.rank else regions.overlaps(piece.region, region):
+                    target.of(values)[...] = source.of(part)
+            yield values
+
+    def write() -> None:
+        framework = arrays[0].entry.framework if arrays else "numpy"
+        with disk.replaced(path, team.patience) as file:
+            tensorfile.write(file, tensors, arriving, {"format": tensorfile.FORMATS[framework]})
+
+    arriving = wholes()
+    _on_rank_0(team, arriving, write)

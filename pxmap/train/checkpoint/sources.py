@@ -1,0 +1,138 @@
+"""Reading regions of arrays from a checkpoint's folder, or from plain safetensors files."""
+
+import abc
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pxmap import tree
+from pxmap.backends import dtypes
+from pxmap.errors import UsageError
+from pxmap.train.checkpoint import index, regions, tensorfile
+from pxmap.train.checkpoint.errors import NoCheckpointError, damaged
+from pxmap.train.checkpoint.index import Entry, Piece
+from pxmap.train.checkpoint.regions import Region
+from pxmap.train.checkpoint.tensorfile import Reader
+
+
+class Source(abc.ABC):
+    entries: list[Entry]
+    chunk_bytes: int
+    #: Equal on two hosts if they see the same save.
+    identity: str
+
+    @abc.abstractmethod
+    def reader(self, name: str) -> Reader: ...
+
+    def read(self, entry: Entry, region: Region) -> np.ndarray:
+        """A region's values, flat. Only the chunks that hold some of them are read."""
+        dtype = dtypes.by_name(entry.dtype)
+        pieces = [piece for piece in entry.pieces if any(regions.overlaps(piece.region, region))]
+        for piece in pieces:  # first, so that a false index cannot ask for any amount of memory
+            self._check(entry, piece)
+        values, step = np.zeros(region.size, dtype), self.chunk_bytes // dtype.itemsize
+        for piece in pieces:
+            reader, buffer = self.reader(piece.file), np.empty(min(step, piece.region.size), dtype)
+            for n, chunk in enumerate(piece.region.chunks(step)):
+                if not (moves := list(regions.overlaps(chunk, region))):
+                    continue
+                start, stop = 0, chunk.size
+                if piece.checksums is None:
+                    starts, stops = zip(*(source.extent() for source, _ in moves), strict=True)
+                    start, stop = min(starts), max(stops)
+                reader.read(piece.tensor, n * step + start, buffer[start:stop])
+                data = buffer[:stop].view(np.uint8).data
+                if piece.checksums is not None and tensorfile.checksum(data) != piece.checksums[n]:
+                    leaf = tree.show(entry.path, "tree")
+                    raise damaged(reader.path, f"the values of {leaf} have changed since the save")
+                for source, target in moves:
+                    target.of(values)[...] = source.of(buffer)
+        return values
+
+    def _check(self, entry: Entry, piece: Piece) -> None:
+        reader = self.reader(piece.file)
+        tensor = reader.tensors.get(piece.tensor)
+        if (
+            tensor is None
+            or (tensor.dtype.name, math.prod(tensor.shape)) != (entry.dtype, piece.region.size)
+            or (
+                piece.checksums is not None
+                and len(piece.checksums) != -(-tensor.nbytes // self.chunk_bytes)
+            )
+        ):
+            leaf = tree.show(entry.path, "tree")
+            raise damaged(reader.path, f"it does not hold {leaf} as {index.NAME} says")
+
+
+def check_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise UsageError(
+            f"load: {folder} is a file, but a checkpoint is a folder, or a file whose name ends "
+            f"in {tensorfile.SUFFIX}"
+        )
+    if not folder.exists():
+        raise NoCheckpointError(f"load: there is no checkpoint at {folder}")
+
+
+class Folder(Source):
+    def __init__(self, folder: Path) -> None:
+        try:
+            with tensorfile.open_regular(folder / index.NAME, follow=False) as file:
+                data = file.read()
+        except FileNotFoundError:
+            names = (file.name for file in folder.glob(f"*{tensorfile.SUFFIX}"))
+            plain = any(not index.PART_NAME.fullmatch(name) for name in names)
+            hint = f" To load its {tensorfile.SUFFIX} files, pass their paths." if plain else ""
+            raise NoCheckpointError(
+                f"load: there is no checkpoint at {folder}: it has no {index.NAME}.{hint}"
+            ) from None
+        self.folder, self.identity = folder, tensorfile.checksum(data)
+        self.entries, self.stamps, self.chunk_bytes = index.decode(data, folder / index.NAME)
+        self.readers: dict[str, Reader] = {}
+        for name, stamp in self.stamps.items():
+            try:
+                status = (folder / name).lstat()
+            except FileNotFoundError:
+                raise damaged(folder, f"its file {name} is missing") from None
+            if status.st_size != stamp.size:
+                tensorfile.open_regular(folder / name, follow=False).close()  # is it a link?
+                raise damaged(folder / name, f"it has {status.st_size:,} bytes, not {stamp.size:,}")
+
+    def reader(self, name: str) -> Reader:
+        if name not in self.readers:
+            reader = Reader(self.folder / name, follow=False)
+            if reader.stamp != self.stamps[name]:
+                raise damaged(reader.path, "its header has changed since the save")
+            self.readers[name] = reader
+        return self.readers[name]
+
+
+class Files(Source):
+    """Plain files, seen as one flat dict. The user named each, so links are followed."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.chunk_bytes = index.CHUNK_BYTES
+        self.readers: dict[str, Reader] = {}
+        found: dict[str, Entry] = {}
+        homes: dict[str, Path] = {}
+        for path in paths:
+            if not path.exists():
+                raise NoCheckpointError(f"load: there is no file {path}")
+            reader = self.readers[str(path)] = Reader(path, follow=True)
+            if reader.metadata.get("pxmap") == "part":
+                raise UsageError(f"load: {path} is only a part of a checkpoint. Load its folder.")
+            formats = tensorfile.FORMATS.items()
+            framework = next((k for k, v in formats if v == reader.metadata.get("format")), "numpy")
+            for name, dtype, shape in reader.tensors.values():
+                if homes.setdefault(name, path) != path:
+                    raise UsageError(f"load: both {homes[name]} and {path} hold {name!r}")
+                piece = Piece(str(path), name, regions.whole(shape), None)
+                found[name] = Entry((name,), "array", None, dtype.name, shape, framework, (piece,))
+        self.entries = [Entry((), "dict"), *found.values()]
+        # Without checksums, only the time tells this file from an older one on another host.
+        self.identity = repr([(reader.stamp, reader.version) for reader in self.readers.values()])
+
+    def reader(self, name: str) -> Reader:
+        return self.readers[name]
