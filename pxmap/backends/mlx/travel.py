@@ -1,0 +1,74 @@
+"""What must go with MLX's arrays and functions when they move to another process."""
+
+import contextlib
+import pkgutil
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_unflatten
+
+from pxmap.backends.mlx import arrays
+from pxmap.backends.protocol import Array
+from pxmap.errors import UsageError
+
+shares_host_memory = False
+
+_Transformed = type(mx.compile(lambda: None))
+_NATIVE_FUNCTIONS = (type(mx.exp), type(mx.array.sum))
+
+
+def describe(x: Array) -> Any:
+    return () if type(x) is mx.array else None
+
+
+def restore(values: np.ndarray, device: str, description: Any) -> Array:
+    return arrays.from_host(values, device)
+
+
+def attachments(x: Array) -> dict[str, Any]:
+    return {}
+
+
+def overwrite(x: Array, values: np.ndarray) -> None:
+    x[...] = arrays.from_host(values, "mlx")
+
+
+def set_buffer(module: Any, path: str, value: Array) -> None:
+    module.update(tree_unflatten([(path, value)]))
+
+
+def reduce(obj: Any) -> Any:
+    cls = type(obj)
+    if cls is mx.Dtype:
+        name = "bool_" if obj == mx.bool_ else str(obj).rpartition(".")[2]
+        return pkgutil.resolve_name, (f"mlx.core:{name}",)
+    if cls is mx.Device:
+        return mx.Device, (obj.type,)
+    if cls is mx.Stream:
+        return mx.default_stream, (obj.device,)
+    if cls in _NATIVE_FUNCTIONS:
+        path = f"{obj.__module__}.{obj.__qualname__}".removeprefix("mlx.core.")
+        if obj.__module__.startswith("mlx.core"):
+            return pkgutil.resolve_name, (f"mlx.core:{path}",)
+    elif cls is _Transformed:
+        name = f"{obj.__module__}:{getattr(obj, '__qualname__', '')}"
+        with contextlib.suppress(ValueError, AttributeError, ImportError):
+            if obj.__module__ != "__main__" and pkgutil.resolve_name(name) is obj:
+                return pkgutil.resolve_name, (name,)
+    if cls in (_Transformed, mx.custom_function):
+        # It poses as the function inside, so pickle would quietly turn mx.grad(f) into f.
+        raise UsageError(
+            f"{getattr(obj, '__name__', 'a function')} went through mx.compile, mx.grad or another "
+            "of MLX's transforms, which cannot be sent to another process. Apply that transform "
+            "inside the function that runs on the ranks, or in a module that they can import."
+        )
+    return NotImplemented
+
+
+def modes() -> Any:
+    return mx.default_device().type
+
+
+def entered(wanted: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if wanted == modes() else mx.stream(wanted)

@@ -1,0 +1,93 @@
+"""The memory through which arrays pass between the caller and the ranks."""
+
+import collections
+import mmap
+import os
+import sys
+import tempfile
+
+import numpy as np
+
+_RECENT_MESSAGES = 16
+_SMALLEST_BYTES = 2**20
+_RECYCLED_BYTES = 64 * 1024
+
+
+def nameless_file() -> int:
+    """A file that only those who inherit it can open, and that goes when they do."""
+    if sys.platform == "linux":
+        fd = os.memfd_create("pxmap")  # unlike /dev/shm, it has no size limit in a container
+        os.fchmod(fd, 0o600)
+        return fd
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Mailbox:
+    """A shared file that one process writes and others read. It holds one message at a time."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._mapped = np.empty(0, np.uint8)
+        self._recent: collections.deque[int] = collections.deque(maxlen=_RECENT_MESSAGES)
+
+    def reserve(self, size: int) -> np.ndarray:
+        """Room for the next message. Pages are kept while in use: new ones cost ten copies."""
+        self._recent.append(size)
+        held, needed = os.fstat(self.fd).st_size, max(*self._recent, _SMALLEST_BYTES)
+        if not needed <= held <= 4 * needed:
+            os.ftruncate(self.fd, needed + needed // 4)
+        return self.view(size)
+
+    def view(self, size: int) -> np.ndarray:
+        if size > self._mapped.size:
+            self._mapped = np.frombuffer(mmap.mmap(self.fd, 0), np.uint8)
+        return self._mapped[:size]
+
+    def empty(self) -> None:
+        """Give the pages back. No message may be on its way."""
+        os.ftruncate(self.fd, 0)
+
+    def close(self) -> None:
+        self._mapped = np.empty(0, np.uint8)
+        os.close(self.fd)
+
+
+class Recycler:
+    """Private memory for arriving arrays, used again once nothing refers to it.
+
+    The allocator returns large blocks to the system, so each call would fault them all in anew.
+    """
+
+    def __init__(self, messages: int) -> None:
+        self._lent: collections.deque[list[np.ndarray]] = collections.deque([[]], messages)
+        self._free: dict[int, list[np.ndarray]] = {}
+
+    def next_message(self) -> None:
+        self._free = {}
+        for blocks in self._lent:
+            in_use = []
+            while blocks:
+                probe = np.empty(0)  # what a reference count of "no one else" looks like here
+                block = blocks.pop()
+                if sys.getrefcount(block) == sys.getrefcount(probe):
+                    self._free.setdefault(block.size, []).append(block)
+                else:
+                    in_use.append(block)
+            blocks += in_use
+        self._lent.append([])
+
+    def copy(self, values: np.ndarray) -> np.ndarray:
+        if values.nbytes < _RECYCLED_BYTES:
+            return values.copy()
+        free = self._free.get(values.nbytes)
+        block = free.pop() if free else np.empty(values.nbytes, np.uint8)
+        self._lent[-1].append(block)
+        result = np.ndarray(values.shape, values.dtype, block)
+        np.copyto(result, values)
+        return result
+
+    def clear(self) -> None:
+        self._free = {}
+        for blocks in self._lent:
+            blocks.clear()

@@ -1,0 +1,61 @@
+"""What the caller and the ranks say to each other. Fields of bytes come from a `Packer`."""
+
+import dataclasses
+from typing import Any, Literal, TypeAlias
+
+from pxmap.launch.pool.ambient import Surroundings
+from pxmap.launch.pool.failures import Failure
+
+#: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and accounts
+#: for the changes made to the arrays that were sent.
+Kind: TypeAlias = Literal["launch", "each", "direct"]
+#: What ranks that are done claim to be in, to free those that still wait in a collective.
+ENDED = "the end of the call"
+
+
+@dataclasses.dataclass
+class Request:
+    number: int
+    kind: Kind
+    mesh: bytes
+    call: bytes
+    ambient: bytes
+    entries: list[tuple[Any, ...]]
+    size: int
+    #: A number for each of the user's modules, which changes when the caller reloads it.
+    modules: dict[str, int]
+    #: Only when they have changed.
+    surroundings: Surroundings | None
+    tracing: bool
+    dropped: list[Any]
+
+
+@dataclasses.dataclass
+class Reply:
+    failure: Failure | None = None
+    result: bytes = b""
+    generators: bytes = b""
+    entries: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    size: int = 0
+    #: The paths of the result's `Sharded` leaves, which stay on the rank.
+    held: list[str] = dataclasses.field(default_factory=list)
+    #: For each argument that was changed in place, something that differs if the changes do.
+    changed: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: For each array to copy back: its position in the request, and in this reply.
+    rewritten: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    #: The call's share of `mesh.stats()`: an axis, an operation and its counter.
+    counters: list[tuple[str, str, Any]] = dataclasses.field(default_factory=list)
+    events: list[Any] = dataclasses.field(default_factory=list)
+    seconds: float = 0
+
+
+@dataclasses.dataclass
+class Tidy:
+    """Forget these values, and if `idle`, the memory kept for the next call. It has no reply."""
+
+    dropped: list[Any]
+    idle: bool
+
+
+class Rejoin:
+    """After a failed call: get back in step with the other ranks, and reply whether that worked."""

@@ -1,0 +1,241 @@
+"""One rank of the pool: it runs the calls that arrive, until its keeper kills it."""
+
+import contextlib
+import faulthandler
+import functools
+import gc
+import importlib
+import json
+import mmap
+import os
+import pickle
+import sys
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pxmap import tree
+from pxmap.errors import MismatchError
+from pxmap.launch.blas import NONE_FOUND, load_fast_blas, mlx_needs_blas
+from pxmap.launch.pool import ambient, packing
+from pxmap.launch.pool.changes import Changes
+from pxmap.launch.pool.failures import Failure
+from pxmap.launch.pool.memory import Mailbox, Recycler
+from pxmap.launch.pool.messages import ENDED, Rejoin, Reply, Request, Tidy
+from pxmap.launch.pool.packing import Packer, Unpacker
+from pxmap.launch.rank import BeforeImport
+from pxmap.mesh import background, job, scope
+from pxmap.mesh.direct import Cache
+from pxmap.mesh.group import group_of
+from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.tracing import Recorder
+from pxmap.sharded.array import Sharded
+from pxmap.transports import waiting
+
+# Equal meshes are one object, so that their groups are made once.
+_mesh_from = functools.lru_cache(maxsize=32)(pickle.loads)
+
+
+class Worker:
+    def __init__(self, files: dict[str, Any], rank: int) -> None:
+        self.rank = rank
+        self.channel = Connection(files["channels"][rank])
+        self.inbox, self.outbox = Mailbox(files["inbox"]), Mailbox(files["outboxes"][rank])
+        self.recycler = Recycler(messages=1)
+        #: The number of the last call that each rank finished.
+        self.finished = memoryview(mmap.mmap(files["board"], 0)).cast("q")
+        #: `Sharded` values and caches, until the caller drops them.
+        self.held: dict[Any, Any] = {}
+        self.modules: dict[str, int] = {}
+        self.variables: dict[str, str] | None = None
+        self.number = 1
+        self.mesh: Mesh | None = None
+
+    def absent(self) -> list[int]:
+        return [rank for rank, number in enumerate(self.finished) if number >= self.number]
+
+    def serve(self) -> None:
+        self.channel.send(None)
+        while True:
+            message = self.channel.recv()
+            if isinstance(message, Rejoin):
+                self.channel.send(self.rejoin())
+                continue
+            for key in message.dropped:
+                self.held.pop(key, None)
+            if isinstance(message, Tidy):
+                if message.idle:
+                    self.recycler.clear()
+                    gc.collect()
+                continue
+            reply = self.answer(message)
+            self.finished[self.rank] = self.number
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            self.channel.send(reply)
+
+    def answer(self, request: Request) -> Reply:
+        self.number, self.mesh = request.number, None
+        reply, call = Reply(), _Call(self, request)
+        try:
+            call.run(reply)
+        except BaseException as error:
+            packer = Packer(call.reduce)
+            reply = Reply(Failure.of(error, self.rank, packer.dumps), events=reply.events)
+            call.post(packer, reply)
+            del scope.stack[1:]
+        call.source = None  # it refers back to the call, which holds the arguments
+        for group in list(self.mesh._groups.values()) if self.mesh else []:
+            reply.counters += [(group.name, *each) for each in group.counters.items()]
+            group.counters.clear()
+        return reply
+
+    def rejoin(self) -> bool:
+        """Ranks that wait in a collective meet this one there, and leave with a MismatchError."""
+        with contextlib.suppress(Exception):
+            assert self.mesh is not None
+            self.number += 1  # or the ranks that are done would seem to be absent
+            group = group_of(self.mesh, tuple(self.mesh.shape))
+            while True:
+                with contextlib.suppress(MismatchError):
+                    group.agree(ENDED, self.number, dict, None)
+                    return True
+        return False
+
+    def adopt(self, request: Request) -> None:
+        """Find files and modules as the caller does."""
+        if new := request.surroundings:
+            new.adopt(new.variables if self.variables is None else self.variables)
+            self.variables = new.variables
+        for name, version in request.modules.items():
+            if self.modules.get(name, version) != version and name in sys.modules:
+                importlib.reload(sys.modules[name])
+            self.modules[name] = version
+
+
+class _Call:
+    """One request. All that it unpacked goes when this does."""
+
+    def __init__(self, worker: Worker, request: Request) -> None:
+        self.worker, self.request = worker, request
+        self.source: Unpacker | None = None
+        self.changes: Changes | None = None
+        self.keys: dict[int, Any] = {}
+
+    def run(self, reply: Reply) -> None:
+        worker, request = self.worker, self.request
+        worker.adopt(request)
+        worker.mesh = mesh = _mesh_from(request.mesh)
+        worker.recycler.next_message()
+        self.source = source = Unpacker(
+            request.entries,
+            worker.inbox.view(request.size),
+            worker.recycler.copy,
+            held=worker.held.__getitem__,
+            cache=lambda key: worker.held.setdefault(key, Cache()),
+            mesh=_mesh_from,
+            deferred=lambda data: functools.partial(self._load, data),
+        )
+        if str(device := getattr(mesh, "device", None)).startswith("cuda"):
+            source.gpu = device
+        generators, modes = source.loads(request.ambient)
+        with ambient.entered(modes):
+            arrays: dict[int, Any] = {}
+            fn, args, kwargs = source.loads(request.call, arrays)
+            if request.kind == "direct":
+                self.changes = Changes(source, arrays, fn, (args, kwargs))
+            del arrays
+            ambient.set_generators(generators)
+            start = time.perf_counter()
+            with mesh, contextlib.ExitStack() as stack:
+                if request.tracing:
+                    stack.enter_context(Recorder(reply.events).recording())
+                result = fn(*args, **kwargs)
+                background.drain()
+            reply.seconds = time.perf_counter() - start
+        kept = self._sharded_in(result, reply)
+        self._pack(result, reply)
+        del result
+        if self.changes:
+            self.changes.check_replaced()
+        worker.held.update(kept)
+
+    def _load(self, data: bytes) -> Any:
+        assert self.source is not None
+        self.worker.recycler.next_message()
+        return self.source.loads(data)
+
+    def _sharded_in(self, result: Any, reply: Reply) -> dict[Any, Sharded]:
+        """The leaves that stay here, under keys that follow their paths and so suit every rank."""
+        leaves, treedef = tree.flatten(result)
+        kept: dict[Any, Sharded] = {}
+        if Sharded in map(type, leaves):
+            named = dict(zip(map(repr, treedef.paths()), leaves, strict=True))
+            for path in sorted(named):
+                if type(x := named[path]) is Sharded and id(x) not in self.keys:
+                    self.keys[id(x)] = key = self.request.number, len(kept)
+                    kept[key] = x
+                    reply.held.append(path)
+        return kept
+
+    def _pack(self, result: Any, reply: Reply) -> None:
+        changes, first = self.changes, self.worker.rank == 0
+        changed = changes.in_place() if changes else {}
+        if changes:
+            reply.changed = {k: found for k, found in changed.items() if k not in changes.kept}
+        if not first and self.request.kind != "each":
+            return
+        packer = Packer(self.reduce)
+        if changes:
+            reply.rewritten = [(k, packer.add(changes.arrays[k], None)) for k in changed]
+        reply.result = packer.dumps((result, list(changes.new_buffers()) if changes else []))
+        reply.generators = packer.dumps(ambient.generators())
+        self.post(packer, reply)
+
+    def post(self, packer: Packer, reply: Reply) -> None:
+        packer.write(self.worker.outbox.reserve(packer.size))
+        reply.entries, reply.size = packer.entries, packer.size
+
+    def reduce(self, obj: Any) -> Any:
+        """Name what the caller already has, and what stays here."""
+        if id(obj) in self.keys:
+            return packing.held, (self.keys[id(obj)], obj.shape, obj.dtype, repr(obj))
+        if self.changes and id(obj) in self.changes.positions:
+            return packing.echo, ("arrays", self.changes.positions[id(obj)])
+        # Unpickling a class again would replace its methods in the caller with stale copies.
+        if isinstance(obj, type) and self.source:
+            for n, noted in self.source.noted.items():
+                if noted is obj:
+                    return packing.echo, ("noted", n)
+        return NotImplemented
+
+
+def _adopt_streams(files: dict[str, Any]) -> None:
+    with open(os.devnull) as nothing:
+        for standard, fd in enumerate([nothing.fileno(), *files["streams"]]):
+            os.dup2(fd, standard)
+    for stream in sys.stdout, sys.stderr:  # whole lines keep the ranks' output apart
+        stream.reconfigure(  # type: ignore[union-attr]
+            encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
+        )
+
+
+def main(description: str) -> None:
+    files, rank = json.loads(description), int(os.environ["PMI_RANK"])
+    _adopt_streams(files)
+    for fd in files["all"]:
+        os.set_inheritable(fd, False)
+    faulthandler.enable()
+
+    def prepare_mlx() -> None:
+        if load_fast_blas() is None and mlx_needs_blas() and rank == 0:
+            print(f"pxmap: {NONE_FOUND}.", file=sys.stderr)
+
+    sys.meta_path.insert(0, BeforeImport({"mlx.core": prepare_mlx}))
+    worker = Worker(files, rank)
+    job.world()
+    waiting.absent.append(worker.absent)
+    with contextlib.suppress(EOFError, ConnectionError):
+        worker.serve()
+    os._exit(0)  # the caller is gone, and the other ranks are being killed

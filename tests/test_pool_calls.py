@@ -1,0 +1,309 @@
+"""px.launch and direct calls, from this process, which no launcher started."""
+
+import dataclasses
+import importlib
+import os
+import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import mlx.nn
+import numpy as np
+import pytest
+import torch
+from frameworks import assert_close, assert_same, to_numpy
+from models import llama, mlp, module_state, next_token_loss, token_batch
+
+import pxmap as px
+
+MESH = px.Mesh(dp=2)
+SCALE = np.ones(1)
+
+
+def scaled(x):
+    return x * SCALE
+
+
+def pmap(f, **options):
+    return px.pmap(f, mesh=MESH, **options)
+
+
+def test_launch_runs_a_closure_on_every_rank_after_the_framework_has_been_used(fw):
+    w = fw.normal(0, 3, 3)
+    product = to_numpy(w @ w)
+
+    def work(scale, *, shift):
+        return px.psum((w @ w) * scale * (MESH.rank + 1), "dp") + shift, os.getpid()
+
+    result, pid = px.launch(work, 2, shift=1, mesh=MESH)
+    assert_close(result, 6 * product + 1)
+    assert pid != os.getpid()
+    with MESH:
+        assert px.launch(os.getpid) == pid
+
+
+@pytest.mark.ranks(1, 2)
+def test_under_a_launcher_launch_just_calls():
+    mesh, seen = px.Mesh(dp=-1), []
+    assert px.launch(lambda: seen.append(px.axis_size("dp")) or mesh.rank, mesh=mesh) == mesh.rank
+    assert seen == [mesh.size]
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_training_follows_one_device(fw, transform, donate):
+    apply, params = px.functional(mlp(fw, 3, 200, 200, 1))
+    opt = px.optimizer(fw.optim.SGD, **{fw.lr: lambda step: 0.01 / (1 + step)}, momentum=0.9)
+
+    def train_step(params, state, x):
+        loss, grads = px.value_and_grad(lambda p: (apply(p, x) ** 2).mean())(params)
+        return *opt.update(params, grads, state, donate=donate), loss
+
+    def train(step):
+        own = px.tree.map(lambda p: p + 0, params)
+        state, losses = opt.init(own), []
+        for rows in 5, 1, 4:
+            own, state, loss = step(own, state, fw.normal(rows, rows, 3))
+            losses.append(loss)
+        return px.gather(own), losses
+
+    assert_close(train(transform(px.accumulate(train_step, 2), mesh=MESH)), train(train_step))
+
+
+def test_a_language_model_travels(fw):
+    apply, params = px.functional(llama(fw))
+
+    def loss(params, tokens):
+        return next_token_loss(fw, lambda x: apply(params, x), tokens)
+
+    tokens = token_batch(fw, 3)
+    found = px.value_and_grad(pmap(loss, out_axes="mean"))(params, tokens)
+    assert_close(found, fw.value_and_grad(loss, params, tokens))
+
+
+def test_mlx_functions_and_dtypes_travel():
+    layer = mlx.nn.TransformerEncoderLayer(4, 2, activation=mlx.nn.relu)
+    dtype, exp, stream, x = mx.bfloat16, mx.exp, mx.default_stream(mx.cpu), mx.ones((3, 2, 4))
+
+    def f(x):
+        return exp(layer(x, None), stream=stream).astype(dtype)
+
+    assert_close(pmap(f, out_axes=0)(x), f(x), 1e-2)
+
+
+def test_an_mlx_transform_is_never_taken_for_the_function_inside():
+    slope = mx.grad(lambda x: (x**2).sum())
+    with pytest.raises(px.PxmapError, match="Apply that transform inside"):
+        pmap(lambda x: slope(x), out_axes=0)(mx.ones(2))
+
+
+def test_a_compiled_torch_function_travels():
+    double = torch.compile(lambda x: 2 * x)
+    assert pmap(lambda x: double(x), out_axes=0)(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_arrays_arrive_bit_for_bit(fw):
+    values = np.random.default_rng(0).normal(size=(3, 20_000)) * 50
+    dtypes = ["bool", "int8", "int64", "float16", "bfloat16", "float64", "complex64"]
+    arrays = [fw.array(values, dtype) for dtype in dtypes]
+    sent = [arrays, arrays[3].T, arrays[2][0, 0], arrays[2][:0], np.array(["a"]), np.float32(2)]
+    assert_same(px.launch(lambda: sent, mesh=MESH), sent)
+
+
+def test_results_are_private():
+    step = pmap(lambda w, x: w + 1)
+    kept = [step(np.full(100_000, n), np.ones(2))[1:] for n in range(5)]
+    assert [set(x.tolist()) for x in kept] == [{n + 1} for n in range(5)]
+
+
+def test_nothing_goes_stale(monkeypatch, tmp_path):
+    w = torch.ones(2)
+    step = pmap(lambda x: scaled(x) * float(w.sum()), out_axes=0)
+    assert step(np.ones(2)).tolist() == [2, 2]
+    w.numpy()[:] = 3  # behind torch's back
+    monkeypatch.setitem(globals(), "SCALE", np.full(1, 10))
+    assert step(np.ones(2)).tolist() == [60, 60]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLOUR", "teal")
+    found = px.launch(lambda: (os.getcwd(), os.environ["COLOUR"]), mesh=MESH)
+    assert found == (os.getcwd(), "teal")
+
+
+def test_a_reloaded_module_is_reloaded_on_the_ranks(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    for answer in 1, 22:
+        (tmp_path / "edited.py").write_text(f"class Thing:\n    answer = {answer}\n")
+        thing = importlib.reload(importlib.import_module("edited")).Thing()
+        assert px.launch(getattr, thing, "answer", mesh=MESH) == answer
+    del sys.modules["edited"]
+
+
+def test_a_local_class_comes_back_as_itself():
+    scale = 1
+
+    @dataclasses.dataclass
+    class Batch:
+        x: np.ndarray
+
+        def total(self):
+            return self.x.sum() * scale
+
+    result = pmap(lambda batch: Batch(batch.x * 2), out_axes=0)(Batch(np.ones(3)))
+    scale = 10
+    assert type(result) is Batch
+    assert result.total() == 60
+
+
+def test_grad_mode_and_autocast_go_along():
+    layer = torch.nn.Linear(2, 2)
+    step, x = pmap(lambda x: layer(x), out_axes=0), torch.ones(3, 2)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert (step(x).dtype, step(x).requires_grad) == (torch.bfloat16, False)
+    with torch.inference_mode():
+        assert not step(x).requires_grad
+    assert (step(x).dtype, step(x).requires_grad) == (torch.float32, True)
+
+
+def test_native_autodiff_from_outside_is_refused(fw):
+    mean = pmap(lambda w, x: (w * x).mean(), out_axes="mean")
+    with pytest.raises(px.PxmapError, match="native autodiff cannot see through"):
+        fw.grad(lambda w: mean(w, fw.array([1.0, 2.0])) + w, fw.array(1.0))
+
+
+def test_draws_follow_the_callers_seed(fw):
+    step, x = pmap(lambda x: fw.uniform(*x.shape), out_axes=0), fw.array([0.0, 0.0])
+
+    def draws():
+        fw.seed(7)
+        random.seed(7)
+        return [*step(x).tolist(), *step(x).tolist(), px.launch(lambda: random.random(), mesh=MESH)]
+
+    first = draws()
+    assert len({*first, random.random()}) == 6
+    assert draws() == first
+
+
+def test_buffers_are_copied_back(fw):
+    norm = fw.nn.BatchNorm1d if fw.name == "torch" else fw.nn.BatchNorm
+    ours, theirs = fw.nn.Sequential(norm(3)), fw.nn.Sequential(norm(3))
+    apply, params = px.functional(ours)
+    for seed in 0, 1:
+        x = fw.normal(seed, 5, 3)
+        assert_close(pmap(apply, out_axes=0)(params, x), theirs(x))
+    assert_close(module_state(ours), module_state(theirs))
+
+
+def test_a_change_to_a_captured_array_is_an_error(fw):
+    totals = {"seen": fw.array([0.0])}
+
+    def in_place(x):
+        totals["seen"] += 1
+
+    def replace_on_one_rank(x):
+        if MESH.rank == 1:
+            totals["seen"] = totals["seen"] + 1
+
+    with pytest.raises(px.PxmapError, match=r"changed .* `totals.seen`.*px\.launch"):
+        pmap(in_place)(np.ones(2))
+    with pytest.raises(px.PxmapError, match=r"replaced a captured array.*px\.launch"):
+        pmap(replace_on_one_rank)(np.ones(2))
+    assert totals["seen"].tolist() == [0]
+
+
+def test_a_native_training_step_is_an_error_but_a_native_gradient_is_not():
+    layer, other = torch.nn.Linear(1, 1), mlx.nn.Linear(1, 1)
+    with pytest.raises(px.PxmapError, match=r"\.grad of a captured array, `layer\.weight`"):
+        pmap(lambda x: layer(x).sum().backward())(torch.ones(2, 1))
+
+    def gradient(x):
+        return px.pmean(mlx.nn.value_and_grad(other, lambda: other(x).mean())()[1], "dp")
+
+    assert pmap(gradient)(mx.array([[1.0], [3.0]]))["weight"].item() == 2
+
+
+def test_arguments_change_in_place_as_on_one_device(fw):
+    def step(w, x):
+        w += px.psum(x.sum(), "dp")
+        return w
+
+    w = fw.array(np.zeros(10_000))
+    assert pmap(step)(w, fw.array([1.0, 2.0, 3.0])) is w
+    assert set(w.tolist()) == {6}
+
+
+def test_rows_changed_in_place_are_an_error():
+    with pytest.raises(px.PxmapError, match="differently on ranks 0 and 1"):
+        pmap(lambda x: x.fill(0))(np.ones(10_000))
+
+
+def test_what_cannot_be_sent_is_explained():
+    lock = threading.Lock()
+    with pytest.raises(px.PxmapError, match=r"does not pickle .*lock"):
+        px.launch(lambda: lock.locked(), mesh=MESH)
+    with pytest.raises(px.PxmapError, match="Pass the whole batch"):
+        pmap(np.sum)(px.local(np.ones(2)))
+    with pytest.raises(px.PxmapError, match="takes a function first"):
+        px.launch(MESH)
+
+
+def test_calls_after_the_first_are_not_first_calls():
+    def outer(x):
+        inner(x)
+        return inner.cache["calls"]
+
+    inner = px.pmap(lambda x: None, "tp", in_axes=None)
+    step = px.pmap(outer, mesh=px.Mesh(dp=2, tp=1))
+    assert [step(np.ones(2)) for _ in range(3)] == [1, 2, 3]
+
+
+def test_stats_show_rank_0s_communication():
+    mesh = px.Mesh(dp=2)
+    for _ in range(2):
+        px.launch(px.psum, np.ones(4), "dp", mesh=mesh)
+    found = mesh.stats(reset=True)["dp"]["psum"]
+    assert (found["calls"], found["bytes"], mesh.stats()) == (2, 64, {})
+
+
+def test_prints_reach_sys_stdout(capsys):
+    def talk():
+        print(f"é{MESH.rank}")
+        os.write(2, b"x" * 200_000)  # more than a pipe holds
+
+    px.launch(talk, mesh=MESH)
+    out, err = capsys.readouterr()
+    assert (sorted(out.split()), err) == (["é0", "é1"], "x" * 400_000)
+
+
+def test_an_exception_keeps_its_type_rank_and_traceback_and_the_pool_lives():
+    class Odd(Exception):
+        def __init__(self, a, b):
+            super().__init__(f"{a} and {b}")
+            self.lock = threading.Lock()
+
+    def fail(x):
+        if MESH.rank == 1:
+            raise Odd(1, 2) from KeyError("the cause")
+        return px.psum(x, "dp")
+
+    kept = px.scatter(np.arange(3.0), mesh=MESH)
+    with pytest.raises(Odd) as caught:
+        pmap(fail)(np.ones(2))
+    [note] = caught.value.__notes__
+    assert str(caught.value) == "1 and 2"
+    for part in "rank 1 of 2", __file__, "raise Odd(1, 2)", "KeyError: 'the cause'":
+        assert part in note
+    assert px.gather(kept).tolist() == [0, 1, 2]
+
+
+def test_a_rank_that_calls_exit_does_not_end_the_caller():
+    with pytest.raises(px.PxmapError, match="rank 0 raised SystemExit: 0"):
+        px.launch(sys.exit, 0, mesh=MESH)
+
+
+def test_threads_take_turns():
+    with ThreadPoolExecutor(3) as threads:
+        sums = threads.map(lambda n: px.launch(px.psum, n, "dp", mesh=MESH), range(9))
+        assert list(sums) == list(range(0, 18, 2))
