@@ -87,7 +87,7 @@ def test_ranks_write_to_the_users_terminal(script):
     [
         (["-n", "0", __file__], "1 or more, not '0'"),
         (["-n", "two", __file__], "1 or more, not 'two'"),
-        ([__file__], "required: -n"),
+        ([__file__], "say how many ranks with -n"),
         (["-n", "2"], "name a script or a module"),
         (["-n", "2", "-m"], "name a script or a module"),
         (["-n", "2", "absent.py"], "there is no script 'absent.py'"),
@@ -108,12 +108,12 @@ def test_an_error_that_every_rank_meets_is_shown_once():
 @pytest.mark.parametrize(
     ("before_mpi", "action", "status", "message"),
     [
-        (True, "raise ValueError('bad row')", 1, "ValueError: bad row\npxmap: rank 1 exited"),
-        (False, "raise ValueError('bad row')", 1, "ValueError: bad row\npxmap: rank 1 exited"),
-        (True, "sys.exit(3)", 3, "rank 1 exited with status 3"),
-        (True, "sys.exit(0)", 1, "rank 1 ended before joining rank 0"),
-        (True, "os._exit(4)", 1, "rank 1 ended before joining rank 0"),
-        (False, "os.kill(os.getpid(), signal.SIGKILL)", 9, "signal 9"),
+        (True, "raise ValueError('bad row')", 1, "rank 1 of 2 failed.\nTraceback"),
+        (True, "sys.exit(3)", 3, "rank 1 exited with status 3, at job.py:4"),
+        (True, "sys.exit('no data')", 1, "no data\npxmap: rank 1 exited with status 1"),
+        (True, "sys.exit(0)", 1, "rank 1 ended before joining the job"),
+        (True, "os._exit(4)", 4, "rank 1 exited with status 4"),
+        (False, "os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by SIGKILL"),
     ],
 )
 def test_one_failing_rank_ends_the_job(script, before_mpi, action, status, message):

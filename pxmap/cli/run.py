@@ -1,17 +1,19 @@
-"""Run a Python script or module on several ranks of this host."""
+"""Run a Python script or module on several ranks, of this host or of several."""
 
 import argparse
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
-from pxmap.launch.mpiexec import find_mpiexec
-from pxmap.launch.supervisor import run_ranks
+from pxmap.errors import UsageError
+from pxmap.launch.hosts import Host, is_here, parse_hosts, place, read_hostfile
+from pxmap.launch.starting import Job, start_here, start_on
+from pxmap.launch.supervisor import supervise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "pxmap run -n N [options] (script.py | -m module) [arguments ...]"
-    parser.add_argument(
-        "-n", "--ranks", type=_rank_count, required=True, metavar="N", help="how many ranks"
-    )
+    parser.usage = "pxmap run [-n N] [options] (script.py | -m module) [arguments ...]"
+    add_placement(parser)
     parser.add_argument(
         "--restarts",
         type=_restart_count,
@@ -28,6 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_placement(parser: argparse.ArgumentParser) -> None:
+    """The options that say how many ranks run, and where."""
+    parser.add_argument(
+        "-n", "--ranks", type=_rank_count, metavar="N", help="how many ranks, over all hosts"
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--hosts", metavar="A:2,B:2", help="hosts to reach by ssh, and their ranks")
+    where.add_argument("--hostfile", metavar="FILE", help="the same, in MPI's format or MLX's JSON")
+
+
 def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     is_module = options.module is not None
     # argparse ends an option's values at "--", and hands what follows to the positional.
@@ -41,11 +53,40 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
             f"there is no script {argv[0]!r} (the working folder is {os.getcwd()}). Give the "
             "path of a Python file, without 'python' before it, or -m and a module's name."
         )
+    program = ["module" if is_module else "script", *argv]
+    return run_program(program, options, parser, options.restarts)
+
+
+def run_program(
+    program: Sequence[str],
+    options: argparse.Namespace,
+    parser: argparse.ArgumentParser,
+    restarts: int = 0,
+) -> int:
+    """Run "script" or "module", with its name and arguments, where the options say."""
+
+    def start(restart: int) -> AbstractContextManager[Job]:
+        env = os.environ | settings | {"PXMAP_RESTART": str(restart)}
+        if all(map(is_here, hosts)):
+            return start_here(sum(host.ranks or 1 for host in hosts), program, env)
+        return start_on(hosts, program, env)
+
     try:
-        mpiexec = find_mpiexec()
-    except FileNotFoundError as error:
+        hosts, settings = _placement(options)
+        return supervise(start, restarts)
+    except (UsageError, FileNotFoundError) as error:
         parser.error(str(error))
-    return run_ranks(mpiexec, options.ranks, argv, is_module=is_module, restarts=options.restarts)
+
+
+def _placement(options: argparse.Namespace) -> tuple[list[Host], dict[str, str]]:
+    if options.hostfile is not None:
+        hosts, settings = read_hostfile(options.hostfile)
+        return place(hosts, options.ranks), settings
+    if options.hosts is not None:
+        return place(parse_hosts(options.hosts), options.ranks), {}
+    if options.ranks is None:
+        raise UsageError("say how many ranks with -n, or where with --hosts or --hostfile")
+    return [Host("localhost", options.ranks)], {}
 
 
 def _rank_count(text: str) -> int:

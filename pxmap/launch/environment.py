@@ -5,27 +5,36 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from pxmap.transports.shared_files import local_transports
+
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+# An enclosing job's variables would make the ranks take themselves for part of that job.
+_LAUNCHERS = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "TORCHELASTIC_", "MLX_RANK")
 
 
 def rank_environment(ranks: int, base: Mapping[str, str]) -> dict[str, str]:
     """Return `base` with defaults for `ranks` local ranks. Whatever the user set wins."""
-    env = dict(base)
+    env = without_launchers(base) | thread_environment(ranks, base)
+    env.setdefault("UCX_TLS", local_transports())
+    return env
+
+
+def without_launchers(base: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in base.items() if not name.startswith(_LAUNCHERS)}
+
+
+def thread_environment(ranks: int, base: Mapping[str, str]) -> dict[str, str]:
+    """Thread counts that divide this host's cores among `ranks`, unless `base` has its own."""
     share = str(max(1, usable_cores() // ranks))
     # Libraries rank these variables differently (torch obeys MKL's over OpenMP's), so a count
     # of ours beside the user's could override it. The unset ones repeat the user's instead.
-    chosen = next((env[name] for name in THREAD_VARIABLES if env.get(name)), share)
-    for name in THREAD_VARIABLES:
-        env[name] = env.get(name) or chosen.split(",")[0]
-    # With TCP among its transports, UCX listens on every interface. "sysv" also keeps it out of
-    # /dev/shm, which is small in containers.
-    env.setdefault("UCX_TLS", "self,sysv")
-    return env
+    chosen = next((base[name] for name in THREAD_VARIABLES if base.get(name)), share)
+    return {name: base.get(name) or chosen.split(",")[0] for name in THREAD_VARIABLES}
 
 
 def usable_cores() -> int:

@@ -4,11 +4,12 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 
 # Plain "mpiexec" belongs to whichever MPI was installed last.
 HYDRA = "mpiexec.hydra"
+GFORKER = "mpiexec.gforker"
 
 
 def find_mpiexec() -> str:
@@ -36,3 +37,20 @@ def local_command(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]
     # resolve, which on a laptop it often does not.
     here = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
     return [mpiexec, *here, "-n", str(ranks), *program]
+
+
+def portless_command(ranks: int, program: Sequence[str]) -> list[str]:
+    """Like `local_command`, but with MPICH's simplest launcher, if present, which opens no port.
+
+    That one takes only `launcher_environment`, and cleans up after nothing: see `guard.py`.
+    """
+    hydra = find_mpiexec()
+    if os.access(gforker := os.path.join(os.path.dirname(hydra), GFORKER), os.X_OK):
+        return [gforker, "-n", str(ranks), *program]
+    return local_command(hydra, ranks, program)
+
+
+def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """What Python needs of `env` to start. The portless launcher refuses a large environment."""
+    needed = ("PATH", "LD_LIBRARY_PATH", "DYLD_", "PYTHONHOME", "PYTHONUTF8", "LANG", "LC_")
+    return {name: value for name, value in env.items() if name.startswith(needed)}

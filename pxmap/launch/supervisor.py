@@ -1,171 +1,226 @@
-"""The process behind `pxmap run`: it starts the ranks, and ends them all when one fails.
+"""The process behind `pxmap run`: it follows the ranks, and gives one report of a failure."""
 
-Ranks inherit its standard streams, so they see the real terminal and no output is lost in
-mpiexec when a job dies. They also inherit one end of a socket, on which they report (see
-`rank.py`) and whose closing tells them that the supervisor is gone.
-"""
-
-import json
+import contextlib
+import dataclasses
 import math
 import os
 import select
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 from pxmap.launch.blas import NONE_FOUND
-from pxmap.launch.environment import rank_environment
-from pxmap.launch.mpiexec import local_command
+from pxmap.launch.reports import Reader
+from pxmap.launch.starting import Job
+from pxmap.mesh.joining import SLOW_START, start_timeout
+from pxmap.transports.waiting import name_ranks
 
-# After one rank fails, the others may be about to print why.
+# After one rank fails, the others may tidy up, and say where they were waiting for it.
 FAILURE_GRACE_SECONDS = 2.0
 # After Ctrl-C or SIGTERM, a script may want to save its work.
 SIGNAL_GRACE_SECONDS = 10.0
+SILENCE_SECONDS = 4.0
+LAUNCH_SECONDS = 60.0
 SHOW_CURSOR = "\x1b[?25h"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run_ranks(
-    mpiexec: str, ranks: int, argv: Sequence[str], *, is_module: bool, restarts: int = 0
-) -> int:
-    """Run the script or module `argv[0]` on `ranks` local ranks, and return the exit status."""
-    for restart in range(restarts + 1):
-        if restart:
-            print(f"pxmap: restart {restart} of {restarts}.", file=sys.stderr, flush=True)
-        status, interrupted = _run_once(mpiexec, ranks, argv, is_module, restart)
-        if status == 0 or interrupted:
-            break
-    return status
-
-
-def _run_once(
-    mpiexec: str, ranks: int, argv: Sequence[str], is_module: bool, restart: int
-) -> tuple[int, bool]:
-    with ExitStack() as stack:
-        spec, log = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
-        ours, theirs = map(stack.enter_context, socket.socketpair())
-        token, writer = os.pipe()  # holds one byte: the rank that reads it prints its traceback
-        os.write(writer, b"!")
-        os.close(writer)
-        streams = [os.dup(fd) for fd in (0, 1, 2)]  # mpiexec puts its own pipes on 0, 1 and 2
-        for fd in (token, *streams):
-            stack.callback(os.close, fd)
-
-        # The arguments travel in a file, where mpiexec cannot read a meaning into them.
-        job = {
-            "argv": argv,
-            "is_module": is_module,
-            "streams": streams,
-            "socket": theirs.fileno(),
-            "token": token,
-        }
-        spec.write(json.dumps(job).encode())
-        spec.flush()
-
-        program = [sys.executable, "-P", "-m", "pxmap.launch.rank", str(spec.fileno())]
-        process = subprocess.Popen(
-            local_command(mpiexec, ranks, program),
-            env=rank_environment(ranks, os.environ) | {"PXMAP_RESTART": str(restart)},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[*streams, token, spec.fileno(), theirs.fileno()],
-            start_new_session=True,  # so that Ctrl-C reaches it once, from here
-        )
-        supervisor = _Supervisor(process, ours)
-        status = supervisor.wait()
-        if status is None:  # no rank explained itself, so mpiexec's account is the only one
-            log.seek(0)
-            sys.stderr.write(log.read().decode(errors="replace"))
-            status = process.returncode if process.returncode >= 0 else 128 - process.returncode
-    if status and sys.stderr.isatty():
-        sys.stderr.write(SHOW_CURSOR)  # a killed progress bar leaves it hidden
-    return status, supervisor.interrupted
-
-
-class _Supervisor:
-    """Watches one job, and remembers the first thing that went wrong."""
-
-    def __init__(self, process: subprocess.Popen[bytes], reports: socket.socket) -> None:
-        self.process = process
-        self.reports = reports
-        self.status: int | None = None
-        self.deadline = math.inf
-        self.outside: dict[int, int] = {}  # the process of each rank that has not loaded MPI
-        self.joined: set[int] = set()
-        self.said_slow_blas = False
-        self.interrupted = False
-
-    def wait(self) -> int | None:
-        """Return the first failure's exit status, or None if no failure was seen."""
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, self.on_signal)
-        unread = b""
-        while time.monotonic() < self.deadline:
-            running = self.process.poll() is None
-            if select.select([self.reports], [], [], 0.02 if running else 0)[0]:
-                *lines, unread = (unread + self.reports.recv(4096)).split(b"\n")
-                for line in lines:
-                    self.on_report(*json.loads(line))
-            elif running:
-                self.check_absent()
-            else:
+def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int = 0) -> int:
+    """Run the job that `start(restart)` gives until it succeeds, and return the exit status."""
+    join_seconds = start_timeout()
+    with _catching_signals() as signals:
+        for restart in range(restarts + 1):
+            if restart:
+                _say(f"restart {restart} of {restarts}.")
+            with start(restart) as job:
+                watch = Watch(job, signals, join_seconds)
+                watch.run()
+            if watch.status and sys.stderr.isatty():
+                sys.stderr.write(SHOW_CURSOR)  # a killed progress bar leaves it hidden
+            sys.stderr.write(watch.report())
+            sys.stderr.flush()
+            if not watch.status or watch.interrupted or signals:
                 break
-        self.end()
-        return self.status
-
-    def on_report(self, rank: int, event: str, value: int) -> None:
-        match event:
-            case "started":
-                self.outside[rank] = value
-            case "joined":
-                del self.outside[rank]
-                self.joined.add(rank)
-            case "failed":
-                self.fail(value, f"rank {rank} exited with status {value}")
-            case "slow_blas" if not self.said_slow_blas:
-                self.said_slow_blas = True
-                print(f"pxmap: {NONE_FOUND}.", file=sys.stderr, flush=True)
-
-    def check_absent(self) -> None:
-        """Fail if a rank waits in MPI_Init for one that has gone."""
-        for rank, pid in self.outside.items():
-            if self.joined and not _exists(pid):
-                waiting = min(self.joined)
-                self.fail(1, f"rank {rank} ended before joining rank {waiting}, which waits for it")
-
-    def on_signal(self, number: int, frame: object) -> None:
-        self.interrupted = True
-        if self.status is not None:  # a second Ctrl-C does not wait
-            self.deadline = 0
-            return
-        self.status = 128 + number
-        self.deadline = time.monotonic() + SIGNAL_GRACE_SECONDS
-        self.process.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
-
-    def fail(self, status: int, reason: str) -> None:
-        if self.status is None:
-            self.status = status
-            self.deadline = time.monotonic() + FAILURE_GRACE_SECONDS
-            print(f"pxmap: {reason}. Ending the job.", file=sys.stderr, flush=True)
-
-    def end(self) -> None:
-        self.reports.close()  # each rank then kills itself
-        try:
-            self.process.wait(timeout=1)
-        except subprocess.TimeoutExpired:
-            self.process.kill()  # its proxy then kills any rank too busy to notice
-            self.process.wait()
+    return watch.status
 
 
-def _exists(pid: int) -> bool:
+@contextlib.contextmanager
+def _catching_signals() -> Iterator[list[int]]:
+    signals: list[int] = []
+    heeded = [n for n in _SIGNALS if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    earlier = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in heeded}
     try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
+        yield signals
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _say(text: str) -> None:
+    print(f"pxmap: {text}", file=sys.stderr, flush=True)
+
+
+@dataclasses.dataclass
+class Rank:
+    guard: int | None = None  # the process that leads its group
+    heard: float = math.inf
+    joined: float | None = None  # when it loaded MPI
+    finished: bool = False  # whether its script returned
+    ended: float | None = None
+    text: str = ""
+    awaits: tuple[list[int], str] = ([], "")
+
+
+class Watch:
+    """Follows one job, and keeps the first thing that went wrong."""
+
+    def __init__(self, job: Job, signals: list[int], join_seconds: float) -> None:
+        self.job, self.signals, self.join_seconds = job, signals, join_seconds
+        self.ranks = [Rank() for _ in job.hosts]
+        self.began, self.deadline = time.monotonic(), math.inf
+        self.status, self.interrupted = 0, False
+        self.reason, self.failed_at = "", math.inf
+        self.culprit: int | None = None
+        self.waiters: dict[int, str] = {}
+        self.silent: set[str] = set()
+        self.said_slow_blas = False
+
+    def run(self) -> None:
+        reader = Reader()
+        while time.monotonic() < self.deadline and not all(rank.ended for rank in self.ranks):
+            while self.signals:
+                self.on_signal(self.signals.pop(0))
+            running = self.job.launcher.poll() is None
+            data = b""
+            if select.select([self.job.reports], [], [], 0.05)[0]:
+                data = os.read(self.job.reports, 2**16)
+                time.sleep(0 if data else 0.01)
+            reports, text = reader.feed(data)
+            if text:
+                sys.stderr.buffer.write(text)
+                sys.stderr.flush()
+            for index, *report in reports:
+                self.on_report(index, report)
+            if not data and not running:
+                self.fail(1, f"{self.job.log()}pxmap: MPI's launcher ended before the ranks did.\n")
+                return self.signal_here(signal.SIGKILL)  # a rank's guard may have been killed
+            self.check(idle=not data)
+
+    def report(self) -> str:
+        if not self.waiters:
+            return self.reason
+        first = min(self.waiters)
+        where = self.waiters[first]
+        return f"{self.reason}pxmap: rank {first} was waiting for rank {self.culprit} {where}.\n"
+
+    def on_report(self, index: int, report: list[Any]) -> None:
+        rank, now = self.ranks[index], time.monotonic()
+        rank.heard = now
+        match report:
+            case ["started", pid]:
+                rank.guard = pid
+            case ["joined"]:
+                rank.joined = now
+            case ["finished"]:
+                rank.finished = True
+            case ["waiting", late, where]:
+                rank.awaits = late, where
+                self.note_waiters()
+            case ["text", text]:
+                rank.text += text
+            case ["failed", status, at_fault]:
+                self.fail(status, rank.text, index if at_fault else None)
+            case ["ended", status] if not rank.ended:
+                rank.ended = now
+                if status:
+                    self.on_death(index, status)
+            case ["slow_blas"] if not self.said_slow_blas:
+                self.said_slow_blas = True
+                _say(f"{NONE_FOUND}.")
+
+    def on_death(self, index: int, status: int) -> None:
+        who = f"pxmap: rank {index}{self.on_host(index)}"
+        if status > 0:
+            return self.fail(status, f"{who} exited with status {status}.\n", index)
+        names = {number.value: number.name for number in signal.Signals}
+        hint = ""
+        if status == -signal.SIGKILL:
+            hint = " The system does that when memory runs out."
+            # Its neighbours may have noticed a broken connection first.
+            if time.monotonic() < self.failed_at + 0.5 and not self.interrupted:
+                self.status = 0
+        cause = names.get(-status, f"signal {-status}")
+        self.fail(128 - status, f"{who} was killed by {cause}.{hint}\n", index)
+
+    def on_host(self, index: int) -> str:
+        return f" on {self.job.hosts[index]}" if self.job.hosts[index] else ""
+
+    def on_signal(self, number: int) -> None:
+        if number not in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning ends nothing
+            # A second Ctrl-C does not wait, and nor does one that some ranks would miss.
+            wait = not self.status and all(rank.guard for rank in self.ranks)
+            self.deadline = time.monotonic() + SIGNAL_GRACE_SECONDS * wait
+            self.status, self.interrupted = self.status or 128 + number, True
+            number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+        self.signal_here(number)
+        if self.job.hosts[0] and number != signal.SIGUSR2:  # mpiexec does not pass that one on
+            self.job.launcher.send_signal(number)
+
+    def signal_here(self, number: int) -> None:
+        for host, rank in zip(self.job.hosts, self.ranks, strict=True):
+            if rank.guard and not rank.ended and not host:
+                with contextlib.suppress(OSError):
+                    os.killpg(rank.guard, number)
+
+    def check(self, idle: bool) -> None:
+        """Notice what no rank can: that one will never come."""
+        if self.status:
+            return
+        now, ranks = time.monotonic(), dict(enumerate(self.ranks))
+        first_join = min((rank.joined for rank in self.ranks if rank.joined), default=math.inf)
+        for index, rank in ranks.items():
+            who = f"pxmap: rank {index}{self.on_host(index)}"
+            if rank.ended and not rank.joined and first_join < now and idle:
+                return self.fail(1, f"{who} ended before joining the job.\n")
+            if rank.ended and rank.joined and not rank.finished and now > rank.ended + 1:
+                return self.fail(1, f"{who} exited abruptly, with status 0.\n", index)
+        if now > self.began + LAUNCH_SECONDS and not all(rank.guard for rank in self.ranks):
+            hosts = {self.job.hosts[i] or "this host" for i in ranks if not ranks[i].guard}
+            self.fail(
+                1,
+                f"pxmap: no rank started on {', '.join(sorted(hosts))} within {LAUNCH_SECONDS:g} "
+                "s. ssh must need no password, and each host must be able to reach this one.\n",
+            )
+        elif now > first_join + self.join_seconds:
+            if late := [index for index, rank in ranks.items() if not rank.joined]:
+                problem = f"{name_ranks(late)} did not join the job within {self.join_seconds:g} s"
+                self.fail(1, f"pxmap: {problem}. {SLOW_START}\n")
+        elif idle:
+            self.check_links(now)
+
+    def check_links(self, now: float) -> None:
+        """A cut link may heal, so the job goes on until a rank's own deadline."""
+        heard = {host: rank.heard for host, rank in zip(self.job.hosts, self.ranks, strict=True)}
+        silent = {host for host, last in heard.items() if host and now > last + SILENCE_SECONDS}
+        for host in sorted(silent - self.silent):
+            _say(f"nothing heard from {host} for {SILENCE_SECONDS:g} s. Is its link cut?")
+        for host in sorted(self.silent - silent):
+            _say(f"{host} answers again.")
+        self.silent = silent
+
+    def fail(self, status: int, reason: str, culprit: int | None = None) -> None:
+        if not self.status:
+            self.status, self.reason, self.culprit = status, reason, culprit
+            self.failed_at, self.waiters = min(self.failed_at, time.monotonic()), {}
+            self.deadline = self.failed_at + FAILURE_GRACE_SECONDS
+            if culprit is None and not any(rank.text for rank in self.ranks):
+                self.deadline = 0  # no rank has anything to add
+            self.note_waiters()
+
+    def note_waiters(self) -> None:
+        for index, rank in enumerate(self.ranks):
+            if self.culprit in rank.awaits[0]:
+                self.waiters.setdefault(index, rank.awaits[1])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pxmap.errors import UsageError
-from pxmap.transports import whereabouts
+from pxmap.transports import shared_files, whereabouts
 from pxmap.transports.base_world import BaseWorld
 from pxmap.transports.waiting import name_ranks
 
@@ -54,13 +55,25 @@ def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
             where = f"Rank {rank} was waiting at {whereabouts.user_line()}."
             print(f"pxmap: {reason} {where}", file=sys.stderr, flush=True)
             time.sleep(0.1)  # the launcher drops output that it has not yet read
+            shared_files.unlink(shared_files.mapped_by(os.getpid()))
             os._exit(1)
 
     threading.Thread(target=watch, name="pxmap-joining", daemon=True).start()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     try:
         yield
     finally:
         joined.set()
+
+
+def _end_with(parent: int) -> None:
+    """torchrun leaves its ranks running when it is killed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # with the rank's children
+    os._exit(1)
 
 
 def _hydra_siblings() -> dict[int, int]:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from pxmap.errors import UsageError
 from pxmap.mesh.joining import deadline_to_join
+from pxmap.transports.shared_files import local_transports
 
 if TYPE_CHECKING:
     from pxmap.transports.world import World
@@ -93,18 +94,6 @@ def _mlx_size(env: Mapping[str, str]) -> int:
         return len(json.loads(text)) if text.strip() else 1
     except (KeyError, OSError, TypeError, ValueError):
         return 1
-
-
-def local_transports() -> str:
-    """UCX's transports for ranks of one host. With TCP among them, every rank would listen.
-
-    "posix" memory is open to its owner only. "sysv" is open to the owner's group too, but stays
-    out of /dev/shm, which is small in containers.
-    """
-    if not os.path.isdir("/dev/shm"):
-        return "self,sysv"
-    status = os.statvfs("/dev/shm")
-    return "self,sysv" if 0 < status.f_blocks * status.f_frsize < 2**30 else "self,posix"
 
 
 def join_mpi(launch: Launch, crowded: bool) -> "World":

@@ -34,7 +34,7 @@ class BaseWorld(abc.ABC):
     """A subclass connects the ranks, and then calls this constructor."""
 
     #: Set by `pxmap run`, which hears of long waits, and reports failures itself.
-    supervisor: Callable[..., None] | None = None
+    supervisor: Callable[..., object] | None = None
 
     def __init__(self, rank: int, size: int, *, threaded: bool, crowded: bool) -> None:
         self.rank, self.size, self.threaded = rank, size, threaded
@@ -47,7 +47,7 @@ class BaseWorld(abc.ABC):
         self._outbox: collections.deque[tuple[int, bytes]] = collections.deque()
         self._serials = itertools.count()
         self._wake, self._closed = threading.Event(), False
-        self._pid = os.getpid()
+        self._pid, self._ending = os.getpid(), threading.Lock()
         self._watcher = threading.Thread(target=self._watch, name="pxmap-watcher", daemon=True)
         if threaded:
             self._watcher.start()
@@ -216,6 +216,8 @@ class BaseWorld(abc.ABC):
         for notice in self.collect():
             match json.loads(notice):
                 case ["left", rank, fate]:
+                    if fate == "failed" and fate not in self._left.values():
+                        threading.Thread(target=self._follow, args=[rank], daemon=True).start()
                     self._left[rank] = fate
                 case ["where", rank, serial] if self.rank not in self._left:
                     self._send(rank, "here", serial, self._answer())
@@ -262,8 +264,7 @@ class BaseWorld(abc.ABC):
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             if (reporter := self._choose_reporter()) != self.rank:
-                time.sleep(2.5)  # the launcher ends this rank meanwhile, if there is one
-                sys.stderr.write(f"pxmap: rank {self.rank} ends too; see rank {reporter}'s log.\n")
+                self._follow(reporter)
             elif self._earlier_hook is sys.__excepthook__:
                 headline = whereabouts.headline(self.rank, self.size, error)
                 sys.stderr.write(headline + whereabouts.traceback_text(error))
@@ -274,6 +275,13 @@ class BaseWorld(abc.ABC):
             time.sleep(0.1)  # the launcher drops output that it has not yet read
         finally:
             self.abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
+
+    def _follow(self, reporter: int) -> None:
+        """End this rank after another's failure, in case the launcher does not."""
+        time.sleep(2.5)
+        with self._ending, contextlib.suppress(OSError):
+            os.write(2, f"pxmap: rank {self.rank} ends too; see rank {reporter}'s log.\n".encode())
+            self.abort(1)
 
     def _choose_reporter(self) -> int:
         """A rank known to have failed already, or else the lowest of those that fail together."""

@@ -1,12 +1,10 @@
 """This process's place in an MPI job. Importing it starts MPI, unless that has been done."""
 
-import contextlib
 import os
-import re
-from pathlib import Path
 
 from mpi4py import MPI
 
+from pxmap.transports import shared_files
 from pxmap.transports.base_world import BaseWorld
 
 _NOTICE, FIRST_FREE_TAG = range(2)
@@ -50,8 +48,5 @@ class World(BaseWorld):
             super().close()
 
     def unlink_shared_files(self) -> None:
-        """MPI leaves its shared-memory files behind when a job is killed. Mappings stay valid."""
-        with contextlib.suppress(OSError):
-            maps = Path("/proc/self/maps").read_text()
-            for name in set(re.findall(r"/dev/shm/mpich_\w+$", maps, re.MULTILINE)):
-                Path(name).unlink(missing_ok=True)
+        """Call it once every rank has opened them."""
+        shared_files.unlink(shared_files.mapped_by(os.getpid()))

@@ -1,0 +1,145 @@
+"""The parent of each rank of `pxmap run`: it says how the rank ended, and leaves nothing behind.
+
+MPI's launchers overlook a rank that dies before MPI starts, do not say which rank a signal killed,
+and leave ranks running when they are killed themselves. A thread in the rank could not make up
+for that, since native code may hold the GIL. This file is run by its path, without site-packages.
+"""
+
+import base64
+import contextlib
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import termios
+import threading
+import types
+import zlib
+from collections.abc import Mapping
+
+if __name__ == "__main__":  # pxmap's __init__ would import numpy, once more for every rank
+    sys.modules["pxmap"] = types.ModuleType("pxmap")
+    sys.modules["pxmap"].__path__ = [os.path.dirname(os.path.dirname(__file__))]
+
+from pxmap.launch.environment import thread_environment
+from pxmap.launch.reports import Reporter
+from pxmap.transports import shared_files
+
+JOB_VARIABLE = "PXMAP_JOB"
+BEAT_SECONDS = 1.0
+_PASSED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def pack(job: Mapping[str, object]) -> str:
+    """The job as one word, into which neither mpiexec nor a shell can read a meaning."""
+    return base64.b64encode(zlib.compress(json.dumps(job).encode())).decode()
+
+
+def main(arguments: list[str]) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    rank, env = int(os.environ["PMI_RANK"]), dict(os.environ)
+    if arguments:  # on the supervisor's host. All guards share this descriptor's position.
+        spec = int(arguments[0])
+        packed = os.pread(spec, os.fstat(spec).st_size, 0).decode()
+        os.close(spec)
+    else:
+        packed = env.pop(JOB_VARIABLE)
+    job = json.loads(zlib.decompress(base64.b64decode(packed)))
+    if arguments:
+        adopt_streams(job["streams"], rank)
+        lifeline = reports = job["socket"]
+        env = job["env"] | {name: env[name] for name in env if name.startswith("PMI_")}
+        env |= {"MPI_LOCALRANKID": str(rank), "MPI_LOCALNRANKS": env["PMI_SIZE"]}
+    else:
+        lifeline, reports = leave_a_stand_in(), os.dup(2)
+        os.set_inheritable(reports, True)
+        env |= thread_environment(int(env["MPI_LOCALNRANKS"]), env)
+    with contextlib.suppress(PermissionError):  # it leads a session already
+        os.setpgid(0, 0)
+    for number in _PASSED_SIGNALS:  # they come to the whole group, and are the rank's to handle
+        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGQUIT, lambda *_: sys.exit())  # the launcher's way of ending a job
+    program = [sys.executable, "-P", "-m", "pxmap.launch.rank", str(reports), *job["program"]]
+    pid = os.posix_spawn(program[0], program, env)
+    watch(pid, lifeline, Reporter(reports, rank), job.get("linger", True))
+
+
+def adopt_streams(fds: list[int], rank: int) -> None:
+    """Replace mpiexec's pipes with the supervisor's streams. Only rank 0 gets its input."""
+    with open(os.devnull) as nothing:
+        for standard, fd in enumerate([fds[0] if rank == 0 else nothing.fileno(), *fds[1:]]):
+            # mpiexec takes the closing of its pipes for the rank's exit, so a copy stays open.
+            with contextlib.suppress(OSError):
+                os.dup(standard)
+            os.dup2(fd, standard)
+    for fd in fds:
+        os.close(fd)
+
+
+def leave_a_stand_in() -> int:
+    """Go on in a child, and return a pipe that closes when mpiexec kills the parent.
+
+    Across hosts a job ends by mpiexec's SIGKILL, which would leave no time to clean up.
+    """
+    lifeline, held = os.pipe()
+    if (guard := os.fork()) == 0:
+        os.close(held)
+        return lifeline
+    for number in _PASSED_SIGNALS:
+        signal.signal(number, lambda number, _: os.killpg(guard, number))
+    os.waitpid(guard, 0)
+    os._exit(1)
+
+
+def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
+    """Report until the job ends. Staying keeps mpiexec from ending it before the rest can speak."""
+    remote = report.fd != lifeline
+    statuses: list[int] = []
+    files: set[str] = set()
+
+    def reap() -> None:
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        while remote and _unread(1):  # the supervisor ends mpiexec on the last report
+            select.select([], [], [], 0.01)
+        report("ended", *statuses)
+        if not linger:
+            socket.socket(fileno=os.dup(lifeline)).shutdown(socket.SHUT_RDWR)  # every guard's
+
+    reaper = threading.Thread(target=reap, daemon=True)
+    report("started", os.getpid())
+    reaper.start()
+    try:
+        while not select.select([lifeline], [], [], BEAT_SECONDS)[0]:
+            files = files if statuses else shared_files.mapped_by(pid)
+            # Writing also makes mpiexec notice if the supervisor is gone.
+            if remote and not (
+                report("alive") if reaper.is_alive() else report("ended", *statuses)
+            ):
+                break
+    finally:
+        if not statuses:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)  # so that it maps nothing more
+            files = shared_files.mapped_by(pid)
+        shared_files.unlink(files)
+        group = os.getpid()
+        with contextlib.suppress(OSError):  # mpiexec takes seconds to end after a child is killed
+            os.setpgid(0, os.getsid(0))
+        with contextlib.suppress(OSError):
+            os.killpg(group, signal.SIGKILL)  # the rank and its children
+        reaper.join(BEAT_SECONDS)
+        os._exit(0)
+
+
+def _unread(pipe: int) -> bool:
+    with contextlib.suppress(OSError):
+        return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
+    return False
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

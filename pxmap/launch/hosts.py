@@ -1,0 +1,181 @@
+"""Lists of hosts: `--hosts`, MPI's host files, and MLX's JSON."""
+
+import codecs
+import dataclasses
+import ipaddress
+import json
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pxmap.errors import UsageError
+
+# Names reach ssh's command line and mpiexec's host file, so they hold nothing with a meaning there.
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_HOST = re.compile(rf"(?:(?P<user>{_NAME})@)?(?P<name>{_NAME})(?::(?P<ranks>[^:]*))?")
+_COUNTS = ("slots", "cpu", "count")
+_LIMITS = ("max_slots", "max-slots")
+_FORMS = "Write `name`, `name:2` or `name slots=2`, with `user@` before the name if need be."
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    name: str
+    ranks: int | None = None  # None if the user gave no count
+    user: str | None = None
+
+
+def parse_hosts(text: str) -> list[Host]:
+    """
+    >>> [(host.name, host.ranks) for host in parse_hosts("a:2, b,b,c")]
+    [('a', 2), ('b', 2), ('c', None)]
+    """
+    return _merged(
+        [_host(word, "--hosts") for word in re.split(r"[,\s]+", text) if word], "--hosts"
+    )
+
+
+def read_hostfile(path: str) -> tuple[list[Host], dict[str, str]]:
+    """The hosts, and the environment variables that an MLX file asks for."""
+    try:
+        data = Path(path).read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        # Names are ASCII, so another encoding can only show in a comment or in a bad name.
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    except OSError as error:
+        raise UsageError(f"cannot read the host file {path!r}: {error.strerror}") from None
+    lines = re.split(r"\r\n|\r|\n", text)
+    # Comments are blanked, not dropped, so that line numbers stay right.
+    text = "\n".join("" if line.lstrip().startswith(("#", "//")) else line for line in lines)
+    if text.lstrip().startswith(("[", "{")):
+        return _read_json(text, path)
+    numbered = ((n, line.partition("#")[0].strip()) for n, line in enumerate(text.split("\n"), 1))
+    return _merged([_line(line, f"{path}, line {n}") for n, line in numbered if line], path), {}
+
+
+def _line(line: str, where: str) -> Host:
+    first, *options = re.sub(r"\s*([=:])\s*", r"\1", line).split()
+    host, limit = _host(first, where), None
+    for option in options:
+        key, equals, value = option.partition("=")
+        if key.lower() in _COUNTS and equals and host.ranks is None:
+            host = dataclasses.replace(host, ranks=_count(value, where))
+        elif key.lower() in _LIMITS and equals:
+            limit = _count(value, where)
+        elif key.lower() == "user" and re.fullmatch(_NAME, value):
+            host = dataclasses.replace(host, user=value)
+        else:
+            raise UsageError(f"{where}: {option!r} is not understood in {line!r}. {_FORMS}")
+    return dataclasses.replace(host, ranks=host.ranks or limit)
+
+
+def _host(word: str, where: str) -> Host:
+    if not (match := _HOST.fullmatch(word)):
+        remedy = "For an IPv6 address, give the host's name." if word.count(":") > 1 else _FORMS
+        raise UsageError(f"{where}: {word!r} is not a host. {remedy}")
+    ranks = None if match["ranks"] is None else _count(match["ranks"], where)
+    return Host(match["name"], ranks, match["user"])
+
+
+def _count(text: str, where: str) -> int:
+    if not re.fullmatch("[0-9]{1,4}", text) or int(text) < 1:
+        raise UsageError(f"{where}: a host's ranks are a number from 1 to 9999, not {text!r}")
+    return int(text)
+
+
+def _read_json(text: str, path: str) -> tuple[list[Host], dict[str, str]]:
+    try:
+        data = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}") from None
+    entries, settings = (data.get("hosts"), data.get("envs")) if type(data) is dict else (data, [])
+    if not isinstance(entries, list):
+        raise UsageError(f'{path} needs a list of hosts, as in {{"hosts": [{{"ssh": "name"}}]}}')
+    if not isinstance(settings := settings or [], list):
+        settings = [settings]
+    env = {}
+    for setting in settings:
+        if not isinstance(setting, str) or not re.fullmatch(r"[A-Za-z_]\w*(=[^\0]*)?", setting):
+            raise UsageError(f'{path}: "envs" holds text like "NAME=value", not {setting!r}')
+        name, _, env[name] = setting.partition("=")
+    hosts = [_entry(entry, f"{path}, host {n}") for n, entry in enumerate(entries, 1)]
+    return _merged(hosts, path), env
+
+
+def _entry(entry: Any, where: str) -> Host:
+    name = entry.get("ssh") if isinstance(entry, dict) else None
+    if not isinstance(name, str) or ":" in name:
+        raise UsageError(f'{where}: expected {{"ssh": "name"}}, but found {json.dumps(entry)}')
+    return _host(name.strip(), where)
+
+
+def _merged(hosts: Iterable[Host], where: str) -> list[Host]:
+    """A host that is named again gets more ranks, which stay together."""
+    merged: dict[str, Host] = {}
+    for host in hosts:
+        if earlier := merged.get(host.name.lower()):
+            if earlier.user != host.user:
+                raise UsageError(f"{where}: {host.name} is named with two different users")
+            host = dataclasses.replace(earlier, ranks=(earlier.ranks or 1) + (host.ranks or 1))
+        merged[host.name.lower()] = host
+    if not merged:
+        raise UsageError(f"{where} names no host. {_FORMS}")
+    return list(merged.values())
+
+
+def place(hosts: Sequence[Host], ranks: int | None) -> list[Host]:
+    """The hosts that get ranks, each with its count.
+
+    With no counts, `ranks` are spread evenly. Otherwise they fill the hosts in order.
+
+    >>> [host.ranks for host in place(parse_hosts("a,b"), 5)]
+    [3, 2]
+    """
+    counts = [host.ranks or 1 for host in hosts]
+    if ranks is not None and not any(host.ranks for host in hosts):
+        counts = [ranks // len(hosts) + (i < ranks % len(hosts)) for i in range(len(hosts))]
+    elif ranks is not None and ranks > sum(counts):
+        raise UsageError(
+            f"-n asks for {ranks} ranks, but the hosts have room for {sum(counts)}. "
+            "Leave out -n, or raise the hosts' counts."
+        )
+    elif ranks is not None:
+        counts = [min(count, ranks - sum(counts[:i])) for i, count in enumerate(counts)]
+    return [dataclasses.replace(h, ranks=n) for h, n in zip(hosts, counts, strict=True) if n > 0]
+
+
+def is_here(host: Host) -> bool:
+    """Whether the name alone says that it is this host, and this user."""
+    names = ("localhost", "127.0.0.1", socket.gethostname().lower())
+    return host.name.lower() in names and not host.user
+
+
+def own_address(hosts: Sequence[Host]) -> str | None:
+    """This host's address on the way to the others, if the routing table can tell."""
+    for host in hosts:
+        if is_here(host):
+            continue
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            try:
+                probe.connect((_behind_alias(host.name), 22))  # UDP: nothing is sent
+            except (OSError, UnicodeError):
+                continue
+            own, other = probe.getsockname()[0], probe.getpeername()[0]
+            if own != other and not ipaddress.ip_address(own).is_loopback:
+                return own
+    return None
+
+
+def _behind_alias(name: str) -> str:
+    """The host that ssh's configuration means by `name`."""
+    if re.fullmatch(r"[0-9.]+", name) or not shutil.which("ssh"):
+        return name
+    shown = subprocess.run(
+        ["ssh", "-G", name], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    found = re.search(r"^hostname (\S+)$", shown.stdout, re.MULTILINE)
+    return found[1] if found else name

@@ -1,0 +1,59 @@
+"""How ranks and their guards report to `pxmap run`.
+
+On its own host they have a socket. From other hosts the reports travel in standard error, between
+the script's own text, so each is marked, and short enough to be written in one piece.
+"""
+
+import json
+import os
+import re
+from typing import Any
+
+_MARK = b"\0pxmap:"
+_REPORT = re.compile(re.escape(_MARK) + rb"([^\0\n]*)\n")
+_PIECE = 300  # characters; JSON may need 12 bytes for one, and a pipe takes 4,096 at once
+
+
+class Reporter:
+    def __init__(self, fd: int, rank: int) -> None:
+        self.fd, self.rank, self.pid = fd, rank, os.getpid()
+
+    def __call__(self, event: str, *details: object) -> bool:
+        """Send a report, and return whether anyone is still listening."""
+        if os.getpid() != self.pid:  # a forked child's fate is not the rank's
+            return False
+        try:
+            os.write(self.fd, _MARK + json.dumps([self.rank, event, *details]).encode() + b"\n")
+        except OSError:
+            return False
+        return True
+
+    def text(self, text: str) -> None:
+        for start in range(0, len(text), _PIECE):
+            self("text", text[start : start + _PIECE])
+
+
+class Reader:
+    r"""Separates reports from the text around them.
+
+    >>> reader = Reader()
+    >>> reader.feed(b'50%\r\0pxmap:[1, "al'), reader.feed(b'ive"]\n51%')
+    (([], b'50%\r'), ([[1, 'alive']], b'51%'))
+    """
+
+    def __init__(self) -> None:
+        self.unread = b""
+
+    def feed(self, data: bytes) -> tuple[list[list[Any]], bytes]:
+        parts = _REPORT.split(self.unread + data)
+        before, zero, after = parts[-1].rpartition(b"\0")
+        self.unread = b""
+        if zero and b"\n" not in after and _MARK.startswith((zero + after)[: len(_MARK)]):
+            parts[-1], self.unread = before, zero + after
+        reports = []
+        for part in parts[1::2]:
+            try:
+                reports.append(json.loads(part))
+            except ValueError:  # cut in two by another rank's output; what matters is repeated
+                continue
+        return reports, b"".join(parts[::2])

@@ -1,0 +1,150 @@
+"""Starting a job's ranks, on this host or on several, each under a guard (see `guard.py`)."""
+
+import contextlib
+import dataclasses
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from pxmap.errors import UsageError
+from pxmap.launch import guard
+from pxmap.launch.environment import rank_environment, without_launchers
+from pxmap.launch.hosts import Host, own_address
+from pxmap.launch.mpiexec import find_mpiexec, launcher_environment, portless_command
+
+_GUARD = [sys.executable, "-S", "-P", guard.__file__]
+# With no terminal, ssh could only hang on a question.
+_SSH_OPTIONS = "-o BatchMode=yes -o ConnectTimeout=20"
+_ENDING_SECONDS = 2
+
+
+@dataclasses.dataclass
+class Job:
+    """Running ranks. Leaving the `with` block that gave it ends them."""
+
+    #: Each rank's host, or "" for this one.
+    hosts: list[str]
+    launcher: subprocess.Popen[bytes]
+    #: A descriptor that carries the reports (see `reports.py`).
+    reports: int
+    #: What the launcher has printed, where the user has not seen that already.
+    log: Callable[[], str] = str
+
+
+@contextlib.contextmanager
+def start_here(
+    ranks: int,
+    program: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    streams: Sequence[int] = (0, 1, 2),
+    pass_fds: Sequence[int] = (),
+    linger: bool = True,
+) -> Iterator[Job]:
+    """`program` is "script" or "module", then its name and its arguments.
+
+    Ranks write straight to `streams`, so they see the real terminal, and no output is lost in
+    mpiexec when a job dies. They inherit `pass_fds`, and the socket of their reports, whose closing
+    ends them. Without `linger`, so does the end of any one rank.
+    """
+    owner, env = os.getpid(), rank_environment(ranks, env)
+    ours, theirs = socket.socketpair()
+    with ours, tempfile.TemporaryFile() as log:
+        with theirs, tempfile.TemporaryFile() as spec, contextlib.ExitStack() as stack:
+            streams = [os.dup(fd) for fd in streams]  # mpiexec puts its own pipes on 0, 1 and 2
+            for fd in streams:
+                stack.callback(os.close, fd)
+            job = {"program": program, "env": env, "linger": linger}
+            spec.write(guard.pack(job | {"streams": streams, "socket": theirs.fileno()}).encode())
+            spec.flush()
+            launcher = subprocess.Popen(
+                portless_command(ranks, [*_GUARD, str(spec.fileno())]),
+                env=launcher_environment(env),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[*streams, *pass_fds, spec.fileno(), theirs.fileno()],
+                start_new_session=True,  # so that Ctrl-C reaches the ranks once, from the caller
+            )
+
+        def read_log() -> str:
+            return os.pread(log.fileno(), 2**16, 0).decode(errors="replace")
+
+        try:
+            yield Job([""] * ranks, launcher, ours.fileno(), read_log)
+        finally:
+            if os.getpid() == owner:  # a forked child only lets go
+                with contextlib.suppress(OSError):
+                    ours.shutdown(socket.SHUT_WR)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    launcher.wait(0.3)  # it dawdles when ranks ended without finalizing MPI
+                launcher.kill()
+                launcher.wait()
+                _await_closing(ours.fileno())
+
+
+@contextlib.contextmanager
+def start_on(
+    hosts: Sequence[Host], program: Sequence[str], env: Mapping[str, str]
+) -> Iterator[Job]:
+    """The same over ssh. Python, pxmap and the working folder have one path on all hosts."""
+    if (ssh := shutil.which("ssh")) is None:
+        raise UsageError("starting ranks on other hosts needs ssh, which is not on PATH")
+    env = without_launchers(env) | {guard.JOB_VARIABLE: guard.pack({"program": program})}
+    env["HYDRA_LAUNCHER_EXTRA_ARGS"] = f"{env.get('HYDRA_LAUNCHER_EXTRA_ARGS', '')} {_SSH_OPTIONS}"
+    names = [host.name for host in hosts for _ in range(host.ranks or 1)]
+    with tempfile.TemporaryFile("w+") as hostfile:
+        for host in hosts:
+            user = f" user={host.user}" if host.user else ""
+            print(f"{host.name}:{host.ranks or 1}{user}", file=hostfile)
+        hostfile.seek(0)
+        command = [find_mpiexec(), "-launcher", "ssh", "-launcher-exec", ssh, "-rmk", "user"]
+        # By default the others call back to this host's name, which they often cannot resolve.
+        if address := own_address(hosts):
+            command += ["-localhost", address]
+        command += ["-f", f"/dev/fd/{hostfile.fileno()}", "-n", str(len(names)), *_GUARD]
+        launcher = subprocess.Popen(
+            command,
+            env=env,
+            stderr=subprocess.PIPE,
+            pass_fds=[hostfile.fileno()],
+            start_new_session=True,
+        )
+    with launcher:
+        assert launcher.stderr
+        try:
+            yield Job(names, launcher, launcher.stderr.fileno())
+        finally:
+            # Each host ends its ranks when mpiexec goes. Asking mpiexec would take the consent of
+            # every host, even one whose link is cut; ssh to such a host would linger too.
+            sessions = _ssh_children(launcher.pid) if launcher.poll() is None else []
+            launcher.kill()
+            if not _await_closing(launcher.stderr.fileno()):
+                for pid in sessions:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGTERM)
+
+
+def _await_closing(fd: int) -> bool:
+    """Whether all processes that hold the other end are gone in time. Their words are dropped."""
+    deadline = time.monotonic() + _ENDING_SECONDS
+    with contextlib.suppress(ConnectionError):
+        while select.select([fd], [], [], max(0, deadline - time.monotonic()))[0]:
+            if not os.read(fd, 2**16):
+                return True
+    return False
+
+
+def _ssh_children(parent: int) -> list[int]:
+    if not shutil.which("ps"):
+        return []
+    listing = subprocess.run(["ps", "-A", "-o", "ppid=,pid=,comm="], capture_output=True, text=True)
+    rows = (line.split(None, 2) for line in listing.stdout.splitlines())
+    return [int(row[1]) for row in rows if row[0] == str(parent) and row[-1].endswith("ssh")]
