@@ -1,0 +1,101 @@
+"""torch's layers, for tensor parallelism. The names are described in `backends/linears.py`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from pxmap.backends.linears import Kind, Overrides
+from pxmap.backends.protocol import Array
+from pxmap.backends.torch import private
+
+linear = F.linear
+no_grad = torch.no_grad
+table = private.parameter_table
+# Private, and pinned by a test: nothing public tells which checkpointed region is running.
+saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout)
+
+
+def walk(module: nn.Module) -> dict[str, Any]:
+    return dict(module.named_modules(remove_duplicate=False))
+
+
+def kind(layer: nn.Module) -> Kind | None:
+    forward = type(layer).forward
+    if table(layer).get("weight") is None:  # a parametrization computes it
+        return None
+    if forward is nn.Linear.forward:
+        return "Linear"
+    if forward is nn.Embedding.forward:
+        return None if layer.max_norm is not None or layer.scale_grad_by_freq else "Embedding"
+    origin = getattr(forward, "__module__", "").partition(".")[0], forward.__qualname__
+    return "Conv1D" if origin == ("transformers", "Conv1D.forward") else None
+
+
+def method(layer: nn.Module) -> Callable[..., Any] | None:
+    return None if type(layer).forward is nn.Module.forward else type(layer).forward
+
+
+def replacing(
+    layer: nn.Module, call: Callable[..., Any], as_linear: Callable[..., Any] | None = None
+) -> Overrides:
+    return [((vars(layer), "forward"), functools.partial(call, layer))]
+
+
+def unfused(layer: nn.Module) -> Overrides:
+    # In inference this class would hand the weights of its Linear layers to one fused kernel.
+    fused = isinstance(layer, nn.TransformerEncoderLayer)
+    return [((vars(layer), "activation_relu_or_gelu"), 0)] if fused else []
+
+
+def lookup(layer: nn.Embedding, ids: Array, start: int, total: int) -> Array:
+    weight, padding = layer.weight, layer.padding_idx
+    F.embedding(ids, weight.new_empty(total, 1))  # refuses an id out of range, on every rank
+    stop = start + len(weight)
+    elsewhere = (ids < start) | (ids >= stop)
+    padding = padding - start if padding is not None and start <= padding < stop else None
+    rows = F.embedding((ids - start).masked_fill(elsewhere, 0), weight, padding)
+    return rows.masked_fill(elsewhere.unsqueeze(-1), 0)
+
+
+def stamp(x: Array) -> Any:
+    # A checkpointed region must record the same operations when it runs again by itself.
+    return x.grad_fn, x.requires_grad, saved_tensors_hooks(False)
+
+
+def replica(x: Array) -> Array:
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
+class _NoDropout(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if func is F.scaled_dot_product_attention:
+            if len(args) > 4:
+                return func(*args[:4], 0.0, *args[5:], **kwargs)
+            kwargs = kwargs | {"dropout_p": 0.0}
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def trial() -> Iterator[None]:
+    with _NoDropout(), torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x):
+        yield
+
+
+def evaluating(layer: nn.Module) -> Overrides:
+    return [((vars(layer), "training"), False)]
+
+
+def tolerance(x: Array) -> float:
+    if torch.is_autocast_enabled(x.device.type):
+        return 0.08
+    return 1e-3 if x.is_cpu else 0.02  # GPUs may use TF32

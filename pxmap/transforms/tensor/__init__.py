@@ -1,0 +1,1 @@
+"""Tensor parallelism: every rank sees the whole batch, and holds a part of some weights."""

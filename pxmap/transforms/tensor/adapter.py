@@ -1,0 +1,227 @@
+"""What `apply` and `px.linear` consult inside `tensor_parallel`."""
+
+import copy
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Self
+
+from pxmap import backends
+from pxmap.backends import Array, eager
+from pxmap.backends.linears import Overrides
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+from pxmap.sharded.array import Sharded
+from pxmap.sharded.layout import Split, check_mesh
+from pxmap.sharded.trees import gather
+from pxmap.transforms.tensor.arguments import Placement
+from pxmap.transforms.tensor.block_check import BlockCheck
+from pxmap.transforms.tensor.blueprint import Blueprint
+from pxmap.transforms.tensor.function_check import Watch, check_function
+from pxmap.transforms.tensor.modules import Model, operands
+from pxmap.transforms.tensor.products import Products
+
+#: The modules that have passed the check, and their whole weights whose gradients need a sum.
+#: Shared by all transforms: a cache that one has filled with split heads cannot run unsplit.
+_checked: dict[Hashable, frozenset[str]] = {}
+
+
+class _Unchecked(BaseException):
+    """Leaves a function at its first split `px.linear`, to check it and then start it again."""
+
+
+class _Fit(NamedTuple):
+    """How to run a module on weights of given layouts."""
+
+    blueprint: Blueprint
+    #: The weights that are not split as the blueprint says.
+    misfits: list[str]
+    overrides: Overrides
+
+
+def _shape_of(split: Split | None) -> tuple[str, int, int] | None:
+    return split and (split.kind, split.dim, split.blocks)
+
+
+class Adapter:
+    def __init__(self, placement: Placement, group: Group) -> None:
+        self.plan, self.prefixes = placement.plan, placement.prefixes
+        self.group, self.axes = group, group.axes
+        self.products = Products(group)
+        self.matched = set(placement.matched)
+        self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+        #: The `apply` functions that ran in this call.
+        self.applied: dict[int, Any] = {}
+        self.functions: set[Hashable] = set()
+        self.unchecked = False
+        # Only during a check:
+        self.trial = False
+        self.watch: Watch | None = None
+        self.fixed: tuple[Any, dict[str, Any], Overrides] | None = None
+
+    def variant(self, wide: bool, watch: Watch | None = None) -> Self:
+        """An adapter for one run of a check."""
+        other = copy.copy(self)
+        other.products, other.watch = Products(self.group, wide), watch
+        other.trial, other.unchecked = True, False
+        return other
+
+    def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        """While a check runs the unsplit function, the tensor axis has size one."""
+        return tuple(x for x in axes if x not in self.axes) if self.products.wide else axes
+
+    def split_of(self, x: Any) -> Split | None:
+        """An array's cut along the tensor axis."""
+        if not isinstance(x, Sharded):
+            return None
+        found = [s for s in x._layout.splits if not set(s.axes).isdisjoint(self.axes)]
+        if found:
+            check_mesh(x._layout, self.group.mesh)
+        return found[0] if found else None
+
+    def check_scope(self) -> None:
+        here = scope.current()
+        if repeated := set(self.axes) & set(here.data_axes):
+            raise self.plan.error(
+                f'a transform inside it splits the batch along "{repeated.pop()}", where every '
+                "rank needs the whole batch. Give that transform another axis."
+            )
+        if here.mesh != self.group.mesh:
+            raise self.plan.error(
+                f"it runs on {self.group.mesh or 'no mesh'}, but a transform inside it on "
+                f"{here.mesh}. Nested transforms share one mesh."
+            )
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
+        """Call `fn`. If it turns out to be hand-written, check it first, once for each `label`."""
+        key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", type(fn).__name__), label
+        # An enclosing function cannot start again after this one: it may have updated its weights.
+        self.unchecked = not self.trial and self.group.size > 1 and key not in self.functions
+        if not self.unchecked:
+            return fn(*args, **kwargs)
+        tape = scope.current().tape
+        token = tape and tape.token
+        try:
+            result = fn(*args, **kwargs)
+        except _Unchecked:
+            pass
+        else:
+            self.functions.add(key)
+            return result
+        finally:
+            self.unchecked = False
+        if tape:
+            tape.token = token
+        check_function(self, fn, args, kwargs)
+        self.functions.add(key)
+        return fn(*args, **kwargs)
+
+    def linear(
+        self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int, source: Any
+    ) -> Array:
+        """A layer outside any block. `split` is that of a weight of (outputs, `inputs`)."""
+        if self.unchecked and not split.joined:
+            raise _Unchecked
+        if split.dim == 0:
+            if self.watch and not split.joined:
+                self.watch.column()
+            return self.products.column(x, weight, bias, split.blocks, split.joined)
+        y = self.products.row(x, weight, bias, inputs, split.blocks)
+        return self.watch.row(source, y) if self.watch else y
+
+    def part(self, x: Any, split: Split | None) -> Array:
+        """This rank's part of a weight of any layout, or with None all of it."""
+        whole = gather(x) if isinstance(x, Sharded) else x
+        if split is None:
+            return whole
+        if not self.products.differentiated(whole):  # a view saves a copy on every call
+            return split.cut(whole, self.group.index, self.group.size)
+        return self.products.cut(whole, split)
+
+    @eager
+    def adapt(
+        self, apply: Any, given: dict[str, Any], args: Any, kwargs: Any
+    ) -> tuple[dict[str, Any], Overrides]:
+        """The weights that `apply` is to bind, and what is to stand in for its split layers."""
+        if self.fixed and self.fixed[0] is apply:
+            return self.fixed[1:]
+        self.check_scope()
+        self.applied[apply.serial] = apply
+        if apply not in self.models:
+            self.models[apply] = Model(apply.module)
+        model = self.models[apply]
+        key = tuple(given), tuple([getattr(x, "_layout", None) for x in given.values()])
+        if key not in model.fits:
+            model.fits[key] = self._fit(model, given)
+        blueprint, misfits, overrides = model.fits[key]
+        values = dict(given)
+        own = apply.weights.read() if any(name not in given for name in misfits) else {}
+        for name in misfits:
+            split = blueprint.splits.get(name)
+            if name in given:
+                values[name] = self.part(given[name], split)
+            elif tuple(own[name].shape) == model.outline.shapes[name]:  # a frozen weight
+                values[name] = split.cut(own[name], self.group.index, self.group.size)
+            else:  # a checkpoint's second run finds the part bound already
+                values[name] = own[name]
+        if blueprint.roles and self.group.size > 1:
+            names = [
+                k for k in self._check(apply, blueprint, given, values, args, kwargs) if k in given
+            ]
+            self._share(values, sorted(names))
+        return values, overrides
+
+    def _fit(self, model: Model, given: dict[str, Any]) -> _Fit:
+        """Of the places where the module's weights were found, the one that these came from."""
+        found = {name: _shape_of(self.split_of(x)) for name, x in given.items()}
+        fits = []
+        for prefix in dict.fromkeys([*self.prefixes.get(frozenset(model.outline.shapes), []), ""]):
+            blueprint = Blueprint(model.outline, self.plan, prefix)
+            wrong = [k for k in found if found[k] != _shape_of(blueprint.splits.get(k))]
+            fits.append((blueprint, wrong))
+            if not wrong:
+                break
+        blueprint, wrong = fits[-1]
+        self.matched |= blueprint.matched
+        for name, split in blueprint.splits.items():
+            self.plan.check_fits(name, model.outline.shapes[name], split, self.group.size)
+        kept = [name for name in blueprint.splits if name not in given]
+        return _Fit(blueprint, wrong + kept, self._overrides(model, blueprint))
+
+    def _overrides(self, model: Model, blueprint: Blueprint) -> Overrides:
+        role, layer = blueprint.roles.get(""), model.outline.layers[""]
+        if role is None or role.name not in ("column", "row"):
+            return model.overrides(blueprint, self.products)
+        # A module that is one layer is part of a block that the caller has written by hand.
+        split, transposed = role.weight_split(self.axes, "Linear"), layer.kind == "Conv1D"
+        inputs = model.outline.shapes[layer.weights["weight"]][not transposed]
+
+        def call(layer: Any, x: Array) -> Array:
+            adapter = scope.current().adapter or self
+            return adapter.linear(x, *operands(layer, transposed), split, inputs, None)
+
+        return model.api.replacing(model.layers[""], call)
+
+    def _check(
+        self, apply: Any, blueprint: Blueprint, given: Any, values: Any, args: Any, kwargs: Any
+    ) -> frozenset[str]:
+        here = scope.current()
+        framework: Any = backends.named(blueprint.outline.framework)
+        key = apply.serial, blueprint.key, self.group.mesh, self.axes
+        if (key, True) in _checked:
+            return _checked[key, True]
+        tracked = [framework.tracked(getattr(x, "local", x)) for x in given.values()]
+        if self.trial or (framework.name == "torch" and None in tracked):  # inside torch.func
+            return frozenset()
+        gradients = framework.recording() and (here.tape is not None or True in tracked)
+        if (key, gradients) not in _checked:
+            check = BlockCheck(self, apply, self.models[apply], blueprint, gradients)
+            _checked[key, gradients] = check.run(given, values, args, kwargs)
+        return _checked[key, gradients]
+
+    def _share(self, values: dict[str, Any], names: list[str]) -> None:
+        if not names:
+            return
+        arrays = self.products.shared([getattr(values[k], "local", values[k]) for k in names])
+        for name, x in zip(names, arrays, strict=True):
+            old = values[name]
+            values[name] = Sharded(x, old._layout) if isinstance(old, Sharded) else x

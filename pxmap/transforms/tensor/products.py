@@ -1,0 +1,132 @@
+"""The arithmetic of split layers.
+
+Every rank computes the same loss, so a whole array's cotangent is whole on each rank, and a part's
+cotangent is that part of it. Hence a sum has a copy as its backward, and a gather has a cut.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pxmap import backends
+from pxmap.backends import Array, eager, linears
+from pxmap.collectives import ops
+from pxmap.collectives.autodiff import Op, differentiable
+from pxmap.collectives.plan import Flat
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+from pxmap.sharded.layout import Split
+from pxmap.transforms.tensor import generators
+from pxmap.transports.base import even_bounds
+
+
+def _keep(flat: Flat) -> list[Array]:
+    return [backends.detach(x) for x in flat.arrays]
+
+
+class Products:
+    """With `wide`, activations are whole between the layers, as they are on one device."""
+
+    def __init__(self, group: Group, wide: bool = False) -> None:
+        self.group, self.wide = group, wide
+        #: The latest input of a column layer: the array, its stamp, and the result of `shared`.
+        self.latest: tuple[Array, Any, Array] | None = None
+
+    @staticmethod
+    def differentiated(x: Array) -> bool:
+        framework = backends.framework_of(x)
+        return framework is not None and framework.recording() and framework.tracked(x) is not False
+
+    def _run(self, operation: str, xs: Sequence[Array], forward: Op, backward: Op) -> list[Array]:
+        if self.group.size == 1:
+            return list(xs)
+        flat = Flat.of(xs[0] if len(xs) == 1 else list(xs))
+        if not any(map(self.differentiated, xs)):
+            ys = forward(flat)
+        else:
+            ys = differentiable(self.group, operation, flat, forward, backward, collective=False)
+        return ys if len(xs) == 1 else flat.rebuild(ys)
+
+    def _adding(self, operation: str) -> Op:
+        return lambda flat: ops.all_reduce(self.group, operation, flat)[0]
+
+    def total(self, x: Array) -> Array:
+        """The sum of the ranks' partial results."""
+        return self._run("a split layer", [x], self._adding("a split layer"), _keep)[0]
+
+    def shared(self, xs: Sequence[Array]) -> list[Array]:
+        """Whole arrays that each rank uses for its own part, so that their gradients add up."""
+        operation = "a split layer's gradient"
+        return self._run(operation, xs, _keep, self._adding(operation))
+
+    def _moves(self, split: Split) -> tuple[Op, Op]:
+        group, operation = self.group, "gathering a split layer"
+
+        def cut(flat: Flat) -> list[Array]:
+            parts = [split.cut(x, group.index, group.size) for x in _keep(flat)]
+            return [backends.of(x).compact(x) for x in parts]
+
+        def join(flat: Flat) -> list[Array]:
+            [x], dim = flat.arrays, split.dim
+            before, after = tuple(x.shape[:dim]), tuple(x.shape[dim + 1 :])
+            blocks = x.reshape((*before, split.blocks, x.shape[dim] // split.blocks, *after))
+            [y], _ = ops.all_gather(group, operation, Flat.of(blocks), {(): dim + 1})
+            return [y.reshape((*before, split.blocks * y.shape[dim + 1], *after))]
+
+        return cut, join
+
+    def cut(self, x: Array, split: Split) -> Array:
+        """This rank's part of a whole array."""
+        cut, join = self._moves(split)
+        return self._run("a split layer", [x], cut, join)[0]
+
+    def join(self, x: Array, split: Split) -> Array:
+        """The reverse of `cut`."""
+        cut, join = self._moves(split)
+        return self._run("a split layer", [x], join, cut)[0]
+
+    def _features(self, x: Array, blocks: int = 1) -> Split:
+        return Split("dim", self.group.axes, x.ndim - 1, blocks)
+
+    def _input(self, x: Array, remember: bool) -> Array:
+        """`shared(x)`, only once for layers with one input, such as q, k and v."""
+        if not self.differentiated(x):
+            return x
+        if not remember or self.group.size == 1:
+            return self.shared([x])[0]
+        stamp = linears.of(backends.of(x).name).stamp(x), id(scope.current().tape)
+        if not self.latest or self.latest[0] is not x or self.latest[1] != stamp:
+            self.latest = x, stamp, self.shared([x])[0]
+        return self.latest[2]
+
+    @eager
+    def column(
+        self, x: Array, weight: Array, bias: Array | None, blocks: int, joined: bool
+    ) -> Array:
+        """`weight` is this rank's part of (outputs, inputs)."""
+        joined = joined or self.wide
+        y = _linear(weight)(self._input(x, remember=not joined), weight, bias)
+        return self.join(y, self._features(y, blocks)) if joined else y
+
+    @eager
+    def row(self, x: Array, weight: Array, bias: Array | None, inputs: int, blocks: int) -> Array:
+        """`x` may be whole, with all `inputs` features, or this rank's part of them."""
+        self.latest = None
+        if x.shape[-1] == inputs:
+            x = self.cut(x, self._features(x, blocks))
+        elif inputs % (self.group.size * blocks):
+            generators.rejoin(self.group)  # dropout drew more numbers on the longer parts
+        y = self.total(_linear(weight)(x, weight, None))
+        if bias is None:
+            return y
+        backend = backends.of(y)
+        return y + (backend.cast(bias, backend.dtype(y)) if backend.name == "torch" else bias)
+
+    @eager
+    def embedding(self, layer: Any, ids: Array, rows: int) -> Array:
+        start = even_bounds(rows, self.group.size)[self.group.index]
+        lookup = linears.of(backends.of(layer.weight).name).lookup
+        return self.total(lookup(layer, ids, start, rows))
+
+
+def _linear(weight: Array) -> Callable[..., Array]:
+    return linears.of(backends.of(weight).name).linear

@@ -1,0 +1,200 @@
+"""`tensor_parallel`: splitting a function's weights along an axis."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from pxmap import backends, tree
+from pxmap.backends import eager
+from pxmap.collectives.plan import Flat
+from pxmap.collectives.sameness import Claim, check_same, is_thorough
+from pxmap.errors import UsageError
+from pxmap.mesh import direct, scope
+from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.group import Group, group_of
+from pxmap.mesh.mesh import AxisName, Mesh, names
+from pxmap.mesh.scope import Scope
+from pxmap.sharded import origins
+from pxmap.sharded.array import Sharded
+from pxmap.sharded.layout import with_split
+from pxmap.sharded.parts import Parts
+from pxmap.sharded.trees import gather, relayout
+from pxmap.transforms.arguments import argument_name
+from pxmap.transforms.base import Function, Transformed
+from pxmap.transforms.marks import Local, Mean, Sum
+from pxmap.transforms.tensor import generators
+from pxmap.transforms.tensor.adapter import Adapter
+from pxmap.transforms.tensor.arguments import Placement, paths, unmatched
+from pxmap.transforms.tensor.roles import Plan
+
+_SETUPS_KEPT = 16
+_ARGUMENT = (
+    "Along a tensor axis every rank needs the same weights and the same batch: build them from "
+    "one seed, or copy rank 0's with px.broadcast."
+)
+_RESULT = (
+    'A result that is not a px.Sharded must be the same on every rank. Follow each "column" layer '
+    'with a "row" layer, or use "column_gather". If hand-written code uses a whole weight between '
+    "the two, add up its gradient with px.psum."
+)
+_MODULE = "A module's buffers and frozen weights must be the same on every rank: use one seed."
+
+
+def tensor_parallel(
+    f: Function | None = None,
+    plan: Mapping[str, str] | None = None,
+    axis: AxisName = "tp",
+    *,
+    mesh: Mesh | None = None,
+) -> Function:
+    """Run `f` on the whole batch on every rank along `axis`, each with a part of some weights.
+
+    Split weights, and their optimizer state, are `px.Sharded` inside `f` and in its results. The
+    first call compares each split block with its unsplit self, and raises if the plan is wrong.
+
+    Args:
+        f: a training step, a loss or a model. Without it, `tensor_parallel` returns a decorator.
+        plan: roles by path pattern, for the layers of `px.functional` modules or the weights of
+            `px.linear`. `*` matches within one component, `**` any number; later patterns win.
+            The roles are "column", "column:N" for N fused blocks, "column_gather", "row",
+            "embedding", and "divide" for an integer attribute such as a head count.
+        axis: a mesh axis, or a tuple of them.
+        mesh: found as for `pmap`.
+    """
+    if f is None:
+        return functools.partial(tensor_parallel, plan=plan, axis=axis, mesh=mesh)
+    return TensorParallel(f, plan, axis, mesh)
+
+
+class _Setup:
+    """What the plan means for arguments of one structure."""
+
+    def __init__(self, plan: Plan, parts: Parts, group: Group) -> None:
+        specs = [
+            spec._replace(shape=layout.shape) if layout else spec
+            for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True)
+        ]
+        placement = Placement(plan, specs, group.size)
+        self.adapter, self.splits = Adapter(placement, group), sorted(placement.splits.items())
+        self.shapes = [specs[k].shape for k, _ in self.splits]
+        self.description = {
+            tree.show(
+                specs[k].path, "arguments"
+            ): f"split along dimension {split.dim} in {split.blocks} blocks"
+            for k, split in self.splits
+        } | {"the plan": repr({pattern: str(role) for pattern, role in plan.roles.items()})}
+        self.digest = xxhash.xxh3_64_intdigest(repr(self.description).encode())
+        self.calls = 0
+
+    def fits(self, parts: Parts) -> bool:
+        arrays, layouts = parts.flat.arrays, parts.layouts
+        return self.shapes == [tuple((layouts[k] or arrays[k]).shape) for k, _ in self.splits]
+
+
+class TensorParallel(Transformed):
+    kind = "tensor_parallel"
+
+    def __init__(self, fn: Function, plan: Any, axis: AxisName, mesh: Mesh | None) -> None:
+        super().__init__(fn)
+        self.plan = Plan(self.where, plan, names(axis))
+        self.finder = MeshFinder(self.where, self.plan.axes, mesh)
+        self.setups = direct.Cache()
+
+    @eager
+    @direct.entry
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = scope.current()
+        self._check_nesting(outer)
+        group = group_of(self.finder.find(outer), self.plan.axes)
+        named = {argument_name(self.names, i): x for i, x in enumerate(args)}
+        parts = Parts.of(named | kwargs)
+        setup = self._setup(parts, group)
+        adapter, thorough = setup.adapter, is_thorough(setup.calls)
+        setup.calls += 1
+        with scope.entered(outer._replace(mesh=group.mesh, adapter=adapter)):
+            shared = check_same(
+                group,
+                self.kind,
+                [_opened(parts).claim("arguments", group, _ARGUMENT)],
+                thorough,
+                generators.digests(),
+                setup.digest,
+                lambda: setup.description,
+            )
+            split = self._split(parts, setup)
+            args = tuple(split.get(name, x) for name, x in named.items())
+            kwargs = {name: split.get(name, x) for name, x in kwargs.items()}
+            try:
+                with generators.in_step(shared):
+                    result = adapter.run(self.fn, args, kwargs, label=self.kind)
+                self._finish(adapter, result, thorough)
+            finally:
+                adapter.applied.clear()
+                adapter.products.latest = None
+        return result
+
+    def _check_nesting(self, outer: Scope) -> None:
+        if outer.adapter is not None:
+            raise UsageError(
+                f"{self.where} was called inside another tensor_parallel. Use one, with both "
+                "plans, and a tuple of axes if need be."
+            )
+        if repeated := set(self.plan.axes) & set(outer.data_axes):
+            raise UsageError(
+                f'{self.where}: the batch is split along "{repeated.pop()}", but tensor '
+                "parallelism needs the same batch on every rank. Give it another axis."
+            )
+
+    def _setup(self, parts: Parts, group: Group) -> _Setup:
+        key = parts.flat.structure, group.mesh, id(group)
+        if key not in self.setups or not self.setups[key].fits(parts):
+            if len(self.setups) >= _SETUPS_KEPT:
+                self.setups.clear()
+            self.setups[key] = _Setup(self.plan, parts, group)
+        return self.setups[key]
+
+    def _split(self, parts: Parts, setup: _Setup) -> dict[str, Any]:
+        """The arguments that were not yet split as the plan says, by name."""
+        products, mesh = setup.adapter.products, setup.adapter.group.mesh
+        arrays, layouts = list(parts.flat.arrays), list(parts.layouts)
+        changed = set()
+        for (k, split), shape in zip(setup.splits, setup.shapes, strict=True):
+            x, old = arrays[k], layouts[k]
+            if old and split in old.splits and (old.mesh is mesh or old.mesh == mesh):
+                continue
+            changed.add(parts.flat.plan.specs[k].path[0])
+            if old and not scope.current().tape:
+                layouts[k] = with_split(old, mesh, shape, split)
+                [arrays[k]] = relayout(Parts(Flat.of(x), (old,)), [layouts[k]])
+            else:  # by steps that an enclosing gradient can follow
+                layouts[k] = with_split(None, mesh, shape, split)
+                arrays[k] = products.cut(gather(Sharded(x, old)) if old else x, split)
+                origins.was_split(x)
+            backends.of(x).evaluate([arrays[k]])
+        rebuilt = parts.rebuild(arrays, tuple(layouts)) if changed else {}
+        return {name: rebuilt[name] for name in changed}
+
+    def _finish(self, adapter: Adapter, result: Any, thorough: bool) -> None:
+        parts = _opened(Parts.of(result))
+        parts.flat.evaluate()
+        claims = [parts.claim("result", adapter.group, _RESULT)]
+        for apply in adapter.applied.values():
+            claims.append(Claim(apply.name, apply.state(), _MODULE, optional=True))
+        check_same(adapter.group, f"the end of {self.kind}", claims, thorough, None)
+        for pattern, role in self.plan.roles.items():
+            if pattern not in adapter.matched:
+                known = [x for m in adapter.models.values() for x in paths(m.outline, role.name)]
+                raise unmatched(self.plan, pattern, known)
+
+
+def _opened(parts: Parts) -> Parts:
+    """The same, with what `px.local`, `px.Mean` and `px.Sum` hold in their place."""
+    if parts.flat.structure.kinds.isdisjoint((Local, Mean, Sum)):
+        return parts
+    return Parts.of(tree.map(_unwrapped, parts.rebuild(parts.flat.arrays)))
+
+
+def _unwrapped(x: Any) -> Any:
+    return x.tree if isinstance(x, Local) else x.value if isinstance(x, Mean | Sum) else x
