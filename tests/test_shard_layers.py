@@ -1,0 +1,163 @@
+import gc
+import weakref
+
+import mlx.core as mx
+import pytest
+import torch
+from frameworks import FRAMEWORKS, assert_close
+from meshes import each_transport, on
+from models import llama, mlp, module_state, module_value_and_grad, next_token_loss, token_batch
+
+import pxmap as px
+
+TORCH, MLX = FRAMEWORKS["torch"], FRAMEWORKS["mlx"]
+
+
+def layered(loss, gather="layer"):
+    return lambda *args: px.gather(px.shard(px.value_and_grad(loss), gather=gather)(*args))
+
+
+def check(model, loss, x, tolerance=1e-5):
+    expected = module_value_and_grad(model, lambda m: loss(m, x))
+    apply, params = px.functional(model)
+    found = layered(lambda p, x: loss(lambda x: apply(p, x), x))(params, x)
+    assert_close(found, expected, tolerance)
+
+
+def square_loss(call, x):
+    return (call(x) ** 2).mean()
+
+
+@pytest.mark.ranks(2)
+@each_transport
+def test_each_layer_is_gathered_twice_and_reduced_once(fw, transport):
+    with on(transport) as mesh:
+        apply, params = px.functional(mlp(fw, 3, 3, 3, 3))
+        gradient = px.grad(lambda p, x: square_loss(lambda x: apply(p, x), x))
+        found = px.shard(gradient, gather="layer")(params, fw.normal(0, 4, 3))
+        stats = mesh.stats()["dp"]
+        assert (stats["gather"]["calls"], stats["gradient"]["calls"]) == (6, 3)
+        assert_close(px.gather(found), gradient(params, fw.normal(0, 4, 3)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_torch_keeps_no_whole_weight_between_the_passes(autocast):
+    seen = []
+
+    def layer(w, x):
+        w = w.bfloat16() if autocast else w
+        seen.append(weakref.ref(w.untyped_storage()))
+        return (x.to(w.dtype) @ w.T).tanh()
+
+    def loss(params, x):
+        for w in params:
+            x = px.gathered(layer)(w, x)
+        gc.collect()
+        assert gather == "step" or [ref() for ref in seen] == [None] * 3
+        return x.float().square().mean()
+
+    params, x, found = [TORCH.normal(n, 4, 4) for n in range(3)], TORCH.normal(9, 5, 4), []
+    for gather in "layer", "step":
+        found.append(layered(loss, gather)(params, x))
+    assert_close(*found)
+
+
+@pytest.mark.ranks(2)
+def test_mlx_holds_about_one_layer():
+    def loss(params, x):
+        for w in params:
+            x = px.gathered(lambda w, x: mx.tanh(x @ w))(w, x)
+        return x.square().mean()
+
+    params = px.scatter([MLX.normal(n, 256, 256) / 16 for n in range(24)])
+    mx.reset_peak_memory()
+    before, whole = mx.get_active_memory(), 24 * 256 * 256 * 4
+    px.shard(px.grad(loss), gather="layer")(params, MLX.normal(0, 2, 256))
+    assert mx.get_peak_memory() - before < 0.8 * whole  # the gradient's part is 0.5
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("rows", [2, 4])
+@pytest.mark.parametrize("inside", [False, True])
+def test_torch_checkpointing(rows, inside):
+    model = llama(TORCH)
+    if inside:
+        for layer in model.model.layers:
+            layer.mlp.forward = TORCH.checkpoint(layer.mlp.forward)
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    check(model, lambda m, x: next_token_loss(TORCH, m, x), token_batch(TORCH, rows), 1e-4)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("rows", [2, 5])
+def test_batchnorm_and_a_layer_used_twice(fw, rows):
+    def build():
+        fw.seed(0)
+        norm = (torch.nn.BatchNorm1d if fw is TORCH else fw.nn.BatchNorm)(3)
+        return fw.nn.Sequential(fw.nn.Linear(3, 3), norm, fw.nn.Linear(3, 3))
+
+    def loss(call, x):
+        return square_loss(call, fw.xp.tanh(call(x)) + x)
+
+    model, reference, x = build(), build(), fw.normal(0, rows, 3)
+    apply, params = px.functional(model)
+    found = layered(lambda p, x: loss(lambda x: apply(p, x), x))(params, x)
+    assert_close(found, module_value_and_grad(reference, lambda m: loss(m, x)), 2e-3)
+    assert_close(module_state(model), module_state(reference), 1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_dropout_and_captured_parameters(fw):
+    def loss(params, x):
+        def layer(w, x):
+            return (x @ w) * (fw.uniform(*x.shape) > 0.5) * params["scale"]
+
+        for w in params["layers"]:
+            x = px.gathered(layer)(w, x)
+        return (x**2).mean()
+
+    params = {"layers": [fw.normal(n, 8, 8) / 3 for n in range(2)], "scale": fw.array(1.5)}
+    found = []
+    for gather in "layer", "step":
+        fw.seed(1)
+        found.append(layered(loss, gather)(params, fw.normal(5, 6, 8)))
+    assert_close(*found, 1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_a_sharded_teacher(fw):
+    apply, params = px.functional(mlp(fw, 3, 4, 2))
+    teacher, x = px.tree.map(lambda w: w * 0.5, params), fw.normal(0, 5, 3)
+
+    def loss(params, teacher, x):
+        return ((apply(params, x) - apply(teacher, x)) ** 2).mean()
+
+    for gather in "layer", "step":
+        found = layered(loss, gather)(params, teacher, x)
+        assert_close(found, fw.value_and_grad(loss, params, teacher, x))
+        outputs = px.shard(apply, gather=gather, out_axes=0)(teacher, x)
+        assert_close(outputs, apply(teacher, x))
+
+
+@pytest.mark.ranks(2)
+def test_what_cannot_be_followed_is_refused():
+    class Stashing(MLX.nn.Linear):
+        def __call__(self, x):
+            self._extra = super().__call__(x).sum()
+            return x
+
+    with pytest.raises(px.PxmapError, match=r'stores an array in "_extra"'):
+        check(MLX.nn.Sequential(Stashing(2, 2)), square_loss, MLX.normal(0, 2, 2))
+
+    model = mlp(TORCH, 2, 2, 2)
+    model.forward = lambda x: x @ model[0].weight @ model[2].weight + model[0].bias + model[2].bias
+    with pytest.raises(px.PxmapError, match=r"whole only inside its own layer"):
+        check(model, square_loss, TORCH.normal(0, 2, 2))
+
+    def in_place(w, x):
+        return (x @ w).exp().add_(1)
+
+    with pytest.raises(RuntimeError, match="in-place"):
+        layered(lambda w, x: px.gathered(in_place)(w, x).mean())(torch.eye(2), torch.ones(4, 2))
