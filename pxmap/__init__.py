@@ -16,6 +16,7 @@ from pxmap.errors import PxmapError
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
 from pxmap.sharded.array import Sharded
+from pxmap.sharded.converting import convert, dispatch
 from pxmap.sharded.layers import gathered
 from pxmap.sharded.trees import gather, scatter
 from pxmap.train.functional import assign, functional
@@ -48,6 +49,8 @@ __all__ = [
     "barrier",
     "broadcast",
     "clip_by_global_norm",
+    "convert",
+    "dispatch",
     "functional",
     "gather",
     "gathered",

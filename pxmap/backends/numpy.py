@@ -34,6 +34,10 @@ def device(x: Array) -> str:
     return "numpy"
 
 
+def find_device(name: str) -> str:
+    return name
+
+
 def evaluate(xs: Sequence[Array]) -> None:
     """numpy is not lazy."""
 

@@ -1,6 +1,6 @@
 """What pxmap needs from an array library. Each backend is a module that provides these names."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -37,6 +37,9 @@ class Backend(Protocol):
     def dtype(self, x: Array) -> np.dtype: ...
 
     def device(self, x: Array) -> str: ...
+
+    def find_device(self, name: str) -> str:
+        """A device's full name, or a LookupError with the reason why there is none."""
 
     def evaluate(self, xs: Sequence[Array]) -> None:
         """Compute lazy arrays now."""
@@ -112,6 +115,9 @@ class Weights(Protocol):
     def release(self, name: str) -> None:
         """Free a weight, unless it has been replaced. Using it afterwards cannot go unnoticed."""
 
+    def move(self, device: str, given: Collection[str]) -> None:
+        """Put the buffers, and the weights that are not `given`, on a device of this framework."""
+
     def absent(self) -> list[str]:
         """The weights that hold no values: released, or on torch's meta device."""
 
@@ -173,5 +179,10 @@ class Framework(Backend, Protocol):
     def stepper(self, cls: type, options: dict[str, Any], groups: Groups) -> Stepper: ...
 
     def reach(self, cls: type) -> Reach: ...
+
+    def gpu_count(self) -> int: ...
+
+    def select(self, device: str) -> None:
+        """Compute on this device from now on, where arrays do not say where they are."""
 
     def limit_threads(self, count: int) -> None: ...

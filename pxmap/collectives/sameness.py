@@ -119,10 +119,12 @@ def check_same(
     """Raise on every rank if a claim is false. Also does `group.agree` on the other arguments."""
     if group.size == 1:
         return [value]
-    own = [claim.digest(thorough) for claim in claims]
+    own = {claim.name: claim.digest(thorough) for claim in claims if claim.optional}
+    own[""] = hash(tuple([claim.digest(thorough) for claim in claims if not claim.optional]))
     shared = group.agree(operation, digest, describe, (own, value))
     # Hashes also differ when only some ranks were thorough; then the closer look finds nothing.
-    if any(other != own for other, _ in shared):
+    first: dict[str, int] = {}
+    if any(first.setdefault(name, x) != x for each, _ in shared for name, x in each.items()):
         _look_closer(group, operation, claims)
     return [value for _, value in shared]
 

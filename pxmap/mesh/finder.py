@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from pxmap import backends
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
 from pxmap.mesh.mesh import Mesh
@@ -24,13 +25,21 @@ class MeshFinder:
                 f"{outer.mesh or 'no mesh'}. Nested transforms share one mesh."
             )
         mesh = self.given or outer.mesh or self.built_in
-        if mesh or job.size() == 1:
+        if mesh:
             return mesh
+        if job.size() == 1:
+            return _local_gpus(self.axes[0]) if len(self.axes) == 1 and not outer.call else None
         if len(self.axes) > 1:
             raise UsageError(
                 f"{self.where} needs a mesh to lay {self.axes} over {job.size()} ranks"
             )
         return _whole_job(self.axes[0])
+
+
+def _local_gpus(axis: str) -> Mesh | None:
+    count = max((framework.gpu_count() for framework in backends.loaded()), default=0)
+    sizes: dict[str, Any] = {axis: count}
+    return Mesh(device="cuda", **sizes) if count > 1 else None
 
 
 @functools.cache

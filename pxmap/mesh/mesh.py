@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any, Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias, cast
 
+from pxmap import backends
+from pxmap.backends import Framework, devices
 from pxmap.errors import UsageError
 from pxmap.mesh import counters, job, scope
 from pxmap.mesh.options import Axis, Config
@@ -19,9 +21,10 @@ _FORMAT = 1
 class Mesh:
     """Named axes over the ranks of a job. The last axis varies fastest.
 
-    Each keyword names an axis and gives its size or an `Axis`. One size may be -1, for all the
-    ranks that the others leave. Building a mesh starts nothing; `with mesh:` makes it the mesh
-    of the transforms and collectives inside.
+    Each keyword names an axis and gives its size, a list with the device of each position, or an
+    `Axis`. One size may be -1, for all the ranks that the others leave. `device` names one device
+    for every rank. Building a mesh starts nothing; `with mesh:` makes it the mesh of the
+    transforms and collectives inside.
 
     >>> Mesh(dp=2, tp=3).shape
     {'dp': 2, 'tp': 3}
@@ -29,9 +32,18 @@ class Mesh:
 
     axes: tuple[tuple[str, Axis], ...]
     config: Config
+    _named_device: str | None
+    #: Whether ranks may have devices of different kinds.
+    _may_differ: bool
     _groups: dict[Any, Any]
 
-    def __init__(self, *, config: Config | None = None, **axes: int | Axis) -> None:
+    def __init__(
+        self,
+        *,
+        device: str | None = None,
+        config: Config | None = None,
+        **axes: int | Sequence[str] | Axis,
+    ) -> None:
         if not axes:
             raise UsageError("a mesh needs at least one axis, as in Mesh(dp=2)")
         if not isinstance(config, Config | None):
@@ -45,7 +57,16 @@ class Mesh:
         rest = [name for name, axis in described if axis.size == -1]
         if len(rest) > 1:
             raise UsageError(f"only one axis may have size -1, but {rest} all have")
+        naming = {name: axis.devices for name, axis in described if axis.devices}
+        if device is not None:
+            naming["device"] = (devices.check(device),)
+        if len(naming) > 1:
+            raise UsageError(f"a rank has one device, but {' and '.join(naming)} each name one")
+        choices = {x for each in naming.values() for name in each for x in name.split("|")}
         vars(self).update(axes=tuple(described), config=config or Config(), _groups={})
+        vars(self).update(
+            _named_device=device, _may_differ=len(set(map(devices.kind, choices))) > 1
+        )
 
     @property
     def shape(self) -> dict[str, int]:
@@ -73,6 +94,23 @@ class Mesh:
             self._check_job()
         return job.rank()
 
+    @property
+    def device(self) -> str | None:
+        """This rank's device, such as "cuda:0", or None if the mesh names none."""
+        device = self._resolved_device
+        if device and device != "numpy":
+            cast(Framework, backends.named(devices.library(device))).select(device)
+        return device
+
+    @functools.cached_property
+    def _resolved_device(self) -> str | None:
+        found = [axis.devices[self.index(name)] for name, axis in self.axes if axis.devices]
+        name = found[0] if found else self._named_device
+        if name is None:
+            return None
+        _ = self.rank  # joining the job gives this rank its GPU
+        return devices.resolve(name)
+
     def index(self, axis: AxisName) -> int:
         """This rank's position along an axis, or along several taken as one."""
         return self._ranks_along(names(axis)).index(self.rank)
@@ -91,10 +129,11 @@ class Mesh:
             if not isinstance(transport, str | None):
                 raise UsageError(f"JSON cannot hold the transport {transport!r}; use pickle")
         axes = [
-            {"name": name, **dataclasses.asdict(axis), "shares": axis.shares and list(axis.shares)}
+            {"name": name} | {k: list(x) if type(x) is tuple else x for k, x in vars(axis).items()}
             for name, axis in self.axes
         ]
-        return {"format": _FORMAT, "axes": axes, "config": dataclasses.asdict(self.config)}
+        config = dataclasses.asdict(self.config)
+        return {"format": _FORMAT, "axes": axes, "device": self._named_device, "config": config}
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Self:
@@ -106,10 +145,13 @@ class Mesh:
                     f"format {_FORMAT}. Upgrade pxmap."
                 )
             entries = [dict(entry) for entry in description["axes"]]
+            for entry in entries:
+                entry["size"] = entry.pop("devices", None) or entry["size"]
             axes = {entry.pop("name"): Axis(**entry) for entry in entries}
             if len(axes) < len(entries):
                 raise UsageError(f"an axis is named twice in {description['axes']!r}")
-            return cls(config=Config(**description.get("config", {})), **axes)
+            config = Config(**description.get("config", {}))
+            return cls(device=description.get("device"), config=config, **axes)
         except UsageError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -147,13 +189,18 @@ class Mesh:
         scope.stack.pop()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Mesh) and (self.axes, self.config) == (other.axes, other.config)
+        return isinstance(other, Mesh) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash((self.axes, self.config))
+        return hash(self._key())
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.axes, self._named_device, self.config
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Mesh, config=self.config, **dict(self.axes)), ()
+        return functools.partial(
+            Mesh, device=self._named_device, config=self.config, **dict(self.axes)
+        ), ()
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Mesh cannot be changed; build another")
@@ -162,7 +209,12 @@ class Mesh:
         self.__setattr__(name, None)
 
     def __repr__(self) -> str:
-        parts = [f"{n}={a.size if a == Axis(a.size) else a}" for n, a in self.axes]
+        parts = []
+        for name, axis in self.axes:
+            brief = list(axis.devices) if axis.devices else axis.size
+            parts.append(f"{name}={brief if axis == Axis(brief) else axis}")
+        if self._named_device:
+            parts.append(f"device={self._named_device!r}")
         if self.config != Config():
             parts.append(f"config={self.config}")
         return f"Mesh({', '.join(parts)})"

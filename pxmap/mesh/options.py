@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from pxmap.backends.devices import check as check_device
 from pxmap.errors import UsageError
 from pxmap.transports.custom import Transport
 
@@ -47,7 +48,8 @@ class Axis:
     """One axis of a mesh.
 
     Args:
-        size: the number of ranks along it, or -1 for all that the other axes leave.
+        size: the number of ranks along it, -1 for all that the other axes leave, or a list with
+            the device of each position.
         shares: one positive number per position; rows are split in these proportions.
         transport: overrides the mesh's `Config.transport` along this axis.
 
@@ -55,14 +57,20 @@ class Axis:
     (1, 3)
     """
 
-    size: int
+    size: Any
     _: dataclasses.KW_ONLY
+    devices: tuple[str, ...] | None = dataclasses.field(default=None, init=False)
     shares: Sequence[float] | None = None
     transport: str | Transport | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.size, list | tuple) and self.size:
+            object.__setattr__(self, "devices", tuple(map(check_device, self.size)))
+            object.__setattr__(self, "size", len(self.size))
         if not is_integer(self.size) or (self.size < 1 and self.size != -1):
-            raise UsageError(f"an axis's size is a positive integer or -1, not {self.size!r}")
+            raise UsageError(
+                f"an axis's size is a positive integer or -1, or a list of devices, not {self.size!r}"
+            )
         object.__setattr__(self, "size", int(self.size))
         if self.transport is not None:
             _check_transport(self.transport)

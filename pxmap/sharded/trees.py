@@ -14,6 +14,7 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.sharded import origins
+from pxmap.sharded.converting import on_device
 from pxmap.sharded.layout import Layout, Split, check_mesh, with_split
 from pxmap.sharded.parts import Gathering, Parts
 from pxmap.tree import Tree
@@ -123,7 +124,7 @@ def scatter(
     def split(value: Tree, name: str) -> Tree:
         parts = Parts.of(value)
         check_same(group, "scatter", [parts.claim(name, group, _SAME)], True, None)
-        return split_tree(parts, group.mesh, flat_split(axes))
+        return on_device(mesh, split_tree(parts, mesh, flat_split(axes)))
 
     return split(tree, "tree") if init is None else _made_by(init, tree, split)
 

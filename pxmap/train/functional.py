@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes, eager
+from pxmap.backends import Array, devices, dtypes, eager
 from pxmap.backends.modules import Binding
 from pxmap.backends.protocol import BatchStatistics, Shape, Weights
 from pxmap.collectives.plan import Flat
@@ -98,6 +98,7 @@ class Apply:
         self.serial = next(_serial_numbers)
         self.name = f"the {type(module).__name__} of px.functional call {self.serial + 1}, at "
         self.given: frozenset[str] = self.required
+        self.device: str | None = None
         scope.modules[self.serial] = module
 
     @functools.cached_property
@@ -108,7 +109,7 @@ class Apply:
         return {name: value for name, value in vars(self).items() if name != "weights"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, device=None)
         scope.modules[next(_serial_numbers)] = self.module
 
     @direct.entry
@@ -119,6 +120,8 @@ class Apply:
         if values.keys() != self.given:
             self._check(values)
         here = scope.current()
+        if here.mesh and (device := here.mesh.device) and device != self.device:
+            self._move(device)
         if here.call is not None:
             here.call.modules[self.serial] = self
         if here.adapter or Sharded in map(type, values.values()):
@@ -128,6 +131,16 @@ class Apply:
         if here.tape is not None and not here.tape.backward:
             here.tape.modules[self.serial] = self, binding
         return self.weights.call(binding, args, kwargs)
+
+    def _move(self, device: str) -> None:
+        framework = backends.owner_of(type(self.module))
+        if framework and framework.name != devices.library(device):
+            raise UsageError(
+                f"{type(self.module).__name__} is a module of {framework.name}, but this rank computes "
+                f'on "{device}". Choose each rank\'s module with px.dispatch.'
+            )
+        self.weights.move(device, self.given)
+        self.device = device
 
     @eager
     def _gathering(self, values: dict[str, Any], args: Any, kwargs: Any) -> Binding:

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Framework, dtypes, eager
+from pxmap.backends import Framework, devices, dtypes, eager
 from pxmap.backends.protocol import Stepper
 from pxmap.collectives.plan import Plan
 from pxmap.errors import UsageError
-from pxmap.mesh import direct
+from pxmap.mesh import direct, scope
+from pxmap.mesh.group import group_of
+from pxmap.mesh.mesh import Mesh
 from pxmap.sharded.array import Sharded
+from pxmap.sharded.converting import moved
 from pxmap.sharded.parts import Layouts, Parts
 from pxmap.sharded.trees import gather, relayout
+from pxmap.sharded.unlike import device_kinds, taken_from
 from pxmap.train.sharded_steps import for_parts
 from pxmap.tree import Tree
 
@@ -54,6 +58,7 @@ class Optimizer:
             isinstance(k, str) and isinstance(v, Mapping) for k, v in groups.items()
         ):
             raise UsageError(f"groups maps path patterns to dicts of options, not {groups!r}")
+        self._library = framework.name
         self._cls, self._options, self._groups = cls, options, groups
         values = [x for each in (options, *groups.values()) for x in each.values()]
         # A schedule that the pool's ranks kept would miss changes to what it captures.
@@ -64,16 +69,26 @@ class Optimizer:
 
     @property
     def _framework(self) -> Framework:
-        return cast(Framework, backends.owner_of(self._cls))
+        return cast(Framework, backends.named(self._library))
+
+    @property
+    def _home(self) -> str:
+        return "cpu" if self._library == "torch" else "mlx"
 
     @direct.entry
     def init(self, params: Tree) -> dict[str, Any]:
         """The state before the first step: a tree of arrays."""
+        mesh = scope.current().mesh
+        device = mesh.device if mesh else None
+        if device and devices.library(device) != self._framework.name:
+            return moved(self._init(moved(params, self._home)), device)
+        return self._init(moved(params, device) if device else params)
+
+    def _init(self, params: Tree) -> dict[str, Any]:
         flat, layouts = Parts.of(params)
         names, stepper = self._setup(flat.plan, layouts)
-        device = "cpu" if self._framework.name == "torch" else flat.plan.specs[0].device
         return {
-            "step": self._framework.from_host(np.zeros((), np.int64), device),
+            "step": self._framework.from_host(np.zeros((), np.int64), self._home),
             "slots": dict(zip(names, stepper.init(flat.arrays), strict=True)),
             "extra": {},
         }
@@ -88,6 +103,28 @@ class Optimizer:
         With `donate`, the results may reuse the memory of `params`, `grads` and `state`, which
         must not be used again. On torch, that saves a copy of the parameters and of the state.
         """
+        mesh = scope.current().mesh
+        if mesh and (device := mesh.device):
+            return self._update_on(mesh, device, (params, grads, state), donate)
+        return self._update(donate, params, grads, state)
+
+    def _update_on(self, mesh: Mesh, device: str, trees: Any, donate: bool) -> Any:
+        """Frameworks round differently, and even define optimizers differently, so every rank
+        uses the class's own, and replicas are copied from a rank whose device belongs to it."""
+        own = self._framework.name
+        if devices.library(device) == own:
+            result = self._update(donate, *trees)
+        else:
+            result = moved(self._update(False, *moved(trees, self._home)), device)
+        for axis in mesh.shape:
+            group = group_of(mesh, (axis,))
+            if libraries := list(map(devices.library, device_kinds(group))):
+                result = taken_from(group, libraries.index(own) if own in libraries else 0, result)
+        return result
+
+    def _update(
+        self, donate: bool, params: Tree, grads: Tree, state: Any
+    ) -> tuple[Tree, dict[str, Any]]:
         parts, gradients = Parts.of(params), Parts.of_leaves(*self._read(grads))
         flat, grad_arrays = parts.flat, gradients.flat.arrays
         names, stepper = self._setup(flat.plan, parts.layouts)

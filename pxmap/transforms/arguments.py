@@ -11,6 +11,7 @@ from pxmap.collectives.ops import resized
 from pxmap.collectives.plan import Flat, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.options import is_integer
+from pxmap.sharded.converting import is_on, moved, moved_arrays
 from pxmap.sharded.parts import Parts
 from pxmap.transforms.marks import Local
 from pxmap.tree import Path, Tree
@@ -196,7 +197,17 @@ class Arguments:
                     f"last argument is split by default. {ask}"
                 )
 
-    def take(self, whole: range, local: range) -> tuple[list[Any], set[int]]:
+    def move(self, device: str) -> None:
+        """Convert the arguments that hold no rows. `take` converts only the rows that it takes."""
+        for argument in self.all:
+            if not argument.rows and not is_on(argument.parts, device):
+                argument.value = moved(argument.value, device)
+                argument.parts = Parts.of(argument.value)
+        self.kwargs.update({a.name: a.value for a in self.keywords})
+
+    def take(
+        self, whole: range, local: range, device: str | None = None
+    ) -> tuple[list[Any], set[int]]:
         """Positional arguments with these rows, and the ids of the arrays that hold them.
 
         Models crash on empty input, so an empty run gives one placeholder row.
@@ -216,6 +227,8 @@ class Arguments:
                 else:
                     x = rows.spec.backend.zeros(resized(rows.spec.shape, rows.dim, 1), x)
                 arrays[rows.position] = x
-                ids.add(id(x))
+            if device:
+                arrays = moved_arrays(argument.parts, device, arrays)
+            ids.update(id(arrays[rows.position]) for rows in argument.rows)
             args.append(argument.parts.rebuild(arrays))
         return args, ids

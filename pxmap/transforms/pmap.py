@@ -17,6 +17,7 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Scope
 from pxmap.sharded.parts import Parts
+from pxmap.sharded.unlike import device_kinds, reconciled
 from pxmap.transforms import marks, results
 from pxmap.transforms.arguments import Arguments, check_in_axes
 from pxmap.transforms.base import Function, Splitter
@@ -84,6 +85,7 @@ class DataParallel(Splitter):
         results.check_out_axes(out_axes)
         self.axes, self.in_axes, self.out_axes = names(axis), in_axes, out_axes
         self.finder = MeshFinder(self.where, self.axes, mesh)
+        self.end = f"the end of {self.kind}"
         self.cache = direct.Cache()
         self.readers: dict[Any, tree.Reader] = collections.defaultdict(tree.Reader)
         self.fn = self.adopt(fn)
@@ -95,6 +97,8 @@ class DataParallel(Splitter):
         self._check_nesting(outer)
         group = group_of(self.finder.find(outer), self.axes)
         arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes, self.readers)
+        if device := group.mesh.device if group.mesh else None:
+            arguments.move(device)
         calls = self.cache.get("calls", 0)
         thorough, self.cache["calls"] = is_thorough(calls), calls + 1
 
@@ -110,7 +114,7 @@ class DataParallel(Splitter):
         compared = {id(x) for claim in claims for x in claim.flat.arrays}
         del claims
         outer = self._enter(group, arguments, outer, compared)
-        part, split = arguments.take(run, range(len(run)))
+        part, split = arguments.take(run, range(len(run)), device)
 
         rows, data_axes = 0 if outer.placeholder else len(run), outer.data_axes + self.axes
         if outer.data_axes:
@@ -178,7 +182,8 @@ class DataParallel(Splitter):
         parts.flat.evaluate()
         scalars = [parts.flat.leaves[i] for i in parts.flat.plan.memo(_float_scalars)]
         has_marks = not parts.flat.structure.kinds.isdisjoint((marks.Mean, marks.Sum))
-        if self.out_axes is None and not has_marks and not any(map(_has_gradient, scalars)):
+        mixed = bool(device_kinds(group))
+        if self.out_axes is None and not (mixed or has_marks or any(map(_has_gradient, scalars))):
             self._compare(group, parts, {}, [], streams)
             return result
         flat = Flat.of(result)
@@ -187,6 +192,10 @@ class DataParallel(Splitter):
         leaves = flat.leaves.copy()
         if group.size > 1:
             same = flat.without(list(rules)) if rules else flat
+            if mixed:
+                agreed = reconciled(group, self.end, same.leaves, same.treedef, _RESULT)
+                same = Flat(agreed, same.treedef)
+                leaves = [leaves[i] if i in rules else x for i, x in enumerate(agreed)]
             tallies = self._compare(
                 group,
                 Parts.of_leaves(same.leaves, same.treedef),
@@ -212,10 +221,12 @@ class DataParallel(Splitter):
         call = scope.current().call
         assert call is not None
         claims = [same.claim("result", group, _RESULT)]
+        kinds = device_kinds(group)
+        where = f"on {kinds[group.index]}, " if kinds else ""  # only like devices can agree
         for module in call.modules.values():
-            claims.append(Claim(module.name, module.state(), _MODULE, optional=True))
-        operation, own = f"the end of {self.kind}", (streams.drawn, tallies)
-        shared = check_same(group, operation, claims, call.thorough, own, rules, lambda: rules)
+            claims.append(Claim(where + module.name, module.state(), _MODULE, optional=True))
+        own = streams.drawn, tallies
+        shared = check_same(group, self.end, claims, call.thorough, own, rules, lambda: rules)
         streams.advance({name for drawn, _ in shared for name in drawn})
         return [each for _, each in shared]
 

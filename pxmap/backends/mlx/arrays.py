@@ -27,6 +27,7 @@ set_random_state = mx.random.seed
 _describe = operator.attrgetter("shape", "dtype")
 # Below this, a copy is quicker than a round trip to MLX's worker thread.
 _COPY_BYTES = 256 * 1024
+_displaced: list[mx.Device] = []
 
 
 @functools.cache
@@ -56,6 +57,22 @@ def dtype(x: Array) -> np.dtype:
 
 def device(x: Array) -> str:
     return "mlx"
+
+
+def find_device(name: str) -> str:
+    return name
+
+
+def gpu_count() -> int:
+    return 0  # a host's one Metal GPU serves one rank
+
+
+def select(device: str) -> None:
+    if device == "mlx:cpu" and mx.default_device() != mx.cpu:
+        _displaced.append(mx.default_device())
+        mx.set_default_device(mx.cpu)
+    elif device == "mlx" and _displaced:
+        mx.set_default_device(_displaced.pop())
 
 
 def evaluate(xs: Sequence[Array]) -> None:

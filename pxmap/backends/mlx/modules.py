@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -84,6 +84,9 @@ class Weights:
         if id(weight) == id(self.first[name]()):
             self.write({name: mx.broadcast_to(mx.array(mx.nan, weight.dtype), weight.shape)})
             _released[id(table[key])] = table[key]
+
+    def move(self, device: str, given: Collection[str]) -> None:
+        """MLX's memory is unified."""
 
     def absent(self) -> list[str]:
         return [name for name, at in self.places.items() if id(at[0][0][at[0][1]]) in _released]

@@ -47,6 +47,25 @@ def device(x: Array) -> str:
     return str(x.device)
 
 
+def find_device(name: str) -> str:
+    kind, _, index = name.partition(":")
+    if kind == "cpu":
+        return name
+    count = gpu_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+    if int(index or 0) >= count:
+        raise LookupError(f"torch {torch.__version__} finds {count} such devices")
+    return f"{kind}:{index or (torch.cuda.current_device() if kind == 'cuda' else 0)}"
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def select(device: str) -> None:
+    if device.startswith("cuda"):
+        torch.cuda.set_device(device)
+
+
 def evaluate(xs: Sequence[Array]) -> None:
     """torch is not lazy."""
 

@@ -1,7 +1,7 @@
 """Calling a `torch.nn.Module` with weights from outside."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,13 @@ class Weights:
         weight = table[key]
         if isinstance(weight, torch.nn.Parameter) and weight.data_ptr() == self.first[name]:
             self._replace(name, torch.empty_like(weight, device="meta"))
+
+    def move(self, device: str, given: Collection[str]) -> None:
+        for name, weight in self._own().items():
+            if name not in given and not weight.is_meta:
+                weight.data = weight.data.to(device)
+        for _, layer, key in self.buffer_places:
+            setattr(layer, key, getattr(layer, key).to(device))
 
     def absent(self) -> list[str]:
         return [name for name, weight in self._own().items() if weight.is_meta]
