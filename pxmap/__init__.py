@@ -13,21 +13,29 @@ from pxmap.collectives.moves import (
 )
 from pxmap.collectives.reductions import pmax, pmean, pmin, psum, psum_scatter
 from pxmap.errors import PxmapError
+from pxmap.launch.pool.calls import launch
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
+from pxmap.mesh.tracing import trace
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.converting import convert, dispatch
 from pxmap.sharded.layers import gathered
 from pxmap.sharded.trees import gather, scatter
+from pxmap.train.checkpoint.loading import load
+from pxmap.train.checkpoint.saving import save
 from pxmap.train.functional import assign, functional
 from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
 from pxmap.train.optimizer import optimizer
 from pxmap.transforms.accumulate import accumulate
+from pxmap.transforms.explain import explain
 from pxmap.transforms.gradients import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local
+from pxmap.transforms.parallel_map import parallel_map
 from pxmap.transforms.pipeline.function import pipeline
 from pxmap.transforms.pmap import pmap
 from pxmap.transforms.shard import shard
+from pxmap.transforms.tensor.linear import linear
+from pxmap.transforms.tensor.transform import tensor_parallel
 from pxmap.transports.custom import Transport
 
 __all__ = [
@@ -51,13 +59,18 @@ __all__ = [
     "clip_by_global_norm",
     "convert",
     "dispatch",
+    "explain",
     "functional",
     "gather",
     "gathered",
     "global_norm",
     "grad",
+    "launch",
+    "linear",
+    "load",
     "local",
     "optimizer",
+    "parallel_map",
     "pipeline",
     "pmap",
     "pmax",
@@ -67,9 +80,12 @@ __all__ = [
     "psum",
     "psum_scatter",
     "recv",
+    "save",
     "scatter",
     "send",
     "shard",
+    "tensor_parallel",
+    "trace",
     "tree",
     "value_and_grad",
 ]

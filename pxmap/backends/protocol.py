@@ -168,8 +168,13 @@ class Framework(Backend, Protocol):
     ) -> list[Array | None]:
         """The gradient of the weighted sum of the (scalar, weight) pairs that `f` returns."""
 
+    def watch(
+        self, leaves: list[Array], arrived: Callable[[int, Array | None], None], learning: bool
+    ) -> list[Array]:
+        """The leaves to differentiate. `arrived` gets each gradient, or if lazy only its turn."""
+
     def writable(self, xs: Sequence[Array]) -> list[bool]:
-        """Which of these results of `gradients` may be overwritten through `host`."""
+        """Which of these results of `gradients` may be overwritten."""
 
     def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array:
         """`total + scale * x` in at least float32. It may overwrite `total`."""

@@ -69,7 +69,8 @@ class Axis:
             object.__setattr__(self, "size", len(self.size))
         if not is_integer(self.size) or (self.size < 1 and self.size != -1):
             raise UsageError(
-                f"an axis's size is a positive integer or -1, or a list of devices, not {self.size!r}"
+                "an axis's size is a positive integer or -1, or a list of devices, "
+                f"not {self.size!r}"
             )
         object.__setattr__(self, "size", int(self.size))
         if self.transport is not None:

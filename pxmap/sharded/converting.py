@@ -82,7 +82,8 @@ def dispatch(**functions: Callable[..., Any]) -> Callable[..., Any]:
     for name, fn in functions.items() or [("none", None)]:
         if name not in ("torch", "mlx", "numpy") or not callable(fn):
             raise UsageError(
-                f"dispatch takes functions by framework, as in dispatch(torch=f, mlx=g), but got {functions}"
+                "dispatch takes functions by framework, as in dispatch(torch=f, mlx=g), "
+                f"but got {functions}"
             )
 
     @functools.wraps(next(iter(functions.values())), updated=())

@@ -72,7 +72,7 @@ def reduce_gradient(
     and the backward pass has summed them along their own axes.
     """
     if gathering:
-        grads = gathering.scatter_gradient(grads, data_axes, divisor)
+        grads = gathering.scatter_gradient(grads, data_axes, divisor, owner)
     for axes, at in params.flat.plan.memo(remaining_axes, params.layouts, mesh, data_axes).items():
         group, own = group_of(mesh, axes), [grads[k] for k in at]
         scattered = gathering is not None and axes != data_axes

@@ -1,7 +1,7 @@
 """Trees that hold `Sharded` leaves, seen as this rank's arrays and their layouts."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from pxmap import tree
@@ -131,11 +131,15 @@ class Gathering:
         return finish
 
     def scatter_gradient(
-        self, grads: Sequence[Array], data_axes: tuple[str, ...], divisor: float = 1
+        self,
+        grads: Sequence[Array],
+        data_axes: tuple[str, ...],
+        divisor: float = 1,
+        owner: Hashable = None,
     ) -> list[Array]:
         """The transpose of `gather`: a sum along data axes, where each rank has its own loss.
 
-        What is summed is also divided by `divisor`.
+        What is summed is also divided by `divisor`. `owner` keys compression's error feedback.
         """
         grads = list(grads)
         for positions, transfer in reversed(self.steps):
@@ -143,7 +147,7 @@ class Gathering:
             if set(transfer.axes).isdisjoint(data_axes):
                 parts = transfer.cut(wholes)
             else:
-                parts = transfer.reduce_scatter(wholes, divisor)
+                parts = transfer.reduce_scatter(wholes, divisor, owner)
             for k, x in zip(positions, parts, strict=True):
                 grads[k] = x
         return grads

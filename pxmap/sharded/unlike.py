@@ -65,7 +65,7 @@ def reconciled(
     hosts = {k: backends.of(flat.arrays[k]).host(flat.arrays[k]).reshape(-1) for k in floats}
     names = {k: tree.show(flat.plan.specs[k].path, "result") for k in floats}
     shapes = {names[k]: str(flat.plan.specs[k]) for k in floats}
-    own = [xxhash.xxh3_64_intdigest(hosts[k].view(np.uint8)) for k in floats]
+    own = [xxhash.xxh3_64_intdigest(hosts[k].view(np.uint8).data) for k in floats]
     shared = group.agree(
         operation, xxhash.xxh3_64_intdigest(repr(shapes).encode()), lambda: shapes, own
     )

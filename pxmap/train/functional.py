@@ -56,13 +56,12 @@ def assign(module: Any, params: Mapping[str, Array]) -> None:
     `Sharded` values are gathered, so then every rank must call it.
     """
     weights = _weights(module, lambda path, x, axes: None)
-    own = weights.read()
+    own, params = weights.read(), gather(dict(params))
     for name, value in params.items():
         if name not in own:
             raise UsageError(f"assign: {_unknown(name, own, module)}")
         framework = backends.of(own[name])
-        array = value.local if isinstance(value, Sharded) else value
-        if not backends.is_array(array) or backends.of(array) is not framework:
+        if not backends.is_array(value) or backends.of(value) is not framework:
             raise UsageError(
                 f'assign: params["{name}"] is a {type(value).__name__}, '
                 f"but the module needs a {framework.name} array"
@@ -72,7 +71,7 @@ def assign(module: Any, params: Mapping[str, Array]) -> None:
                 f'assign: params["{name}"] has shape {list(value.shape)}, '
                 f"but the module's has {list(own[name].shape)}"
             )
-    weights.write(gather(dict(params)))
+    weights.write(dict(params))
 
 
 def _weights(module: Any, statistics: BatchStatistics) -> Weights:
@@ -136,8 +135,8 @@ class Apply:
         framework = backends.owner_of(type(self.module))
         if framework and framework.name != devices.library(device):
             raise UsageError(
-                f"{type(self.module).__name__} is a module of {framework.name}, but this rank computes "
-                f'on "{device}". Choose each rank\'s module with px.dispatch.'
+                f"{type(self.module).__name__} is a module of {framework.name}, but this rank "
+                f'computes on "{device}". Choose each rank\'s module with px.dispatch.'
             )
         self.weights.move(device, self.given)
         self.device = device

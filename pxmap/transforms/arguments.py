@@ -212,7 +212,7 @@ class Arguments:
 
         Models crash on empty input, so an empty run gives one placeholder row.
         """
-        args, ids = [], set()
+        args, ids = [], set[int]()
         for argument in self.positional:
             if not argument.rows:
                 args.append(argument.value)

@@ -87,7 +87,6 @@ class DataParallel(Splitter):
         self.finder = MeshFinder(self.where, self.axes, mesh)
         self.end = f"the end of {self.kind}"
         self.cache = direct.Cache()
-        self.readers: dict[Any, tree.Reader] = collections.defaultdict(tree.Reader)
         self.fn = self.adopt(fn)
 
     @eager
@@ -131,6 +130,12 @@ class DataParallel(Splitter):
             with self._streams(group, arguments) as streams:
                 result = self.fn(*part, **arguments.kwargs)
             return self._finish(group, result, streams, nested=bool(outer.data_axes))
+
+    @property
+    def readers(self) -> dict[Any, tree.Reader]:
+        return self.cache.get("readers") or self.cache.setdefault(
+            "readers", collections.defaultdict(tree.Reader)
+        )
 
     def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
         """A subclass's chance to change the checked arguments and the scope."""
