@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 from pxmap import backends
 from pxmap.backends import Array, eager
 from pxmap.backends.linears import Overrides
+from pxmap.collectives.autodiff import Op
+from pxmap.collectives.plan import Flat
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharded.array import Sharded
@@ -68,6 +70,23 @@ class Adapter:
     def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         """While a check runs the unsplit function, the tensor axis has size one."""
         return tuple(x for x in axes if x not in self.axes) if self.products.wide else axes
+
+    def guard(self, operation: str, group: Group, backward: Op) -> Op:
+        """The backward of a user's collective, which along this axis would count a loss twice."""
+        if set(group.axes).isdisjoint(self.axes):
+            return backward
+
+        def guarded(flat: Flat) -> list[Array]:
+            used = any(backends.of(x).host(x).any() for x in flat.arrays)
+            if any(group.agree(operation, "backward", dict, used)):
+                raise self.plan.error(
+                    f'the loss depends on {operation} along "{group.name}", where every rank has '
+                    'the same loss, so its gradient would be wrong. Use the roles "column_gather" '
+                    'and "row", or px.gather, instead.'
+                )
+            return backward(flat)
+
+        return guarded
 
     def split_of(self, x: Any) -> Split | None:
         """An array's cut along the tensor axis."""
