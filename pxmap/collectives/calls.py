@@ -48,6 +48,12 @@ def _hidden(flat: Flat) -> bool:
     return framework.tracked(flat.leaves[flat.structure.by_backend[framework][0]]) is None
 
 
+def axes_named(axis: AxisName) -> tuple[str, ...]:
+    """The axes that a user's name stands for here: `tensor_parallel` may hide its own."""
+    adapter = scope.current().adapter
+    return adapter.visible(names(axis)) if adapter else names(axis)
+
+
 class Call:
     """One call of a collective. Python numbers travel as numpy arrays."""
 
@@ -59,7 +65,7 @@ class Call:
         index_groups: Sequence[Sequence[int]] | None = None,
     ) -> None:
         self.operation, self.scope = operation, scope.current()
-        self.group = group_of(self.scope.mesh, names(axis), index_groups)
+        self.group = group_of(self.scope.mesh, axes_named(axis), index_groups)
         self.along_data = not set(self.group.axes).isdisjoint(self.scope.data_axes)
         window = self.scope.microbatch
         if window and window.partial and (self.along_data or self.scope.mesh is None):
@@ -126,6 +132,8 @@ class Call:
     ) -> Any:
         """The result, or with `wait=False` a handle. `after` changes each array of the result."""
         flat, group = self.flat, self.group
+        if self.scope.adapter:
+            backward = self.scope.adapter.guard(self.operation, group, backward)
 
         def finish(compute: Op) -> Tree:
             arrays = differentiable(group, self.operation, flat, compute, backward, linear=linear)

@@ -6,7 +6,7 @@ from typing import Any
 from pxmap.backends import Array, eager
 from pxmap.backends.protocol import Shape
 from pxmap.collectives import ops
-from pxmap.collectives.calls import Call, Handle
+from pxmap.collectives.calls import Call, Handle, axes_named
 from pxmap.collectives.plan import Flat, Spec
 from pxmap.collectives.reductions import IndexGroups
 from pxmap.errors import UsageError
@@ -18,12 +18,12 @@ from pxmap.tree import Tree
 
 def axis_index(axis_name: AxisName) -> int:
     """This rank's position along an axis of the enclosing mesh; 0 with no mesh."""
-    return group_of(scope.current().mesh, names(axis_name)).index
+    return group_of(scope.current().mesh, axes_named(axis_name)).index
 
 
 def axis_size(axis_name: AxisName) -> int:
     """The number of ranks along an axis of the enclosing mesh; 1 with no mesh."""
-    return group_of(scope.current().mesh, names(axis_name)).size
+    return group_of(scope.current().mesh, axes_named(axis_name)).size
 
 
 @eager

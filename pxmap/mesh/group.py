@@ -89,6 +89,7 @@ class Group:
             _stalls.append(str(stall))
             raise RankError(_stalls[-1]) from stall.__cause__
         finally:
+            waiting.doing.call = operation, self.name, None  # `describe` keeps arrays alive
             activity[0] += 1
             counted = self.counters[counter or operation]
             counted.calls += 1
