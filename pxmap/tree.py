@@ -63,15 +63,18 @@ class Reader:
     """
 
     def __init__(self) -> None:
-        self.treedef, self.types = flatten(None)[1], list[type]()
+        self.treedef: TreeDef | None = None
+        self.types: list[type] = []
+        self.steady = True
 
     def __call__(self, tree: Tree) -> tuple[list[Any], TreeDef]:
-        try:
-            found = self.treedef.flatten_up_to(tree)
-            if list(builtins.map(type, found)) == self.types:
-                return found, self.treedef
-        except ValueError:
-            pass
+        if self.treedef is not None and self.steady:
+            try:
+                found = self.treedef.flatten_up_to(tree)
+                if list(builtins.map(type, found)) == self.types:
+                    return found, self.treedef
+            except (ValueError, RuntimeError):
+                self.steady = False  # a miss is slow: optree's error prints the whole tree
         found, self.treedef = flatten(tree)
         self.types = list(builtins.map(type, found))
         return found, self.treedef

@@ -40,13 +40,18 @@ def native_step(model, optimizer, *, split):
     return step
 
 
-def pxmap_step(workload, transform, *, donate=True):
+def pxmap_step(workload, transform, *, donate=True, passes=1):
     """The usual pxmap loop, around `transform(train_step)`."""
     apply, params = px.functional(build(workload))
     opt = px.optimizer(torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
     state = opt.init(params)
 
     def loss_fn(params, batch):
+        if passes > 1:
+            return sum(once(params, batch) for _ in range(passes)) / passes
+        return once(params, batch)
+
+    def once(params, batch):
         return cross_entropy(apply(params, batch["x"]), batch["y"])
 
     @transform
@@ -89,7 +94,7 @@ def pmap_no_donate(workload):
 @SYSTEMS.add(
     "ddp",
     settings=[{"batched_grad_copy": False}, {"batched_grad_copy": True}],
-    peer_of=["pmap", "pmap-no-donate"],
+    peer_of=["pmap", "pmap-no-donate", "shard-step"],
 )
 def ddp(workload, **setting):
     """DistributedDataParallel over Gloo on loopback, with bucket views and a static graph."""
@@ -99,7 +104,19 @@ def ddp(workload, **setting):
     return native_step(model, adamw(model.parameters()), split=True)
 
 
-@SYSTEMS.add("fsdp2")
+@SYSTEMS.add("shard-step")
+def shard_step(workload):
+    """`px.shard(gather="step")` with every default check on, and `donate=True`."""
+    return pxmap_step(workload, px.shard(gather="step", mesh=px.Mesh(dp=RANKS)))
+
+
+@SYSTEMS.add("shard-layer")
+def shard_layer(workload):
+    """The same with `gather="layer"`."""
+    return pxmap_step(workload, px.shard(gather="layer", mesh=px.Mesh(dp=RANKS)))
+
+
+@SYSTEMS.add("fsdp2", peer_of=["shard-layer"])
 def fsdp2(workload):
     """`fully_shard` over Gloo, one group per layer, gathered again for the backward pass."""
     # The warning is about changing a layer's result in place, which these models never do.
@@ -110,7 +127,15 @@ def fsdp2(workload):
     return native_step(model, adamw(model.parameters()), split=True)
 
 
-@SYSTEMS.add("dtensor", workloads=["gpt"])
+@SYSTEMS.add("tensor_parallel", workloads=["gpt"])
+def tensor_parallel(workload):
+    """`px.tensor_parallel` with the same plan as dtensor, and `donate=True`."""
+    plan = {f"layers.*.{name}": "column" for name in ("q", "k", "v", "up")}
+    plan |= {f"layers.*.{name}": "row" for name in ("proj", "down")}
+    return pxmap_step(workload, px.tensor_parallel(plan=plan, mesh=px.Mesh(tp=RANKS)))
+
+
+@SYSTEMS.add("dtensor", workloads=["gpt"], peer_of=["tensor_parallel"])
 def dtensor(workload):
     """DTensor tensor parallelism over Gloo: q, k, v and up by column, proj and down by row."""
     model, mesh = build(workload), init_device_mesh("cpu", (RANKS,))
@@ -145,6 +170,23 @@ def one_f_one_b(workload):
         return torch.stack(losses).detach().mean() if losses else None
 
     return step
+
+
+def with_a_slow_rank(workload, shares):
+    mesh = px.Mesh(dp=px.Axis(RANKS, shares=shares))
+    return pxmap_step(workload, px.pmap(mesh=mesh), passes=3 if world.rank() == 0 else 1)
+
+
+@SYSTEMS.add("shares-1:3", workloads=["gpt"])
+def unequal_shares(workload):
+    """`pmap` with `shares=(1, 3)`, where rank 0 is slowed by computing its gradient three times."""
+    return with_a_slow_rank(workload, (1, 3))
+
+
+@SYSTEMS.add("shares-1:1", workloads=["gpt"], peer_of=["shares-1:3"])
+def equal_shares(workload):
+    """The same with equal shares."""
+    return with_a_slow_rank(workload, None)
 
 
 def main(options):

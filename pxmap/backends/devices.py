@@ -1,7 +1,7 @@
 """Device names, and moving an array to a device."""
 
 import re
-from typing import Any
+from typing import Any, cast
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
@@ -35,11 +35,13 @@ def library(device: str) -> str:
     return root if root in ("mlx", "numpy") else "torch"
 
 
-def resolve(name: str) -> str:
+def resolve(name: str, local_rank: int | None = None) -> str:
     """The first of the alternatives that this process has, in full: "cuda" becomes "cuda:0"."""
     reasons = []
     for choice in check(name).split("|"):
         try:
+            if choice == "cuda" and local_rank is not None:
+                cast(Any, backends.named("torch.resident")).take_gpu(local_rank)
             return backends.named(library(choice)).find_device(choice)
         except (ImportError, LookupError) as error:
             reasons.append(f'"{choice}": {error}')

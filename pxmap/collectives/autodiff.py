@@ -1,5 +1,6 @@
 """Gradients of collectives, by one convention: each has a transpose, which is its backward."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -12,6 +13,9 @@ from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 
 Op: TypeAlias = Callable[[Flat], list[Array]]
+
+#: How many native backward passes have gone through a collective, by axis.
+native_backwards: collections.Counter[str] = collections.Counter()
 
 _MLX_CHECKPOINT = (
     "This call is mx.checkpoint's second run, which MLX skips on a rank that has no rows or whose "
@@ -121,6 +125,7 @@ def differentiable(
                 "only px.value_and_grad applies. Use that instead."
             )
         else:
+            native_backwards.update(group.axes)
             pulled = differentiable(group, operation, own, backward, forward if linear else _once)
         found = dict(zip(floats, pulled, strict=True))
         return [found.get(k) for k in chosen] + cotangents[len(chosen) :]

@@ -108,8 +108,7 @@ class Mesh:
         name = found[0] if found else self._named_device
         if name is None:
             return None
-        _ = self.rank  # joining the job gives this rank its GPU
-        return devices.resolve(name)
+        return devices.resolve(name, job.launch().local_rank if job.size() > 1 else None)
 
     def index(self, axis: AxisName) -> int:
         """This rank's position along an axis, or along several taken as one."""
@@ -182,6 +181,8 @@ class Mesh:
         if here.data_axes and here.mesh not in (None, self):
             raise UsageError(f"{self} cannot be entered inside a transform on {here.mesh}")
         _ = self.rank  # joins the job, so that a rank that fails from here on ends it
+        if job.size() > 1:
+            _ = self.device  # NCCL is chosen only if torch is there by the first collective
         scope.stack.append(here if here.data_axes else here._replace(mesh=self))
         return self
 
