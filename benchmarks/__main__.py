@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import jobs, machine
+from benchmarks import footprint, jobs, machine
 from benchmarks.options import parse
 
 METHOD = """\
@@ -19,7 +19,9 @@ def main(argv):
     failed = []
     for suite in options.suites:
         print(f"## {suite}\n", flush=True)
-        if jobs.run(suite, argv, stock_malloc=options.stock_malloc) != 0:
+        if suite == "footprint":
+            footprint.main(options)
+        elif jobs.run(suite, argv, stock_malloc=options.stock_malloc) != 0:
             failed.append(suite)
     return f"These suites failed: {', '.join(failed)}" if failed else 0
 

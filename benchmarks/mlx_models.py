@@ -38,7 +38,7 @@ class Block(nn.Module):
         return x + self.down(nn.gelu(self.up(self.norm2(x))))
 
 
-def build(workload):
+def build(workload, *, lazy=False):
     """A fresh model with a `layers` list, and the same weights on every call and every rank."""
     mx.random.seed(0)
     width, depth = workload.width, workload.depth
@@ -53,7 +53,8 @@ def build(workload):
         body = [nn.Sequential(nn.Linear(width, width), activation()) for _ in range(depth)]
         head = nn.Linear(width, CLASSES)
     model = nn.Sequential(*body, head)
-    mx.eval(model.parameters())
+    if not lazy:
+        mx.eval(model.parameters())
     return model
 
 

@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks.workloads import WORKLOADS
 
-SUITES = ("torch", "mlx", "collectives", "memory")
+SUITES = ("torch", "mlx", "collectives", "memory", "footprint")
 
 
 def parse(argv):

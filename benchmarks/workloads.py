@@ -43,7 +43,7 @@ WORKLOADS = {
 }
 
 
-def part(batch, rank):
+def part(batch, rank, ranks=RANKS):
     """One rank's rows, as a data-parallel loader would hand them over."""
-    rows = len(batch["y"]) // RANKS
+    rows = len(batch["y"]) // ranks
     return {key: array[rank * rows : (rank + 1) * rows] for key, array in batch.items()}

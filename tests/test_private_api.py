@@ -62,3 +62,24 @@ def test_after_backward_runs_once_every_gradient_is_there():
     y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
     y.backward()
     assert seen == [3]
+
+
+def test_a_matcher_notices_shapes_dtypes_and_devices():
+    match = private.matcher([torch.ones(2, 3), torch.ones(())])
+    assert match(torch.zeros(2, 3), torch.zeros(()))
+    for other in torch.ones(3, 2), torch.ones(2, 3).half(), torch.ones(2, 3, device="meta"):
+        assert not match(other, torch.ones(()))
+
+
+def test_has_saved_tensor_hooks():
+    assert not private.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensor_hooks()
+
+
+def test_base_and_version():
+    x = torch.ones(2, 2)
+    assert private.base(x.T[0]) is private.base(x) is x
+    before = private.version(x)
+    x.T.add_(1)
+    assert private.version(x.detach()) == before + 1
