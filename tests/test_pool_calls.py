@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -307,3 +308,31 @@ def test_threads_take_turns():
     with ThreadPoolExecutor(3) as threads:
         sums = threads.map(lambda n: px.launch(px.psum, n, "dp", mesh=MESH), range(9))
         assert list(sums) == list(range(0, 18, 2))
+
+
+def test_closures_keep_their_shared_variables_recursion_and_submodules():
+    import xml.dom.minidom
+
+    count = 0
+
+    def add(n=1):
+        nonlocal count
+        count += 1
+        return n and add(n - 1)
+
+    def work():
+        add(2)
+        return count, xml.dom.minidom.parseString("<a/>").firstChild.tagName
+
+    assert px.launch(work, mesh=MESH) == (3, "a")
+
+
+def test_captured_arrays_are_freed_after_each_call(tmp_path):
+    weight = np.ones(2)
+
+    def recursive(n):  # it is in a cycle, with what it captures
+        weakref.finalize(weight, (tmp_path / str(MESH.rank)).touch)
+        return n and recursive(n - 1)
+
+    px.launch(recursive, 0, mesh=MESH)
+    assert px.launch(lambda: (tmp_path / "0").exists(), mesh=MESH)

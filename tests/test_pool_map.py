@@ -76,3 +76,11 @@ def test_an_item_may_take_a_gradient_but_not_communicate(fw):
     assert slopes[0].item() == 6
     with pytest.raises(px.PxmapError, match='reached psum along "dp"'):
         px.parallel_map(lambda n: px.psum(n, "dp"), range(3), mesh=MESH)
+
+
+def test_items_are_converted_to_their_ranks_device():
+    mesh = px.Mesh(dp=["mlx:cpu", "cpu"])
+    items = [{"x": np.ones(2, "f4")}] * 2
+    found = px.parallel_map(lambda item: item["x"] * 2, items, mesh=mesh, placement=lambda n, _: n)
+    assert [type(x).__module__ for x in found] == ["mlx.core", "torch"]
+    assert [x.tolist() for x in found] == [[2, 2], [2, 2]]

@@ -97,3 +97,24 @@ def test_dropped_values_are_freed_without_another_call(tmp_path):
     finally:
         gc.enable()
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_save_and_load(fw, tmp_path):
+    module, other = mlp(fw, 3, 2), mlp(fw, 3, 2)
+    params = px.tree.map(lambda p: p + 1, px.functional(module)[1])
+    px.assign(module, params)
+    parts = px.scatter(params, mesh=MESH)
+    px.save(tmp_path / "run", {"params": parts, "module": module, "step": 3})
+    like = {"params": px.tree.map(lambda p: p * 0, parts), "module": other, "step": 0}
+    loaded = px.load(tmp_path / "run", like)
+    assert all(isinstance(p, px.Sharded) for p in loaded["params"].values())
+    assert_same([px.gather(loaded["params"]), module_state(other)], [params, params])
+    assert loaded["step"] == 3
+    with pytest.raises(FileNotFoundError):
+        px.load(tmp_path / "nothing", like)
+
+
+def test_ranks_of_unlike_frameworks():
+    double = px.dispatch(torch=lambda x: torch.mul(x, 2), mlx=lambda x: x.astype(x.dtype) * 2)
+    step = px.pmap(double, out_axes=0, mesh=px.Mesh(dp=["cpu", "mlx:cpu"]))
+    assert step(np.arange(3, dtype="f4")).tolist() == [0, 2, 4]

@@ -23,6 +23,7 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
+from pxmap.sharded.converting import on_device
 from pxmap.transforms.randomness import Streams
 
 T = TypeVar("T")
@@ -98,13 +99,14 @@ def _work(
 ) -> dict[int, T]:
     """This rank's results, by index."""
     group, results = _everyone(mesh), {}
+    _ = mesh and mesh.device  # imports its framework, whose generator is then among these
     sources: list[Any] = [backends.named("numpy"), *backends.loaded()]
     seed, python_state = random.getrandbits(64), random.getstate()
 
     def run(index: int) -> T:
         random.seed(seed + index)
         with Streams(sources, f"item {index}"), watching.watched(_Alone()):
-            result = fn(items[index]())
+            result = fn(on_device(mesh, items[index]()))
             Flat.of(result).evaluate()  # or a lazy result would be computed by whoever reads it
         return result
 

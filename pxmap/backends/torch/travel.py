@@ -54,7 +54,9 @@ def overwrite(x: Array, values: np.ndarray) -> None:
 
 def set_buffer(module: torch.nn.Module, path: str, value: Array) -> None:
     owner, _, name = path.rpartition(".")
-    setattr(module.get_submodule(owner), name, value)
+    layer = module.get_submodule(owner)
+    old = getattr(layer, name, None)
+    setattr(layer, name, value if old is None else value.to(old.device))
 
 
 def reduce(obj: Any) -> Any:

@@ -5,7 +5,7 @@ import importlib
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pxmap import backends
@@ -16,8 +16,9 @@ def _names() -> list[str]:
     return ["numpy", *(framework.name for framework in backends.loaded())]
 
 
-def generators() -> dict[str, Any]:
-    states = {name: backends.named(name).random_state() for name in _names()}
+def generators(names: Iterable[str] = ()) -> dict[str, Any]:
+    """The states of Python's generator, and of the named backends' or else of all in use."""
+    states = {name: backends.named(name).random_state() for name in names or _names()}
     return {"python": random.getstate(), **states}
 
 
@@ -44,7 +45,7 @@ class Surroundings(NamedTuple):
     folder: str | None
     path: list[str]
     argv: list[str]
-    variables: dict[str, str]
+    variables: dict[bytes, bytes]
 
     @classmethod
     def here(cls) -> "Surroundings":
@@ -52,14 +53,15 @@ class Surroundings(NamedTuple):
             folder = os.getcwd()
         except FileNotFoundError:
             folder = None
-        return cls(folder, sys.path.copy(), sys.argv.copy(), dict(os.environ))
+        variables = dict(getattr(os.environb, "_data", os.environb))  # a hundred times quicker
+        return cls(folder, sys.path.copy(), sys.argv.copy(), variables)
 
-    def adopt(self, before: dict[str, str]) -> None:
+    def adopt(self, before: dict[bytes, bytes]) -> None:
         """Take these on. Variables that the caller did not change keep the rank's values."""
         if self.folder:
             os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
         for name in before.keys() - self.variables.keys():
-            os.environ.pop(name, None)
-        os.environ.update(self.variables.items() - before.items())
+            os.environb.pop(name, None)
+        os.environb.update(self.variables.items() - before.items())
         importlib.invalidate_caches()

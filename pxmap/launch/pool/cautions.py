@@ -1,5 +1,6 @@
 """Two things that a direct call does worse than a launched one, and must say so."""
 
+import functools
 import sys
 import warnings
 from typing import Any
@@ -39,10 +40,21 @@ def forbid_backward(name: str, sent: list[Array], result: Any) -> Any:
     def refuse(_: list[Array]) -> list[Array]:
         raise UsageError(f"native autodiff cannot see through {name}. Use px.value_and_grad.")
 
+    leaves, treedef = tree.flatten(result)
+    old, changed = set(map(id, sent)), False
     for framework in backends.loaded():
-        if framework.recording() and (inputs := [x for x in sent if _followed(framework, x)]):
-            result = _guarded(framework, inputs, result, refuse)
-    return result
+        new = [i for i, x in enumerate(leaves) if id(x) not in old and _followed(framework, x)]
+        if new and framework.recording() and (xs := [x for x in sent if _followed(framework, x)]):
+            values = [framework.detach(leaves[i]) for i in new]
+            guarded = framework.custom(functools.partial(_given, values), refuse, xs, False)
+            framework.evaluate(guarded)
+            for i, x in zip(new, guarded, strict=True):
+                leaves[i], changed = x, True
+    return treedef.unflatten(leaves) if changed else result
+
+
+def _given(values: list[Array], _: list[Array]) -> list[Array]:
+    return values
 
 
 def _followed(framework: Framework, x: Any) -> bool:
@@ -50,17 +62,3 @@ def _followed(framework: Framework, x: Any) -> bool:
     if backends.of_type(cls) is not framework or framework.tracked(x) is False:
         return False
     return dtypes.is_inexact(framework.dtype(x))
-
-
-def _guarded(framework: Framework, inputs: list[Array], result: Any, backward: Any) -> Any:
-    leaves, treedef = tree.flatten(result)
-    old = set(map(id, inputs))
-    new = [i for i, x in enumerate(leaves) if _followed(framework, x) and id(x) not in old]
-    if not new:
-        return result
-    values = [framework.detach(leaves[i]) for i in new]
-    guarded = framework.custom(lambda _: values, backward, inputs, False)
-    framework.evaluate(guarded)
-    for i, x in zip(new, guarded, strict=True):
-        leaves[i] = x
-    return treedef.unflatten(leaves)

@@ -56,7 +56,7 @@ class Failure(NamedTuple):
                     error = found
         lines = [f"Raised on rank {self.rank} of {size}:\n"]
         for link in self.chain:
-            stack = traceback.format_list(link.frames)  # type: ignore[arg-type]
+            stack = traceback.format_list(link.frames)
             lines += [link.joint, "Traceback (most recent call last):\n", *stack, link.text]
         error.add_note("".join(lines).rstrip())
         return error

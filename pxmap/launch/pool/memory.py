@@ -26,8 +26,8 @@ def nameless_file() -> int:
 class Mailbox:
     """A shared file that one process writes and others read. It holds one message at a time."""
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = nameless_file() if fd is None else fd
         self._mapped = np.empty(0, np.uint8)
         self._recent: collections.deque[int] = collections.deque(maxlen=_RECENT_MESSAGES)
 

@@ -3,7 +3,6 @@
 import copyreg
 import functools
 import io
-import marshal
 import os
 import pickle
 import sys
@@ -17,8 +16,10 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, travel
+from pxmap.launch.pool import functions
 
 _ALIGNMENT = 64
+_REDUCERS = dict(cloudpickle.Pickler.dispatch_table)
 
 
 class Packer:
@@ -143,18 +144,6 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-@functools.lru_cache(maxsize=1024)
-def _code(data: bytes) -> types.CodeType:
-    return marshal.loads(data)
-
-
-_REDUCERS = {
-    **cloudpickle.Pickler.dispatch_table,
-    # cloudpickle leaves out the file's name, which tracebacks need.
-    types.CodeType: lambda code: (_code, (marshal.dumps(code),)),
-}
-
-
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, packer: Packer) -> None:
         # pickle asks this table about every object, and cloudpickle's is a slow ChainMap.
@@ -163,6 +152,7 @@ class _Pickler(cloudpickle.Pickler):
         self.packer = packer
         self.noted: dict[int, Any] = {}
         self.constructors: list[Any] = []
+        self.blanks: dict[int, Any] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         cls: type = type(obj)
@@ -204,29 +194,20 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
     def _function(self, fn: types.FunctionType) -> Any:
-        if "torch._dynamo" in sys.modules:
-            plain = travel.of("torch").reduce(fn)
-            if plain is not NotImplemented and not _importable(fn):
-                return plain
-        if not self.packer.as_they_are or not is_users(fn.__module__) or fn in self.constructors:
-            return super().reducer_override(fn)
-        if fn.__module__ in cloudpickle.list_registry_pickle_by_value():
-            return super().reducer_override(fn)
-        cloudpickle.register_pickle_by_value(module := sys.modules[fn.__module__])
-        try:
-            return super().reducer_override(fn)
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
+        compiled = travel.of("torch").reduce(fn) if "torch" in sys.modules else NotImplemented
+        if functions.importable(fn):
+            if not is_users(fn.__module__):  # unless the user registered it to go by value
+                return super().reducer_override(fn)
+            wanted = self.packer.as_they_are and compiled is NotImplemented
+            if not wanted or fn in self.constructors:
+                self.packer.imported.add(fn.__module__)
+                return NotImplemented
+        return functions.reduce(fn, self.blanks) if compiled is NotImplemented else compiled
 
 
 def _attach(x: Array, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(x, name, value)
-
-
-def _importable(fn: types.FunctionType) -> bool:
-    module = sys.modules.get(fn.__module__)
-    return fn.__module__ != "__main__" and getattr(module, fn.__qualname__, None) is fn
 
 
 @functools.lru_cache(maxsize=1024)

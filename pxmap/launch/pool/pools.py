@@ -65,7 +65,7 @@ def _keep_tidy() -> None:
 
 @atexit.register
 def close_all() -> None:
-    if _lock.acquire(timeout=1):  # otherwise the end of this process closes the lifeline
+    if _lock.acquire(timeout=1):  # otherwise the end of this process ends the ranks
         try:
             while _pools:
                 _pools.popitem()[1].close("the pool was closed")
@@ -78,7 +78,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     _start_tidying.cache_clear()
     while _pools:
-        _pools.popitem()[1].disown()
+        _pools.popitem()[1].close("they belong to the process that this one was forked from")
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,7 @@
 """The pool's processes, as the caller sees them: starting, talking to, watching and ending them.
 
 Everything between them is an inherited descriptor with no name: a socket for each rank, files
-for arrays, and a lifeline, whose closing tells the keepers to kill the ranks.
+for arrays, and the job's reports, whose closing makes the ranks' guards kill them.
 """
 
 import codecs
@@ -13,8 +13,8 @@ import os
 import pickle
 import selectors
 import signal
+import site
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -22,13 +22,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import pxmap
 from pxmap.errors import RankError
-from pxmap.launch.environment import rank_environment
-from pxmap.launch.mpiexec import find_mpiexec, local_command
+from pxmap.launch import reports
+from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.pool.memory import Mailbox, Recycler, nameless_file
 from pxmap.launch.pool.messages import Rejoin, Reply, Request
+from pxmap.launch.starting import start_here
 
 _START_SECONDS = 300
+_PIPE_BYTES = 2**16
 # After one rank has failed, how long the others get to end the call before they are killed.
 _GRACE_SECONDS = 3.5
 
@@ -43,7 +46,7 @@ class Pool:
         self.caches: set[int] = set()
         self.surroundings: Any = None
         self.recycler = Recycler(messages=2)  # one call's results are the next one's arguments
-        self._process: subprocess.Popen[bytes] | None = None
+        self._reader, self._last_words = reports.Reader(), ""
         self._files = contextlib.ExitStack()
         try:
             self._start()
@@ -58,57 +61,39 @@ class Pool:
 
     def _start(self) -> None:
         keep = self._files.enter_context
+        self._selector = keep(selectors.DefaultSelector())
         with contextlib.ExitStack() as theirs:
-
-            def pair() -> tuple[int, int]:
+            self.channels, channels = [], []
+            for rank in range(self.size):
                 ours, other = socket.socketpair()
-                return ours.detach(), theirs.enter_context(other).fileno()
-
-            lines = [pair() for _ in range(self.size)]
-            self.channels = [keep(Connection(ours)) for ours, _ in lines]
-            ours, lifeline = pair()
-            self._lifeline = keep(socket.socket(fileno=ours))
-            pipes = {name: os.pipe() for name in ("stdout", "stderr")}
-            for reader, writer in pipes.values():
+                self.channels.append(keep(Connection(ours.detach())))
+                channels.append(theirs.enter_context(other).fileno())
+                self._selector.register(self.channels[-1], selectors.EVENT_READ, rank)
+            self._decoders, streams = {}, [theirs.enter_context(open(os.devnull)).fileno()]
+            for name in "stdout", "stderr":
+                reader, writer = os.pipe()
                 self._files.callback(os.close, reader)
                 theirs.callback(os.close, writer)
-            boxes = [
-                keep(contextlib.closing(Mailbox(nameless_file()))) for _ in range(self.size + 1)
-            ]
+                streams.append(writer)
+                self._selector.register(reader, selectors.EVENT_READ, name)
+                self._decoders[name] = codecs.getincrementaldecoder("utf-8")("replace")
+            boxes = [keep(contextlib.closing(Mailbox())) for _ in range(self.size + 1)]
             self.inbox, *self.outboxes = boxes
             theirs.callback(os.close, board := nameless_file())
             os.ftruncate(board, 8 * self.size)
-            self._log = keep(open(nameless_file(), "a+", errors="replace"))  # noqa: SIM115
 
-            channels, streams = [fd for _, fd in lines], [fd for _, fd in pipes.values()]
-            inherited = [lifeline, board, *channels, *streams, *(box.fd for box in boxes)]
+            inherited = [board, *channels, *(box.fd for box in boxes)]
             files = {
-                "lifeline": lifeline,
                 "board": board,
                 "channels": channels,
-                "streams": streams,
                 "inbox": self.inbox.fd,
                 "outboxes": [box.fd for box in self.outboxes],
                 "all": inherited,
-                "path": [str(entry) for entry in sys.path],
             }
-            keeper = Path(__file__).with_name("keeper.py")
-            program = [sys.executable, "-I", "-S", str(keeper), json.dumps(files)]
-            self._process = subprocess.Popen(
-                local_command(find_mpiexec(), self.size, program),
-                env=rank_environment(self.size, os.environ),
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=inherited,
-                start_new_session=True,  # Ctrl-C at the prompt is not for the ranks
-            )
-        self._selector = keep(selectors.DefaultSelector())
-        for rank, channel in enumerate(self.channels):
-            self._selector.register(channel, selectors.EVENT_READ, rank)
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in pipes}
-        for name, (reader, _) in pipes.items():
-            self._selector.register(reader, selectors.EVENT_READ, name)
+            program = ["module", f"{__package__}.worker", json.dumps(files)]
+            options: dict[str, Any] = {"streams": streams, "pass_fds": inherited, "linger": False}
+            self._job = keep(start_here(self.size, program, _environment(), **options))
+        self._selector.register(self._job.reports, selectors.EVENT_READ, "reports")
 
     def alive(self) -> bool:
         """Whether every rank is still there. Only between calls."""
@@ -155,54 +140,65 @@ class Pool:
     def _receive(self, deadline: float) -> Iterator[tuple[int, Any]]:
         """Wait for messages, and meanwhile pass on what the ranks print."""
         seconds = None if deadline == math.inf else max(0, deadline - time.monotonic())
-        ready = [key for key, _ in self._selector.select(seconds)]
-        for key in sorted(ready, key=lambda key: isinstance(key.data, int)):
-            if isinstance(key.data, str):
-                self._forward(key)
-                continue
+        ready = {key.data: key.fd for key, _ in self._selector.select(seconds)}
+        for name in self._decoders.keys() & ready.keys():
+            self._forward(name, ready.pop(name))
+        if ready.pop("reports", None) is not None:
+            self._read_reports()
+        for rank in sorted(ready):
             try:
-                yield key.data, self.channels[key.data].recv()
+                yield rank, self.channels[rank].recv()
             except (EOFError, OSError):
-                self.forward_output()
-                raise RankError(self._cause_of_death()) from None
+                while True:  # the guards say why, or are gone too
+                    self._read_reports()
 
     def forward_output(self) -> None:
         for key, _ in self._selector.select(0):
-            if isinstance(key.data, str):
-                self._forward(key)
+            if key.data in self._decoders:
+                self._forward(key.data, key.fd)
 
-    def _forward(self, key: selectors.SelectorKey) -> None:
+    def _forward(self, name: str, fd: int) -> None:
         # Through sys.stdout and in the calling thread, which is how a notebook knows the cell.
-        text = self._decoders[key.data].decode(os.read(key.fd, 2**20))
-        if text and (stream := getattr(sys, key.data)):
+        text = self._decoders[name].decode(os.read(fd, _PIPE_BYTES))
+        if text and (stream := getattr(sys, name)):
             with contextlib.suppress(OSError, ValueError):
                 stream.write(text)
                 stream.flush()
 
-    def _cause_of_death(self) -> str:
-        with contextlib.suppress(OSError, ValueError):
-            rank, status = map(int, self._lifeline.recv(4096, socket.MSG_DONTWAIT).split()[:2])
-            if status >= 0:
-                return f"rank {rank} exited with status {status}"
-            hint = ", which is also how a lack of memory ends" if status == -signal.SIGKILL else ""
-            return f"rank {rank} was killed by {signal.Signals(-status).name}{hint}"
-        self._log.seek(0)
-        return f"the ranks' launcher ended. {self._log.read().strip()}".strip()
+    def _read_reports(self) -> None:
+        """Raise if a rank has ended."""
+        data, death = b"", None
+        with contextlib.suppress(ConnectionError):
+            data = os.read(self._job.reports, _PIPE_BYTES)
+        for rank, event, *details in self._reader.feed(data)[0]:
+            if event == "slow_blas" and rank == 0:
+                print(f"pxmap: {NONE_FOUND}.", file=sys.stderr)
+            elif event == "text" and rank == 0:
+                self._last_words += details[0]
+            elif event == "ended":
+                death = death or _death(rank, details[0])
+        if death or not data:
+            self.forward_output()
+            death = death or f"the ranks' launcher ended. {self._job.log()}"
+            raise RankError(f"{death}\n{self._last_words}".strip())
 
     def close(self, reason: str) -> None:
-        """Kill the ranks, and wait until they are gone."""
+        """Kill the ranks, and wait until they are gone. A forked child only lets go of them."""
         self.ended = self.ended or reason
-        self._files.close()
         self.recycler.clear()
-        if self._process:
-            try:
-                self._process.wait(timeout=2)
-            except subprocess.TimeoutExpired:
-                self._process.kill()  # its proxy then kills any rank that is left
-                self._process.wait()
-
-    def disown(self) -> None:
-        """In a forked child, whose copy of the lifeline would keep the ranks alive."""
-        self.ended = self.ended or "they belong to the process that this one was forked from"
-        self._process = None
         self._files.close()
+
+
+def _death(rank: int, status: int) -> str:
+    if status >= 0:
+        return f"rank {rank} exited with status {status}"
+    hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+    return f"rank {rank} was killed by {signal.Signals(-status).name}{hint}"
+
+
+def _environment() -> dict[str, str]:
+    """The caller may have found pxmap by a path of its own, which ranks need from the start."""
+    root, env = str(Path(pxmap.__file__).parent.parent), dict(os.environ)
+    if root not in site.getsitepackages():
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), root]))
+    return env

@@ -1,7 +1,6 @@
-"""One rank of the pool: it runs the calls that arrive, until its keeper kills it."""
+"""One rank of the pool: it runs the calls that arrive, until it is killed."""
 
 import contextlib
-import faulthandler
 import functools
 import gc
 import importlib
@@ -16,14 +15,12 @@ from typing import Any
 
 from pxmap import tree
 from pxmap.errors import MismatchError
-from pxmap.launch.blas import NONE_FOUND, load_fast_blas, mlx_needs_blas
 from pxmap.launch.pool import ambient, packing
 from pxmap.launch.pool.changes import Changes
 from pxmap.launch.pool.failures import Failure
 from pxmap.launch.pool.memory import Mailbox, Recycler
 from pxmap.launch.pool.messages import ENDED, Rejoin, Reply, Request, Tidy
 from pxmap.launch.pool.packing import Packer, Unpacker
-from pxmap.launch.rank import BeforeImport
 from pxmap.mesh import background, job, scope
 from pxmap.mesh.direct import Cache
 from pxmap.mesh.group import group_of
@@ -32,6 +29,7 @@ from pxmap.mesh.tracing import Recorder
 from pxmap.sharded.array import Sharded
 from pxmap.transports import waiting
 
+_SWEEP_SECONDS = 60
 # Equal meshes are one object, so that their groups are made once.
 _mesh_from = functools.lru_cache(maxsize=32)(pickle.loads)
 
@@ -47,8 +45,8 @@ class Worker:
         #: `Sharded` values and caches, until the caller drops them.
         self.held: dict[Any, Any] = {}
         self.modules: dict[str, int] = {}
-        self.variables: dict[str, str] | None = None
-        self.number = 1
+        self.variables: dict[bytes, bytes] | None = None
+        self.number, self.next_sweep = 1, time.monotonic() + _SWEEP_SECONDS
         self.mesh: Mesh | None = None
 
     def absent(self) -> list[int]:
@@ -66,7 +64,7 @@ class Worker:
             if isinstance(message, Tidy):
                 if message.idle:
                     self.recycler.clear()
-                    gc.collect()
+                self.collect(thorough=message.idle)
                 continue
             reply = self.answer(message)
             self.finished[self.rank] = self.number
@@ -74,6 +72,18 @@ class Worker:
                 with contextlib.suppress(Exception):
                     stream.flush()
             self.channel.send(reply)
+            self.collect(thorough=False)
+
+    def collect(self, thorough: bool) -> None:
+        """A function and its globals form a cycle, which would keep its captured arrays for long.
+
+        Freezing what survives leaves the next collection only the next call's objects to look at.
+        """
+        if thorough or time.monotonic() > self.next_sweep:
+            gc.unfreeze()
+            self.next_sweep = time.monotonic() + _SWEEP_SECONDS
+        gc.collect()
+        gc.freeze()
 
     def answer(self, request: Request) -> Reply:
         self.number, self.mesh = request.number, None
@@ -85,8 +95,8 @@ class Worker:
             reply = Reply(Failure.of(error, self.rank, packer.dumps), events=reply.events)
             call.post(packer, reply)
             del scope.stack[1:]
-        call.source = None  # it refers back to the call, which holds the arguments
-        for group in list(self.mesh._groups.values()) if self.mesh else []:
+        groups: dict[Any, Any] = self.mesh._groups if self.mesh else {}
+        for group in groups.values():
             reply.counters += [(group.name, *each) for each in group.counters.items()]
             group.counters.clear()
         return reply
@@ -137,7 +147,7 @@ class _Call:
             mesh=_mesh_from,
             deferred=lambda data: functools.partial(self._load, data),
         )
-        if str(device := getattr(mesh, "device", None)).startswith("cuda"):
+        if (device := mesh.device) and device.startswith("cuda"):
             source.gpu = device
         generators, modes = source.loads(request.ambient)
         with ambient.entered(modes):
@@ -155,7 +165,7 @@ class _Call:
                 background.drain()
             reply.seconds = time.perf_counter() - start
         kept = self._sharded_in(result, reply)
-        self._pack(result, reply)
+        self._pack(result, reply, list(modes))
         del result
         if self.changes:
             self.changes.check_replaced()
@@ -179,7 +189,7 @@ class _Call:
                     reply.held.append(path)
         return kept
 
-    def _pack(self, result: Any, reply: Reply) -> None:
+    def _pack(self, result: Any, reply: Reply, libraries: list[str]) -> None:
         changes, first = self.changes, self.worker.rank == 0
         changed = changes.in_place() if changes else {}
         if changes:
@@ -190,7 +200,7 @@ class _Call:
         if changes:
             reply.rewritten = [(k, packer.add(changes.arrays[k], None)) for k in changed]
         reply.result = packer.dumps((result, list(changes.new_buffers()) if changes else []))
-        reply.generators = packer.dumps(ambient.generators())
+        reply.generators = packer.dumps(ambient.generators(libraries))
         self.post(packer, reply)
 
     def post(self, packer: Packer, reply: Reply) -> None:
@@ -211,31 +221,18 @@ class _Call:
         return NotImplemented
 
 
-def _adopt_streams(files: dict[str, Any]) -> None:
-    with open(os.devnull) as nothing:
-        for standard, fd in enumerate([nothing.fileno(), *files["streams"]]):
-            os.dup2(fd, standard)
-    for stream in sys.stdout, sys.stderr:  # whole lines keep the ranks' output apart
-        stream.reconfigure(  # type: ignore[union-attr]
-            encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
-        )
-
-
 def main(description: str) -> None:
-    files, rank = json.loads(description), int(os.environ["PMI_RANK"])
-    _adopt_streams(files)
+    files = json.loads(description)
     for fd in files["all"]:
         os.set_inheritable(fd, False)
-    faulthandler.enable()
-
-    def prepare_mlx() -> None:
-        if load_fast_blas() is None and mlx_needs_blas() and rank == 0:
-            print(f"pxmap: {NONE_FOUND}.", file=sys.stderr)
-
-    sys.meta_path.insert(0, BeforeImport({"mlx.core": prepare_mlx}))
-    worker = Worker(files, rank)
-    job.world()
+    for stream in sys.stdout, sys.stderr:
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    worker = Worker(files, job.rank())
     waiting.absent.append(worker.absent)
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()
     os._exit(0)  # the caller is gone, and the other ranks are being killed
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

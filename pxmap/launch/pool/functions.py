@@ -1,0 +1,94 @@
+"""Pickling a function by value.
+
+cloudpickle can do it, but searches all of `sys.modules` for every package that each function
+names, which is most of the cost of a direct call. It also drops the file names that tracebacks
+need, and gives functions that share a `nonlocal` a copy each.
+"""
+
+import contextlib
+import dis
+import functools
+import marshal
+import sys
+import types
+from typing import Any
+
+_GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+_MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
+_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
+)
+
+
+def importable(fn: Any) -> bool:
+    """Whether another process gets this function by importing its name."""
+    found: Any = None if fn.__module__ == "__main__" else sys.modules.get(fn.__module__)
+    if getattr(found, "__spec__", None) is None:
+        return False
+    for name in fn.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is fn
+
+
+def reduce(fn: types.FunctionType, blanks: dict[int, Any]) -> tuple[Any, ...]:
+    """The function is made with empty globals and cells first, since they may refer to it.
+
+    `blanks` has those that this pickle has used so far, by the id of the originals.
+    """
+    code, cells = fn.__code__, fn.__closure__ or ()
+    used, attributes = _names(code)
+    namespace = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
+    contents = {}
+    for n, cell in enumerate(cells):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            contents[n] = cell.cell_contents
+    packages = [x for x in (*namespace.values(), *contents.values()) if type(x) is types.ModuleType]
+    submodules = [found for package in packages for found in _submodules(package, attributes)]
+
+    start = {name: fn.__globals__[name] for name in _MODULE_ATTRIBUTES if name in fn.__globals__}
+    start = blanks.setdefault(id(fn.__globals__), start)
+    closure = tuple(blanks.setdefault(id(cell), types.CellType()) for cell in cells)
+    state = namespace, contents, [getattr(fn, name) for name in _ATTRIBUTES], submodules
+    return _make, (marshal.dumps(code), start, closure), state, None, None, _fill
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that the code and the functions inside it use, and all their other names."""
+    used = [i.argval for i in dis.get_instructions(code) if i.opname in _GLOBAL_OPERATIONS]
+    names = set(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            used += _names(inner)[0]
+            names |= _names(inner)[1]
+    return tuple(dict.fromkeys(used)), frozenset(names)
+
+
+def _submodules(package: types.ModuleType, names: frozenset[str]) -> list[types.ModuleType]:
+    """`import a.b` binds only `a`, so code that says `a.b` needs the reader to import it too."""
+    found = [package]
+    for parent in found:
+        if "__path__" in vars(parent):
+            children = (sys.modules.get(f"{parent.__name__}.{name}") for name in names)
+            found += [x for x in children if type(x) is types.ModuleType and x not in found]
+    return found[1:]
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(data: bytes) -> types.CodeType:
+    return marshal.loads(data)
+
+
+def _make(code: bytes, namespace: dict[str, Any], closure: Any) -> types.FunctionType:
+    namespace.setdefault("__builtins__", __builtins__)
+    return types.FunctionType(_code(code), namespace, closure=closure)
+
+
+def _fill(fn: types.FunctionType, state: Any) -> None:
+    namespace, contents, attributes, _ = state
+    fn.__globals__.update(namespace)
+    for n, value in contents.items():
+        fn.__closure__[n].cell_contents = value  # type: ignore[index]
+    for name, value in zip(_ATTRIBUTES, attributes, strict=True):
+        setattr(fn, name, value)
