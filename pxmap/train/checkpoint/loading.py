@@ -60,7 +60,7 @@ def _values(paths: list[Path], like: Tree, plain: bool, partial: bool) -> dict[t
         if not all(near):
             entries = team.share([] if team.rank else entries)[0]
         match = team.each(lambda: Match(entries, like, where, plain=plain, partial=partial))
-        arrays = team.each(lambda: _read(source, match.wants) if source else {})
+        arrays = team.each(lambda: _read(source, match.wants, team.device) if source else {})
         if not all(near):
             arrays |= _through_rank_0(team, source, entries, {} if source else match.wants)
     return match.result(arrays)
@@ -85,8 +85,10 @@ def _open(team: Team, paths: list[Path], plain: bool, locks: contextlib.ExitStac
     return source if source and source.identity == identity else None
 
 
-def _read(source: Source, wants: Mapping[tree.Path, Want]) -> dict[tree.Path, Any]:
-    return {path: want.array(source.read(want.entry, want.region)) for path, want in wants.items()}
+def _read(
+    source: Source, wants: Mapping[tree.Path, Want], device: str | None
+) -> dict[tree.Path, Any]:
+    return {path: x.array(source.read(x.entry, x.region), device) for path, x in wants.items()}
 
 
 def _through_rank_0(
@@ -103,7 +105,7 @@ def _through_rank_0(
         sends, want = team.first(read), wants.get(entry.path)
         values = np.empty(want.region.size if want else 0, dtypes.by_name(entry.dtype))
         team.pass_on(sends or {}, {0: values})
-        return team.each(lambda: want.array(values) if want else None)
+        return team.each(lambda: want.array(values, team.device) if want else None)
 
     arrays = {}
     for entry in entries:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, dtypes
+from pxmap.backends import Array, devices, dtypes
 from pxmap.errors import UsageError
 from pxmap.sharded.array import Sharded
 from pxmap.train.checkpoint import nodes, regions
@@ -35,16 +35,19 @@ class Want(NamedTuple):
     def region(self) -> Region:
         return self.like.region if self.like else regions.whole(self.entry.shape)
 
-    def array(self, values: np.ndarray) -> Any:
+    def array(self, values: np.ndarray, device: str | None) -> Any:
+        """`device` is the mesh's, for arrays to which `like` gives none."""
         if self.like is None:
-            return _as_saved(values.reshape(self.entry.shape), self.entry.framework)
+            values = values.reshape(self.entry.shape)
+            return (
+                devices.move(values, device) if device else _as_saved(values, self.entry.framework)
+            )
         old, local = self.like.value, self.like.local
         backend = backends.of(local)
         values = values.astype(dtypes.by_name(self.like.entry.dtype), copy=False)
-        device = backend.device(local)
-        new = backend.from_host(
-            values.reshape(tuple(local.shape)), "cpu" if device == "meta" else device
-        )
+        if (place := backend.device(local)) == "meta":
+            place = device if device and devices.library(device) == "torch" else "cpu"
+        new = backend.from_host(values.reshape(tuple(local.shape)), place)
         if isinstance(old, Sharded):
             return Sharded(new, old._layout)
         return new[()] if isinstance(old, np.generic) else new

@@ -38,7 +38,7 @@ class Team:
         mesh = known or MeshFinder(operation, ("all",), None).find(here)
         # With no launcher this process works alone, even inside a mesh of several ranks.
         self.group = group_of(mesh, tuple(mesh.shape) if mesh and job.size() > 1 else ())
-        self.operation, self.where = operation, where
+        self.operation, self.where, self.device = operation, where, mesh.device if mesh else None
         self.rank, self.size = self.group.index, self.group.size
         #: How long to wait for another job's lock: less than the other ranks will wait.
         self.patience = (mesh or self.group).config.timeout / 2
