@@ -47,6 +47,12 @@ class Stages(Protocol):
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context in which no backward pass is prepared."""
 
+    def isolated(self, xs: list[Array], constants: Any) -> list[Array]:
+        """Arrays for a `Recorder`, which must not reach the enclosing gradient's graph.
+
+        Those in the tree `constants` are known not to.
+        """
+
     def constant(self, x: Array) -> Array:
         """`x`, with nothing that leads back to how it was computed."""
 

@@ -6,22 +6,48 @@ in before it is evaluated. Where that would be unsound, because a backward rule 
 cotangent as the graph is built, the forward pass runs a second time instead.
 """
 
+import concurrent.futures
 import contextlib
+import functools
 from collections.abc import Callable
 
 import mlx.core as mx
 
+from pxmap import tree
 from pxmap.backends.mlx import arrays
 from pxmap.backends.mlx.autodiff import add_scaled
 from pxmap.backends.protocol import Array
 from pxmap.backends.stages import Backward, Forward, Gradients, Trace
+from pxmap.tree import Tree
 
 unrecorded = contextlib.nullcontext
 
 
 def constant(x: Array) -> Array:
-    # stop_gradient would keep the graph, and a nested mx.grad changes every graph that it reaches.
+    # A copy, because stop_gradient keeps the graph.
     return arrays.from_host(arrays.host(x), "mlx")
+
+
+def isolated(xs: list[Array], constants: Tree) -> list[Array]:
+    known = set(map(id, tree.leaves(constants)))
+    return [constant(x) if isinstance(x, mx.array) and id(x) not in known else x for x in xs]
+
+
+@functools.cache
+def _other_thread() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(1, "pxmap-mlx")
+
+
+def _release(xs: list[Array]) -> None:
+    """Let MLX free the graph behind these arrays as it evaluates them.
+
+    Inside the enclosing gradient it would keep every intermediate array, for a second derivative.
+    A gradient that is nested in no other clears those marks from all that it reaches, and nesting
+    is counted by thread. Nothing depends on this one's argument, so it computes nothing.
+    """
+    if xs:
+        root = mx.depends(mx.zeros(()), xs)
+        _other_thread().submit(lambda: mx.grad(lambda _: root)(mx.array(0.0)) is None).result()
 
 
 def _root(y: Array, cotangent: Callable[[], Array]) -> Array:
@@ -128,6 +154,7 @@ class Recorder:
 
         with contextlib.ExitStack() as cleanup:
             grads = mx.grad(objective)([*(self.params[k] for k in used), *xs, mx.zeros(())])
+        _release([*grads, *traces[0].outputs])
         return traces.pop(), grads[:-1]
 
     def _add(self, used: list[int], grads: list[Array], send: Callable[[Gradients], None]) -> None:

@@ -2,15 +2,21 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from pxmap.backends.protocol import Array
 from pxmap.backends.stages import Backward, Forward, Gradients
 from pxmap.backends.torch import private
+from pxmap.backends.torch.products import Products
 from pxmap.errors import UsageError
 
 constant = torch.Tensor.detach
+
+
+def isolated(xs: list[Array], constants: Any) -> list[Array]:
+    return xs  # `Recorder` detaches what it differentiates
 
 
 def _refuse_torch_func() -> None:
@@ -29,6 +35,7 @@ class Recorder:
     def __init__(self, params: list[Array], device: str) -> None:
         _refuse_torch_func()
         self.leaves = [x.detach().requires_grad_() for x in params]
+        self.products = Products(self.leaves)
         self.token = torch.zeros((), device=device, requires_grad=True)
         self.narrow = [k for k, x in enumerate(params) if x.itemsize < 4]
         self.wide: dict[int, Array] = {}
@@ -48,26 +55,38 @@ class Recorder:
             if roots:
                 if trace.token is not None:
                     roots.append((trace.token, torch.zeros_like(trace.token)))
-                autocast = private.no_autocast if private.any_autocast() else contextlib.nullcontext
-                with trace.replaying(), autocast():
-                    ys, seeds = zip(*roots, strict=True)
-                    torch.autograd.backward(ys, seeds, inputs=[*params, *inputs, self.token])
+                ys, seeds = zip(*roots, strict=True)
+                wanted = [*self.products.intercept(ys), *inputs, self.token]
+                with trace.replaying(), _no_autocast():
+                    torch.autograd.backward(ys, seeds, inputs=wanted)
             send([x.grad for x in inputs])
+            if self.products.full():
+                self._settle()
             self._widen()
 
         return [y.requires_grad for y in trace.outputs], backward
+
+    def _settle(self) -> None:
+        with _no_autocast():
+            self.products.settle()
 
     def _widen(self) -> None:
         for k in self.narrow:
             grad, self.leaves[k].grad = self.leaves[k].grad, None
             if grad is not None:
-                self.wide[k] = self.wide[k].add_(grad) if k in self.wide else grad.float()
+                self.wide[k] = grad.float() if k not in self.wide else self.wide[k].add_(grad)
 
     def gradients(self) -> Gradients:
+        self._settle()
+        self._widen()
         grads = [self.wide.pop(k, leaf.grad) for k, leaf in enumerate(self.leaves)]
         for leaf in self.leaves:
             leaf.grad = None
         return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+
+
+def _no_autocast() -> contextlib.AbstractContextManager[Any]:
+    return private.no_autocast() if private.any_autocast() else contextlib.nullcontext()
 
 
 recorder = Recorder

@@ -10,15 +10,27 @@ from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.transforms import marks, results, window
 from pxmap.transforms.accumulate import microbatch_sizes
+from pxmap.transforms.base import Function
 from pxmap.transforms.marks import Mark, Mean, Sum
 from pxmap.tree import Tree
 
 
-def count_rows(where: str, named: dict[str, Flat]) -> int:
+def unpair(where: str, batch: Tree, loss: Function | None) -> tuple[Flat, Flat]:
+    """The input and the target."""
+    if loss and not (isinstance(batch, tuple | list) and len(batch) == 2):
+        raise UsageError(
+            f"{where}: with a loss, the batch is a pair, as in f(params, (x, target)), but it is "
+            f"a {type(batch).__name__}"
+        )
+    x, target = batch if loss else (batch, None)
+    return Flat.of(x), Flat.of(target)
+
+
+def count_rows(where: str, x: Flat, target: Flat) -> int:
     """The length that all the arrays, scalars aside, have along dimension 0."""
     lengths = {
         spec.shape[0]: (name, spec.path)
-        for name, flat in named.items()
+        for name, flat in (("x", x), ("target", target))
         for spec in flat.plan.specs
         if spec.shape
     }

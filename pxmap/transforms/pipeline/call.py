@@ -21,7 +21,7 @@ from pxmap.transforms.pipeline import batches, schedules
 from pxmap.transforms.pipeline.interpreter import Operand, Stage, Task, floats
 from pxmap.transforms.pipeline.layers import Layers
 from pxmap.transforms.pipeline.mailbox import Mailbox
-from pxmap.transforms.pipeline.packing import Home
+from pxmap.transforms.pipeline.packing import find_home
 from pxmap.transforms.pipeline.placement import Placement
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.window import Window
@@ -54,19 +54,11 @@ class Call:
     ) -> None:
         self.layers, self.loss, self.placement, self.parts = layers, loss, placement, parts
         self.group, self.outer, self.where = placement.group, scope.current(), layers.where
-        x, target = batch if loss else (batch, None)
-        self.flats = [parts.flat, Flat.of(x), Flat.of(target)]
-        self.rows = batches.count_rows(self.where, {"x": self.flats[1], "target": self.flats[2]})
-        self.flats[1].evaluate()  # raises under mx.compile, as it would with more stages
-        self.home = self._find_home()
+        x, target = batches.unpair(self.where, batch, loss)
+        self.flats, self.rows = [parts.flat, x, target], batches.count_rows(self.where, x, target)
+        x.evaluate()  # raises under mx.compile, as it would with more stages
+        self.home = find_home(self.flats)
         self.framework: Any = self.home.backend if self.home.backend.name != "numpy" else None
-
-    def _find_home(self) -> Home:
-        for flat in self.flats:
-            for spec in flat.plan.specs:
-                if spec.backend.name != "numpy":
-                    return Home(spec.backend, spec.device)
-        return Home(backends.named("numpy"), "numpy")
 
     def run(self, name: str, microbatches: int, thorough: bool) -> Tree:
         group, outer = self.group, self.outer
@@ -75,10 +67,8 @@ class Call:
         count = min(microbatches, max(self.rows, *outer.counts, 1))
         window = Window(self.where, outer)
         window.partial = window.spent = True
-        params, x, target = map(Operand, self.flats, wanted)
         training = any(wanted)
-        if training:
-            x, target = self._with_constants(x), self._with_constants(target)
+        params, x, target = map(self._isolated if training else Operand, self.flats, wanted)
         cuts, inner = batches.microbatches(self.rows, count), outer._replace(microbatch=window)
         task = Task(
             self.layers, self.loss, self.placement, params, x, target, cuts, inner, training
@@ -101,7 +91,7 @@ class Call:
         (result, _, target_grads), (_, weights, correction) = ends[-1]
         leaves, treedef = tree.flatten(result)
         if training:
-            found = self._gradients(params, grads, x, ends[0][0][1], target, target_grads)
+            found = self._gradients(wanted, grads, [*ends[0][0][1], *target_grads])
             leaves[0] = self._attach(leaves[0], *found, correction)
         self._guard(leaves, 1 if training else 0)
         if outer.data_axes or outer.tape or (outer.microbatch and outer.microbatch.open):
@@ -134,13 +124,9 @@ class Call:
         )
         return [sorted(set().union(*each)) for each in zip(*shared, strict=True)]
 
-    def _with_constants(self, operand: Operand) -> Operand:
-        flat, constant = operand.flat, stages.of(self.framework).constant
-        arrays = [
-            constant(x) if spec.backend is self.framework and k not in operand.wanted else x
-            for k, (spec, x) in enumerate(zip(flat.plan.specs, flat.arrays, strict=True))
-        ]
-        return operand._replace(flat=flat.replace(arrays))
+    def _isolated(self, flat: Flat, wanted: list[int]) -> Operand:
+        arrays = stages.of(self.framework).isolated(flat.arrays, self.outer.tape.constants)
+        return Operand(flat if arrays is flat.arrays else flat.replace(arrays), wanted)
 
     def _mode(self, training: bool) -> contextlib.AbstractContextManager[Any]:
         if training or not self.framework:
@@ -166,23 +152,17 @@ class Call:
         return (result, *grads), (streams.drawn, weights, correction)
 
     def _gradients(
-        self,
-        params: Operand,
-        grads: dict[int, Array],
-        x: Operand,
-        x_grads: list[Array],
-        target: Operand,
-        target_grads: list[Array],
+        self, wanted: list[list[int]], grads: dict[int, Array], batch_grads: list[Array]
     ) -> tuple[list[Array], list[Array | None]]:
         """The differentiated arrays that this stage holds, and their gradients."""
-        placement, arrays = self.placement, params.flat.arrays
-        held = sorted(set(placement.held).intersection(params.wanted))
+        placement, arrays = self.placement, self.flats[0].arrays
+        held = sorted(set(placement.held).intersection(wanted[0]))
         whole = {k: arrays[k] for k in held if k not in placement.owners}
         if whole and self.group.size > 1:
             placement.add_up(self.framework, whole, grads)
         inputs = [arrays[k] for k in held]
-        inputs += [operand.flat.arrays[k] for operand in (x, target) for k in operand.wanted]
-        return inputs, [*(grads.pop(k, None) for k in held), *x_grads, *target_grads]
+        inputs += [self.flats[n].arrays[k] for n in (1, 2) for k in wanted[n]]
+        return inputs, [*(grads.pop(k, None) for k in held), *batch_grads]
 
     def _attach(
         self, loss: Any, inputs: list[Array], grads: list[Array | None], correction: float

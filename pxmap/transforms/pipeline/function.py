@@ -12,6 +12,7 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
+from pxmap.sharded.converting import on_device
 from pxmap.sharded.layout import Split
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.trees import gather_parts, split_tree
@@ -124,13 +125,9 @@ class Pipeline:
                 f'the batch is split along "{self.axes[0]}". The stages need another axis.'
             )
         group = group_of(self.finder.find(outer), self.axes)
-        if self.loss and not (isinstance(batch, tuple | list) and len(batch) == 2):
-            self._refuse(
-                f"with a loss it is called as f(params, (x, target)), but got a "
-                f"{type(batch).__name__} for that pair"
-            )
         calls = self.cache["calls"] = self.cache.get("calls", -1) + 1
         with scope.entered(outer._replace(mesh=group.mesh)):
+            params, batch = on_device(group.mesh, params), on_device(group.mesh, batch)
             parts = Parts.of(params)
             if any(parts.layouts) and parts.gathering(only_flat=True).steps:
                 # Once for all microbatches: a sum over a data axis needs this rank's weight.
@@ -147,6 +144,7 @@ class Pipeline:
         mesh = self.finder.find(scope.current())
         if direct.wanted(mesh):
             return direct.call(mesh, self.place, (params,), {})
+        params = on_device(mesh, params)
         group, parts = group_of(mesh, self.axes), Parts.of(params)
         users = Placement(self.layers, self._runs(group.size), group, Parts(parts.flat, ())).users
         check_same(group, "place", [parts.claim("params", group, SAME_PARAMS)], True, None)

@@ -65,6 +65,7 @@ class Stage:
         self.arrays = task.placement.lend(mail, task.params.flat.arrays)
         self.differentiated = sorted(set(task.placement.own).intersection(task.params.wanted))
         self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
+        self.modules: dict[int, Any] = {}
         #: On the last stage: each microbatch's result and row count.
         self.results: list[tuple[Tree, int]] = []
         #: The loss's total weight so far, and the total that the seeds assume.
@@ -86,6 +87,8 @@ class Stage:
                 step(run, microbatch)
 
     def gradients(self) -> dict[int, Array]:
+        for module, _ in self.modules.values():  # or a lazy statistic would keep every step alive
+            self.framework.evaluate(list(module.weights.buffers(batchnorm=True).values()))
         return dict(zip(self.differentiated, self.recorder.gradients(), strict=True))
 
     def _forward(self, run: int, m: int) -> None:
@@ -177,6 +180,7 @@ class Stage:
                     [outputs[-1].arrays[k] for k in floats(outputs[-1], self.framework)],
                     None,
                 )
+            self.modules |= tape.modules
             end = None if tape.token is token else tape.token
             return Trace(ys, seed, end, functools.partial(_replaying, inner))
 

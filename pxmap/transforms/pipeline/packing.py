@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from pxmap import tree
+from pxmap import backends, tree
 from pxmap.backends import Backend
 from pxmap.backends.protocol import Shape
 from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan
@@ -23,6 +23,15 @@ class Home(NamedTuple):
 
     backend: Backend
     device: str
+
+
+def find_home(flats: Sequence[Flat]) -> Home:
+    """Where the first array of a framework is."""
+    for flat in flats:
+        for spec in flat.plan.specs:
+            if spec.backend.name != "numpy":
+                return Home(spec.backend, spec.device)
+    return Home(backends.named("numpy"), "numpy")
 
 
 class Slot:

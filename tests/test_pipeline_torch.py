@@ -1,0 +1,79 @@
+"""torch's stages put off the weights' gradients in products. These tests pin the private API."""
+
+import pytest
+import torch
+from frameworks import FRAMEWORKS, assert_close
+from stacks import WIDTH, batch, in_order, squared_error, weights
+from torch.nn import functional as F
+
+import pxmap as px
+from pxmap.backends.torch.products import Products
+
+fw = FRAMEWORKS["torch"]
+
+
+def hooked(y):
+    y.register_hook(lambda grad: 3 * grad)
+    return y
+
+
+def changed_in_place(p, x):
+    return F.linear(x, p["w"], p["b"]).mul_(2).relu_()
+
+
+#: Each layer, and the parameters that it leaves to autograd.
+LAYERS = {
+    "linear": (lambda p, x: F.linear(x, p["w"], p["b"]), ""),
+    "no bias": (lambda p, x: F.linear(x, p["w"]), ""),
+    "plain product": (lambda p, x: x @ p["w"] + p["b"], "b"),
+    "addmm": (lambda p, x: torch.addmm(p["b"], x, p["w"]), ""),
+    "twice": (lambda p, x: F.linear(x @ p["w"], p["w"], p["b"]), ""),
+    "in place": (changed_in_place, ""),
+    "hook on the output": (lambda p, x: hooked(F.linear(x, p["w"], p["b"])), ""),
+    "scaled": (lambda p, x: torch.addmm(p["b"], x, p["w"], alpha=2), "bw"),
+    "residual": (lambda p, x: torch.addmm(x, x, p["w"]), "w"),
+    "weight used otherwise": (lambda p, x: F.linear(x, p["w"], p["b"]) * p["w"][0], "bw"),
+    "bias used otherwise": (lambda p, x: F.linear(x * p["b"], p["w"], p["b"]), "bw"),
+    "weight on the left": (lambda p, x: x @ (p["w"] @ p["w"]), "w"),
+    "checkpointed": (lambda p, x: fw.checkpoint(F.linear)(x, p["w"], p["b"]), "bw"),
+    "sparse input": (lambda p, x: x.detach().to_sparse() @ p["w"] + x, "w"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_products_have_autograds_gradients(name):
+    layer, left = LAYERS[name]
+    leaves = {key: x.requires_grad_() for key, x in weights(fw, 1)[0].items()}
+    inputs = Products(list(leaves.values())).intercept(
+        [layer(leaves, batch(fw, 3)[0].requires_grad_())]
+    )
+    assert {key for key, leaf in leaves.items() if any(leaf is x for x in inputs)} == set(left)
+
+    layers, params = [layer] * 3, weights(fw, 3)
+    f = px.pipeline(layers, microbatches=6, loss=squared_error)
+    expected = fw.grad(in_order(layers, squared_error), params, batch(fw, 7))
+    assert_close(px.grad(f)(params, batch(fw, 7)), expected, 1e-4)
+
+
+def test_a_hook_on_a_weight_still_sees_its_gradient():
+    seen = []
+
+    def layer(p, x):
+        p["w"].register_hook(seen.append)
+        return x @ p["w"]
+
+    f = px.pipeline([layer], microbatches=1, loss=squared_error)
+    grads = px.grad(f)(weights(fw, 1), batch(fw, 3))
+    assert_close(seen, [grads[0]["w"]])
+
+
+def test_compiled_layers_and_sparse_gradients():
+    def embed(table, ids):
+        return F.embedding(ids, table, sparse=True)
+
+    linear = LAYERS["linear"][0]
+    params, given = [fw.normal(0, 5, WIDTH), *weights(fw, 1)], (torch.arange(4), batch(fw, 4)[1])
+    layers = [embed, torch.compile(linear, backend="eager")]
+    plain = in_order([lambda table, ids: table[ids], linear], squared_error)
+    found = px.grad(px.pipeline(layers, microbatches=2, loss=squared_error))(params, given)
+    assert_close(found, fw.grad(plain, params, given))
