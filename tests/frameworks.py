@@ -9,6 +9,10 @@ import torch
 import torch.utils.checkpoint
 
 import pxmap as px
+import pxmap.backends.layers
+
+# The tests' layers are all tiny, and would never be gathered one at a time.
+TINY_LAYER, pxmap.backends.layers.TINY_LAYER = pxmap.backends.layers.TINY_LAYER, 0
 
 
 class Framework:

@@ -1,10 +1,11 @@
 import gc
 import weakref
+from unittest import mock
 
 import mlx.core as mx
 import pytest
 import torch
-from frameworks import FRAMEWORKS, assert_close
+from frameworks import FRAMEWORKS, TINY_LAYER, assert_close
 from meshes import each_transport, on
 from models import llama, mlp, module_state, module_value_and_grad, next_token_loss, token_batch
 
@@ -38,6 +39,13 @@ def test_each_layer_is_gathered_twice_and_reduced_once(fw, transport):
         stats = mesh.stats()["dp"]
         assert (stats["gather"]["calls"], stats["gradient"]["calls"]) == (6, 3)
         assert_close(px.gather(found), gradient(params, fw.normal(0, 4, 3)))
+
+
+@pytest.mark.ranks(2)
+def test_tiny_layers_are_gathered_together(fw):
+    with mock.patch("pxmap.backends.layers.TINY_LAYER", TINY_LAYER), px.Mesh(dp=2) as mesh:
+        check(mlp(fw, 3, 3, 3, 256, 256), square_loss, fw.normal(0, 4, 3))
+    assert mesh.stats()["dp"]["gradient"]["calls"] == 1 + 2  # the large layer's weight and bias
 
 
 @pytest.mark.ranks(2)

@@ -8,6 +8,9 @@ from pxmap.backends.modules import Place
 
 Places: TypeAlias = dict[str, list[Place]]
 
+# A tiny layer's own collectives cost more than the layer, and free next to nothing. In elements:
+TINY_LAYER, TINY_LAYERS_IN_ALL = 2**15, 2**20
+
 
 class Anatomy(NamedTuple):
     """How to walk a framework's modules."""
@@ -60,4 +63,11 @@ def find_layers(
             visit(child, anatomy.is_list(node))
 
     visit(root, False)
-    return [layer for layer in layers.values() if layer[1]], held(rest)
+    apart, room = [], TINY_LAYERS_IN_ALL
+    for node, found in layers.values():
+        if size(found) <= min(TINY_LAYER, room):
+            room -= size(found)
+            rest.extend(below(node))
+        else:
+            apart.append((node, found))
+    return apart, held(rest)

@@ -12,6 +12,8 @@ from pxmap.errors import UsageError
 
 # Others may use a gradient as scratch space, as SGD does with Nesterov momentum.
 LEAVE_GRADIENTS_ALONE = (optim.Adam, optim.AdamW)
+# These take the state from `init` as it is, which spares their first step a second copy of it.
+_START_FROM_ZEROS = (optim.Adadelta, optim.Adam, optim.Adamax, optim.AdamW, optim.RAdam, optim.RMSprop)
 
 
 class Stepper:
@@ -38,7 +40,7 @@ class Stepper:
 
     def init(self, params: list[Array]) -> list[Slots]:
         # torch makes its state in the first step, so a trial step shows what there will be.
-        # The first real step ignores these zeros and lets the optimizer fill in its own values.
+        # Where zeros are not its start, the first real step lets it fill in its own values.
         slots: list[Slots] = [{} for _ in params]
         for positions, changes in self.groups:
             for i in positions:
@@ -107,7 +109,7 @@ class Stepper:
             group.update(self.settings[n], params=[params[i] for i in positions])
             if extra:
                 group.update(copy.deepcopy(extra.get(str(n), {})))
-        if done:
+        if done or self.cls in _START_FROM_ZEROS:
             if self.counted:
                 self.counters.fill_(done)
                 for slot, counter in zip(slots, self.counter_views, strict=True):
