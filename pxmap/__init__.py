@@ -32,6 +32,7 @@ from pxmap.transforms.gradients import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local
 from pxmap.transforms.parallel_map import parallel_map
 from pxmap.transforms.pipeline.function import pipeline
+from pxmap.transforms.pipeline.plan import plan
 from pxmap.transforms.pmap import pmap
 from pxmap.transforms.shard import shard
 from pxmap.transforms.tensor.linear import linear
@@ -72,6 +73,7 @@ __all__ = [
     "optimizer",
     "parallel_map",
     "pipeline",
+    "plan",
     "pmap",
     "pmax",
     "pmean",
