@@ -23,10 +23,12 @@ def of(backend: str) -> Any:
 
 def describe(x: Array) -> Any:
     """What `restore` needs beside the values, or None for an array that must pickle itself."""
-    return () if type(x) is np.ndarray and x.dtype.isnative and dtypes.is_number(x.dtype) else None
+    plain = type(x) is np.ndarray and x.dtype.isnative and dtypes.is_number(x.dtype)
+    return x.flags.writeable if plain else None
 
 
 def restore(values: np.ndarray, device: str, description: Any) -> Array:
+    values.flags.writeable = description
     return values
 
 
@@ -35,9 +37,9 @@ def attachments(x: Array) -> dict[str, Any]:
     return {}
 
 
-def overwrite(x: Array, values: np.ndarray) -> None:
-    """Change `x` in place."""
-    x[...] = values
+def overwrite(x: Array, values: np.ndarray) -> np.ndarray | None:
+    """Change `x` in place, or return the memory into which to copy the values to do so."""
+    return x
 
 
 def modes() -> Any:

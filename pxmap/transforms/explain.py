@@ -124,13 +124,13 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     mesh = direct.mesh_of(step) or calls.mesh_holding(args, kwargs) or scope.current().mesh
     if direct.wanted(mesh):
         return calls.run("launch", mesh, explain, (step, *args), kwargs, "explain")
-    generators, copier = ambient.generators(), _Copier()
+    generators, copier = ambient.Generators(), _Copier()
     try:
         _Observer(*copier.copy((step, args, kwargs))).run()
         seen = _Observer(*copier.copy((step, args, kwargs)))
         seen.run()
     finally:
-        ambient.set_generators(generators)
+        generators.restore()
     name = getattr(step, "where", None) or getattr(step, "__name__", type(step).__name__)
     names = [argument_name(argument_names(step), i) for i in range(len(args))]
     given = dict(zip(names, args, strict=True)) | kwargs

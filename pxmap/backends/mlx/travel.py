@@ -71,4 +71,4 @@ def modes() -> Any:
 
 
 def entered(wanted: Any) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if wanted == modes() else mx.stream(wanted)
+    return mx.stream(wanted)

@@ -43,13 +43,13 @@ def attachments(x: Array) -> dict[str, Any]:
     return x.__dict__
 
 
-def overwrite(x: Array, values: np.ndarray) -> None:
+def overwrite(x: Array, values: np.ndarray) -> np.ndarray | None:
     if x.is_cpu and x.is_contiguous() and not x.is_conj() and not x.is_neg():
         # torch's own copy would leave its threads spinning on the cores of the ranks.
-        np.copyto(arrays.host(x), values)
         torch.autograd.graph.increment_version(x)
-    else:
-        x.detach().copy_(arrays.from_host(values, "cpu"))
+        return arrays.host(x)
+    x.detach().copy_(arrays.from_host(values, "cpu"))
+    return None
 
 
 def set_buffer(module: torch.nn.Module, path: str, value: Array) -> None:

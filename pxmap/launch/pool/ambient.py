@@ -16,15 +16,21 @@ def _names() -> list[str]:
     return ["numpy", *(framework.name for framework in backends.loaded())]
 
 
-def generators(names: Iterable[str] = ()) -> dict[str, Any]:
-    """The states of Python's generator, and of the named backends' or else of all in use."""
-    states = {name: backends.named(name).random_state() for name in names or _names()}
-    return {"python": random.getstate(), **states}
+class Generators:
+    """The global generators' states: Python's, and the named backends' or else all in use."""
 
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self.states = {name: backends.named(name).random_state() for name in names or _names()}
+        self.python = random.getstate()
 
-def set_generators(states: dict[str, Any]) -> None:
-    for name, state in states.items():
-        (random.setstate if name == "python" else backends.named(name).set_random_state)(state)
+    def mark(self) -> Any:
+        """A value that is equal for equal states."""
+        return self.python, [backends.named(n).random_bytes(x) for n, x in self.states.items()]
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        for name, state in self.states.items():
+            backends.named(name).set_random_state(state)
 
 
 def modes() -> dict[str, Any]:
@@ -35,7 +41,8 @@ def modes() -> dict[str, Any]:
 def entered(wanted: dict[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, each in wanted.items():
-            stack.enter_context(travel.of(name).entered(each))
+            if each != travel.of(name).modes():
+                stack.enter_context(travel.of(name).entered(each))
         yield
 
 

@@ -20,6 +20,7 @@ from pxmap.launch.pool.messages import ENDED, Kind, Reply, Request
 from pxmap.launch.pool.packing import Packer, Unpacker
 from pxmap.launch.pool.processes import Pool
 from pxmap.mesh import direct, scope, tracing, watching
+from pxmap.mesh.counters import Counter
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.mesh import Mesh
 
@@ -100,8 +101,9 @@ class _Exchange:
 
     def _run(self, work: Any) -> Any:
         pool, start = self.pool, time.perf_counter()
-        request = self._request(work)
+        body = self._pack(work)
         try:
+            request = self._request(body)
             replies, in_step = pool.ask(request)
             pool.forward_output()
         except BaseException as error:
@@ -114,6 +116,7 @@ class _Exchange:
         try:
             self._check(replies, in_step)
         except BaseException:
+            pool.ambient = pool.surroundings = None  # the ranks may not have got that far
             longest = max(len(reply.held) for reply in replies.values())
             pool.dropped.extend((request.number, n) for n in range(longest))
             raise
@@ -128,9 +131,11 @@ class _Exchange:
             )
         return result
 
-    def _request(self, work: Any) -> Request:
-        pool, body = self.pool, self._pack(work)
-        around = self.packer.dumps((ambient.generators(), ambient.modes()))
+    def _request(self, body: bytes) -> Request:
+        pool = self.pool
+        generators, modes = ambient.Generators(), ambient.modes()
+        known, pool.ambient = pool.ambient, (generators.mark(), modes)
+        around = b"" if known == pool.ambient else self.packer.dumps((generators, modes))
         self.packer.write(pool.inbox.reserve(self.packer.size))
         before, pool.surroundings = pool.surroundings, ambient.Surroundings.here()
         pool.calls += 2  # the odd numbers are for rejoining
@@ -211,21 +216,19 @@ class _Exchange:
         return Unpacker(
             reply.entries,
             self.pool.outboxes[rank].view(reply.size),
-            self.pool.recycler.copy,
+            self.pool.recycler.empty_like,
             held=functools.partial(Held, self.pool, self.mesh),
             echo=lambda table, position: getattr(packer, table)[position],
         )
 
     def _result(self, rank: int, reply: Reply) -> Any:
         reader = self._reader(rank, reply)
+        reader.read_ahead({theirs: self.packer.arrays[ours] for ours, theirs in reply.rewritten})
         result, buffers = reader.loads(reply.result)
-        for ours, theirs in reply.rewritten:
-            rules = travel.of(self.packer.entries[ours][0])
-            rules.overwrite(self.packer.arrays[ours], reader.view(theirs))
         for n, path, x in buffers:
             travel.of(backends.of(x).name).set_buffer(self.packer.noted[n].module, path, x)
-        if rank == 0:
-            ambient.set_generators(reader.loads(reply.generators))
+        if rank == 0 and reply.generators:
+            reader.loads(reply.generators).restore()
         return result
 
 
@@ -244,16 +247,16 @@ def _version(module: types.ModuleType) -> int:
 
 def _calls(replies: dict[int, Reply], operation: str) -> int:
     counters = [each for reply in replies.values() for each in reply.counters]
-    return sum(counter.calls for _, name, counter in counters if name == operation)
+    return sum(fields["calls"] for _, name, fields in counters if name == operation)
 
 
 def _count(mesh: Mesh, reply: Reply) -> None:
     """Let the caller's `mesh.stats()` show a rank's communication."""
-    for axis, operation, counter in reply.counters:
+    for axis, operation, fields in reply.counters:
         tally = mesh._groups.setdefault(axis, types.SimpleNamespace(name=axis, counters={}))
-        total = tally.counters.setdefault(operation, type(counter)())
-        for key in counter.__slots__:
-            setattr(total, key, getattr(total, key) + getattr(counter, key))
+        total = tally.counters.setdefault(operation, Counter())
+        for key, value in fields.items():
+            setattr(total, key, getattr(total, key) + value)
 
 
 direct.pool = sys.modules[__name__]

@@ -1,16 +1,20 @@
 """The memory through which arrays pass between the caller and the ranks."""
 
 import collections
+import contextlib
 import mmap
 import os
 import sys
 import tempfile
+import threading
+from collections.abc import Sequence
 
 import numpy as np
 
 _RECENT_MESSAGES = 16
 _SMALLEST_BYTES = 2**20
 _RECYCLED_BYTES = 64 * 1024
+_BYTES_PER_THREAD, _MOST_THREADS = 4 * 2**20, min(os.cpu_count() or 1, 4)
 
 
 def nameless_file() -> int:
@@ -21,6 +25,26 @@ def nameless_file() -> int:
         return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def copy_all(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    """Fill each target from its source. The other processes are idle now, so use their cores."""
+    threads = min(sum(target.nbytes for target, _ in pairs) // _BYTES_PER_THREAD, _MOST_THREADS)
+    left = collections.deque(pairs)
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                np.copyto(*left.popleft())
+
+    helpers = [threading.Thread(target=work) for _ in range(threads - 1)]
+    for helper in helpers:
+        helper.start()
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            helper.join()
 
 
 class Mailbox:
@@ -77,15 +101,13 @@ class Recycler:
             blocks += in_use
         self._lent.append([])
 
-    def copy(self, values: np.ndarray) -> np.ndarray:
+    def empty_like(self, values: np.ndarray) -> np.ndarray:
         if values.nbytes < _RECYCLED_BYTES:
-            return values.copy()
+            return np.empty_like(values)
         free = self._free.get(values.nbytes)
         block = free.pop() if free else np.empty(values.nbytes, np.uint8)
         self._lent[-1].append(block)
-        result = np.ndarray(values.shape, values.dtype, block)
-        np.copyto(result, values)
-        return result
+        return np.ndarray(values.shape, values.dtype, block)
 
     def clear(self) -> None:
         self._free = {}

@@ -19,6 +19,7 @@ class Request:
     kind: Kind
     mesh: bytes
     call: bytes
+    #: Empty if the generators and modes are those of the last call.
     ambient: bytes
     entries: list[tuple[Any, ...]]
     size: int
@@ -34,6 +35,7 @@ class Request:
 class Reply:
     failure: Failure | None = None
     result: bytes = b""
+    #: Empty if the call drew nothing.
     generators: bytes = b""
     entries: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
     size: int = 0
@@ -43,7 +45,7 @@ class Reply:
     changed: dict[int, int] = dataclasses.field(default_factory=dict)
     #: For each array to copy back: its position in the request, and in this reply.
     rewritten: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    #: The call's share of `mesh.stats()`: an axis, an operation and its counter.
+    #: The call's share of `mesh.stats()`: an axis, an operation and its counter's fields.
     counters: list[tuple[str, str, Any]] = dataclasses.field(default_factory=list)
     events: list[Any] = dataclasses.field(default_factory=list)
     seconds: float = 0

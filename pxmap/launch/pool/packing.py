@@ -17,6 +17,7 @@ import numpy as np
 from pxmap import backends
 from pxmap.backends import Array, travel
 from pxmap.launch.pool import functions
+from pxmap.launch.pool.memory import copy_all
 
 _ALIGNMENT = 64
 _REDUCERS = dict(cloudpickle.Pickler.dispatch_table)
@@ -71,8 +72,8 @@ class Packer:
         return self._positions[id(x)]
 
     def write(self, memory: np.ndarray) -> None:
-        for host, entry in zip(self._hosts, self.entries, strict=True):
-            np.ndarray(host.shape, host.dtype, memory, entry[3])[...] = host
+        pairs = zip(self._hosts, self.entries, strict=True)
+        copy_all([(np.ndarray(x.shape, x.dtype, memory, entry[3]), x) for x, entry in pairs])
         self._hosts.clear()
 
 
@@ -83,10 +84,11 @@ class Unpacker:
         self,
         entries: list[tuple[Any, ...]],
         memory: np.ndarray,
-        copy: Callable[[np.ndarray], np.ndarray] = np.copy,
+        allocate: Callable[[np.ndarray], np.ndarray] = np.empty_like,
         **names: Callable[..., Any],
     ) -> None:
-        self.entries, self.memory, self.copy, self.names = entries, memory, copy, names
+        self.entries, self.memory, self.allocate, self.names = entries, memory, allocate, names
+        self._copies: dict[int, np.ndarray] = {}
         self.noted: dict[int, Any] = {}
         #: Where arrays that were on a CUDA device go, if not to the same one.
         self.gpu: str | None = None
@@ -104,14 +106,30 @@ class Unpacker:
         _, shape, dtype, offset, _, _ = self.entries[position]
         return np.ndarray(shape, dtype, self.memory, offset)
 
+    def read_ahead(self, targets: dict[int, Array]) -> None:
+        """Copy all arrays out at once, which is quicker; some of them into existing `targets`."""
+        pairs = []
+        for position, entry in enumerate(self.entries):
+            rules, values = travel.of(entry[0]), self.view(position)
+            if position not in targets:
+                if rules.shares_host_memory:
+                    self._copies[position] = self.allocate(values)
+                    pairs.append((self._copies[position], values))
+            elif (memory := rules.overwrite(targets[position], values)) is not None:
+                pairs.append((memory, values))
+        copy_all(pairs)
+
     def _array(self, arrays: dict[int, Array] | None, position: int) -> Array:
         backend, _, _, _, device, description = self.entries[position]
         rules, values = travel.of(backend), self.view(position)
         if self.gpu and device.startswith("cuda"):
             device = self.gpu
-        x = rules.restore(
-            self.copy(values) if rules.shares_host_memory else values, device, description
-        )
+        if position in self._copies:
+            values = self._copies.pop(position)
+        elif rules.shares_host_memory:
+            values, sent = self.allocate(values), values
+            values[...] = sent
+        x = rules.restore(values, device, description)
         if arrays is not None:
             arrays[position] = x
         return x
@@ -186,7 +204,7 @@ class _Pickler(cloudpickle.Pickler):
         self.packer.noted.append(obj)
 
     def _class(self, cls: type) -> Any:
-        reduced = super().reducer_override(cls)
+        reduced = NotImplemented if _installed(cls) else super().reducer_override(cls)
         if reduced is not NotImplemented:
             self._note(cls)
         elif is_users(cls.__module__):
@@ -196,13 +214,17 @@ class _Pickler(cloudpickle.Pickler):
     def _function(self, fn: types.FunctionType) -> Any:
         compiled = travel.of("torch").reduce(fn) if "torch" in sys.modules else NotImplemented
         if functions.importable(fn):
-            if not is_users(fn.__module__):  # unless the user registered it to go by value
-                return super().reducer_override(fn)
+            if not is_users(fn.__module__):
+                return NotImplemented
             wanted = self.packer.as_they_are and compiled is NotImplemented
             if not wanted or fn in self.constructors:
                 self.packer.imported.add(fn.__module__)
                 return NotImplemented
         return functions.reduce(fn, self.blanks) if compiled is NotImplemented else compiled
+
+
+def _installed(cls: type) -> bool:
+    return not is_users(cls.__module__) and functions.importable(cls)
 
 
 def _attach(x: Array, attributes: dict[str, Any]) -> None:

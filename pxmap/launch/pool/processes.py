@@ -44,7 +44,9 @@ class Pool:
         #: Keys of values that the ranks hold and the caller no longer does.
         self.dropped: collections.deque[Any] = collections.deque()
         self.caches: set[int] = set()
+        #: What the ranks were last sent, so that it need not be sent again.
         self.surroundings: Any = None
+        self.ambient: Any = None
         self.recycler = Recycler(messages=2)  # one call's results are the next one's arguments
         self._reader, self._last_words = reports.Reader(), ""
         self._files = contextlib.ExitStack()

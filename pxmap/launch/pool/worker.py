@@ -48,6 +48,9 @@ class Worker:
         self.variables: dict[bytes, bytes] | None = None
         self.number, self.next_sweep = 1, time.monotonic() + _SWEEP_SECONDS
         self.mesh: Mesh | None = None
+        #: The caller's generators and modes, and whether this rank's generators have moved on.
+        self.generators, self.modes = ambient.Generators(), ambient.modes()
+        self.mark, self.drawn = None, True
 
     def absent(self) -> list[int]:
         return [rank for rank, number in enumerate(self.finished) if number >= self.number]
@@ -97,7 +100,9 @@ class Worker:
             del scope.stack[1:]
         groups: dict[Any, Any] = self.mesh._groups if self.mesh else {}
         for group in groups.values():
-            reply.counters += [(group.name, *each) for each in group.counters.items()]
+            for operation, counter in group.counters.items():
+                fields = {key: getattr(counter, key) for key in counter.__slots__}
+                reply.counters.append((group.name, operation, fields))
             group.counters.clear()
         return reply
 
@@ -141,22 +146,25 @@ class _Call:
         self.source = source = Unpacker(
             request.entries,
             worker.inbox.view(request.size),
-            worker.recycler.copy,
+            worker.recycler.empty_like,
             held=worker.held.__getitem__,
             cache=lambda key: worker.held.setdefault(key, Cache()),
             mesh=_mesh_from,
             deferred=lambda data: functools.partial(self._load, data),
         )
+        if request.ambient:
+            worker.generators, worker.modes = source.loads(request.ambient)
+            worker.mark, worker.drawn = worker.generators.mark(), True
         if (device := mesh.device) and device.startswith("cuda"):
             source.gpu = device
-        generators, modes = source.loads(request.ambient)
-        with ambient.entered(modes):
+        with ambient.entered(worker.modes):
             arrays: dict[int, Any] = {}
             fn, args, kwargs = source.loads(request.call, arrays)
             if request.kind == "direct":
                 self.changes = Changes(source, arrays, fn, (args, kwargs))
             del arrays
-            ambient.set_generators(generators)
+            if worker.drawn:
+                worker.generators.restore()
             start = time.perf_counter()
             with mesh, contextlib.ExitStack() as stack:
                 if request.tracing:
@@ -165,7 +173,7 @@ class _Call:
                 background.drain()
             reply.seconds = time.perf_counter() - start
         kept = self._sharded_in(result, reply)
-        self._pack(result, reply, list(modes))
+        self._pack(result, reply)
         del result
         if self.changes:
             self.changes.check_replaced()
@@ -189,18 +197,21 @@ class _Call:
                     reply.held.append(path)
         return kept
 
-    def _pack(self, result: Any, reply: Reply, libraries: list[str]) -> None:
+    def _pack(self, result: Any, reply: Reply) -> None:
         changes, first = self.changes, self.worker.rank == 0
         changed = changes.in_place() if changes else {}
         if changes:
             reply.changed = {k: found for k, found in changed.items() if k not in changes.kept}
+        generators = ambient.Generators(self.worker.generators.states)
+        self.worker.drawn = generators.mark() != self.worker.mark
         if not first and self.request.kind != "each":
             return
         packer = Packer(self.reduce)
         if changes:
             reply.rewritten = [(k, packer.add(changes.arrays[k], None)) for k in changed]
         reply.result = packer.dumps((result, list(changes.new_buffers()) if changes else []))
-        reply.generators = packer.dumps(ambient.generators(libraries))
+        if self.worker.drawn:
+            reply.generators = packer.dumps(generators)
         self.post(packer, reply)
 
     def post(self, packer: Packer, reply: Reply) -> None:
