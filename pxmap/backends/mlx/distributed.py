@@ -1,0 +1,82 @@
+"""`px.distributed` for a live MLX optimizer."""
+
+import warnings
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.optimizers import Optimizer
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path
+
+from pxmap.backends.mlx.arrays import evaluate
+from pxmap.backends.protocol import Array
+
+
+def attach(optimizer: Optimizer, averager: Any) -> None:
+    loop = _Loop(optimizer, averager)
+    optimizer.weight, optimizer.flush = 1, loop.flush
+    optimizer.apply_gradients = loop.apply_gradients  # `update` goes through it
+
+
+def _named(tree: Any) -> dict[str, Array]:
+    tree = tree.parameters() if isinstance(tree, nn.Module) else tree
+    return {name: x for name, x in tree_flatten(tree) if isinstance(x, mx.array)}
+
+
+def _replaced(tree: Any, arrays: dict[str, Array]) -> Any:
+    return tree_map_with_path(arrays.get, tree)
+
+
+class _Loop:
+    def __init__(self, optimizer: Optimizer, averager: Any) -> None:
+        self.optimizer, self.averager, self.apply = optimizer, averager, optimizer.apply_gradients
+        self.started = False
+        #: For `flush`: a tree like the gradients, and the parameters, of the latest update.
+        self.latest: tuple[Any, Any] | None = None
+
+    def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
+        # Under mx.compile this raises: a cached graph would skip all that follows.
+        evaluate(list(_named(parameters).values()))
+        if not self.started:
+            parameters, self.started = self._copy_first(parameters), True
+        grads, averager = _named(gradients), self.averager
+        trained = tree_map(lambda _, x: x, gradients, parameters)
+        averager.begin("update()", self.optimizer.weight, grads, _named(trained))
+        if averager.overlapping:  # each bucket travels while the layers before it are computed
+            for name in reversed(grads):
+                averager.add(name, grads[name])
+        return self._finish(grads, trained, parameters)
+
+    def flush(self) -> Any:
+        """Apply the window's gradients, if there are any, and return the new parameters."""
+        if self.latest is None:
+            return None
+        trained, parameters = self.latest
+        trained = tree_map(lambda _, x: x, trained, parameters)
+        self.averager.begin("flush()", None, _named(trained), _named(trained))
+        updated = self._finish({}, trained, parameters)
+        if isinstance(parameters, nn.Module):
+            parameters.update(updated)
+        return updated
+
+    def _finish(self, grads: dict[str, Array], trained: Any, parameters: Any) -> Any:
+        means, _ = self.averager.end(grads, set()) or ({}, None)
+        if means:
+            trained = self.apply(_replaced(trained, means), parameters)
+        self.latest = trained, parameters if isinstance(parameters, nn.Module) else trained
+        return trained
+
+    def _copy_first(self, parameters: Any) -> Any:
+        copies = self.averager.copy_first(_named(parameters))
+        if not copies:
+            return parameters
+        if self.averager.group.index == 0:
+            warnings.warn(
+                f'px.distributed has copied rank 0\'s "{next(iter(copies))}", but the first '
+                "gradient was already computed with each rank's own. Use one seed, or call "
+                "model.update(px.broadcast(model.parameters(), axis)) before the loop.",
+                stacklevel=4,
+            )
+        if isinstance(parameters, nn.Module):
+            return parameters.update(_replaced(parameters.parameters(), copies))
+        return _replaced(parameters, copies)

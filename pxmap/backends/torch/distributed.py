@@ -1,0 +1,225 @@
+"""`px.distributed` for a live torch optimizer."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pxmap.backends import eager, number
+from pxmap.backends.protocol import Array
+from pxmap.backends.torch import private
+from pxmap.errors import UsageError
+
+# Private, and pinned by a test: it tells a nested backward pass from the outermost one.
+running_node = torch._C._current_autograd_node
+
+#: By parameter: the loop that averages its gradient, its name there, and its hooks.
+_owners = WeakIdKeyDictionary()
+
+
+def attach(optimizer: Optimizer, averager: Any) -> None:
+    loop = _Loop(optimizer, averager)
+    loop.adopt(optimizer.param_groups)
+    plain_step, plain_add = optimizer.step, optimizer.add_param_group
+
+    @functools.wraps(getattr(plain_step, "__func__", plain_step))
+    def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return loop.step(plain_step, *args, **kwargs)
+
+    def add_param_group(group: dict[str, Any]) -> None:
+        plain_add(group)
+        loop.adopt(optimizer.param_groups)
+
+    def flush(*, step: bool = True) -> None:
+        """Apply the window's gradients, if there are any. With `step=False`, only average them."""
+        if loop.flush() and step:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    # A method, because a scheduler wraps it through its `__func__`.
+    optimizer.step = types.MethodType(step, optimizer)
+    optimizer.add_param_group, optimizer.flush, optimizer.weight = add_param_group, flush, 1
+
+
+def _dense(grad: Array) -> Array:
+    grad = grad.to_dense() if grad.is_sparse else grad
+    return grad.detach() if grad.requires_grad else grad
+
+
+class _Loop:
+    """The parameters' hooks own it, and it owns neither them nor the optimizer.
+
+    So what a rank does never depends on when its garbage collector has run.
+    """
+
+    def __init__(self, optimizer: Optimizer, averager: Any) -> None:
+        self.optimizer, self.averager = weakref.ref(optimizer), averager
+        self.params: dict[str, weakref.ref[Array]] = {}
+        #: The callback that ends the running backward pass. A failed pass drops it.
+        self.ending: Callable[[], Any] = lambda: None
+        #: Whether `.grad` has been dealt with since the last step, and with which weight.
+        self.seen, self.weight = False, 1.0
+        #: Under `accumulate`: what `.grad` held before this pass, and before the window.
+        self.before: dict[str, Array] = {}
+        self.kept: dict[str, Array] = {}
+        self.arrived: set[str] = set()
+        self.sparse: set[str] = set()
+
+    def adopt(self, groups: list[dict[str, Any]]) -> None:
+        new = {}
+        for g, group in enumerate(groups):
+            for i, p in enumerate(group["params"]):
+                name = group["param_names"][i] if "param_names" in group else f"{g}.{i}"
+                if name not in self.params:
+                    new[name] = p
+        for name, value in self.averager.copy_first(new).items():
+            with torch.no_grad():
+                new[name].copy_(value)
+        for name, p in new.items():
+            self.params[name] = weakref.ref(p)
+            if p.is_floating_point() or p.is_complex():
+                self._hook(name, p)
+
+    def _hook(self, name: str, p: Array) -> None:
+        if p in _owners:  # an optimizer that has been replaced
+            old, old_name, hooks = _owners[p]
+            old.params.pop(old_name, None)
+            for hook in hooks:
+                hook.remove()
+        frozen = not p.requires_grad
+        p.requires_grad_()  # it may be unfrozen later
+        hooks = [p.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))]
+        if self.averager.accumulate > 1:
+            hooks.append(p.register_hook(functools.partial(self._note_earlier, name)))
+        p.requires_grad_(not frozen)
+        _owners[p] = self, name, hooks
+
+    def _begin(self, place: str, counted: bool = True) -> None:
+        params = {name: p for name, ref in self.params.items() if (p := ref()) is not None}
+        sums = self.averager.sums
+        trained = {
+            name: p
+            for name, p in params.items()
+            if p.requires_grad or p.grad is not None or name in sums
+        }
+        self.arrived = set()
+        weight = getattr(self.optimizer(), "weight", self.weight)
+        self.averager.begin(place, weight if counted else None, trained, params)
+        self.weight = number(weight)
+
+    def _note_earlier(self, name: str, _: Array) -> None:
+        if not (self.ending() and name in self.arrived):
+            p = self.params[name]()
+            self.before.pop(name, None)
+            if p is not None and p.grad is not None:
+                self.before[name] = _dense(p.grad).clone()
+
+    @eager
+    def _arrive(self, name: str, p: Array) -> None:
+        if self.ending() is None:
+            self._begin("backward()")
+            ending = functools.partial(self._end_of_backward)
+            self.ending = weakref.ref(ending)
+            private.after_backward(ending)
+        self.arrived.add(name)
+        if self.averager.overlapping:
+            self.averager.add(name, self._fresh(name, p))
+
+    def _fresh(self, name: str, p: Array) -> Array:
+        grad = _dense(p.grad)
+        return grad - self.before[name] if name in self.before else grad
+
+    @eager
+    def _end_of_backward(self) -> None:
+        ending, node = self.ending(), running_node()
+        if ending is None:
+            return
+        later = [edge for edge, _ in node.next_functions if edge] if node else []
+        for edge in later:  # a reentrant checkpoint's own pass has ended, but not the outer one
+            edge.register_prehook(lambda _: private.after_backward(ending))
+        if not later:
+            self.ending = lambda: None
+            self._end(self.arrived if self.averager.accumulate > 1 else None)
+
+    @torch.no_grad()
+    def _end(self, fresh: set[str] | None) -> bool:
+        """Replace each `.grad`. Only those in `fresh`, or with None all, are this pass's own."""
+        params, grads = self.averager.like, {}
+        for name, p in params.items():
+            if p.grad is None:
+                continue
+            if p.grad.is_sparse:
+                self.sparse.add(name)
+            if fresh is None or name in fresh:
+                grads[name], earlier = self._fresh(name, p), self.before.get(name)
+            else:
+                earlier = _dense(p.grad)
+            if earlier is not None:
+                self.kept[name] = earlier + self.kept[name] if name in self.kept else earlier
+            # Until the window is full there is no gradient, so nothing can clip or clear it.
+            p.grad = None
+        self.before, self.seen = {}, True
+        closed = self.averager.end(grads, self.sparse)
+        if closed is None:
+            return False
+        (means, sparse), kept, self.kept, self.sparse = closed, self.kept, {}, set()
+        for name, earlier in kept.items():
+            means[name] = means[name] + earlier if name in means else earlier
+        for name, grad in means.items():
+            p = params[name]
+            if name in sparse:
+                grad = grad.to_sparse(1)
+            elif grad.stride() != p.stride():  # fused optimizers need the parameter's layout
+                grad = torch.empty_like(p).copy_(grad)
+            p.grad = grad
+        return bool(means)
+
+    @eager
+    def flush(self) -> bool:
+        if self.averager.accumulate == 1:
+            return False
+        self._begin("flush()", counted=False)
+        pending = any(self.averager.group.share("px.distributed", self.averager.count))
+        seen, found = self.seen, self._end(set())
+        self.seen = seen or pending
+        return found and pending
+
+    @eager
+    def step(self, plain: Callable[..., Any], closure: Any = None, **options: Any) -> Any:
+        if closure is None:
+            self._settle()
+            return None if self.averager.count else plain(**options)
+        if self.averager.accumulate == 1:  # the optimizer may call it many times
+            return plain(lambda: self._mean_loss(closure()), **options)
+        with torch.enable_grad():
+            loss = closure()
+        self._settle()
+        return loss if self.averager.count else plain(lambda: loss, **options)
+
+    def _settle(self) -> None:
+        if not self.seen:  # the loop has set `.grad` by itself
+            self.before = {}
+            self._begin("step() with no backward()")
+            self._end(None)
+        self.seen = False
+        if (weight := number(getattr(self.optimizer(), "weight", 1))) != self.weight:
+            raise UsageError(
+                f"optimizer.weight became {weight!r} after backward(), which had averaged with "
+                f"{self.weight!r}. Set it before backward()."
+            )
+
+    def _mean_loss(self, loss: Any) -> Any:
+        """A line search must see one loss on all ranks."""
+        self._settle()
+        own = None if loss is None else number(loss), self.weight
+        shared = self.averager.group.agree("px.distributed's closure", None, dict, own)
+        terms = [(value, weight) for value, weight in shared if weight and value is not None]
+        if loss is None or not terms:
+            return loss
+        mean = sum(value * weight for value, weight in terms) / sum(weight for _, weight in terms)
+        return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean

@@ -1,0 +1,190 @@
+"""The weighted mean of a live loop's gradients, over the ranks and over a window of passes."""
+
+import itertools
+from typing import Any, TypeAlias
+
+from pxmap.backends import Array, Framework, dtypes
+from pxmap.collectives import ops
+from pxmap.collectives.autodiff import native_backwards
+from pxmap.collectives.plan import Flat, Plan
+from pxmap.collectives.reducer import Reducer
+from pxmap.collectives.reductions import as_weight
+from pxmap.collectives.sameness import Claim, check_same, fingerprint, is_thorough
+from pxmap.errors import MismatchError
+from pxmap.mesh.group import Group
+from pxmap.transports.reduction import Reduction
+
+Named: TypeAlias = dict[str, Array]
+
+_OPERATION = "px.distributed"
+_DRIFT = (
+    "Every rank must change its parameters alike: use the same options and schedule, and load a "
+    "checkpoint on all ranks, or else before px.distributed."
+)
+_serial_numbers = itertools.count()
+
+
+class Averager:
+    """Each pass is `begin`, then `add` for gradients that are ready early, then `end`.
+
+    Only the last pass of a window communicates.
+    """
+
+    def __init__(self, framework: Framework, group: Group, accumulate: int) -> None:
+        self.framework, self.group, self.accumulate = framework, group, accumulate
+        self.owner, self.windows = (_OPERATION, next(_serial_numbers)), 0
+        self.reducer: Reducer | None = None
+        self.overlap = True
+        self.collectives = self._collectives()
+        self._open_window()
+
+    def _open_window(self) -> None:
+        #: The weighted sum of the window's earlier gradients, their count and their total weight.
+        self.sums: Named = {}
+        self.count, self.total = 0, 0.0
+        #: The weights of the passes that went through a collective.
+        self.coupled: list[float] = []
+
+    def _collectives(self) -> int:
+        return sum(native_backwards[axis] for axis in self.group.axes)
+
+    def copy_first(self, params: Named) -> Named:
+        """Those of rank 0's parameters that differ on some rank."""
+        group, flat = self.group, Flat.of(params)
+        if group.size == 1:
+            return {}
+        own = [fingerprint(Flat.of(x), True) for x in flat.arrays]
+        shared = group.agree(
+            _OPERATION, flat.plan.digest, lambda: flat.plan.describe("params"), own
+        )
+        pairs = zip(flat.plan.specs, zip(*shared, strict=True), strict=True)
+        names = [spec.path[0] for spec, hashes in pairs if len(set(hashes)) > 1]
+        flat = Flat.of({name: self.framework.detach(params[name]) for name in names})
+        return flat.rebuild(ops.broadcast(group, _OPERATION, flat, 0)) if names else {}
+
+    def begin(self, place: str, weight: Any, like: Named, params: Named) -> None:
+        """`like` has the gradients' shapes. A weight of None closes the window without a pass."""
+        if self.reducer:  # the pass before this one failed
+            self.reducer.abandon()
+        self.reducer, self.like, self.added, self.twice = None, like, set[str](), False
+        self.passing = weight is not None
+        self.weight = as_weight(weight, "optimizer.weight") if self.passing else 0.0
+        self.closing = not self.passing or self.count + 1 == self.accumulate
+        if not self.closing:
+            return
+        group, self.plan = self.group, self._plan(like)
+        thorough = is_thorough(self.windows)
+        shared = check_same(
+            group,
+            _OPERATION,
+            [Claim("params", Flat.of(params), _DRIFT)] if thorough else [],
+            thorough,
+            (place, self.total + self.weight),
+            self.plan.digest,
+            lambda: self.plan.describe("params"),
+        )
+        places, weights = zip(*shared, strict=True)
+        for rank, other in zip(group.ranks, places, strict=True):
+            if other != places[0]:
+                raise MismatchError(
+                    f"{_OPERATION}: rank {group.ranks[0]} is in {places[0]} but rank {rank} is in "
+                    f"{other}. Every rank must give as many gradients as the others. One that has "
+                    "no data sets optimizer.weight = 0, and runs on any batch."
+                )
+        self.reduction = self._reduction(weights)
+        self.positions = {spec.path[0]: k for k, spec in enumerate(self.plan.specs)}
+        if group.size > 1 and any(weights) and like:
+            self.reducer = Reducer(group, self.plan, self.owner, self.overlap)
+            self.reducer.reduction = self.reduction
+
+    def _plan(self, like: Named) -> Plan:
+        framework = self.framework
+        if self.accumulate > 1:  # sums are kept in at least float32
+            like = like | {
+                name: framework.broadcast_to(framework.cast(framework.zeros((), x), wide), x.shape)
+                for name, x in like.items()
+                if (wide := dtypes.wide(framework.dtype(x))) != framework.dtype(x)
+            }
+        return Flat.of(like).plan
+
+    def _reduction(self, weights: tuple[float, ...]) -> Reduction:
+        if self.accumulate > 1:  # each rank has applied its own weights
+            factors, total = [float(weight > 0) for weight in weights], sum(weights)
+        else:  # relative to the largest, so that half precision neither overflows nor underflows
+            factors = [weight / (max(weights) or 1) for weight in weights]
+            total = sum(factors)
+        return Reduction("sum", None if min(factors) == 1 else factors, total or 1)
+
+    @property
+    def overlapping(self) -> bool:
+        return self.reducer is not None and self.reducer.overlapping
+
+    def _with_earlier(self, name: str, grad: Array | None) -> Array | None:
+        """This rank's term for the whole window. It leaves the window as it is."""
+        earlier = self.sums.get(name)
+        if grad is None or not self.weight:
+            return earlier
+        if self.accumulate == 1:
+            return grad
+        term = self.framework.add_scaled(None, grad, self.weight)
+        return term if earlier is None else self.framework.add_scaled(term, earlier, 1)
+
+    def add(self, name: str, grad: Array) -> None:
+        """Only if `overlapping`. The gradient must be given to `end` as well."""
+        assert self.reducer is not None
+        self.twice |= name in self.added
+        if name not in self.added and (term := self._with_earlier(name, grad)) is not None:
+            self.added.add(name)
+            self.reducer.add(self.positions[name], term)
+
+    def end(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]] | None:
+        """Once the window is full: the means that any rank has, and those that were sparse.
+
+        The gradients may be overwritten.
+        """
+        before, self.collectives = self.collectives, self._collectives()
+        if before != self.collectives and self.passing:
+            self.coupled.append(self.weight)
+        if self.closing:
+            try:
+                return self._close(grads, sparse)
+            finally:
+                self.windows += 1
+                self._open_window()
+                self.like = {}
+        self.count, self.total, self.like = self.count + 1, self.total + self.weight, {}
+        for name, grad in grads.items() if self.weight else ():
+            self.sums[name] = self.framework.add_scaled(self.sums.get(name), grad, self.weight)
+        self.framework.evaluate(list(self.sums.values()))
+        return None
+
+    def _close(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]]:
+        group, names = self.group, list(self.positions)
+        unused = [x for x in names if x not in self.sums and not (self.weight and x in grads)]
+        own = unused, sparse, self.twice, self.coupled
+        shared = group.agree(f"the end of {_OPERATION}", None, dict, own)
+        all_unused, all_sparse, twice, coupled = zip(*shared, strict=True)
+        if any(other != coupled[0] for other in coupled):
+            raise MismatchError(
+                f'{_OPERATION}: the loss holds a collective along "{group.name}", and the ranks '
+                f"have the weights {list(coupled)}. Its gradient depends on those weights, which "
+                "only px.value_and_grad applies in time. Use that, or equal weights."
+            )
+        if any(twice):  # a gradient grew after it was sent, as under reentrant checkpointing
+            assert self.reducer is not None
+            self.reducer.finish([None] * len(names))
+            self.overlap, self.added = False, set()
+            self.reducer = Reducer(group, self.plan, self.owner, overlap=False)
+            self.reducer.reduction = self.reduction
+        terms = [None if x in self.added else self._with_earlier(x, grads.get(x)) for x in names]
+        if self.reducer:
+            means, self.reducer = self.reducer.finish(terms), None
+        else:
+            divisor = self.reduction.divisor
+            means = [x if x is None or divisor == 1 else x / divisor for x in terms]
+        absent = set(unused).intersection(*all_unused)
+        found = {name: x for name, x in zip(names, means, strict=True) if name not in absent}
+        if self.accumulate > 1:
+            framework = self.framework
+            found = {k: framework.cast(x, framework.dtype(self.like[k])) for k, x in found.items()}
+        return found, set().union(*all_sparse)
