@@ -18,9 +18,11 @@ from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Scope
 from pxmap.sharded import origins
 from pxmap.sharded.array import Sharded
+from pxmap.sharded.converting import on_device
 from pxmap.sharded.layout import with_split
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.trees import gather, relayout
+from pxmap.sharded.unlike import device_kinds
 from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.base import Function, Transformed
 from pxmap.transforms.marks import Local, Mean, Sum
@@ -108,6 +110,13 @@ class TensorParallel(Transformed):
         outer = scope.current()
         self._check_nesting(outer)
         group = group_of(self.finder.find(outer), self.plan.axes)
+        if kinds := device_kinds(group):
+            raise UsageError(
+                f'{self.where}: the ranks along "{group.name}" compute on {kinds}, which round '
+                "differently, so their whole weights would drift apart. Use one kind of device "
+                "along this axis."
+            )
+        args, kwargs = on_device(group.mesh, (args, kwargs))
         named = {argument_name(self.names, i): x for i, x in enumerate(args)}
         parts = Parts.of(named | kwargs)
         setup = self._setup(parts, group)
