@@ -2,6 +2,8 @@
 
 The jobs are started once and shared. A test that fails or is late ends its job, and the next
 test starts another. The test's arguments are sent to the ranks, so they must pickle.
+
+`--launcher=torchrun` or `--launcher=openmpi` runs the core of these tests under that launcher.
 """
 
 import inspect
@@ -10,10 +12,40 @@ import pytest
 from frameworks import FRAMEWORKS
 from ranks import Job
 
-_jobs = {}
+CORE = ("collectives", "collective_calls", "collective_gradients", "reducer", "mesh", "pmap")
+CORE += ("gradients", "accumulate", "sharded", "law")
+
+_jobs, _settings = {}, {}
+
+
+def pytest_addoption(parser):
+    launchers = ["pxmap", "mpiexec", "openmpi", "torchrun"]
+    parser.addoption("--launcher", choices=launchers, default="pxmap", help="what starts the ranks")
+
+
+def pytest_collection_modifyitems(config, items):
+    launcher = _settings["launcher"]
+    if launcher == "pxmap":
+        return
+    # Under torchrun every transport is Gloo, and Gloo is the same under every MPI.
+    repeats = {"torchrun": ("shm", "gloo")}.get(launcher, ("gloo",))
+
+    def wanted(item):
+        options = item.callspec.params if item.get_closest_marker("ranks") else {}
+        if config.args_source is config.ArgsSource.ARGS:
+            chosen = options.get("ranks", 1) > 1
+        else:
+            slow = "compile" in item.name or "gibibytes" in item.name
+            core = item.path.stem.removeprefix("test_") in CORE
+            chosen = core and options.get("ranks") == 2 and not slow
+        return chosen and options.get("transport") not in repeats
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 def pytest_configure(config):
+    _settings["launcher"] = config.getoption("launcher")
     config.addinivalue_line("markers", "ranks(*sizes, timeout=60): run on jobs of these sizes")
 
 
@@ -37,13 +69,15 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def run_on(size, test, timeout=60, /, **arguments):
-    job = _jobs.pop(size, None) or Job(size)
+    job = _jobs.pop(size, None) or Job(size, _settings["launcher"])
     try:
-        job.run(test.__module__, test.__name__, arguments, timeout)
+        skipped = job.run(test.__module__, test.__name__, arguments, timeout)
     except BaseException:
         job.close()
         raise
     _jobs[size] = job
+    if skipped:
+        pytest.skip(skipped)
 
 
 @pytest.fixture

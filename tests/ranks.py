@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import socket
 import subprocess
 import sys
@@ -14,11 +15,13 @@ from pathlib import Path
 import pytest
 from jobs import job_command, started
 
+from pxmap.launch.environment import rank_environment
+
 START_SECONDS = 180
 
 
 class Job:
-    def __init__(self, size):
+    def __init__(self, size, launcher="pxmap"):
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self.log = stack.enter_context(open(folder / "log", "a+", errors="replace"))
@@ -26,9 +29,10 @@ class Job:
             listener.bind(str(folder / "socket"))
             listener.listen(size)
             listener.settimeout(0.2)
-            command = job_command(__file__, folder / "socket", ranks=size)
+            command = job_command(__file__, folder / "socket", ranks=size, launcher=launcher)
+            env = None if launcher == "pxmap" else rank_environment(size, os.environ)
             options = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log}
-            process = stack.enter_context(started(command, **options))
+            process = stack.enter_context(started(command, env=env, **options))
             self.ranks, deadline = {}, time.monotonic() + START_SECONDS
             while len(self.ranks) < size:
                 if process.poll() is not None or time.monotonic() > deadline:
@@ -39,10 +43,11 @@ class Job:
             self.close = stack.pop_all().close
 
     def run(self, module, name, arguments, timeout):
+        """Return the reason if the ranks skipped the test, which all of them must do alike."""
         self.log.truncate(0)
         for connection in self.ranks:
             connection.send((module, name, arguments))
-        busy, deadline = list(self.ranks), time.monotonic() + timeout
+        busy, deadline, skipped = list(self.ranks), time.monotonic() + timeout, None
         while busy:
             ready = wait(busy, max(0, deadline - time.monotonic()))
             if not ready:
@@ -50,11 +55,12 @@ class Job:
             for connection in ready:
                 busy.remove(connection)
                 try:
-                    failure = connection.recv()
+                    failure, skipped = connection.recv()
                 except EOFError:
                     failure = "its process ended"
                 if failure:
                     self.fail(f"on rank {self.ranks[connection]}: {failure}")
+        return skipped
 
     def fail(self, message):
         self.log.seek(0)
@@ -78,9 +84,11 @@ class Server:
                 module, name, arguments = connection.recv()
                 try:
                     getattr(importlib.import_module(module), name)(**arguments)
-                    connection.send(None)
+                    connection.send((None, None))
+                except pytest.skip.Exception as skip:
+                    connection.send((None, skip.msg))
                 except BaseException:
-                    connection.send(traceback.format_exc())
+                    connection.send((traceback.format_exc(), None))
         return True
 
 

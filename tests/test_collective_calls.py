@@ -88,6 +88,17 @@ def test_results_are_private(transport, fw):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_a_large_result_s_memory_is_used_again_only_once_no_view_is_left(ones):
+    x = ones(2**23)
+    with px.Mesh(dp=2):
+        view = px.psum(x, "dp")[5:9]
+        px.psum(x * 2, "dp")
+        assert px.psum(x * 3, "dp")[-1] == 6
+        assert view.tolist() == [2] * 4
+
+
+@pytest.mark.ranks(2)
 @each_transport
 def test_a_result_that_one_rank_never_reads(transport):
     with on(transport) as mesh:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
-from meshes import each_transport, on, with_gloo
+from meshes import each_transport, every_transport, on
 
 import pxmap as px
 
@@ -89,7 +89,7 @@ def check(mesh, library, leaves, which=slice(None), wait=True):
 
 
 @pytest.mark.ranks(1, 2, 3)
-@with_gloo
+@every_transport
 @each_library
 def test_every_dtype(ranks, transport, library):
     with on(transport) as mesh:
@@ -102,7 +102,7 @@ def test_every_dtype(ranks, transport, library):
 
 
 @pytest.mark.ranks(2, 3)
-@with_gloo
+@every_transport
 @each_library
 def test_sizes_across_pieces_and_buckets(ranks, transport, library):
     f4, bf16 = np.dtype("f4"), np.dtype(ml_dtypes.bfloat16)
@@ -114,7 +114,7 @@ def test_sizes_across_pieces_and_buckets(ranks, transport, library):
 
 
 @pytest.mark.ranks(2)
-@with_gloo
+@every_transport
 def test_strides(transport, fw):
     base = fw.normal(0, 200, 200)
     views = [base.T, base[:, 1], base[:3, :2].T, fw.xp.broadcast_to(base[0, :3], (2, 3))]
@@ -131,7 +131,7 @@ def test_strides(transport, fw):
 
 
 @pytest.mark.ranks(1, 3)
-@with_gloo
+@every_transport
 def test_python_values(ranks, transport):
     with on(transport) as mesh:
         result = px.psum({"n": 2, "x": 0.5, "yes": True, "none": None, "name": "a"}, "dp")
@@ -144,7 +144,7 @@ def test_python_values(ranks, transport):
 
 
 @pytest.mark.ranks(2, 3)
-@with_gloo
+@every_transport
 @each_library
 def test_tiled_gathers_take_unequal_lengths(ranks, transport, library):
     parts = [[values(r, (2, k * r), DTYPES[-3]) for k in (1, 3, 200_000)] for r in range(ranks)]
@@ -155,7 +155,7 @@ def test_tiled_gathers_take_unequal_lengths(ranks, transport, library):
 
 
 @pytest.mark.ranks(3)
-@with_gloo
+@every_transport
 def test_axis_index_groups(transport):
     with on(transport) as mesh:
         groups, r = [[2, 0], [1]], mesh.rank
@@ -166,7 +166,7 @@ def test_axis_index_groups(transport):
 
 
 @pytest.mark.ranks(2)
-@with_gloo
+@every_transport
 def test_special_values(transport, fw):
     with on(transport) as mesh:
         halves = fw.array([40000, 2**-24], "f2")

@@ -5,7 +5,8 @@ import threading
 import numpy as np
 import pytest
 import torch
-from frameworks import assert_close, assert_same, to_numpy
+from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
+from meshes import ON_DEVICE, device_transport, every_transport
 
 import pxmap as px
 from pxmap.mesh import watching
@@ -15,7 +16,7 @@ LAYERS, WIDTH = 4, 16
 ONE_LEAF = WIDTH * WIDTH * 4 / 2**20
 
 # Both overlap even on one host. Gloo takes tensors, through the code that NCCL runs.
-each_overlapping = pytest.mark.parametrize("transport", ["mpi", "gloo"])
+each_overlapping = pytest.mark.parametrize("transport", ["mpi", *ON_DEVICE])
 
 
 def mesh_with(transport="mpi", bucket_mb=ONE_LEAF, **options):
@@ -84,7 +85,7 @@ def test_buckets_follow_the_backward_pass_on_another_thread(fw, transport):
     with watching.watched(seen := Buckets()):
         step(params, fw.normal(0, 4, 4))
     assert seen.sizes == [4 * a * b for a, b in reversed(shapes.values())]
-    assert threading.main_thread() not in seen.threads
+    assert transport == "nccl" or threading.main_thread() not in seen.threads
     counted = mesh.stats()["dp"]["gradient"]
     assert (counted["calls"], counted["compression"]) == (8, 1)
     assert 0 <= counted["waiting"] <= counted["seconds"]
@@ -146,8 +147,6 @@ def test_a_loss_with_collectives_and_branches(ranks, fw, transport):
 
 @pytest.mark.ranks(2)
 def test_on_a_device_buckets_wait_for_the_loss_s_own_collectives():
-    from frameworks import FRAMEWORKS
-
     (params, plain), order = network(FRAMEWORKS["torch"]), []
 
     class Order(watching.Watcher):
@@ -158,7 +157,7 @@ def test_on_a_device_buckets_wait_for_the_loss_s_own_collectives():
     def loss(params, x):
         return plain(params, x, lambda h: px.psum(h, "dp"))
 
-    step = px.pmap(px.grad(loss), mesh=mesh_with("gloo"))
+    step = px.pmap(px.grad(loss), mesh=mesh_with(device_transport()))
     for _ in range(2):
         order.clear()
         with watching.watched(Order()):
@@ -205,7 +204,7 @@ def linear(params, x):
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("transport", ["shm", "mpi", "gloo"])
+@every_transport
 @pytest.mark.parametrize("strategy", ["auto", "reduce_scatter", "all_gather"])
 @pytest.mark.parametrize(
     ("compression", "ratio", "error"), [("bf16", 2, 0.02), ("int8", 3.5, 0.05)]
@@ -235,6 +234,7 @@ def test_int8_delivers_small_values_in_the_end(fw, transport, transform):
     for _ in range(20):
         total = total + to_numpy(px.gather(step(params, x))[0])
     np.testing.assert_allclose(total / 20, row, atol=4.5e-4)
+    assert mesh.stats()["dp"]["gradient"]["compression"] > 2
 
 
 @pytest.mark.ranks(2)

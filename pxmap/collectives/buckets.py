@@ -11,6 +11,7 @@ from pxmap import backends
 from pxmap.backends import Array, Backend
 from pxmap.backends import numpy as numpy_backend
 from pxmap.backends.protocol import Output
+from pxmap.collectives import spare
 from pxmap.collectives.plan import Plan, Spec
 from pxmap.mesh.group import Group
 from pxmap.transports.base import Buffer, Buffers, Transport, empty
@@ -98,6 +99,14 @@ def _blanks(plan: Plan) -> list[Array]:
     return [s.backend.broadcast_to(zeros[s.backend, s.device], s.shape) for s in plan.specs]
 
 
+def _output(spec: Spec, nbytes: int, resident: bool) -> Output:
+    _, shape, dtype, backend, device = spec
+    if nbytes not in spare.SIZES or resident or backend.name == "mlx":  # which keeps its own
+        return memory(backend, resident).output(shape, dtype, device)
+    values = spare.empty(shape, dtype)
+    return Output(values, lambda: backend.from_host(values, device))
+
+
 class Load:
     """One bucket's `pairs` of buffers: what this rank gives, and where the result goes."""
 
@@ -113,11 +122,9 @@ class Load:
         self.pairs: list[tuple[Buffer, Buffer]] = []
         self._outputs: dict[int, Output] = {}
         for i in bucket.apart:
-            _, shape, dtype, backend, device = specs[i]
-            backend = memory(backend, resident)
-            source = out = backend.host(arrays[i]).reshape(-1)
+            source = out = memory(specs[i].backend, resident).host(arrays[i]).reshape(-1)
             if i not in in_place:
-                self._outputs[i] = backend.output(shape, dtype, device)
+                self._outputs[i] = _output(specs[i], source.nbytes, resident)
                 out = self._outputs[i].host.reshape(-1)
             self.pairs.append((source, out))
         if bucket.packed:

@@ -18,7 +18,7 @@ from pxmap.collectives.buckets import Bucket, Load
 from pxmap.collectives.plan import Plan, Spec
 from pxmap.mesh import background
 from pxmap.mesh.group import Group, activity
-from pxmap.transports.base import Method, Transport
+from pxmap.transports.base import Method, Transport, pace
 from pxmap.transports.reduction import Reduction
 
 _OPERATION = "gradient"
@@ -51,7 +51,12 @@ def _in_order(plan: Plan, order: tuple[int, ...], limit: float, in_place: float)
     order += tuple(sorted(set(range(len(specs))) - set(order), reverse=True))
     sizes = [specs[k].nbytes for k in order]
     kinds = [k if specs[k].nbytes >= limit else str(specs[k].dtype) for k in order]
-    groups = sorted(buckets.plan_buckets(sizes, kinds, limit), key=max)
+    # Nothing hides the last buckets, so they are smaller, and each leaves sooner.
+    left = list(itertools.accumulate(reversed(sizes)))[::-1]
+    tail = sum(nbytes > 1.5 * limit for nbytes in left)
+    groups = buckets.plan_buckets(sizes[:tail], kinds[:tail], limit)
+    last = buckets.plan_buckets(sizes[tail:], kinds[tail:], limit / 2)
+    groups = sorted(groups + [[tail + i for i in at] for at in last], key=max)
     return [buckets.bucket_of(specs, [order[i] for i in at], in_place) for at in groups]
 
 
@@ -192,8 +197,12 @@ class Reducer:
 
     def _reduce_aside(self, n: int, load: Load) -> float:
         start = time.perf_counter()
-        with self._transport.aside():
-            self._reduce(n, load, self.reduction)
+        pace.relaxed = lambda: 0 < len(self._started) < len(self._buckets)
+        try:
+            with self._transport.aside():
+                self._reduce(n, load, self.reduction)
+        finally:
+            del pace.relaxed
         if not self._transport.queued:  # or the device may not have read them yet
             load.drop_sources()
         return time.perf_counter() - start

@@ -101,21 +101,24 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
             call.refuse(spec.path, "is complex, and complex numbers have no order")
     call.cut_if_absent()
     group, weight = call.group, int(not call.absent)
-    holds: dict[Path, np.ndarray] = {}
+    holds: dict[Path, Array] = {}
 
     def forward(flat: Flat) -> list[Array]:
         results, _ = ops.all_reduce(group, f"p{op}", flat, op, weight)
         # Compared now, because either array may be changed in place before the backward pass.
         for spec, own, extreme in zip(flat.plan.specs, flat.arrays, results, strict=True):
-            holds[spec.path] = spec.backend.host(own) == spec.backend.host(extreme)
+            if spec.backend.name == "mlx":  # a lazy comparison would keep both alive
+                own, extreme = spec.backend.host(own), spec.backend.host(extreme)
+            holds[spec.path] = own == extreme
         return results
 
     def backward(flat: Flat) -> list[Array]:
         # The ranks that hold the extreme value share its gradient equally.
-        hits = [
-            backends.like(like, np.asarray(holds[spec.path] * weight, spec.dtype))
-            for spec, like in zip(flat.plan.specs, flat.arrays, strict=True)
-        ]
+        hits = []
+        for spec, like in zip(flat.plan.specs, flat.arrays, strict=True):
+            hit = holds[spec.path]
+            hit = hit if backends.of(hit) is spec.backend else backends.like(like, np.asarray(hit))
+            hits.append(spec.backend.cast(hit, spec.dtype) * weight)
         totals, _ = ops.all_reduce(group, f"p{op}'s gradient", flat)
         ties, _ = ops.all_reduce(group, f"p{op}'s gradient", flat.replace(hits))
         return [total * hit / n for total, hit, n in zip(totals, hits, ties, strict=True)]

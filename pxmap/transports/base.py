@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -16,6 +17,14 @@ Buffers: TypeAlias = Sequence[Buffer]
 
 # Below this, every rank reduces the whole buffer: one round costs less than two.
 _ONE_ROUND_BYTES = 32 * 1024
+
+
+class _Pace(threading.local):
+    #: Whether nothing is waiting yet for this thread's transfers.
+    relaxed: Callable[[], bool] = bool
+
+
+pace = _Pace()
 
 
 def even_bounds(count: int, parts: int) -> list[int]:

@@ -1,13 +1,19 @@
 """Plain MPI, on non-blocking messages: unlike MPI's collectives, they can time out."""
 
+import time
 import zlib
 from collections.abc import Sequence
 
 import numpy as np
 from mpi4py import MPI
 
-from pxmap.transports.base import Buffers, Channel, messages_of
+from pxmap.transports.base import Buffers, Channel, messages_of, pace
 from pxmap.transports.world import FIRST_FREE_TAG, World
+
+# MPI does not say whether a test moved any data, but one that did took longer than this.
+_IDLE_SECONDS = 8e-6
+_TESTS_PER_LOOK = 64
+_RELAXED_SECONDS, _RELAXED_LOOKS = 0.0007, 1000
 
 
 class MpiTransport(Channel):
@@ -55,7 +61,23 @@ class MpiTransport(Channel):
         return sorted({rank for rank, _ in self.pending})
 
     def flush(self) -> None:
-        self.world.wait(self.unfinished, self.timeout)
+        # Every look interrupts the thread that computes, while the kernel's buffers feed the link.
+        for _ in range(_RELAXED_LOOKS):
+            if not pace.relaxed() or not self._advance():
+                break
+            time.sleep(_RELAXED_SECONDS)
+        self.world.wait(self._advance, self.timeout)
+
+    def _advance(self) -> list[int]:
+        """`unfinished`, after moving all that can move now. One test moves one segment at most."""
+        for _ in range(_TESTS_PER_LOOK):
+            start = time.perf_counter()
+            if MPI.Request.Testall([request for _, request in self.pending]):
+                self.pending = []
+                return []
+            if time.perf_counter() - start < _IDLE_SECONDS:
+                break
+        return self.unfinished()
 
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
         for peer in self.peers:
