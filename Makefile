@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 BENCH_REQUIREMENTS := $(wildcard benchmarks/requirements.txt)
 
-.PHONY: demo test bench
+.PHONY: demo test test-gpu bench bench-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m pxmap run -n $(RANKS) examples/train_gpt.py
@@ -16,6 +16,17 @@ test: $(VENV)/.test
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m mypy pxmap
 	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --launcher=torchrun
+	$(BIN)/python -m pytest --launcher=openmpi
+
+test-gpu: $(VENV)/.test
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || { \
+		echo "This needs a GPU, and a build of torch with CUDA in $(VENV)."; exit 1; }
+	PXMAP_TEST_DEVICE=cuda $(BIN)/python -m pytest
+	PXMAP_TEST_DEVICE=cuda $(BIN)/python -m pytest --launcher=torchrun
+
+bench-gpu: $(VENV)/.bench
+	$(BIN)/python -m benchmarks torch --device cuda
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

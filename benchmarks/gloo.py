@@ -1,4 +1,4 @@
-"""torch's default process group, over Gloo on loopback."""
+"""torch's default process group, over Gloo, or over NCCL on a GPU."""
 
 import os
 import sys
@@ -10,11 +10,12 @@ from benchmarks import world
 
 
 @contextmanager
-def process_group():
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+def process_group(interface="lo0" if sys.platform == "darwin" else "lo", device="cpu"):
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
     size = world.comm().size
     # The ranks meet in a file because torch's TCP store listens on every interface.
     store = dist.FileStore(os.path.join(os.environ["BENCHMARK_SCRATCH"], "gloo"), size)
-    dist.init_process_group("gloo", store=store, rank=world.rank(), world_size=size)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=world.rank(), world_size=size)
     yield
     dist.destroy_process_group()

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import openmpi
+from benchmarks import hosts, openmpi
 from benchmarks.workloads import RANKS
 from pxmap.launch.environment import THREAD_VARIABLES
 
@@ -21,7 +21,7 @@ def run(suite, argv, *, stock_malloc):
     program = ["-m", "benchmarks.rank", suite, *argv]
     env = os.environ | dict.fromkeys(THREAD_VARIABLES, "1")
     # Not for the collectives: only pxmap allocates there, so only pxmap would gain.
-    if suite in ("torch", "mlx") and not stock_malloc:
+    if suite in ("torch", "mlx", "hosts") and not stock_malloc:
         env |= STEADY_MALLOC
     if suite == "mlx":
         launcher, variables = openmpi.launcher(ROOT / ".venv-openmpi", RANKS)
@@ -32,4 +32,7 @@ def run(suite, argv, *, stock_malloc):
         command = [sys.executable, "-m", "pxmap", "run", "-n", str(ranks), *program]
     with tempfile.TemporaryDirectory(prefix="pxmap-benchmark-") as scratch:
         env["BENCHMARK_SCRATCH"] = scratch
-        return subprocess.run(command, env=env, cwd=ROOT, stdin=subprocess.DEVNULL).returncode
+        options = {"env": env, "cwd": ROOT, "stdin": subprocess.DEVNULL}
+        if suite == "hosts":
+            return hosts.run_benchmark([sys.executable, *program], **options)
+        return subprocess.run(command, **options).returncode

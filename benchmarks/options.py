@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks.workloads import WORKLOADS
 
-SUITES = ("torch", "mlx", "collectives", "memory", "footprint")
+SUITES = ("torch", "mlx", "collectives", "hosts", "memory", "footprint")
 
 
 def parse(argv):
@@ -16,6 +16,7 @@ def parse(argv):
     add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--systems", nargs="+", help="names from the tables' first column (default: all)")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="for the torch suite")
     add("--quick", action="store_true", help="fewer and shorter turns, for tuning")
     add("--stock-malloc", action="store_true", help="let glibc trim the heap, as it does for users")
     add("--check", action="store_true", help="time nothing; compare losses on tiny models")

@@ -1,6 +1,7 @@
 """Paired timing. A machine's speed drifts, so systems take short turns in one job."""
 
 import random
+import sys
 import time
 
 import numpy as np
@@ -14,6 +15,8 @@ def turn(step, count):
     start = time.perf_counter()
     for _ in range(count):
         step()
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        sys.modules["torch"].cuda.synchronize()  # a step only queues its work
     seconds = time.perf_counter() - start
     return max(world.comm().allgather(seconds)) / count
 

@@ -23,6 +23,7 @@ from pxmap.sharded.layers import gathered
 from pxmap.sharded.trees import gather, scatter
 from pxmap.train.checkpoint.loading import load
 from pxmap.train.checkpoint.saving import save
+from pxmap.train.distributed import distributed
 from pxmap.train.functional import assign, functional
 from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
 from pxmap.train.optimizer import optimizer
@@ -60,6 +61,7 @@ __all__ = [
     "clip_by_global_norm",
     "convert",
     "dispatch",
+    "distributed",
     "explain",
     "functional",
     "gather",

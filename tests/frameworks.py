@@ -1,5 +1,7 @@
 """The little that tests need to be written once for torch and MLX. No pxmap transform is used."""
 
+import os
+
 import ml_dtypes
 import mlx.core as mx
 import mlx.nn
@@ -10,6 +12,12 @@ import torch.utils.checkpoint
 
 import pxmap as px
 import pxmap.backends.layers
+
+# `make test-gpu` sets it. "cuda" is the GPU that a rank takes when it joins its job.
+DEVICE = os.environ.get("PXMAP_TEST_DEVICE", "cpu")
+if DEVICE != "cpu":
+    torch.set_default_device(DEVICE)
+    torch.backends.cudnn.allow_tf32 = False  # the tests' tolerances are float32's
 
 # The tests' layers are all tiny, and would never be gathered one at a time.
 TINY_LAYER, pxmap.backends.layers.TINY_LAYER = pxmap.backends.layers.TINY_LAYER, 0
@@ -46,8 +54,8 @@ class Torch(Framework):
 
     def exact(self, values):
         if values.dtype == ml_dtypes.bfloat16:
-            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(values)
+            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16).to(DEVICE)
+        return torch.from_numpy(values).to(DEVICE)
 
     def differentiate(self, f, leaves):
         leaves = [x.detach().requires_grad_() for x in leaves]

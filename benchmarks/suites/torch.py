@@ -121,7 +121,7 @@ def fsdp2(workload):
     """`fully_shard` over Gloo, one group per layer, gathered again for the backward pass."""
     # The warning is about changing a layer's result in place, which these models never do.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    model, mesh = build(workload), init_device_mesh("cpu", (RANKS,))
+    model, mesh = build(workload), init_device_mesh(torch.get_default_device().type, (RANKS,))
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh)
     return native_step(model, adamw(model.parameters()), split=True)
@@ -138,7 +138,7 @@ def tensor_parallel(workload):
 @SYSTEMS.add("dtensor", workloads=["gpt"], peer_of=["tensor_parallel"])
 def dtensor(workload):
     """DTensor tensor parallelism over Gloo: q, k, v and up by column, proj and down by row."""
-    model, mesh = build(workload), init_device_mesh("cpu", (RANKS,))
+    model, mesh = build(workload), init_device_mesh(torch.get_default_device().type, (RANKS,))
     plan = {name: ColwiseParallel() for name in ("q", "k", "v", "up")}
     plan |= {name: RowwiseParallel() for name in ("proj", "down")}
     for block in model.layers[1:-1]:
@@ -155,7 +155,7 @@ def one_f_one_b(workload):
     layers, rank = build(workload).layers, world.rank()
     middle = len(layers) // 2
     model = Model(layers[:middle] if rank == 0 else layers[middle:])
-    stage = PipelineStage(model, rank, RANKS, torch.device("cpu"))
+    stage = PipelineStage(model, rank, RANKS, torch.get_default_device())
     schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=cross_entropy)
     optimizer = adamw(model.parameters())
 
@@ -190,5 +190,11 @@ def equal_shares(workload):
 
 
 def main(options):
-    with gloo.process_group():
-        training.compare(SYSTEMS, options, one_device=one_device, to_array=torch.from_numpy)
+    if options.device == "cuda":
+        if torch.cuda.device_count() < RANKS:
+            raise SystemExit(f"--device cuda needs {RANKS} GPUs")
+        torch.cuda.set_device(world.rank())
+        torch.set_default_device("cuda")
+        world.say(f"On {torch.cuda.get_device_name()}: where Gloo is named below, read NCCL.")
+    with gloo.process_group(device=options.device):
+        training.compare(SYSTEMS, options, one_device=one_device, to_array=torch.as_tensor)

@@ -13,7 +13,14 @@ from pxmap.errors import UsageError
 # Others may use a gradient as scratch space, as SGD does with Nesterov momentum.
 LEAVE_GRADIENTS_ALONE = (optim.Adam, optim.AdamW)
 # These take the state from `init` as it is, which spares their first step a second copy of it.
-_START_FROM_ZEROS = (optim.Adadelta, optim.Adam, optim.Adamax, optim.AdamW, optim.RAdam, optim.RMSprop)
+_START_FROM_ZEROS = (
+    optim.Adadelta,
+    optim.Adam,
+    optim.Adamax,
+    optim.AdamW,
+    optim.RAdam,
+    optim.RMSprop,
+)
 
 
 class Stepper:
