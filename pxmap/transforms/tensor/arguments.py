@@ -50,9 +50,9 @@ class Placement:
         self.names = {k: tree.dotted(s.path[1:]) for k, s in enumerate(specs) if k not in slots}
         # A layout comes from a layer's class, so look among the modules that px.functional saw.
         outlines = [Outline(module) for _, module in sorted(scope.modules.items(), reverse=True)]
-        mounted = self._place_modules(outlines)
+        self.mounted = self._place_modules(outlines)
         for k in floats:
-            if k in self.names and k not in mounted:
+            if k in self.names and k not in self.mounted:
                 self._place_by_hand(k)
         for k, split in self.splits.items():
             plan.check_fits(self.names[k], specs[k].shape, split, ranks)

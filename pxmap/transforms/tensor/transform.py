@@ -80,6 +80,7 @@ class _Setup:
         ]
         placement = Placement(plan, specs, group.size)
         self.adapter, self.splits = Adapter(placement, group), sorted(placement.splits.items())
+        self.of_modules = placement.mounted
         self.shapes = [specs[k].shape for k, _ in self.splits]
         self.description = {
             tree.show(
@@ -103,6 +104,8 @@ class TensorParallel(Transformed):
         self.plan = Plan(self.where, plan, names(axis))
         self.finder = MeshFinder(self.where, self.plan.axes, mesh)
         self.setups = direct.Cache()
+        #: Modules' weights that the latest call had to split, by path.
+        self.wholes = direct.Cache(kept=False)
 
     @eager
     @direct.entry
@@ -132,6 +135,7 @@ class TensorParallel(Transformed):
                 setup.digest,
                 lambda: setup.description,
             )
+            self._release(parts)
             split = self._split(parts, setup)
             args = tuple(split.get(name, x) for name, x in named.items())
             kwargs = {name: split.get(name, x) for name, x in kwargs.items()}
@@ -164,6 +168,14 @@ class TensorParallel(Transformed):
             self.setups[key] = _Setup(self.plan, parts, group)
         return self.setups[key]
 
+    def _release(self, parts: Parts) -> None:
+        """A module may drop a whole weight only once the caller has gone on with its parts."""
+        if self.wholes:
+            for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True):
+                if layout and spec.path in self.wholes:
+                    origins.was_split(self.wholes[spec.path])
+            self.wholes.clear()
+
     def _split(self, parts: Parts, setup: _Setup) -> dict[str, Any]:
         """The arguments that were not yet split as the plan says, by name."""
         products, mesh = setup.adapter.products, setup.adapter.group.mesh
@@ -173,14 +185,16 @@ class TensorParallel(Transformed):
             x, old = arrays[k], layouts[k]
             if old and split in old.splits and (old.mesh is mesh or old.mesh == mesh):
                 continue
-            changed.add(parts.flat.plan.specs[k].path[0])
+            path = parts.flat.plan.specs[k].path
+            changed.add(path[0])
             if old and not scope.current().tape:
                 layouts[k] = with_split(old, mesh, shape, split)
                 [arrays[k]] = relayout(Parts(Flat.of(x), (old,)), [layouts[k]])
             else:  # by steps that an enclosing gradient can follow
                 layouts[k] = with_split(None, mesh, shape, split)
                 arrays[k] = products.cut(gather(Sharded(x, old)) if old else x, split)
-                origins.was_split(x)
+                if k in setup.of_modules:
+                    self.wholes[path] = x
             backends.of(x).evaluate([arrays[k]])
         rebuilt = parts.rebuild(arrays, tuple(layouts)) if changed else {}
         return {name: rebuilt[name] for name in changed}
