@@ -58,7 +58,8 @@ def loopback_only():
 
 def in_namespace(kind, setup):
     """A command prefix that runs `setup` in a new namespace first; empty if that is not allowed."""
-    prefix = ["unshare", "--map-root-user", kind, "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    as_root = ["--map-root-user"] if os.getuid() else []
+    prefix = ["unshare", *as_root, kind, "sh", "-c", f'{setup} && exec "$@"', "sh"]
     return (
         prefix if shutil.which("unshare") and not run_command([*prefix, "true"]).returncode else []
     )

@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
-from pxmap.cli import run
+from pxmap.cli import bench, doctor, run
 
-COMMANDS = {"run": run}
+COMMANDS = {"run": run, "doctor": doctor, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -62,6 +62,7 @@ def run_program(
     options: argparse.Namespace,
     parser: argparse.ArgumentParser,
     restarts: int = 0,
+    default_ranks: int | None = None,
 ) -> int:
     """Run "script" or "module", with its name and arguments, where the options say."""
 
@@ -72,21 +73,24 @@ def run_program(
         return start_on(hosts, program, env)
 
     try:
-        hosts, settings = _placement(options)
+        hosts, settings = placement(options, default_ranks)
         return supervise(start, restarts)
     except (UsageError, FileNotFoundError) as error:
         parser.error(str(error))
 
 
-def _placement(options: argparse.Namespace) -> tuple[list[Host], dict[str, str]]:
+def placement(
+    options: argparse.Namespace, default_ranks: int | None
+) -> tuple[list[Host], dict[str, str]]:
+    """The hosts with their counts, and the variables that a host file sets."""
     if options.hostfile is not None:
         hosts, settings = read_hostfile(options.hostfile)
         return place(hosts, options.ranks), settings
     if options.hosts is not None:
         return place(parse_hosts(options.hosts), options.ranks), {}
-    if options.ranks is None:
+    if (ranks := options.ranks or default_ranks) is None:
         raise UsageError("say how many ranks with -n, or where with --hosts or --hostfile")
-    return [Host("localhost", options.ranks)], {}
+    return [Host("localhost", ranks)], {}
 
 
 def _rank_count(text: str) -> int:

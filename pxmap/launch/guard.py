@@ -57,6 +57,8 @@ def main(arguments: list[str]) -> None:
     else:
         lifeline, reports = leave_a_stand_in(), os.dup(2)
         os.set_inheritable(reports, True)
+        if rank:  # mpiexec would leave a read waiting for ever
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         env |= thread_environment(int(env["MPI_LOCALNRANKS"]), env)
     with contextlib.suppress(PermissionError):  # it leads a session already
         os.setpgid(0, 0)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import re
 import select
 import signal
 import sys
@@ -25,6 +26,8 @@ SIGNAL_GRACE_SECONDS = 10.0
 SILENCE_SECONDS = 4.0
 LAUNCH_SECONDS = 60.0
 SHOW_CURSOR = "\x1b[?25h"
+# After the cause of a failure, mpiexec names each of its own functions that returned.
+_MPIEXEC_STACK = re.compile(rb"^\[mpiexec@\S+\] \w+ \(\S+\.c:\d+\): .*error.*\n", re.MULTILINE)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -100,12 +103,12 @@ class Watch:
                 time.sleep(0 if data else 0.01)
             reports, text = reader.feed(data)
             if text:
-                sys.stderr.buffer.write(text)
+                sys.stderr.buffer.write(_MPIEXEC_STACK.sub(b"", text))
                 sys.stderr.flush()
             for index, *report in reports:
                 self.on_report(index, report)
             if not data and not running:
-                self.fail(1, f"{self.job.log()}pxmap: MPI's launcher ended before the ranks did.\n")
+                self.fail(1, self.explain_launcher())
                 return self.signal_here(signal.SIGKILL)  # a rank's guard may have been killed
             self.check(idle=not data)
 
@@ -188,18 +191,23 @@ class Watch:
             if rank.ended and rank.joined and not rank.finished and now > rank.ended + 1:
                 return self.fail(1, f"{who} exited abruptly, with status 0.\n", index)
         if now > self.began + LAUNCH_SECONDS and not all(rank.guard for rank in self.ranks):
-            hosts = {self.job.hosts[i] or "this host" for i in ranks if not ranks[i].guard}
-            self.fail(
-                1,
-                f"pxmap: no rank started on {', '.join(sorted(hosts))} within {LAUNCH_SECONDS:g} "
-                "s. ssh must need no password, and each host must be able to reach this one.\n",
-            )
+            self.fail(1, self.explain_launcher())
         elif now > first_join + self.join_seconds:
             if late := [index for index, rank in ranks.items() if not rank.joined]:
                 problem = f"{name_ranks(late)} did not join the job within {self.join_seconds:g} s"
                 self.fail(1, f"pxmap: {problem}. {SLOW_START}\n")
         elif idle:
             self.check_links(now)
+
+    def explain_launcher(self) -> str:
+        pairs = zip(self.job.hosts, self.ranks, strict=True)
+        if hosts := sorted({host for host, rank in pairs if host and not rank.guard}):
+            return (
+                f"pxmap: no rank started on {', '.join(hosts)}. Each host must accept ssh with no "
+                "password, be able to connect back to this one, and have "
+                f"{sys.executable} and {os.getcwd()}.\n"
+            )
+        return f"{self.job.log()}pxmap: MPI's launcher gave up before the ranks had ended.\n"
 
     def check_links(self, now: float) -> None:
         """A cut link may heal, so the job goes on until a rank's own deadline."""

@@ -42,6 +42,9 @@ class World(BaseWorld):
 
     def close(self) -> None:
         MPI.COMM_SELF.Delete_attr(self._key)
+        status = MPI.Status()  # UCX complains of messages that nobody took
+        while message := self.comm.Improbe(MPI.ANY_SOURCE, MPI.ANY_TAG, status):
+            message.Recv(bytearray(status.count))
 
     def _stop(self) -> None:
         if os.getpid() == self._pid:

@@ -1,0 +1,235 @@
+"""Check this installation, run a real sum, and give the remedy for each problem."""
+
+import argparse
+import importlib.util
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pxmap.cli.run import add_placement, placement
+from pxmap.errors import UsageError
+from pxmap.launch.blas import NONE_FOUND
+from pxmap.launch.environment import THREAD_VARIABLES, usable_cores
+from pxmap.launch.mpiexec import GFORKER, portless_command
+from pxmap.transports import shared_files
+
+OK, NOTE, PROBLEM = "ok", "note", "problem"
+_OLDEST = {"torch": (2, 11), "mlx": (0, 32)}
+_PROBE_SECONDS = 120
+_PIP = f"{sys.executable} -m pip install"
+_MLX = "'mlx[cpu]'" if sys.platform == "linux" else "mlx"
+
+
+class Finding(NamedTuple):
+    topic: str
+    status: str
+    text: str
+    remedy: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_placement(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    try:
+        hosts, _ = placement(options, default_ranks=2)
+    except UsageError as error:
+        parser.error(str(error))
+    where = [f"--{n}={getattr(options, n)}" for n in ("hosts", "hostfile") if getattr(options, n)]
+    job = ["-m", "pxmap", "run", "-n", str(sum(host.ranks or 1 for host in hosts)), *where]
+    with ThreadPoolExecutor() as threads:
+        probes = {name: threads.submit(probe, name) for name in _OLDEST if _is_installed(name)}
+        summed = threads.submit(probe, "ranks", job)
+    findings = [
+        *check_python(),
+        *check_frameworks({name: future.result() for name, future in probes.items()}),
+        *check_launcher(),
+        *check_shared_memory(Path("/dev/shm")),
+        *check_sum(summed.result(), across_hosts=bool(where)),
+    ]
+    if options.json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    else:
+        show(findings)
+    return int(any(finding.status == PROBLEM for finding in findings))
+
+
+def _is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
+def probe(name: str, launcher: Sequence[str] = ()) -> dict[str, Any] | str:
+    """The facts that a function of `probes.py` found, or what went wrong."""
+    command = [sys.executable, *launcher, "-m", "pxmap.cli.probes", name]
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer within {_PROBE_SECONDS} s"
+    answers = [line for line in done.stdout.splitlines() if line.startswith("{")]
+    if done.returncode == 0 and answers:
+        return json.loads(answers[-1])
+    unindented = [line for line in done.stderr.splitlines() if line[:1].strip()]
+    lines = [line for line in unindented if not line.startswith(("Traceback", "usage:"))]
+    return "\n".join(lines[-4:]) or f"it ended with status {done.returncode}"
+
+
+def check_python() -> Iterator[Finding]:
+    version = next((wheel.version for wheel in metadata.distributions(name="pxmap")), "(source)")
+    system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    yield Finding("pxmap", OK, f"{version} on {system}")
+    cores, chosen = usable_cores(), [name for name in THREAD_VARIABLES if os.environ.get(name)]
+    count = os.environ[chosen[0]] if chosen else ""
+    if count.isdecimal() and int(count) * 2 > max(cores, 2):
+        remedy = f"Unset {chosen[0]}, and `pxmap run` divides the cores among the ranks."
+        text = f"{cores} usable, but {chosen[0]} gives every rank {count} threads"
+        yield Finding("cores", NOTE, text, remedy)
+    else:
+        yield Finding("cores", OK, f"{cores} usable")
+
+
+def check_frameworks(probed: dict[str, dict[str, Any] | str]) -> Iterator[Finding]:
+    for name, oldest in _OLDEST.items():
+        facts, package = probed.get(name), _MLX if name == "mlx" else name
+        if facts is None:
+            remedy = f"To use it: {_PIP} {package}"
+            yield Finding(name, NOTE if probed else PROBLEM, "not installed", remedy)
+        elif isinstance(facts, str):
+            remedy = f"Install it again: {_PIP} --force-reinstall {package}"
+            yield Finding(name, PROBLEM, f"does not load: {facts}", remedy)
+        elif tuple(map(int, re.findall(r"\d+", facts["version"])[:2])) < oldest:
+            text = f"{facts['version']} is older than {oldest[0]}.{oldest[1]}"
+            yield Finding(name, PROBLEM, text, f"{_PIP} --upgrade {package}")
+        else:
+            yield Finding(name, OK, f"{facts['version']}; devices: {', '.join(facts['devices'])}")
+            yield from _check_torch(facts) if name == "torch" else _check_blas(facts)
+
+
+def _check_torch(facts: dict[str, Any]) -> Iterator[Finding]:
+    if not facts["gpus"] and shutil.which("nvidia-smi"):
+        remedy = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch."
+        yield Finding("CUDA", NOTE, "NVIDIA's driver is installed, but torch sees no GPU", remedy)
+    elif facts["gpus"] and not facts["nccl"]:
+        text = "this torch lacks NCCL, so gradients travel through host memory"
+        yield Finding("NCCL", NOTE, text, "Install one of torch's own Linux wheels.")
+    elif facts["gpus"]:
+        yield Finding("NCCL", OK, "available")
+    if not facts["gloo"]:
+        text = "this torch lacks Gloo, so torchrun cannot start a job"
+        yield Finding("Gloo", NOTE, text, "Start jobs with `pxmap run`.")
+
+
+def _check_blas(facts: dict[str, Any]) -> Iterator[Finding]:
+    if facts["needs_blas"] and not facts["blas"]:
+        text, _, remedy = NONE_FOUND.partition(". ")
+        yield Finding("BLAS", PROBLEM, text, f"{remedy}.")
+    else:
+        library = os.path.basename(facts["blas"]) if facts["blas"] else "its own"
+        yield Finding("BLAS", OK, f"MLX multiplies matrices with {library}")
+
+
+def check_launcher() -> Iterator[Finding]:
+    try:
+        launcher = portless_command(2, [])[0]
+    except FileNotFoundError as error:
+        text, _, remedy = str(error).partition(". Install")
+        yield Finding("launcher", PROBLEM, text, f"Install{remedy}")
+        return
+    if os.path.basename(launcher) == GFORKER:
+        yield Finding("launcher", OK, launcher)
+    else:
+        text = f"{launcher} listens on every interface while a job runs"
+        yield Finding("launcher", NOTE, text, f"MPICH's wheel has one that does not: {_PIP} mpich")
+
+
+def check_shared_memory(folder: Path) -> Iterator[Finding]:
+    if not folder.is_dir():
+        yield Finding("shared memory", OK, "managed by the system")
+        return
+    if not os.access(folder, os.W_OK):
+        remedy = f"Mount it for writing, with mode 1777: chmod 1777 {folder}"
+        yield Finding("shared memory", PROBLEM, f"{folder} is not writable", remedy)
+        return
+    usage = shutil.disk_usage(folder)
+    text = f"{usage.free / 2**20:,.0f} MiB free in {folder}"
+    if usage.total and usage.free < 256 * 2**20:
+        remedy = "Many ranks may fall back to slower plain MPI. With Docker, pass --shm-size=1g."
+        yield Finding("shared memory", NOTE, f"only {text}", remedy)
+    else:
+        yield Finding("shared memory", OK, text if usage.total else f"{folder} has no limit")
+    if stale := _stale_files(folder):
+        text = f"{len(stale)} file(s) in {folder} were left by killed MPI jobs"
+        yield Finding("shared memory", NOTE, text, f"rm {' '.join(stale)}")
+
+
+def _stale_files(folder: Path) -> list[str]:
+    """This user's MPICH files that no process has mapped."""
+    own = set()
+    for file in folder.glob("mpich_*"):
+        try:
+            if re.fullmatch(r"\w+", file.name) and file.stat().st_uid == os.getuid():
+                own.add(str(file))
+        except OSError:  # its job has just removed it
+            continue
+    for process in Path("/proc").glob("[0-9]*") if own else ():
+        own -= shared_files.mapped_by(int(process.name))
+    return sorted(own)
+
+
+def check_sum(facts: dict[str, Any] | str, across_hosts: bool) -> Iterator[Finding]:
+    remedy = (
+        "Unset any MPI4PY_ and UCX_ variables, and install MPI again: "
+        f"{_PIP} --force-reinstall mpi4py mpich"
+    )
+    if isinstance(facts, str):
+        if across_hosts:
+            remedy = "Run `pxmap doctor` on each host, and see docs/clusters.md."
+        yield Finding("sum", PROBLEM, f"failed: {facts}", remedy)
+        return
+    if facts["threads"]:
+        yield Finding("MPI", OK, facts["library"])
+    else:
+        text = f"{facts['library']} allows one thread only, so communication cannot overlap"
+        yield Finding("MPI", NOTE, text, "Use an MPI that has MPI_THREAD_MULTIPLE.")
+    text = f"{facts['ranks']} rank(s) on {facts['hosts']} host(s)"
+    text += f', transport "{facts["transport"]}"' if facts["transport"] else ""
+    if facts["right"]:
+        yield Finding("sum", OK, f"right, with {text}")
+    else:
+        yield Finding("sum", PROBLEM, f"wrong, with {text}", remedy)
+
+
+def show(findings: Sequence[Finding]) -> None:
+    # Imported here, so that `pxmap run` starts sooner.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    colours = {OK: "green", NOTE: "yellow", PROBLEM: "bold red"}
+    console = Console(highlight=False)
+    table = Table(Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"), box=None)
+    table.show_header = False
+    for topic, status, text, _ in findings:
+        table.add_row(Text(status, colours[status]), topic, Text(text))
+    console.print(table)
+    for topic, status, _, remedy in findings:
+        if remedy:  # unwrapped, so that a command can be copied
+            console.print(
+                Text.assemble("\n", (topic, colours[status]), ": ", remedy), soft_wrap=True
+            )
