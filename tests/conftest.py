@@ -3,7 +3,8 @@
 The jobs are started once and shared. A test that fails or is late ends its job, and the next
 test starts another. The test's arguments are sent to the ranks, so they must pickle.
 
-`--launcher=torchrun` or `--launcher=openmpi` runs the core of these tests under that launcher.
+`--launcher=torchrun` or `--launcher=openmpi` runs these tests under that launcher: those of the
+files given, or else the core's on 2 ranks.
 """
 
 import inspect
@@ -12,8 +13,7 @@ import pytest
 from frameworks import FRAMEWORKS
 from ranks import Job
 
-CORE = ("collectives", "collective_calls", "collective_gradients", "reducer", "mesh", "pmap")
-CORE += ("gradients", "accumulate", "sharded", "law")
+CORE = ("collectives", "collective_calls", "reducer", "mesh", "gradients", "sharded", "law")
 
 _jobs, _settings = {}, {}
 
@@ -21,6 +21,16 @@ _jobs, _settings = {}, {}
 def pytest_addoption(parser):
     launchers = ["pxmap", "mpiexec", "openmpi", "torchrun"]
     parser.addoption("--launcher", choices=launchers, default="pxmap", help="what starts the ranks")
+
+
+def _only_core(config):
+    return _settings["launcher"] != "pxmap" and config.args_source is not config.ArgsSource.ARGS
+
+
+def pytest_ignore_collect(collection_path, config):
+    if _only_core(config) and collection_path.suffix == ".py":
+        return collection_path.stem.removeprefix("test_") not in CORE
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -32,12 +42,8 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         options = item.callspec.params if item.get_closest_marker("ranks") else {}
-        if config.args_source is config.ArgsSource.ARGS:
-            chosen = options.get("ranks", 1) > 1
-        else:
-            slow = "compile" in item.name or "gibibytes" in item.name
-            core = item.path.stem.removeprefix("test_") in CORE
-            chosen = core and options.get("ranks") == 2 and not slow
+        size, slow = options.get("ranks", 1), "compile" in item.name or "gibibytes" in item.name
+        chosen = size == 2 and not slow if _only_core(config) else size > 1
         return chosen and options.get("transport") not in repeats
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -154,8 +154,24 @@ def test_ranks_that_share_a_gpu_say_so_and_use_host_memory():
         assert not group.ready(["cpu", "cpu"]).resident
 
 
-@pytest.mark.ranks(2)
-def test_torch_s_default_group_is_left_alone():
-    with on("gloo"):
-        assert px.psum(torch.ones(1), "dp") == 2
-    assert not torch.distributed.is_initialized()
+def test_under_torchrun_the_default_group_is_the_user_s_and_mpi_stays_out(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        textwrap.dedent("""
+            import sys
+            import torch
+            import torch.distributed as dist
+            import pxmap as px
+
+            with px.Mesh(dp=2) as mesh:
+                assert px.psum(torch.ones(1), "dp") == 2 and not dist.is_initialized()
+                dist.init_process_group("gloo")
+                dist.all_reduce(x := torch.ones(1))
+                dist.destroy_process_group()
+                assert px.psum(x, "dp") == 4 and "mpi4py" not in sys.modules
+                assert not px.recv(0, "dp", 1 - mesh.rank, wait=False).done()  # left unfinished
+            print("done")
+        """)
+    )
+    job = run_job(script, launcher="torchrun", check=True, timeout=150)
+    assert job.stdout.count("done") == 2
