@@ -1,0 +1,228 @@
+"""`px.distributed` on both frameworks: a loop on each rank's rows trains as one device does."""
+
+import difflib
+import re
+import warnings
+
+import mlx.core as mx
+import mlx.nn
+import models
+import numpy as np
+import pytest
+from frameworks import FRAMEWORKS, assert_close, assert_same
+from jobs import ROOT, run_job
+
+import pxmap as px
+
+MLX = FRAMEWORKS["mlx"]
+
+
+def sgd(fw, module, lr=0.1, **options):
+    return fw.optim.SGD(*[module.parameters()] * (fw.name == "torch"), lr, **options)
+
+
+def step(fw, module, optimizer, loss):
+    """One turn of the framework's usual loop."""
+    if fw.name == "mlx":
+        optimizer.update(module, mlx.nn.value_and_grad(module, loss)(module)[1])
+    else:
+        loss(module).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def squares(x):
+    return lambda module: (module(x) ** 2).mean()
+
+
+def scalar(fw, dtype=None):
+    """A module with one weight, at 0, so that `module(x)` has the gradient `x`."""
+    module = fw.nn.Linear(1, 1, bias=False)
+    zero = fw.array([[0.0]], dtype)
+    module.weight = zero if fw.name == "mlx" else fw.nn.Parameter(zero)
+    return module
+
+
+def slope(fw, x, dtype=None):
+    return lambda module: module(fw.array([[float(x)]], dtype)).sum()
+
+
+def rank():
+    return px.Mesh(dp=-1).rank
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_uneven_batches_train_as_one_device(fw, ranks, accumulate):
+    module, alone = models.mlp(fw, 4, 6, 2), models.mlp(fw, 4, 6, 2)
+    optimizer = px.distributed(sgd(fw, module, momentum=0.9), accumulate=accumulate)
+    plain, seeds = sgd(fw, alone, momentum=0.9), iter(range(1000))
+    assert isinstance(optimizer, fw.optim.SGD)
+    for _ in range(4):
+        rows = [
+            [fw.normal(next(seeds), 1 + r + n, 4) for r in range(ranks)] for n in range(accumulate)
+        ]
+        for parts in rows:
+            optimizer.weight = len(parts[rank()])
+            step(fw, module, optimizer, squares(parts[rank()]))
+        step(fw, alone, plain, squares(fw.xp.concatenate([x for parts in rows for x in parts])))
+    assert_close(models.module_state(module), models.module_state(alone))
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_short_last_window(fw):
+    module = scalar(fw)
+    optimizer, seen = px.distributed(sgd(fw, module, 1.0), accumulate=4), []
+    for _ in range(5):
+        step(fw, module, optimizer, slope(fw, 1))
+        seen.append(module.weight.item())
+    for _ in range(2):  # the second has nothing to apply
+        optimizer.flush()
+        seen.append(module.weight.item())
+    assert seen == [0, 0, 0, -1, -1, -2, -2]
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_flush_different_counts(fw):
+    module = scalar(fw)
+    optimizer = px.distributed(sgd(fw, module, 1.0), accumulate=4)
+    for x in [[1, 1, 1], [5]][rank()]:
+        step(fw, module, optimizer, slope(fw, x))
+    optimizer.flush()
+    assert module.weight.item() == -2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_weight_zero_counts_for_nothing(fw, accumulate):
+    module = scalar(fw)
+    optimizer = px.distributed(sgd(fw, module, 1.0, momentum=0.5), accumulate=accumulate)
+    for weights in [2, 0], [0, 0]:
+        for _ in range(accumulate):
+            optimizer.weight = fw.array(weights[rank()])
+            step(fw, module, optimizer, slope(fw, [3, np.nan][rank()]))
+        assert module.weight.item() == -3
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_half_precision_keeps_its_range(fw, accumulate):
+    module = scalar(fw, np.float16)
+    optimizer = px.distributed(sgd(fw, module, 1.0), accumulate=accumulate)
+    optimizer.weight = 1000 + rank()
+    for _ in range(accumulate):
+        step(fw, module, optimizer, slope(fw, 40000, np.float16))
+    assert_same(module.weight, fw.array([[-40000]], np.float16))
+
+
+@pytest.mark.ranks(2)
+def test_rank_0s_parameters_are_copied_and_must_stay_alike(fw):
+    module = scalar(fw)
+    px.assign(module, {"weight": fw.array([[7.0 + rank()]])})
+    optimizer = px.distributed(sgd(fw, module, 1.0 + rank()))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        step(fw, module, optimizer, slope(fw, 1))
+    assert module.weight.item() == 6 - rank()
+    assert len(caught) == (fw.name == "mlx" and rank() == 0)
+    with pytest.raises(px.PxmapError, match=r"params\[.* differs between rank 0 and rank 1.*same"):
+        step(fw, module, optimizer, slope(fw, 1))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_overlap_gives_the_same_bits(fw, accumulate):
+    found, buckets = [], []
+    for overlap in True, False:
+        module = models.mlp(fw, 8, 32, 32, 32, 2)
+        config = px.Config(transport="mpi", bucket_mb=0.002, overlap=overlap)
+        with px.Mesh(dp=2, config=config) as mesh:
+            optimizer = px.distributed(sgd(fw, module), accumulate=accumulate)
+        optimizer.weight = 1 + rank()
+        for n in range(3 * accumulate):
+            step(fw, module, optimizer, squares(fw.normal(2 * n + rank(), 3, 8)))
+        found.append(models.module_state(module))
+        buckets.append(mesh.stats()["dp"]["gradient"]["calls"])
+    assert_same(*found)
+    assert buckets[0] != buckets[1]  # overlapped buckets are cut in backward order
+
+
+@pytest.mark.ranks(4)
+def test_only_the_named_axis_is_averaged(fw):
+    module = scalar(fw)
+    with px.Mesh(dp=2, other=2) as mesh:
+        step(fw, module, px.distributed(sgd(fw, module, 1.0)), slope(fw, mesh.rank))
+    assert module.weight.item() == -1 - mesh.index("other")
+
+
+@pytest.mark.ranks(2)
+def test_a_collective_in_the_loss_needs_equal_weights(fw):
+    module = scalar(fw)
+    with px.Mesh(dp=2):
+        optimizer = px.distributed(sgd(fw, module, 1.0))
+
+        def loss(module):
+            return px.psum(slope(fw, 1 + 2 * rank())(module), "dp")
+
+        step(fw, module, optimizer, loss)
+        assert module.weight.item() == -4
+        optimizer.weight = 1 + rank()
+        with pytest.raises(px.PxmapError, match=r"holds a collective.*px\.value_and_grad"):
+            step(fw, module, optimizer, loss)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_are_out_of_step_get_an_error(fw):
+    module = scalar(fw)
+    optimizer = px.distributed(sgd(fw, module), accumulate=2)
+    step(fw, module, optimizer, slope(fw, 1))
+    with pytest.raises(px.PxmapError, match=r"rank 1 is in flush\(\).*optimizer\.weight = 0"):
+        optimizer.flush() if rank() else step(fw, module, optimizer, slope(fw, 1))
+
+
+@pytest.mark.ranks(2)
+def test_mlx_on_a_plain_tree_with_a_schedule():
+    optimizer = px.distributed(MLX.optim.SGD(lambda step: 1.0 + step), accumulate=2)
+    params = {"layers": [mx.array(0.0)]}
+    for _ in range(3):
+        params = optimizer.apply_gradients({"layers": [mx.array(2.0 * rank())]}, params)
+    assert params["layers"][0].item() == -1
+    assert optimizer.flush()["layers"][0].item() == -3
+    assert optimizer.step.item() == 2
+
+
+def test_mlx_refuses_to_compile_the_update():
+    optimizer = px.distributed(MLX.optim.SGD(1.0))
+    with pytest.raises(px.PxmapError, match=r"mx\.compile"):
+        mx.compile(optimizer.apply_gradients)({"w": mx.array(1.0)}, {"w": mx.array(1.0)})
+
+
+def test_bad_arguments(fw):
+    module = scalar(fw)
+    for wrong in fw.optim.SGD, module, None:
+        with pytest.raises(px.PxmapError, match="takes an instance"):
+            px.distributed(wrong)
+    for accumulate in 0, 1.5:
+        with pytest.raises(px.PxmapError, match="positive integer"):
+            px.distributed(sgd(fw, module), accumulate=accumulate)
+    with pytest.raises(px.PxmapError, match=r"px\.launch"):
+        px.distributed(sgd(fw, module), mesh=px.Mesh(dp=2))
+    optimizer = px.distributed(sgd(fw, module))
+    with pytest.raises(px.PxmapError, match="only once"):
+        px.distributed(optimizer)
+    optimizer.weight = -1
+    with pytest.raises(px.PxmapError, match=r"optimizer\.weight must be"):
+        step(fw, module, optimizer, slope(fw, 1))
+
+
+def test_the_ddp_example_is_ported_by_three_lines():
+    before, after = (ROOT / "examples" / f"ddp_{name}.py" for name in ("before", "after"))
+    lines = [[line for line in x.read_text().splitlines() if line] for x in (before, after)]
+    changes = [line[0] for line in difflib.ndiff(*lines)]
+    assert max(changes.count("-"), changes.count("+")) == 3
+    outputs = [
+        run_job(x, launcher="torchrun", check=True, timeout=150).stdout for x in (before, after)
+    ]
+    expected, found = ([float(x) for x in re.findall(r"loss (\S+)", out)] for out in outputs)
+    assert len(found) == 5
+    assert found[-1] < found[0] / 2
+    assert_close(found, expected, 1e-3)
