@@ -1,13 +1,28 @@
-"""The text that `train_gpt.py` learns: bytes in, batches out."""
+"""The text that the examples learn: a file in, batches out."""
 
+import codecs
+import contextlib
+import io
 from pydoc_data.topics import topics
 
 import numpy as np
 
 
+def decode(data, encoding=None):
+    """Text with plain line ends. It is UTF-8, unless a byte order mark or `encoding` says not."""
+    marks = {
+        "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+        "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    }
+    marked = next((name for name in marks if data.startswith(marks[name])), "utf-8")
+    return io.TextIOWrapper(io.BytesIO(data), encoding or marked).read().removeprefix("\ufeff")
+
+
 def load(path, context):
     """Return the training bytes, and the last tenth held out. No path means Python's manual."""
-    data = path.read_bytes() if path else _python_manual()
+    data = path.read_bytes() if path else python_manual().encode()
+    with contextlib.suppress(UnicodeError):  # any other file is learnt byte for byte
+        data = decode(data).encode()
     window = context + 1
     if len(data) < 2 * window:
         raise ValueError(
@@ -18,10 +33,9 @@ def load(path, context):
     return np.split(np.frombuffer(data, np.uint8), [-held_out])
 
 
-def random_batch(data, rows, context, *, seed, step):
-    """Return the batch of one step. It is the same on every rank, and in every run."""
-    starts = np.random.default_rng([seed, step]).integers(len(data) - context, size=rows)
-    return _windows(data, starts, context)
+def random_batch(data, rows, context, rng):
+    """Return rows of bytes, and for each byte the one that follows it."""
+    return _windows(data, rng.integers(len(data) - context, size=rows), context)
 
 
 def spread_batches(data, rows, context, *, limit):
@@ -38,15 +52,15 @@ def printable(data):
     return "".join(c for c in text if c.isprintable() or c in "\n\t")
 
 
-def _python_manual():
+def python_manual():
     # Topics repeat each other, which would leak training text into the held-out part.
     paragraphs = dict.fromkeys(
         " ".join(p.split()) for p in "\n".join(topics.values()).split("\n\n")
     )
     rules = ("---", "===", "***")  # of tables and headings
-    return "\n".join(p for p in paragraphs if not any(rule in p for rule in rules)).encode()
+    return "\n".join(p for p in paragraphs if not any(rule in p for rule in rules))
 
 
 def _windows(data, starts, context):
     index = starts[:, None] + np.arange(context)
-    return {"x": data[index].astype(np.int64), "y": data[index + 1].astype(np.int64)}
+    return data[index].astype(np.int64), data[index + 1].astype(np.int64)

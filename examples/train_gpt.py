@@ -1,34 +1,38 @@
 """Train a small byte-level GPT on any text file, across ranks.
 
-    pxmap run -n 2 examples/train_gpt.py [book.txt] [--framework mlx]
+    pxmap run -n 2 examples/train_gpt.py [book.txt] [--framework mlx] [--shard]
+    pxmap run -n 8 examples/train_gpt.py --mesh dp=2,pp=2,tp=2
+    pxmap run -n 2 --restarts 3 examples/train_gpt.py --checkpoint run1
 
 Every rank runs this script, builds the same model and draws the same batches.
 """
 
-import argparse
+import contextlib
 import importlib
 import math
 import sys
-from pathlib import Path
 
 import corpus
 import numpy as np
+from gpt_options import HEAD_SIZE, parse_arguments
 from progress import progress
 
 import pxmap as px
 from pxmap.launch.blas import load_fast_blas
 
-HEAD_SIZE = 32
+# Along "tp", each rank holds some of the heads and some of the hidden units of every block.
+TENSOR_PLAN = {
+    "blocks.*.qkv": "column:3",
+    "blocks.*.num_heads": "divide",
+    "blocks.*.proj": "row",
+    "blocks.*.up": "column",
+    "blocks.*.down": "row",
+}
 
 
 def main(args, mesh):
-    try:
-        train_data, held_out = corpus.load(args.text, args.context)
-        framework = import_framework(args.framework)
-        if args.losses and mesh.rank == 0:
-            args.losses.write_text("step,loss\n")
-    except (OSError, ValueError) as error:
-        sys.exit(f"train_gpt.py: {error}")
+    train_data, held_out = corpus.load(args.text, args.context)
+    framework = import_framework(args.framework)
     say = print if mesh.rank == 0 else lambda *_: None
 
     framework.seed(args.seed)
@@ -40,12 +44,14 @@ def main(args, mesh):
         dropout=args.dropout,
     )
     apply, params = px.functional(model)
+    params = px.convert(params, mesh.device)  # the transforms do the same for each batch
     rate = "lr" if args.framework == "torch" else "learning_rate"
     options = {rate: warmup_cosine(args.lr, args.steps), **framework.ADAMW_OPTIONS}
     opt = px.optimizer(framework.AdamW, betas=(0.9, 0.95), **options)
 
     def loss_fn(params, batch):
-        return framework.cross_entropy(apply(params, batch["x"]), batch["y"])
+        tokens, targets = batch
+        return framework.cross_entropy(apply(params, tokens), targets)
 
     def train_step(params, opt_state, batch):
         loss, grads = px.value_and_grad(loss_fn)(params, batch)
@@ -54,35 +60,70 @@ def main(args, mesh):
         return params, opt_state, loss
 
     # All the parallelism is here. The functions above also run as they stand, on one device.
-    step = px.accumulate(train_step, args.accumulate) if args.accumulate > 1 else train_step
-    step = px.pmap(step, axis="dp")
-    evaluate = px.pmap(loss_fn, axis="dp", out_axes="mean")
+    if mesh.shape["pp"] > 1:  # the same loss, with its layers on stages
+        loss_fn = px.pipeline(
+            layers_of(model), "pp", microbatches=args.microbatches, loss=framework.cross_entropy
+        )
+        params = loss_fn.place(params)
+    step, evaluate = train_step, loss_fn
+    if args.accumulate > 1:
+        step = px.accumulate(step, args.accumulate)
+    if mesh.shape["tp"] > 1:
+        step, evaluate = (px.tensor_parallel(f, TENSOR_PLAN, "tp") for f in (step, evaluate))
+    if args.shard:
+        step, params = px.shard(step, "dp", gather=args.gather), px.scatter(params, "dp")
+    else:
+        step = px.pmap(step, "dp")
+    evaluate = px.pmap(evaluate, "dp", out_axes="mean")
 
-    size = sum(math.prod(leaf.shape) for leaf in px.tree.leaves(params))
-    say(f"{args.framework}, dp={mesh.size}: {size:,} parameters, {len(train_data):,} bytes of text")
-    opt_state = opt.init(params)
-    with progress(args.steps, args.batch * args.context, show=mesh.rank == 0) as report:
-        for i in range(args.steps):
-            batch = corpus.random_batch(
-                train_data, args.batch, args.context, seed=args.seed, step=i
-            )
-            params, opt_state, loss = step(params, opt_state, px.tree.map(framework.array, batch))
+    size = sum(math.prod(leaf.shape) for leaf in params.values())
+    layout = ",".join(f"{name}={ranks}" for name, ranks in mesh.shape.items())
+    say(f"{args.framework}, {layout}: {size:,} parameters, {len(train_data):,} bytes of text")
+
+    # `like` lays the checkpoint out for this mesh, whichever one saved it.
+    state = {"params": params, "opt_state": opt.init(params), "step": 0}
+    if args.checkpoint:
+        with contextlib.suppress(FileNotFoundError):
+            state = px.load(args.checkpoint, like=state)
+            say(f"resuming from {args.checkpoint} after step {state['step']}")
+    params, opt_state, done = state.pop("params"), state.pop("opt_state"), state["step"]
+
+    tokens_per_step, show = args.batch * args.context, mesh.rank == 0
+    with progress(done, args.steps, tokens_per_step, show=show, log=args.losses) as report:
+        for i in range(done + 1, args.stop + 1):
+            # The step's number fixes its rows and its dropout, so saving that number saves both
+            # the position in the data and the random state.
+            rng = np.random.default_rng([args.seed, i])
+            framework.seed(int(rng.integers(2**32)))
+            batch = corpus.random_batch(train_data, args.batch, args.context, rng)
+            params, opt_state, loss = step(params, opt_state, batch)
             report(loss.item())
-            if args.losses and mesh.rank == 0:
-                with args.losses.open("a") as file:
-                    print(i + 1, loss.item(), sep=",", file=file)
+            if args.checkpoint and (i % args.save_every == 0 or i == args.stop):
+                px.save(args.checkpoint, {"params": params, "opt_state": opt_state, "step": i})
+    if args.export:
+        px.save(args.export, params)
 
     model.eval()
     batches = list(corpus.spread_batches(held_out, args.batch, args.context, limit=512))
-    losses = [evaluate(params, px.tree.map(framework.array, batch)).item() for batch in batches]
-    loss = np.average(losses, weights=[len(batch["x"]) for batch in batches])
+    losses = [evaluate(params, batch).item() for batch in batches]
+    loss = np.average(losses, weights=[len(tokens) for tokens, _ in batches])
     say(f"held-out loss {loss:.4f} ({loss / math.log(2):.2f} bits per byte)")
 
     def next_logits(tokens):
-        return apply(params, framework.array(np.array([tokens[-args.context :]])))[0, -1].tolist()
+        row = px.convert(np.array([tokens[-args.context :]]), mesh.device)
+        return apply(params, row)[0, -1].tolist()
 
-    text = sample(next_logits, train_data[:16].tolist(), args.sample, args.seed)
-    say(f"sample:\n{corpus.printable(text)}")
+    params = px.gather(params)  # every rank takes part in this; then one can go on alone
+    if mesh.rank == 0:
+        text = sample(next_logits, train_data[:16].tolist(), args.sample, args.seed)
+        print(f"sample:\n{corpus.printable(text)}")
+
+
+def layers_of(model):
+    """The model's layers in order, each with the prefix of its weights' names in `params`."""
+    blocks = {f"blocks.{i}": block for i, block in enumerate(model.blocks)}
+    layers = {"embedding": model.embedding, **blocks, "head": model.head}
+    return [(prefix, px.functional(layer)[0]) for prefix, layer in layers.items()]
 
 
 def warmup_cosine(peak, steps):
@@ -112,42 +153,11 @@ def import_framework(name):
         raise ValueError(f"--framework {name} cannot start: {error}. {remedy}") from error
 
 
-def parse_arguments():
-    parser = argparse.ArgumentParser(
-        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add = parser.add_argument
-    add("text", nargs="?", type=Path, help="any file; with none, Python's language reference")
-    add("--framework", choices=["torch", "mlx"], default="torch", help="what computes")
-    add("--steps", type=int, default=800, help="optimizer steps")
-    add("--batch", type=int, default=16, help="rows per step, over all ranks")
-    add("--accumulate", type=int, default=1, help="microbatches per step")
-    add("--context", type=int, default=64, help="bytes per row")
-    add("--width", type=int, default=128, help=f"model width, a multiple of {HEAD_SIZE}")
-    add("--depth", type=int, default=4, help="transformer blocks")
-    add("--dropout", type=float, default=0.0, help="probability of dropping an activation")
-    add("--lr", type=float, default=3e-3, help="peak learning rate")
-    add("--seed", type=int, default=0, help="fixes the weights, batches and sample")
-    add("--sample", type=int, default=300, help="bytes to generate at the end")
-    add("--losses", type=Path, metavar="FILE", help="write each step's loss here, as CSV")
-    args = parser.parse_args()
-
-    for name in ("steps", "batch", "accumulate", "context", "width", "depth", "lr"):
-        if not getattr(args, name) > 0:
-            parser.error(f"--{name} must be above 0, not {getattr(args, name)}")
-    if args.width % HEAD_SIZE:
-        parser.error(f"--width must be a multiple of {HEAD_SIZE}, not {args.width}")
-    if not 0 <= args.dropout < 1:
-        parser.error(f"--dropout must be at least 0 and below 1, not {args.dropout}")
-    if args.seed < 0:
-        parser.error(f"--seed must be 0 or more, not {args.seed}")
-    if args.text and args.losses and args.text.resolve() == args.losses.resolve():
-        parser.error(f"--losses would overwrite the text, {args.text}. Name another file.")
-    return args
-
-
 if __name__ == "__main__":
     sys.stdout.reconfigure(errors="replace")  # a sample may hold any character
     arguments = parse_arguments()
-    with px.Mesh(dp=-1) as mesh:
-        main(arguments, mesh)
+    try:
+        with arguments.mesh:
+            main(arguments, arguments.mesh)
+    except (OSError, ValueError) as error:  # a bad file, or options that do not fit the mesh
+        sys.exit(f"train_gpt.py: {error}")

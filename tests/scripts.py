@@ -1,0 +1,44 @@
+"""Running an example's `main` on ranks that are already started, which saves seconds a test."""
+
+import contextlib
+import importlib
+import io
+import re
+import sys
+
+import numpy as np
+from jobs import ROOT
+
+import pxmap as px
+
+EXAMPLES = ROOT / "examples"
+TEXT = EXAMPLES / "gpt_torch.py"  # short, so that the held-out part takes no time
+# 7 rows divide evenly neither between 2 or 3 ranks nor into microbatches.
+TINY = ["--width=64", "--depth=1", "--context=16", "--batch=7", "--steps=10", "--sample=20"]
+
+
+def example(name):
+    if str(EXAMPLES) not in sys.path:
+        sys.path.append(str(EXAMPLES))
+    return importlib.import_module(name)
+
+
+def run_main(name, options, folder):
+    """Leave rank 0's output, and each step's loss, in `folder`."""
+    script = example(name)
+    args = script.parse_arguments([*map(str, options), f"--losses={folder / 'losses.csv'}"])
+    with getattr(args, "mesh", px.Mesh(dp=-1, device="cpu")) as mesh, io.StringIO() as output:
+        with contextlib.redirect_stdout(output):
+            script.main(args, mesh)
+        if mesh.rank == 0:
+            (folder / "output").write_text(output.getvalue())
+        else:
+            assert not output.getvalue()
+
+
+def curve(folder, output=None):
+    """Each step's loss, then the held-out losses."""
+    steps, losses = np.loadtxt(folder / "losses.csv", delimiter=",", skiprows=1).T
+    assert steps.tolist() == list(range(1, len(steps) + 1))
+    held_out = re.findall(r"held-out loss\D*(\S+)", output or (folder / "output").read_text())
+    return np.array([*losses, *map(float, held_out)])
