@@ -148,7 +148,10 @@ class Stepper(Protocol):
         count: Array,
         donate: bool,
     ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
-        """New parameters and slots, and any state that belongs to no one parameter."""
+        """New parameters and slots, and any state that belongs to no one parameter.
+
+        A slot comes back as the same dict only if it holds the same arrays.
+        """
 
 
 class Framework(Backend, Protocol):

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -21,6 +22,28 @@ PLAIN_VALUES = (numbers.Number, str, bytes)
 
 _PLANS_PER_STRUCTURE = 32  # batch shapes may change forever
 _MANY_LEAVES = 8
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
+    """A function that takes these items of a list, with no Python loop.
+
+    >>> picker([2, 0])("abc"), picker([1])("abc")
+    (['c', 'a'], ['b'])
+    """
+    if len(positions) < 2:
+        return lambda items: [items[i] for i in positions]
+    get = operator.itemgetter(*positions)
+    return lambda items: list(get(items))
+
+
+def merger(positions: Sequence[int], count: int) -> Callable[[Sequence[Any]], list[Any]]:
+    """The reverse: of `count` items followed by new ones, those with the new at `positions`.
+
+    >>> merger([2, 0], 3)("abcXY")
+    ['Y', 'b', 'X']
+    """
+    new = {i: count + n for n, i in enumerate(positions)}
+    return picker([new.get(i, i) for i in range(count)])
 
 
 class Spec(NamedTuple):
@@ -60,6 +83,8 @@ class Structure:
             elif types[i] is not type(None):
                 self.others.append(i)
         self.values = [i for i in self.others if issubclass(types[i], PLAIN_VALUES)]
+        self.pick, self.merge = picker(self.arrays), merger(self.arrays, len(types))
+        self.pickers = {backend: picker(at) for backend, at in self.by_backend.items()}
         self.plans: dict[Hashable, Plan] = {}
         self.recent: list[tuple[Callable[..., bool], Plan]] = []
 
@@ -67,7 +92,7 @@ class Structure:
         for match, recent in self.recent:
             if match(*leaves):
                 return recent
-        key = tuple([b.signature([leaves[i] for i in at]) for b, at in self.by_backend.items()])
+        key = tuple([backend.signature(pick(leaves)) for backend, pick in self.pickers.items()])
         plan = self.plans.get(key)
         if plan is None:
             if len(self.plans) >= _PLANS_PER_STRUCTURE:
@@ -120,17 +145,15 @@ class Flat:
         self.leaves, self.treedef = leaves, treedef
         self.structure = _structure(treedef, tuple(map(type, leaves)))
         self.plan = self.structure.plan(leaves)
-        self.arrays = [leaves[i] for i in self.structure.arrays]
+        self.arrays = self.structure.pick(leaves)
 
     @classmethod
     def of(cls, value: Tree) -> Self:
         return cls(*tree.flatten(value))
 
     def _with(self, arrays: Sequence[Any]) -> list[Any]:
-        leaves = self.leaves.copy()
-        for i, x in zip(self.structure.arrays, arrays, strict=True):
-            leaves[i] = x
-        return leaves
+        assert len(arrays) == len(self.arrays)
+        return self.structure.merge([*self.leaves, *arrays])
 
     def rebuild(self, arrays: Sequence[Any]) -> Tree:
         """The tree, with other values in place of its arrays."""
@@ -148,5 +171,5 @@ class Flat:
         return Flat(leaves, self.treedef)
 
     def evaluate(self) -> None:
-        for backend, at in self.structure.by_backend.items():
-            backend.evaluate([self.leaves[i] for i in at])
+        for backend, pick in self.structure.pickers.items():
+            backend.evaluate(pick(self.leaves))

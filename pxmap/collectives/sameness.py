@@ -8,7 +8,7 @@ import xxhash
 
 from pxmap import backends
 from pxmap.backends import Backend, dtypes
-from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan
+from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, picker
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
 
@@ -55,7 +55,7 @@ class Claim(NamedTuple):
 
 def _by_size(
     plan: Plan, cuts: Cuts | None
-) -> tuple[list[tuple[Backend, list[int]]], list[int], list[int]]:
+) -> tuple[list[tuple[Backend, Any]], list[int], list[int]]:
     """Small arrays in sets that can be packed, small ones that cannot, and large ones."""
     packs: dict[Any, list[int]] = {}
     odd, large = [], []
@@ -70,7 +70,7 @@ def _by_size(
             ).append(k)
         else:
             odd.append(k)
-    return [(key[0], members) for key, members in packs.items()], odd, large
+    return [(key[0], picker(members)) for key, members in packs.items()], odd, large
 
 
 def _bytes(x: Any) -> Any:
@@ -86,8 +86,8 @@ def fingerprint(flat: Flat, thorough: bool, cuts: Cuts | None = None) -> int:
     """A hash of the tree's structure and values, without the large arrays unless `thorough`."""
     state, arrays = xxhash.xxh3_64(seed=(cuts or flat.plan).digest), flat.arrays
     packs, odd, large = flat.plan.memo(_by_size, cuts)
-    for backend, members in packs:
-        state.update(backend.pack([arrays[k] for k in members]).view(np.uint8).data)
+    for backend, pick in packs:
+        state.update(backend.pack(pick(arrays)).view(np.uint8).data)
     for k in odd + large if thorough else odd:
         state.update(_bytes(arrays[k]))
     for i in flat.structure.values:

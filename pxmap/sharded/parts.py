@@ -1,12 +1,13 @@
 """Trees that hold `Sharded` leaves, seen as this rank's arrays and their layouts."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.collectives.plan import Flat, Plan, Spec
+from pxmap.collectives.plan import Flat, Plan, Spec, merger, picker
 from pxmap.collectives.sameness import Claim, Cuts
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -16,6 +17,14 @@ from pxmap.sharded.transfer import Transfer
 from pxmap.tree import Tree
 
 Layouts: TypeAlias = tuple[Layout | None, ...]  # None for a plain array
+
+_local, _layout = operator.attrgetter("local"), operator.attrgetter("_layout")
+
+
+@functools.lru_cache(maxsize=256)
+def _finders(types: tuple[type, ...]) -> tuple[Any, Any] | None:
+    at = [i for i, cls in enumerate(types) if cls is Sharded]
+    return (picker(at), merger(at, len(types))) if at else None
 
 
 class Parts(NamedTuple):
@@ -30,12 +39,14 @@ class Parts(NamedTuple):
 
     @classmethod
     def of_leaves(cls, leaves: list[Any], treedef: tree.TreeDef) -> Self:
-        if Sharded not in map(type, leaves):
+        if not (found := _finders(tuple(map(type, leaves)))):
             flat = Flat(leaves, treedef)
             return cls(flat, (None,) * len(flat.arrays))
-        flat = Flat([x.local if type(x) is Sharded else x for x in leaves], treedef)
-        found = [leaves[i] for i in flat.structure.arrays]
-        return cls(flat, tuple([x._layout if type(x) is Sharded else None for x in found]))
+        pick, merge = found
+        sharded = pick(leaves)
+        flat = Flat(merge([*leaves, *map(_local, sharded)]), treedef)
+        layouts = merge([*[None] * len(leaves), *map(_layout, sharded)])
+        return cls(flat, tuple(flat.structure.pick(layouts)))
 
     def rebuild(self, arrays: Sequence[Array], layouts: Layouts | None = None) -> Tree:
         """The tree with other arrays, which are parts wherever they have a layout."""
@@ -70,6 +81,8 @@ def _cuts(plan: Plan, layouts: Layouts, axes: tuple[str, ...]) -> Cuts:
 def wrap(arrays: Sequence[Array], layouts: Layouts) -> Sequence[Any]:
     if not any(layouts):
         return arrays
+    if all(layouts):
+        return list(map(Sharded, arrays, cast(Any, layouts)))
     return [Sharded(x, layout) if layout else x for x, layout in zip(arrays, layouts, strict=True)]
 
 

@@ -51,7 +51,7 @@ def _bucket(members: list[int], sizes: Sequence[Sequence[int]]) -> _Bucket:
 
 
 def _reordered(wire: Buffer, runs: list[slice]) -> Buffer:
-    return backends.of(wire).concatenate([wire[run] for run in runs], 0)
+    return backends.of(wire).concatenate(list(map(wire.__getitem__, runs)), 0)
 
 
 class Transfer:
@@ -102,7 +102,7 @@ class Transfer:
     def _flat(self, memory: Backend, arrays: Sequence[Array], members: list[int]) -> Buffer:
         if len(members) == 1:
             return memory.host(arrays[members[0]]).reshape(-1)
-        return memory.pack([arrays[i] for i in members])
+        return memory.pack(list(map(arrays.__getitem__, members)))
 
     def gather(self, parts: Sequence[Array], ahead: bool = False) -> Callable[[], list[Array]]:
         """Gather, or with `ahead` only start to. Call the result to get the arrays."""
@@ -144,7 +144,7 @@ class Transfer:
                 if output:
                     wholes[bucket.members[0]] = self._assembled(bucket, output)
                     continue
-                like = [self._blanks(True)[i] for i in bucket.members]
+                like = list(map(self._blanks(True).__getitem__, bucket.members))
                 found = memory.unpack(_reordered(wire, bucket.by_array), like)
                 for i, x in zip(bucket.members, found, strict=True):
                     wholes[i] = x
@@ -195,7 +195,7 @@ class Transfer:
             else:
                 call = functools.partial(transport.reduce_scatter, sends, out, reduction)
                 group.run("gradient", wire.nbytes, call)
-            like = [self._blanks(False)[i] for i in bucket.members]
+            like = list(map(self._blanks(False).__getitem__, bucket.members))
             found = [output.finish()] if output else memory.unpack(out, like)
             for i, x in zip(bucket.members, found, strict=True):
                 parts[i] = x

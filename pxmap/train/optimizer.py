@@ -132,8 +132,8 @@ class Optimizer:
             _check_gradients(parts, gradients)
             grad_arrays = relayout(gradients, parts.layouts)
         try:
-            count, slots = state["step"], [state["slots"][name] for name in names]
-        except (KeyError, TypeError, IndexError) as error:
+            count, slots = state["step"], list(map(state["slots"].__getitem__, names))
+        except (KeyError, TypeError, IndexError, AttributeError) as error:
             raise UsageError(
                 f"update(params, grads, state): state lacks {error}. Make it with init(params)."
             ) from None

@@ -1,5 +1,6 @@
 """An optimizer's step on parameters of which this rank holds only parts."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -57,14 +58,19 @@ class _OnParts:
         count: Array,
         donate: bool,
     ) -> Step:
-        own = [
-            {
-                key: x.local if type(x) is Sharded and x._layout is layout else _local(x, layout)
-                for key, x in slot.items()
-            }
-            for slot, layout in zip(slots, self.layouts, strict=True)
-        ]
+        own, alike = [], True
+        for slot, layout in zip(slots, self.layouts, strict=True):
+            local: Slots = {}
+            own.append(local)
+            for key, x in slot.items():
+                if type(x) is Sharded and x._layout is layout:
+                    local[key] = x.local
+                else:
+                    local[key] = _local(x, layout)
+                    alike = alike and local[key] is x
         params, new, extra = self.inner.step(params, grads, own, extra, count, donate)
+        if alike and all(map(operator.is_, new, own)):  # updated in place
+            return params, slots, extra
         return params, list(map(self._wrapped, new, self.layouts)), extra
 
 

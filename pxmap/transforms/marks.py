@@ -1,5 +1,6 @@
 """Wrappers that tell a transform what a value is: `Mean`, `Sum` and `local`."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -74,7 +75,11 @@ Mark = Mean | Sum
 def weight_of(mark: Mark, placeholder: bool = False) -> float:
     if placeholder:
         return 0
-    return as_weight(mark.weight, "the weight of a px.Mean") if isinstance(mark, Mean) else 1
+    if not isinstance(mark, Mean):
+        return 1
+    if type(weight := mark.weight) in (int, float) and 0 <= weight < math.inf:
+        return float(weight)
+    return as_weight(weight, "the weight of a px.Mean")
 
 
 def plain(mark: Mark) -> Any:

@@ -110,7 +110,7 @@ class DataParallel(Splitter):
             group, self.kind, claims, thorough, arguments.local, layout, lambda: layout
         )
         run, counts = self._own_rows(group, arguments, local_counts)
-        compared = {id(x) for claim in claims for x in claim.flat.arrays}
+        compared = set(map(id, itertools.chain(*[claim.flat.arrays for claim in claims])))
         del claims
         outer = self._enter(group, arguments, outer, compared)
         part, split = arguments.take(run, range(len(run)), device)

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,7 +82,7 @@ def gradients(
             "px.value_and_grad cannot run inside torch.inference_mode or a torch.func transform. "
             "Call it outside, or use torch's own autodiff throughout."
         )
-    leaves = [x.detach().requires_grad_() for x in xs]
+    leaves = list(map(torch.Tensor.requires_grad_, map(torch.Tensor.detach, xs)))
     with torch.enable_grad():
         roots = [(y, seed) for y, seed in f(leaves) if y.requires_grad]
     autocast = private.any_autocast()
@@ -91,8 +93,10 @@ def gradients(
             torch.autograd.backward([y for y, _ in roots], seeds, inputs=leaves)
     if autocast:
         torch.clear_autocast_cache()  # it would keep a copy of every step's weights
-    grads = [leaf.grad for leaf in leaves]
-    return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+    grads = list(map(operator.attrgetter("grad"), leaves))
+    if any(map(getattr, grads, itertools.repeat("is_sparse"), itertools.repeat(False))):
+        return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+    return grads
 
 
 def watch(

@@ -30,6 +30,10 @@ def stepper(cls: type, options: dict[str, Any], groups: Groups) -> Stepper:
     return (FusingStepper if cls in _FUSABLE else Stepper)(cls, options, groups)
 
 
+def _column(slots: Sequence[Slots], key: str) -> list[Array]:
+    return list(map(operator.itemgetter(key), slots))
+
+
 class _Run:
     """The small parameters at some positions, laid end to end."""
 
@@ -103,7 +107,7 @@ class FusingStepper(Stepper):
         for run in self.runs:
             whole, own = run.join(run.pick(params), donate)
             members = run.pick(slots)
-            joined = {key: run.join([slot[key] for slot in members], donate) for key in members[0]}
+            joined = {key: run.join(_column(members, key), donate) for key in members[0]}
             ps.append(whole)
             gs.append(run.join(run.pick(grads), donate or self.cls in LEAVE_GRADIENTS_ALONE)[0])
             ss.append({key: x for key, (x, _) in joined.items()})
