@@ -29,7 +29,7 @@ bench-gpu: $(VENV)/.bench
 	$(BIN)/python -m benchmarks torch --device cuda
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --write
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e '.[torch]'

@@ -8,16 +8,25 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ("pxmap", "torch", "mlx", "numpy", "mpi4py", "mpich")
+PACKAGES = ("pxmap", "torch", "mlx", "jax", "numpy", "mpi4py", "mpich")
+
+
+def hardware():
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    return (
+        f"{_processor()}, {os.cpu_count()} cores, {memory:.0f} GiB, "
+        f"{platform.system()} {platform.machine()}"
+    )
+
+
+def versions():
+    return f"Python {platform.python_version()}, {', '.join(map(_version, PACKAGES))}"
 
 
 def describe():
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (
-        f"- Hardware: {_processor()}, {os.cpu_count()} cores, {memory:.0f} GiB, "
-        f"{platform.system()} {platform.machine()}. Load average at the start: "
-        f"{os.getloadavg()[0]:.1f}.\n"
-        f"- Versions: Python {platform.python_version()}, {', '.join(map(_version, PACKAGES))}."
+        f"- Hardware: {hardware()}. Load average at the start: {os.getloadavg()[0]:.1f}.\n"
+        f"- Versions: {versions()}."
     )
 
 

@@ -18,6 +18,10 @@ def turn(step, count):
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
         sys.modules["torch"].cuda.synchronize()  # a step only queues its work
     seconds = time.perf_counter() - start
+    if "jax" in sys.modules:  # it runs in one rank, and needs the core on which MPI would spin
+        everyone = world.comm().Ibarrier()
+        while not everyone.Test():
+            time.sleep(0.02)
     return max(world.comm().allgather(seconds)) / count
 
 
