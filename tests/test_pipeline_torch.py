@@ -3,13 +3,19 @@
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close
-from stacks import WIDTH, batch, in_order, squared_error, weights
+from stacks import WIDTH, batch, in_order, squared_error, stages, weights
 from torch.nn import functional as F
 
 import pxmap as px
-from pxmap.backends.torch.products import Products
+from pxmap.backends.torch import products
 
 fw = FRAMEWORKS["torch"]
+
+
+@pytest.fixture(autouse=True)
+def _even_for_small_weights(monkeypatch):
+    monkeypatch.setattr(products, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(products, "_SHARE_HELD", 100)
 
 
 def hooked(y):
@@ -44,15 +50,28 @@ LAYERS = {
 def test_products_have_autograds_gradients(name):
     layer, left = LAYERS[name]
     leaves = {key: x.requires_grad_() for key, x in weights(fw, 1)[0].items()}
-    inputs = Products(list(leaves.values())).intercept(
-        [layer(leaves, batch(fw, 3)[0].requires_grad_())]
-    )
+    output = layer(leaves, batch(fw, 3)[0].requires_grad_())
+    inputs = products.Products(list(leaves.values())).intercept([output])
     assert {key for key, leaf in leaves.items() if any(leaf is x for x in inputs)} == set(left)
 
     layers, params = [layer] * 3, weights(fw, 3)
     f = px.pipeline(layers, microbatches=6, loss=squared_error)
     expected = fw.grad(in_order(layers, squared_error), params, batch(fw, 7))
     assert_close(px.grad(f)(params, batch(fw, 7)), expected, 1e-4)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_wide_layers_on_two_stages(dtype):
+    params = [{"w": fw.normal(i, 256, 256) / 16, "b": fw.normal(i, 256)} for i in range(4)]
+    given = fw.normal(5, 11, 256), fw.normal(6, 11, 256)
+    layers = [LAYERS["linear"][0]] * 4
+    expected = fw.grad(in_order(layers, squared_error), params, given)
+    params, given = px.tree.map(lambda x: x.to(dtype), (params, given))
+    with stages():
+        f = px.pipeline(layers, microbatches=6, loss=squared_error, schedule="interleaved")
+        found = px.gather(px.grad(f)(f.place(params), given))
+    assert_close(found, expected, 1e-5 if dtype is torch.float32 else 3e-3)
 
 
 def test_a_hook_on_a_weight_still_sees_its_gradient():

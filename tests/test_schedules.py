@@ -1,5 +1,7 @@
 """Schedules are data, so these tests need no process."""
 
+from itertools import accumulate
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -36,7 +38,7 @@ def test_schedules_are_complete_and_never_deadlock(name, stages, each, microbatc
     schedule = schedules.build(name, stages, stages * each, microbatches)
     assert replay(schedule, stages * each) == list(range(microbatches))
     assert {len(row) for row in schedule} == {2 * each * microbatches}
-    held = list(map(schedules.in_flight, schedule))
+    held = [max(accumulate(1 if a.kind == "F" else -1 for a in row)) for row in schedule]
     if name == "gpipe":
         assert held == [microbatches] * stages
     elif each == 1:

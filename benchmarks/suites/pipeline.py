@@ -1,5 +1,7 @@
 """A pipeline's peak memory over the number of microbatches, beside `px.plan`'s estimate."""
 
+import time
+
 import numpy as np
 
 import pxmap as px
@@ -49,6 +51,14 @@ def measure(name, schedule, microbatches, mesh, rows=ROWS, **sizes):
     return passing, passing + nbytes((params, state)), plan.stages[mesh.index("pp")].memory
 
 
+def planning_seconds(layers=1000, stages=64):
+    params = [gpt_torch.array(np.zeros((16, 16), np.float32))] * layers
+    batch = gpt_torch.array(np.zeros((256, 16), np.float32))
+    start = time.perf_counter()
+    px.plan([lambda w, x: (x @ w).tanh()] * layers, params, batch, mesh=px.Mesh(pp=stages))
+    return time.perf_counter() - start
+
+
 def main(options):
     mesh, rows = px.Mesh(pp=RANKS), []
     for name in FRAMEWORKS:
@@ -63,3 +73,4 @@ def main(options):
         f"One training step of the example GPT, with {ROWS} rows in each microbatch, from each "
         "allocator's records. The step's share is the peak less the weights and AdamW's state."
     )
+    world.say(f"Planning 1,000 torch layers over 64 stages took {planning_seconds():.1f} s.")

@@ -17,9 +17,11 @@ from torch.autograd.graph import GradientEdge
 
 from pxmap.backends.protocol import Array
 
-# The factors are kept for a few microbatches at most, and only while they are small beside the
-# weights, so that a stage's memory does not grow with the number of microbatches.
+# The factors of a few microbatches are kept, while they are small beside the weights. So a
+# stage's memory does not grow with the number of microbatches.
 _MICROBATCHES_HELD, _SHARE_HELD = 4, 0.25
+# For leaves smaller than this on average, walking the graph costs about what it saves.
+_SMALL_BYTES = 32 * 1024
 
 _nodes = torch._C._functions
 _LEAF, _TRANSPOSE = _nodes.AccumulateGrad, _nodes.TBackward0
@@ -32,14 +34,17 @@ _Use: TypeAlias = tuple[int, bool, int | None]
 class Products:
     def __init__(self, leaves: list[Array]) -> None:
         self.leaves, self.numbers = leaves, {id(x): k for k, x in enumerate(leaves)}
-        self.complex = any(map(torch.is_complex, leaves))
-        self.limit = _SHARE_HELD * sum([x.nbytes for x in leaves])
+        nbytes = sum([x.nbytes for x in leaves])
+        self.limit = _SHARE_HELD * nbytes
+        self.off = nbytes < _SMALL_BYTES * len(leaves) or any(map(torch.is_complex, leaves))
         #: For each use: its inputs, and what a hook was given as the gradients of its outputs.
         self.held: dict[_Use, list[tuple[Array, list[Any]]]] = collections.defaultdict(list)
         self.passes = self.nbytes = 0
 
     def intercept(self, roots: Sequence[Array]) -> list[Any]:
         """The `inputs` of a backward pass from `roots` that leaves the products for later."""
+        if self.off:
+            return self.leaves
         found, others = self._walk(roots)
         # A leaf that autograd must see to anyway gets all of its gradient from there.
         while others and (
@@ -83,7 +88,7 @@ class Products:
         right, bias = edges[-1][0], None
         transposed = type(right) is _TRANSPOSE
         weight = self._leaf(right.next_functions[0][0] if transposed else right)
-        if weight is None or self.complex:
+        if weight is None:
             return None
         if type(node) is _MM:
             saved = node._raw_saved_self
@@ -93,7 +98,7 @@ class Products:
                 return None
             if added is not None:
                 bias = self._leaf(added)
-                if bias is None or self.leaves[bias].ndim != 1:
+                if bias is None or self.leaves[bias].shape != (self.leaves[weight].shape[not transposed],):
                     return None
         # With a hook, as under checkpointing, the input is not meant to stay in memory.
         if saved.unpack_hook or saved.data.layout is not torch.strided:
@@ -124,7 +129,7 @@ class Products:
             else:
                 weight.grad.addmm_(*factors)
             if bias is not None:
-                _add(self.leaves[bias], dy.sum(0).sum_to_size(self.leaves[bias].shape))
+                _add(self.leaves[bias], dy.sum(0))
 
 
 def _add(leaf: Array, grad: Array) -> None:

@@ -25,7 +25,7 @@ def best_cut(
 ) -> tuple[float, list[range]]:
     """One run for each stage, none empty, with the least combined cost, and that cost.
 
-    >>> best_cut(2, lambda stage: sums([5, 1, 1, 4]), np.maximum)
+    >>> best_cut(2, lambda stage: sums([4, 2, 1, 4]), np.maximum)
     (6.0, [range(0, 2), range(2, 4)])
     """
     starts, best, empty = [], np.zeros(0), np.zeros(0)

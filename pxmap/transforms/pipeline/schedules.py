@@ -98,11 +98,6 @@ def _inputs(action: Action, last_run: int) -> list[Action]:
     return [Action("F", run, microbatch), *later]
 
 
-def in_flight(row: tuple[Action, ...]) -> int:
-    """The most forward passes whose activations a stage holds at once."""
-    return max(itertools.accumulate(1 if action.kind == "F" else -1 for action in row))
-
-
 def idle_share(schedule: Schedule) -> float:
     """The part of the stages' time that they spend waiting, if all runs cost the same."""
     starts = start_times(schedule)
