@@ -113,7 +113,6 @@ def test_activations_are_trees(fw):
     def middle(p, x):
         assert isinstance(x, State)
         assert (x.name, x.nothing) == ("state", None)
-        # An index that is made from a float has no gradient, and MLX would refuse to find one.
         shift = p["b"][(x.mask > 1).sum(-1)][:, None]
         return dataclasses.replace(x, hidden=dense(fw)(p, x.hidden * x.mask) + shift)
 
@@ -186,6 +185,23 @@ def test_the_result_is_differentiated_like_any_other_value(fw):
         for stack in params["stack"], f.place(params["stack"]):
             found = px.value_and_grad(around(f))(params | {"stack": stack}, batch(fw, 5))
             assert_close(px.gather(found), expected, 5e-5)
+
+
+@pytest.mark.ranks(1, 2)
+def test_an_argument_that_is_changed_in_place_gets_a_gradient(fw):
+    def around(f):
+        def loss(params, given):
+            x = given[0]
+            x += params[0]["b"]
+            return f(px.tree.map(lambda p: 2 * p, params), given)
+
+        return loss
+
+    layers, params = [dense(fw)] * 2, weights(fw, 2)
+    expected = fw.grad(around(in_order(layers, squared_error)), params, batch(fw, 3))
+    with stages():
+        f = px.pipeline(layers, microbatches=2, loss=squared_error)
+        assert_close(px.grad(around(f))(params, batch(fw, 3)), expected)
 
 
 @pytest.mark.ranks(1, 2)

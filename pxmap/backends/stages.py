@@ -47,11 +47,11 @@ class Stages(Protocol):
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context in which no backward pass is prepared."""
 
-    def isolated(self, xs: list[Array], constants: Any) -> list[Array]:
-        """Arrays for a `Recorder`, which must not reach the enclosing gradient's graph.
+    def varying(self, xs: list[Array], constants: Any) -> list[bool]:
+        """Which may depend on what is being differentiated. `constants` is the tape's."""
 
-        Those in the tree `constants` are known not to.
-        """
+    def isolated(self, xs: list[Array], constants: Any) -> list[Array]:
+        """Arrays for a `Recorder`, which must not reach the enclosing gradient's graph."""
 
     def constant(self, x: Array) -> Array:
         """`x`, with nothing that leads back to how it was computed."""

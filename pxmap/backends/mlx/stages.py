@@ -28,9 +28,23 @@ def constant(x: Array) -> Array:
     return arrays.from_host(arrays.host(x), "mlx")
 
 
-def isolated(xs: list[Array], constants: Tree) -> list[Array]:
+def varying(xs: list[Array], constants: Tree) -> list[bool]:
+    # MLX does not tell, but an argument that is not differentiated is constant, unless `+=` or
+    # an assignment has put a traced array behind the same handle.
     known = set(map(id, tree.leaves(constants)))
-    return [constant(x) if isinstance(x, mx.array) and id(x) not in known else x for x in xs]
+    return [isinstance(x, mx.array) and (id(x) not in known or _traced(x)) for x in xs]
+
+
+def _traced(x: Array) -> bool:
+    try:
+        mx.async_eval(mx.stop_gradient(x))
+    except ValueError:  # it refuses traced arrays
+        return True
+    return False
+
+
+def isolated(xs: list[Array], constants: Tree) -> list[Array]:
+    return [constant(x) if flag else x for x, flag in zip(xs, varying(xs, constants), strict=True)]
 
 
 @functools.cache

@@ -98,7 +98,9 @@ class Products:
                 return None
             if added is not None:
                 bias = self._leaf(added)
-                if bias is None or self.leaves[bias].shape != (self.leaves[weight].shape[not transposed],):
+                if bias is None or self.leaves[bias].shape != (
+                    self.leaves[weight].shape[not transposed],
+                ):
                     return None
         # With a hook, as under checkpointing, the input is not meant to stay in memory.
         if saved.unpack_hook or saved.data.layout is not torch.strided:

@@ -15,6 +15,10 @@ from pxmap.errors import UsageError
 constant = torch.Tensor.detach
 
 
+def varying(xs: list[Array], constants: Any) -> list[bool]:
+    return [x.requires_grad for x in xs]
+
+
 def isolated(xs: list[Array], constants: Any) -> list[Array]:
     return xs  # `Recorder` detaches what it differentiates
 

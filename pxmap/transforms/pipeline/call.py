@@ -6,10 +6,12 @@ when the enclosing backward pass arrives.
 """
 
 import contextlib
+import itertools
 from typing import Any, NoReturn
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Framework, dtypes, stages
+from pxmap.backends.stages import Gradients
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.plan import Flat
 from pxmap.collectives.sameness import Claim, check_same
@@ -39,12 +41,15 @@ _SAME_BATCH = (
 
 def differentiated(tape: Tape, flat: Flat) -> list[int]:
     """The numbers of the arrays that may need a gradient."""
-    framework, arrays = tape.framework, flat.arrays
-    tracked = {k: framework.tracked(arrays[k]) for k in floats(flat, framework)}
-    # MLX does not tell, but an argument that is not differentiated is certainly constant.
-    constants = set(map(id, tree.leaves(tape.constants))) if None in tracked.values() else ()
+    found = floats(flat, tape.framework)
+    flags = stages.of(tape.framework).varying([flat.arrays[k] for k in found], tape.constants)
+    return list(itertools.compress(found, flags))
+
+
+def _joined(operand: Operand, found: dict[range, Gradients]) -> list[Array]:
     return [
-        k for k, flag in tracked.items() if flag is not False and id(arrays[k]) not in constants
+        batches.join_gradients(operand.flat.arrays[k], {rows: xs[n] for rows, xs in found.items()})
+        for n, k in enumerate(operand.wanted if found else ())
     ]
 
 
@@ -108,10 +113,8 @@ class Call:
             return wanted
         claims = [
             self.parts.claim("params", self.group, SAME_PARAMS),
-            *(
-                Claim(n, flat, _SAME_BATCH)
-                for n, flat in zip(("x", "target"), self.flats[1:], strict=True)
-            ),
+            Claim("x", self.flats[1], _SAME_BATCH),
+            Claim("target", self.flats[2], _SAME_BATCH),
         ]
         options = {
             "schedule": name,
@@ -136,18 +139,7 @@ class Call:
     def _last_words(self, stage: Stage, streams: Streams) -> tuple[Tree, Any]:
         """The result and the batch's gradients, as far as this stage has them."""
         result, weights = batches.join(self.where, stage.results) if stage.results else (None, [])
-        grads = [
-            [
-                batches.join_gradients(
-                    operand.flat.arrays[k], {rows: xs[n] for rows, xs in found.items()}
-                )
-                for n, k in enumerate(operand.wanted if found else ())
-            ]
-            for operand, found in (
-                (stage.task.x, stage.x_grads),
-                (stage.task.target, stage.target_grads),
-            )
-        ]
+        grads = _joined(stage.task.x, stage.x_grads), _joined(stage.task.target, stage.target_grads)
         correction = stage.guess / stage.weight if stage.weight else 1
         return (result, *grads), (streams.drawn, weights, correction)
 
