@@ -187,6 +187,14 @@ def test_draws_follow_the_callers_seed(fw):
     assert draws() == first
 
 
+def test_numpys_generator_moves_as_on_one_device():
+    def draws(draw):
+        np.random.seed(3)
+        return [(draw(), draw(), np.random.normal()) for _ in range(3)]
+
+    assert draws(lambda: px.launch(lambda: np.random.normal(), mesh=MESH)) == draws(np.random.normal)
+
+
 def test_buffers_are_copied_back(fw):
     norm = fw.nn.BatchNorm1d if fw.name == "torch" else fw.nn.BatchNorm
     ours, theirs = fw.nn.Sequential(norm(3)), fw.nn.Sequential(norm(3))
@@ -336,3 +344,20 @@ def test_captured_arrays_are_freed_after_each_call(tmp_path):
 
     px.launch(recursive, 0, mesh=MESH)
     assert px.launch(lambda: (tmp_path / "0").exists(), mesh=MESH)
+
+
+def test_a_modules_own_weights_travel_only_if_something_else_reaches_them(fw):
+    module, x = mlp(fw, 3, 2, 1), fw.normal(0, 4, 3)
+    apply, params = px.functional(module)
+    first = (module if fw.name == "torch" else module.layers)[0]
+    params = px.tree.map(lambda p: p + 1, params)
+
+    def both(params, x):
+        return apply(params, x), first(x)
+
+    def without_values(_):
+        own = apply.weights.read().values()
+        return [getattr(w, "is_meta", False) or bool(np.isnan(to_numpy(w)).all()) for w in own]
+
+    assert_close(pmap(both, out_axes=0)(params, x), both(params, x))
+    assert pmap(without_values)(x) == [True] * 4

@@ -1,4 +1,8 @@
-"""What the pool needs from a backend. This module is also numpy's version of it."""
+"""What the pool needs from a backend. This module is also numpy's version of it.
+
+A framework's also has `reduce(obj)`, for its objects that do not pickle, `stand_in(x)`, which
+reduces a weight to one without values, and `set_buffer(module, path, value)`.
+"""
 
 import contextlib
 import functools

@@ -171,7 +171,8 @@ class _Observer(watching.Watcher):
         self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
     ) -> T:
         result = call()
-        transport = group.messages("send") if counter in ("send", "recv") else group.transport
+        between_two = operation.split()[-1] in ("send", "recv")
+        transport = group.messages("send") if between_two else group.transport
         totals = self.totals.setdefault((group.name, transport.name, counter), [0, 0])
         totals[:] = totals[0] + 1, totals[1] + nbytes
         if counter == "gradient":
@@ -217,7 +218,7 @@ class _Copier:
         self.caches: dict[int, direct.Cache] = {}
 
     def copy(self, value: T) -> T:
-        packer = packing.Packer(self._reduce, as_they_are=True)
+        packer = packing.Packer(self._reduce, as_they_are=True, lean=True)
         data = packer.dumps(value)
         packer.write(memory := np.empty(packer.size, np.uint8))
         return packing.Unpacker(packer.entries, memory, echo=self.shared.__getitem__).loads(data)

@@ -72,3 +72,11 @@ def modes() -> Any:
 
 def entered(wanted: Any) -> contextlib.AbstractContextManager[Any]:
     return mx.stream(wanted)
+
+
+def stand_in(x: Array) -> Any:
+    return _without_values, (x.shape, x.dtype)
+
+
+def _without_values(shape: tuple[int, ...], dtype: mx.Dtype) -> Array:
+    return mx.broadcast_to(mx.array(mx.nan).astype(dtype), shape)

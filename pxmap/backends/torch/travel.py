@@ -93,3 +93,11 @@ def entered(wanted: Any) -> Iterator[None]:
         for device, dtype in casts:
             stack.enter_context(torch.autocast(device, dtype))
         yield
+
+
+def stand_in(x: Array) -> Any:
+    return _without_values, (tuple(x.shape), x.dtype, x.requires_grad)
+
+
+def _without_values(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> Array:
+    return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad)

@@ -1,6 +1,7 @@
 """The state around a call that goes with it: generators, grad mode, the working directory."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import random
@@ -8,28 +9,50 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pxmap import backends
 from pxmap.backends import travel
+
+_TWISTER_BYTES = 625 * 4  # its key and its position
 
 
 def _names() -> list[str]:
     return ["numpy", *(framework.name for framework in backends.loaded())]
 
 
+_numpy_seen: dict[bytes, tuple[Any, bytes]] = {}
+
+
+def _state(name: str) -> tuple[Any, bytes]:
+    """A generator's state, and its bytes. numpy is slow to give it, so look at its memory first."""
+    backend, memory = backends.named(name), None
+    if name == "numpy" and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
+        memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+        if memory in _numpy_seen:
+            return _numpy_seen[memory]
+    state = backend.random_state()
+    found = state, backend.random_bytes(state)
+    if memory and not state["has_gauss"]:  # a spare normal draw lies outside that memory
+        _numpy_seen.clear()
+        _numpy_seen[memory] = found
+    return found
+
+
 class Generators:
     """The global generators' states: Python's, and the named backends' or else all in use."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
-        self.states = {name: backends.named(name).random_state() for name in names or _names()}
         self.python = random.getstate()
+        self.states = {name: _state(name) for name in names or _names()}
 
     def mark(self) -> Any:
         """A value that is equal for equal states."""
-        return self.python, [backends.named(n).random_bytes(x) for n, x in self.states.items()]
+        return self.python, [data for _, data in self.states.values()]
 
     def restore(self) -> None:
         random.setstate(self.python)
-        for name, state in self.states.items():
+        for name, (state, _) in self.states.items():
             backends.named(name).set_random_state(state)
 
 

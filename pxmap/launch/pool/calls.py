@@ -156,7 +156,7 @@ class _Exchange:
     def _pack(self, work: Any) -> bytes:
         # A module's global that cannot be pickled may still be made by importing the module.
         for as_they_are in True, False:
-            self.packer = Packer(self._reduce, as_they_are=as_they_are)
+            self.packer = Packer(self._reduce, as_they_are=as_they_are, lean=self.kind == "direct")
             try:
                 return self.packer.dumps(work)
             except PxmapError:

@@ -1,5 +1,6 @@
 """Any Python value as a pickle, with its arrays' bytes apart, where they need only one copy."""
 
+import collections
 import copyreg
 import functools
 import io
@@ -16,7 +17,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, travel
-from pxmap.launch.pool import functions
+from pxmap.launch.pool import functions, weights
 from pxmap.launch.pool.memory import copy_all
 
 _ALIGNMENT = 64
@@ -30,6 +31,7 @@ class Packer:
         special: like pickle's `reducer_override`, asked first.
         as_they_are: send functions from the user's own modules with their globals' present
             values, as those of `__main__` always are, instead of letting the reader import them.
+        lean: leave out the weights of modules that are reached only through their `apply`.
     """
 
     def __init__(
@@ -37,8 +39,9 @@ class Packer:
         special: Callable[[Any], Any] = lambda _: NotImplemented,
         *,
         as_they_are: bool = False,
+        lean: bool = False,
     ) -> None:
-        self.special, self.as_they_are = special, as_they_are
+        self.special, self.as_they_are, self.lean = special, as_they_are, lean
         self.arrays: list[Array] = []
         #: For each array: its backend, shape, dtype, offset, device and description.
         self.entries: list[tuple[Any, ...]] = []
@@ -54,6 +57,10 @@ class Packer:
         file = io.BytesIO()
         pickler = _Pickler(file, self)
         pickler.dump(value)
+        # The modules come last, when all that reaches their weights by another way has been sent.
+        applies, pickler.postponed = pickler.postponed or [], None
+        pickler.hidden = weights.hidden(applies)
+        pickler.dump([(apply, apply.__getstate__()) for apply in applies])
         pickler.dump(pickler.noted)
         return file.getvalue()
 
@@ -98,6 +105,8 @@ class Unpacker:
         unpickler = _Unpickler(io.BytesIO(data))
         unpickler.names = {**self.names, "array": functools.partial(self._array, arrays)}
         value = unpickler.load()
+        for apply, state in unpickler.load():
+            apply.__setstate__(state)
         self.noted.update(unpickler.load())
         return value
 
@@ -171,9 +180,13 @@ class _Pickler(cloudpickle.Pickler):
         self.noted: dict[int, Any] = {}
         self.constructors: list[Any] = []
         self.blanks: dict[int, Any] = {}
+        self.postponed: list[Any] | None = [] if packer.lean else None
+        self.hidden: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         cls: type = type(obj)
+        if cls is collections.OrderedDict and not obj and not vars(obj):
+            return cls, ()  # every torch module has a dozen, and their own way is slow
         if (special := self.packer.special(obj)) is not NotImplemented:
             return special
         kind = _kind(cls)
@@ -185,7 +198,10 @@ class _Pickler(cloudpickle.Pickler):
             return self._function(obj)
         if kind == "apply":
             self._note(obj)
-            return NotImplemented
+            if self.postponed is None:
+                return NotImplemented
+            self.postponed.append(obj)
+            return copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
         if kind == "reduces itself":
             # Its constructor is needed before that function's globals, which may hold the object.
             reduced = obj.__reduce_ex__(5)
@@ -196,6 +212,8 @@ class _Pickler(cloudpickle.Pickler):
         rules = travel.of(kind)
         if (description := rules.describe(obj)) is None:
             return NotImplemented
+        if id(obj) in self.hidden:
+            return rules.stand_in(obj)
         position = self.packer.add(obj, description)
         return array, (position,), rules.attachments(obj) or None, None, None, _attach
 

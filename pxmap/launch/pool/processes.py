@@ -149,7 +149,7 @@ class Pool:
             self._read_reports()
         for rank in sorted(ready):
             try:
-                yield rank, self.channels[rank].recv()
+                yield rank, pickle.loads(self.channels[rank].recv_bytes())
             except (EOFError, OSError):
                 while True:  # the guards say why, or are gone too
                     self._read_reports()

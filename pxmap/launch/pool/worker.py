@@ -58,7 +58,7 @@ class Worker:
     def serve(self) -> None:
         self.channel.send(None)
         while True:
-            message = self.channel.recv()
+            message = self.next_message()
             if isinstance(message, Rejoin):
                 self.channel.send(self.rejoin())
                 continue
@@ -74,8 +74,19 @@ class Worker:
             for stream in sys.stdout, sys.stderr:
                 with contextlib.suppress(Exception):
                     stream.flush()
-            self.channel.send(reply)
+            self.channel.send_bytes(pickle.dumps(reply, 5))
             self.collect(thorough=False)
+
+    def next_message(self) -> Any:
+        """Wait on a core of this rank's own, or Linux wakes all ranks on the caller's."""
+        if sys.platform != "linux":
+            return self.channel.recv()
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[self.rank * len(cores) // job.size()]])
+        try:
+            return self.channel.recv()
+        finally:
+            os.sched_setaffinity(0, cores)
 
     def collect(self, thorough: bool) -> None:
         """A function and its globals form a cycle, which would keep its captured arrays for long.
