@@ -192,7 +192,9 @@ def test_numpys_generator_moves_as_on_one_device():
         np.random.seed(3)
         return [(draw(), draw(), np.random.normal()) for _ in range(3)]
 
-    assert draws(lambda: px.launch(lambda: np.random.normal(), mesh=MESH)) == draws(np.random.normal)
+    assert draws(lambda: px.launch(lambda: np.random.normal(), mesh=MESH)) == draws(
+        np.random.normal
+    )
 
 
 def test_buffers_are_copied_back(fw):

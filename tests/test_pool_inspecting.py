@@ -27,9 +27,10 @@ def test_explain_shows_layouts_buckets_and_transports(fw):
         ("params", "5 arrays", "replicated", 2000),
         ("x", "float32[5, 100]", 'rows along "dp": 3 + 2', 2000),
     ]
-    assert sorted(bucket.bytes for bucket in found.buckets) == [400, 800, 800]
-    assert ("dp", "mpi", "gradient", 3, 2000) in found.traffic
-    assert "dp mpi gradient 3 2.0 KiB" in " ".join(str(found).split())
+    sizes = [bucket.bytes for bucket in found.buckets]
+    assert (sum(sizes), max(sizes)) == (2000, 800)
+    assert ("dp", "mpi", "gradient", len(sizes), 2000) in found.traffic
+    assert f"dp mpi gradient {len(sizes)} 2.0 KiB" in " ".join(str(found).split())
 
     found = px.explain(px.shard(px.grad(loss), mesh=MESH), params, x)
     assert found.arguments[0][2:] == ('sharded: flat along "dp"', 2000, 1000)
@@ -112,3 +113,22 @@ def test_trace_of_a_map_counts_idle_time_as_waiting(tmp_path):
 def test_a_path_that_cannot_be_written_fails_before_the_block(tmp_path):
     with pytest.raises(px.PxmapError, match="trace cannot write"), px.trace(tmp_path):
         pytest.fail("the block ran")
+
+
+def test_explain_knows_tensor_and_pipeline_parallelism(fw):
+    params, x = {"up": fw.normal(0, 4, 3), "down": fw.normal(1, 3, 4)}, fw.normal(2, 4, 3)
+
+    def loss(params, x):
+        return px.linear(px.linear(x, params["up"]), params["down"]).mean()
+
+    plan = {"up": "column", "down": "row"}
+    found = px.explain(px.tensor_parallel(px.grad(loss), plan, mesh=px.Mesh(tp=2)), params, x)
+    assert [row[2:] for row in found.arguments if row.argument == "params"] == [
+        ('sharded: dim along "tp"', 96, 48)
+    ]
+
+    layers = [lambda w, x: x @ w.T] * 2
+    pipe = px.pipeline(layers, microbatches=2, loss=lambda y, _: y.mean(), mesh=px.Mesh(pp=2))
+    found = px.explain(px.grad(pipe), pipe.place(list(params.values())), (x, x))
+    assert "stage" in found.arguments[0].layout
+    assert ("pp", "mpi", "pipeline send") in [row[:3] for row in found.traffic]

@@ -171,9 +171,8 @@ class _Observer(watching.Watcher):
         self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
     ) -> T:
         result = call()
-        between_two = operation.split()[-1] in ("send", "recv")
-        transport = group.messages("send") if between_two else group.transport
-        totals = self.totals.setdefault((group.name, transport.name, counter), [0, 0])
+        key = group.name, _transport(group, operation, counter), counter
+        totals = self.totals.setdefault(key, [0, 0])
         totals[:] = totals[0] + 1, totals[1] + nbytes
         if counter == "gradient":
             self.buckets.append(Bucket(len(self.buckets) + 1, group.name, nbytes))
@@ -202,6 +201,14 @@ class _Observer(watching.Watcher):
             counts = " + ".join(map(str, self.scope.counts))
             return f'rows along "{",".join(self.scope.data_axes)}": {counts}'
         return "replicated"
+
+
+def _transport(group: Group, operation: str, counter: str) -> str:
+    if operation.split()[-1] in ("send", "recv"):
+        return group.messages("send").name
+    # Only tensors that can travel where they lie, as on NCCL, open a transport by their devices.
+    resident = [x for key, x in group.links._opened.items() if x and isinstance(key, tuple)]
+    return (resident[0] if resident and counter != "agree" else group.transport).name
 
 
 def _arrays(value: Any) -> dict[tree.Path, Any]:
