@@ -164,6 +164,18 @@ def test_the_module_lets_go_of_split_weights(fw):
 
 
 @pytest.mark.ranks(2)
+def test_shard_frees_the_module_once_the_parts_come_back(fw):
+    apply, params = px.functional(mlp(fw, 3, 4))
+    step, x = px.shard(lambda params, x: params), fw.normal(0, 2, 3)
+    params = step(params, x)
+    gc.collect()
+    assert apply.weights.absent() == []
+    params = step(params, x)
+    gc.collect()
+    assert apply.weights.absent() == list(params)
+
+
+@pytest.mark.ranks(2)
 def test_scatter_makes_one_whole_array_at_a_time(fw):
     like = {"a": fw.normal(0, 3, 3), "b": [fw.normal(0, 5)]}
     made = px.scatter(like, init=lambda name, x: fw.normal(len(name), *x.shape))

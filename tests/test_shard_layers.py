@@ -164,6 +164,13 @@ def test_what_cannot_be_followed_is_refused():
     with pytest.raises(px.PxmapError, match=r"whole only inside its own layer"):
         check(model, square_loss, TORCH.normal(0, 2, 2))
 
+    def checkpointed(params, x):
+        layer = px.gathered(lambda w, x: x @ w)
+        return mx.checkpoint(layer)(params[1], layer(params[0], x)).mean()
+
+    with pytest.raises(px.PxmapError, match=r"mx\.checkpoint cannot follow"):
+        layered(checkpointed)([mx.eye(2), mx.eye(2)], mx.ones((2, 2)))
+
     def in_place(w, x):
         return (x @ w).exp().add_(1)
 

@@ -15,7 +15,7 @@ from pxmap.mesh import background, direct, scope
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.recompute import recomputing
-from pxmap.sharded.trees import gather_parts, gathered_arrays
+from pxmap.sharded.trees import gather_parts, gathered_arrays, refuse_mlx_checkpoint
 from pxmap.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
@@ -123,6 +123,7 @@ class _Layer:
         if not self.gathering.steps:
             return run(self.parts.flat.arrays, *args, **kwargs)
         if tape and tape.framework.name == "mlx":
+            refuse_mlx_checkpoint(tape)
             fetches = functools.partial(self.fetch, self.after), lambda: self.fetch(self.before)
             return recomputing(self.parts, self.gathering, fetches, run, (args, kwargs))
         if tape and not tape.backward and tape.framework.recording():

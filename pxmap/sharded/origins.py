@@ -14,6 +14,10 @@ def note(array: Array, weights: Weights, name: str) -> None:
     weakref.finalize(array, _owners.pop, id(array), None).atexit = False
 
 
+def is_shared(array: Array) -> bool:
+    return id(array) in _owners
+
+
 def was_split(array: Array) -> None:
     # While the user holds the whole, freeing the module's view of it would gain nothing.
     if owner := _owners.pop(id(array), None):

@@ -98,6 +98,5 @@ def recomputing(
     traced = [outputs.arrays[k] for k in out] + [parts.flat.arrays[k] for k in own]
     traced += [*(inputs.arrays[k] for k in at), tape.token]
     *ys, token = framework.custom(lambda xs: [*xs[: len(out)], xs[-1]], backward, traced, False)
-    if not tape.backward:
-        tape.token = token
+    tape.token = token
     return outputs.rebuild(_put(outputs.arrays, out, ys))

@@ -5,7 +5,7 @@ from typing import Any
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
-from pxmap.collectives.autodiff import differentiable
+from pxmap.collectives.autodiff import Tape, differentiable
 from pxmap.collectives.plan import Flat, Spec
 from pxmap.collectives.sameness import check_same
 from pxmap.errors import UsageError
@@ -49,6 +49,7 @@ def gathered_arrays(
     here, plan, first = scope.current(), parts.flat.plan, gathering.steps[0][1]
     if here.tape:
         check_mesh(first.layouts[0], here.mesh)
+        refuse_mlx_checkpoint(here.tape)
     pending = [started] if started else []
 
     def forward(flat: Flat) -> list[Array]:
@@ -66,6 +67,15 @@ def gathered_arrays(
     return differentiable(group, "gather", parts.flat, forward, backward, collective=None)
 
 
+def refuse_mlx_checkpoint(tape: Tape) -> None:
+    """A gather during MLX's backward pass means that a checkpoint took a Sharded for a constant."""
+    if tape.backward and tape.framework.name == "mlx":
+        raise UsageError(
+            "mx.checkpoint cannot follow gradients into a px.Sharded, so they would be zero. Leave "
+            'it out, as gather="layer" recomputes each layer anyway, or call px.gather first.'
+        )
+
+
 def relayout(parts: Parts, layouts: Sequence[Layout | None]) -> list[Array]:
     """The arrays of `parts` in other layouts. Plain arrays must be the same on every rank."""
     arrays = list(parts.flat.arrays)
@@ -76,19 +86,27 @@ def relayout(parts: Parts, layouts: Sequence[Layout | None]) -> list[Array]:
         if old and not (new and new.splits[:done] == old.splits):
             one = Parts(Flat.of(x), (old,))  # one at a time, so that few wholes are alive
             [x], done = one.gathering().gather([x]), 0
-        origins.was_split(arrays[k])
         arrays[k] = backends.of(x).compact(new.cut(backends.detach(x), done)) if new else x
     return arrays
 
 
-def split_tree(parts: Parts, mesh: Mesh | None, choose: Callable[[Spec], Split | None]) -> Tree:
-    """Add to each array the cut that `choose` gives for its path and whole shape, if any."""
+def split_tree(
+    parts: Parts, mesh: Mesh | None, choose: Callable[[Spec], Split | None], release: bool = True
+) -> Tree:
+    """Add to each array the cut that `choose` gives for its path and whole shape, if any.
+
+    With `release`, a module may free those that it shares, once the caller has dropped them.
+    """
     layouts = []
     for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True):
         whole = spec._replace(shape=layout.shape) if layout else spec
         split = choose(whole)
         layouts.append(with_split(layout, mesh, whole.shape, split) if split else layout)
-    return parts.rebuild(relayout(parts, layouts), tuple(layouts))
+    arrays = relayout(parts, layouts)
+    for old, new in zip(parts.flat.arrays, arrays, strict=True):
+        if release and new is not old:
+            origins.was_split(old)
+    return parts.rebuild(arrays, tuple(layouts))
 
 
 def flat_split(axes: tuple[str, ...]) -> Callable[[Spec], Split | None]:

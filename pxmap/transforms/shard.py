@@ -7,6 +7,7 @@ from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.mesh import AxisName, Mesh
 from pxmap.mesh.scope import Scope
+from pxmap.sharded import origins
 from pxmap.sharded.layout import Split, check_mesh
 from pxmap.sharded.parts import Layouts, Parts
 from pxmap.sharded.trees import flat_split, split_tree
@@ -58,6 +59,9 @@ class ShardedDataParallel(DataParallel):
             parts = argument.parts
             if not parts.flat.plan.memo(_is_split, parts.layouts, group.mesh, self.axes):
                 self._split(group, argument, compared)
+            else:  # only now is it sure that the caller has gone on with the parts
+                for whole in self.cache.pop(("wholes", argument.name), ()):
+                    origins.was_split(whole)
         arguments.kwargs.update({a.name: a.value for a in arguments.keywords})
         return outer._replace(gather=self.gather)
 
@@ -69,7 +73,8 @@ class ShardedDataParallel(DataParallel):
         def choose(spec: Spec) -> Split | None:
             return None if spec.path in rows or argument.is_local(spec.path) else split(spec)
 
-        argument.value = split_tree(Parts.of(argument.value), group.mesh, choose)
+        self.cache["wholes", argument.name] = list(filter(origins.is_shared, argument.flat.arrays))
+        argument.value = split_tree(Parts.of(argument.value), group.mesh, choose, release=False)
         argument.parts = Parts.of(argument.value)
         pairs = zip(argument.flat.arrays, argument.parts.layouts, strict=True)
         compared.update(id(x) for x, layout in pairs if layout)
