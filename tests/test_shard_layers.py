@@ -176,3 +176,38 @@ def test_what_cannot_be_followed_is_refused():
 
     with pytest.raises(RuntimeError, match="in-place"):
         layered(lambda w, x: px.gathered(in_place)(w, x).mean())(torch.eye(2), torch.ones(4, 2))
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_penalty_is_an_error_on_mlx():
+    apply, params = px.functional(mlp(MLX, 3, 3, 3))
+
+    def loss(params, x):
+        return mx.grad(lambda x: apply(params, x).sum())(x).square().mean()
+
+    x = MLX.normal(0, 5, 3)
+    assert_close(layered(loss, "step")(params, x), MLX.value_and_grad(loss, params, x))
+    with pytest.raises(px.PxmapError, match='Use gather="step"'):
+        layered(loss)(params, x)
+
+
+@pytest.mark.ranks(2)
+def test_a_teacher_leaves_a_checkpointed_students_weights_in_place():
+    class Policy(torch.nn.Sequential):
+        def forward(self, x):  # its result hides its tensors from hooks
+            return torch.distributions.Normal(TORCH.checkpoint(super().forward)(x), 1.0)
+
+    torch.manual_seed(0)
+    student, teacher = (Policy(torch.nn.Linear(3, 3), torch.nn.Linear(3, 2)) for _ in range(2))
+    (apply, params), (_, old) = px.functional(student), px.functional(teacher)
+
+    def loss(new, old, x):
+        found = new(x)
+        with torch.no_grad():
+            wanted = old(x)
+        return torch.distributions.kl_divergence(found, wanted).mean()
+
+    x = torch.randn(5, 3)
+    expected = module_value_and_grad(student, lambda m: loss(m, teacher, x))
+    gradient = layered(lambda p, q, x: loss(lambda x: apply(p, x), lambda x: apply(q, x), x))
+    assert_close(gradient(params, old, x), expected)

@@ -43,6 +43,9 @@ def test_torch_functions():
 
     p = torch.arange(6.0).reshape(2, 3)
     assert_close(px.gather(formulas(px.scatter(p))), formulas(p))
+    for reduction in torch.sum, torch.mean, torch.norm:
+        with pytest.raises(px.PxmapError, match=r"px\.gather"):
+            reduction(px.scatter(p), dim=0)
 
 
 @pytest.mark.ranks(2)
@@ -78,3 +81,37 @@ def test_gradients_with_no_data_axis(fw):
         return ((x @ params["w"]) ** 2).mean()
 
     assert_close(px.gather(px.grad(loss)(px.scatter(params), x)), fw.grad(loss, params, x))
+
+
+@pytest.mark.ranks(2)
+def test_augmented_assignment_changes_the_array(fw):
+    def step(params, x):
+        grads = px.grad(lambda params, x: (x @ params["w"]).mean())(params, x)
+        for g in grads.values():
+            g /= 10
+            g += params["w"]
+        return grads
+
+    params, x = {"w": fw.normal(0, 3)}, fw.normal(1, 5, 3)
+    assert_close(px.gather(px.shard(step)(params, x)), step(params, x))
+
+
+@pytest.mark.ranks(2)
+def test_a_scalar_from_this_ranks_rows_is_an_error(fw):
+    for scalar in len, lambda x: x.sum():
+        with pytest.raises(px.PxmapError, match=r"scalars\[0\] differs.*px\.psum"):
+            px.shard(lambda w, x, f=scalar: w / f(x))(fw.normal(0, 4), fw.normal(1, 5, 4))
+
+
+@pytest.mark.ranks(2)
+def test_a_module_whose_weights_were_split_refuses_to_run():
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(2, 2, bias=False), torch.ones(2)
+    expected = model(x).detach()
+    apply, params = px.functional(model)
+    params = px.scatter(params)
+    with pytest.raises(px.PxmapError, match=r"Linear\.weight has no values.*px\.assign"):
+        model(x)
+    assert_close(apply(params, x), expected)
+    px.assign(model, params)
+    assert_close(model(x), expected)

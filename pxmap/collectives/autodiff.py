@@ -122,7 +122,8 @@ def differentiable(
             raise UsageError(
                 f'a native backward pass reached {operation} along "{group.name}", whose ranks '
                 f"hold {list(here.counts)} rows. Its gradient depends on those weights, which "
-                "only px.value_and_grad applies. Use that instead."
+                "only px.value_and_grad applies. Use that instead, or for a gradient inside a "
+                "gradient, give every rank as many rows."
             )
         else:
             native_backwards.update(group.axes)

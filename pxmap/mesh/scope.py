@@ -22,6 +22,8 @@ class Call:
     compared: set[int]
     #: The `px.functional` modules that ran.
     modules: dict[int, Any]
+    #: The scalars that were applied to `Sharded` arrays.
+    scalars: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 class Scope(NamedTuple):

@@ -38,6 +38,10 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
+def _is_default(option: Any) -> bool:
+    return option is None or option is False or option == "fro"  # dim=0 equals False
+
+
 class Sharded:
     """An array that is split over ranks: a tree leaf, made by `shard`, `scatter` or `load`.
 
@@ -117,7 +121,7 @@ class Sharded:
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__name__.strip("_").replace("linalg_", "").replace("vector_", "")
         if name in _REDUCTIONS and isinstance(args[0], Sharded):
-            options = {k: v for k, v in (kwargs or {}).items() if v not in (None, False, "fro")}
+            options = {k: v for k, v in (kwargs or {}).items() if not _is_default(v)}
             return args[0]._reduce(name, *args[1:], **options)
         in_place = func.__name__.endswith("_") and not func.__name__.endswith("__")
         if name not in _ELEMENTWISE or in_place or (name == "where" and len(args) == 1):
@@ -162,7 +166,7 @@ def elementwise(fn: Callable[..., Array], args: Sequence[Any], kwargs: dict[str,
                 _refuse(f"combining {x} with one of shape {list(layout.shape)}, split {layout},")
             return x.local
         if not backends.is_array(x) or isinstance(x, numbers.Number):
-            return _python(x)
+            return scalars.noted(layout, _python(x))
         if x.shape:
             _refuse(f"arithmetic with a plain array of shape {list(x.shape)}")
         return scalars.shared(layout, x)
@@ -177,6 +181,14 @@ def _define_operators() -> None:
     def reflected(op: Any) -> Any:
         return lambda a, b: elementwise(op, (b, a), {})
 
+    def in_place(op: Any) -> Any:
+        # Or Python would only rebind the name in `for g in grads.values(): g /= n`.
+        def method(self: Sharded, other: Any) -> Sharded:
+            self.local = elementwise(op, (self, other), {}).local
+            return self
+
+        return method
+
     def refusal(what: str) -> Any:
         return lambda *_, **__: _refuse(what)
 
@@ -184,6 +196,7 @@ def _define_operators() -> None:
         op = getattr(operator, f"__{name}__")
         setattr(Sharded, f"__{name}__", forward(op))
         setattr(Sharded, f"__r{name}__", reflected(op))
+        setattr(Sharded, f"__i{name}__", in_place(getattr(operator, f"__i{name}__")))
     for name in "neg", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne":
         setattr(Sharded, f"__{name}__", forward(getattr(operator, f"__{name}__")))
     refused = {"matmul": "@", "rmatmul": "@", "getitem": "indexing", "setitem": "indexing"}

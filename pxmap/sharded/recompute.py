@@ -69,6 +69,11 @@ def recomputing(
     out = _floats(outputs, framework)
 
     def backward(cotangents: list[Array]) -> list[Array]:
+        if not tape.backward:  # its result would be a constant to the enclosing gradient
+            raise UsageError(
+                "MLX's own autodiff, as in a gradient penalty, reached a layer under "
+                'gather="layer", where a gradient has no gradient. Use gather="step".'
+            )
         given, inner = cotangents[:-1], Tape(framework)
         if tape.cut and not any(bool((x != 0).any()) for x in given):
             given = []  # a loss of weight 0 may have passed through NaN

@@ -4,6 +4,8 @@ Along a data axis each rank has its own loss, and gradients add up. Along any ot
 rank computes the same loss, so a scalar's cotangent is already whole on each.
 """
 
+from typing import Any
+
 import numpy as np
 
 from pxmap import backends
@@ -17,6 +19,10 @@ from pxmap.mesh.group import Group
 from pxmap.sharded.layout import Layout
 
 _OPERATION = "a reduction of a px.Sharded"
+_REMEDY = (
+    "A scalar in arithmetic with a px.Sharded must be the same on every rank. Reduce one that "
+    "comes from this rank's rows, such as their count, with px.psum, or call px.gather first."
+)
 
 
 def _groups(layout: Layout) -> list[tuple[Group, bool]]:
@@ -44,13 +50,29 @@ def total(layout: Layout, x: Array) -> Array:
     return x
 
 
+def noted(layout: Layout, x: Any) -> Any:
+    """Have the ranks compare a scalar when the call ends, which costs no collective of its own."""
+    if call := scope.current().call:
+        if backends.is_array(x):
+            call.scalars[layout.axes, "array", id(x)] = x
+        elif isinstance(x, int | float | complex):
+            call.scalars[layout.axes, "number", x] = x
+    return x
+
+
+def claims(call: scope.Call, group: Group) -> list[Claim]:
+    """That the ranks applied the same scalars to their parts."""
+    found = [x for (axes, *_), x in call.scalars.items() if set(axes).issuperset(group.axes)]
+    return [Claim("scalars", Flat.of(found), _REMEDY)] if found else []
+
+
 def shared(layout: Layout, x: Array) -> Array:
     """A plain scalar, about to be applied to every part."""
-    if scope.current().tape:
-        remedy = "It must be the same on every rank; otherwise call px.gather on the px.Sharded."
-        for group, along_data in _groups(layout):
-            check_same(group, "arithmetic", [Claim("the scalar", Flat.of(x), remedy)], True, None)
-            x = x if along_data else _linear(group, x, sum_forward=False, sum_backward=True)
+    if not scope.current().tape:
+        return noted(layout, x)
+    for group, along_data in _groups(layout):
+        check_same(group, "arithmetic", [Claim("the scalar", Flat.of(x), _REMEDY)], True, None)
+        x = x if along_data else _linear(group, x, sum_forward=False, sum_backward=True)
     return x
 
 

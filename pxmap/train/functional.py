@@ -127,7 +127,8 @@ class Apply:
             binding = self._gathering(values, args, kwargs)
         else:
             binding = self.weights.bound(values)
-        if here.tape is not None and not here.tape.backward:
+        # A teacher under no_grad has no backward pass, and must not take the student's place.
+        if here.tape is not None and not here.tape.backward and here.tape.framework.recording():
             here.tape.modules[self.serial] = self, binding
         return self.weights.call(binding, args, kwargs)
 

@@ -1,5 +1,6 @@
 """`accumulate`: one microbatch at a time."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any
@@ -107,7 +108,7 @@ class Accumulate(Splitter):
             inner = outer._replace(
                 counts=tuple(each[n] for each in sizes),
                 rows=rows,
-                call=Call(call.thorough, call.split | split, call.compared, call.modules),
+                call=dataclasses.replace(call, split=call.split | split),
                 microbatch=window,
             )
             window.last = ends_window and last

@@ -17,6 +17,7 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Scope
 from pxmap.sharded.parts import Parts
+from pxmap.sharded.scalars import claims as scalar_claims
 from pxmap.sharded.unlike import device_kinds, reconciled
 from pxmap.transforms import marks, results
 from pxmap.transforms.arguments import Arguments, check_in_axes
@@ -227,6 +228,8 @@ class DataParallel(Splitter):
         assert call is not None
         claims = [same.claim("result", group, _RESULT)]
         kinds = device_kinds(group)
+        if not kinds:  # unlike devices round differently
+            claims += scalar_claims(call, group)
         where = f"on {kinds[group.index]}, " if kinds else ""  # only like devices can agree
         for module in call.modules.values():
             claims.append(Claim(where + module.name, module.state(), _MODULE, optional=True))

@@ -32,10 +32,12 @@ class Weights:
         self.overrides: list[tuple[Place, Any]] = []
         self.buffer_places: list[tuple[str, torch.nn.Module, str]] = []
         self.rebound: list[Binding] = []
+        self.unguarded: dict[int, torch.nn.Module] = {}  # by the id of their table
         names: dict[int, str] = {}
         for prefix, layer in module.named_modules():
             dot = prefix + "." if prefix else ""
             table = private.parameter_table(layer)
+            self.unguarded[id(table)] = layer
             for key, weight in table.items():
                 if torch.nn.parameter.is_lazy(weight):
                     raise UsageError(f"{dot + key} has no shape yet; call the module once first")
@@ -79,6 +81,9 @@ class Weights:
         weight = table[key]
         if isinstance(weight, torch.nn.Parameter) and weight.data_ptr() == self.first[name]:
             self._replace(name, torch.empty_like(weight, device="meta"))
+            for table, _ in self.places[name]:
+                if (layer := self.unguarded.pop(id(table), None)) is not None:
+                    layer.register_forward_pre_hook(_require_weights)
 
     def move(self, device: str, given: Collection[str]) -> None:
         for name, weight in self._own().items():
@@ -121,6 +126,17 @@ class Weights:
     def _rebind(self, binding: Binding, _grad: Array) -> None:
         if self.rebound or not binding.entries:
             private.after_backward(_Rebinding(binding, self.rebound).undo)
+
+
+def _require_weights(layer: torch.nn.Module, args: Any) -> None:
+    """Given a meta weight, convolutions and products return uninitialised memory."""
+    for key, weight in private.parameter_table(layer).items():
+        absent = type(weight) is torch.nn.Parameter and weight.is_meta
+        if absent and not any(getattr(x, "is_meta", False) for x in args):
+            raise UsageError(
+                f"{type(layer).__name__}.{key} has no values, because it was split over the "
+                "ranks. Pass it to apply, or call px.assign(module, params) first."
+            )
 
 
 class _Rebinding:
