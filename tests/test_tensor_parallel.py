@@ -339,6 +339,22 @@ def test_mlxs_checkpoint_around_a_block():
     apply, params = px.functional(module)
     plan = {f"block.{path}": role for path, role in plan.items()}
     check_gradient(fw, tm.square_loss(apply), params, fw.normal(0, 3, 5), plan)
+    with pytest.raises(px.PxmapError, match="takes it for a constant"):
+        check_gradient(fw, tm.square_loss(fw.checkpoint(apply)), params, fw.normal(0, 3, 5), plan)
+
+
+@pytest.mark.ranks(2)
+def test_torch_func_and_second_derivatives():
+    module, plan = tm.mlp(TORCH)
+    apply, params = px.functional(module)
+    x, gradient = TORCH.normal(0, 3, 5), torch.func.grad(tm.square_loss(apply))
+    assert_close(px.tensor_parallel(lambda x: gradient(params, x), plan)(x), gradient(params, x))
+
+    def penalty(params, x):
+        y = apply(params, x := x.clone().requires_grad_()).sum()
+        return y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
+
+    check_gradient(TORCH, penalty, params, x, plan)
 
 
 def test_a_direct_call(fw):

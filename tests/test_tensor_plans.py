@@ -198,6 +198,7 @@ def test_nestings_and_sizes_with_no_meaning(fw):
     for f, message in [
         (px.pmap(tp(loss), "tp"), "another axis"),
         (tp(px.pmap(loss, "tp")), "another axis"),
+        (tp(px.pmap(loss, mesh=px.Mesh(dp=2))), "share one mesh"),
         (tp(tp(loss)), "inside another tensor_parallel"),
         (tp(loss, mesh=px.Mesh(tp=["cpu", "mlx"])), "one kind of device"),
     ]:
@@ -257,3 +258,13 @@ def test_torchs_private_hooks_tell_checkpoints_apart():
     TORCH.checkpoint(note)(TORCH.checkpoint(note)(note(x)))
     assert seen[0::2] == seen[1::2]
     assert len(set(seen)) == 3
+
+
+@pytest.mark.ranks(2)
+def test_rounding_in_a_deep_block_is_no_fault():
+    torch.manual_seed(0)
+    layers = [x for _ in range(16) for x in (torch.nn.Linear(64, 64), torch.nn.ReLU())]
+    apply, params = px.functional(torch.nn.Sequential(*layers).bfloat16())
+    plan = {str(2 * i): ["column", "row"][i % 2] for i in range(16)}
+    f, x = px.value_and_grad(tm.square_loss(apply)), TORCH.normal(0, 3, 64).bfloat16()
+    assert_close(px.tensor_parallel(f, plan)(params, x)[0], f(params, x)[0], 0.01)

@@ -54,6 +54,8 @@ class Layers(Protocol):
 
     def no_grad(self) -> AbstractContextManager[Any]: ...
 
+    def no_autocast(self) -> AbstractContextManager[Any]: ...
+
     def tolerance(self, x: Array) -> float:
         """A relative error that rounding stays below, in products of float32 arrays like `x`."""
 

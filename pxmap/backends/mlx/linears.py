@@ -13,7 +13,7 @@ from pxmap.backends.mlx import arrays
 from pxmap.backends.mlx.modules import _ClassOf
 from pxmap.backends.protocol import Array
 
-no_grad = contextlib.nullcontext
+no_grad = no_autocast = contextlib.nullcontext
 replica = mx.stop_gradient
 
 

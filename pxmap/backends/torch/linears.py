@@ -15,6 +15,7 @@ from pxmap.backends.torch import private
 
 linear = F.linear
 no_grad = torch.no_grad
+no_autocast = private.no_autocast
 table = private.parameter_table
 # Private, and pinned by a test: nothing public tells which checkpointed region is running.
 saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks

@@ -2,10 +2,10 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
-from pxmap import backends
+from pxmap import backends, tree
 from pxmap.backends import Array, eager
 from pxmap.backends.linears import Overrides
 from pxmap.collectives.autodiff import Op
@@ -53,6 +53,8 @@ class Adapter:
         self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
         #: The `apply` functions that ran in this call.
         self.applied: dict[int, Any] = {}
+        #: On MLX, the differentiated weights of this call, by id.
+        self.watched: dict[int, Sharded] = {}
         self.functions: set[Hashable] = set()
         self.unchecked = False
         # Only during a check:
@@ -97,27 +99,32 @@ class Adapter:
             check_mesh(x._layout, self.group.mesh)
         return found[0] if found else None
 
-    def check_scope(self) -> None:
+    def check_use(self, weights: Iterable[Any]) -> None:
         here = scope.current()
+        if here.tape and here.tape.backward and any(id(x) in self.watched for x in weights):
+            raise self.plan.error(
+                "a px.Sharded weight was passed into mx.checkpoint, which takes it for a constant, "
+                "so its gradient would be zero. Checkpoint the layers inside a module instead, "
+                "with mlx.nn.utils.checkpoint."
+            )
         if repeated := set(self.axes) & set(here.data_axes):
             raise self.plan.error(
                 f'a transform inside it splits the batch along "{repeated.pop()}", where every '
                 "rank needs the whole batch. Give that transform another axis."
             )
-        if here.mesh != self.group.mesh:
-            raise self.plan.error(
-                f"it runs on {self.group.mesh or 'no mesh'}, but a transform inside it on "
-                f"{here.mesh}. Nested transforms share one mesh."
-            )
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
         """Call `fn`. If it turns out to be hand-written, check it first, once for each `label`."""
         key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", type(fn).__name__), label
+        tape = scope.current().tape
+        if tape and tape.framework.name == "mlx":
+            fixed = set(map(id, tree.leaves(tape.constants)))
+            found = (x for x in tree.leaves(args) if isinstance(x, Sharded) and id(x) not in fixed)
+            self.watched = {id(x): x for x in found}
         # An enclosing function cannot start again after this one: it may have updated its weights.
         self.unchecked = not self.trial and self.group.size > 1 and key not in self.functions
         if not self.unchecked:
             return fn(*args, **kwargs)
-        tape = scope.current().tape
         token = tape and tape.token
         try:
             result = fn(*args, **kwargs)
@@ -163,7 +170,7 @@ class Adapter:
         """The weights that `apply` is to bind, and what is to stand in for its split layers."""
         if self.fixed and self.fixed[0] is apply:
             return self.fixed[1:]
-        self.check_scope()
+        self.check_use(given.values())
         self.applied[apply.serial] = apply
         if apply not in self.models:
             self.models[apply] = Model(apply.module)

@@ -55,11 +55,17 @@ def _is_float(x: Any) -> bool:
     return bool(backends.framework_of(x)) and dtypes.is_inexact(backends.of(x).dtype(x))
 
 
+def _widened(x: Array) -> Array:
+    backend = backends.of(x)
+    return backend.cast(backend.detach(x), dtypes.wide(backend.dtype(x)))
+
+
 class _Outcome(NamedTuple):
     outputs: list[Array]
     grads: dict[str, Array | None]
     #: Whether it drew random numbers, though dropout was off.
     random: bool
+    limit: float
 
 
 class BlockCheck:
@@ -139,9 +145,16 @@ class BlockCheck:
 
     def _compare(self, path: str, args: Any, kwargs: Any) -> set[str]:
         blueprint, group = self.blueprint, self.group
-        whole = self._weights(path)
-        run = functools.partial(self._evaluate, path, args, kwargs)
-        expected = run(self.adapter.variant(wide=True), whole, [], set())
+        # In float32 if the block allows it: half precision blurs a deep block's gradient.
+        for change in _widened, backends.detach:
+            whole = {name: change(x) for name, x in self._weights(path).items()}
+            run = functools.partial(self._evaluate, path, args, kwargs, change)
+            try:
+                expected = run(self.adapter.variant(wide=True), whole, [], set())
+                break
+            except RuntimeError:
+                if change is not _widened:
+                    raise
         if not expected.outputs:
             return set()
 
@@ -151,13 +164,12 @@ class BlockCheck:
 
         parts = {name: cut(name, x) for name, x in whole.items()}
         expected = expected._replace(grads={k: cut(k, x) for k, x in expected.grads.items()})
-        limit = trials.tolerance(expected.outputs[0], *whole.values())
         summed: set[str] = set()
 
         def attempt() -> dict[str, str]:
             narrow = self.adapter.variant(wide=False)
             overrides = self.model.overrides(blueprint, narrow.products)
-            return _faults(run(narrow, parts, overrides, summed), expected, limit)
+            return _faults(run(narrow, parts, overrides, summed), expected)
 
         while True:
             shared, failure = trials.verdict(group, attempt)
@@ -187,15 +199,14 @@ class BlockCheck:
         path: str,
         args: Any,
         kwargs: Any,
+        change: Callable[[Array], Array],
         adapter: "Adapter",
         weights: dict[str, Array],
         overrides: Overrides,
         summed: set[str],
     ) -> _Outcome:
         model, layer = self.model, self.model.layers[path]
-        args, kwargs = trials.snapshot(
-            (list(args), kwargs), lambda x: trials.replica(backends.detach(x))
-        )
+        args, kwargs = trials.snapshot((list(args), kwargs), lambda x: trials.replica(change(x)))
         table, key = (args, 0) if args else (kwargs, next(iter(kwargs), None))
         leaves = {name: x for name, x in weights.items() if name in model.outline.trainable}
         if key is not None and _is_float(x := table[key]):
@@ -218,6 +229,8 @@ class BlockCheck:
 
         with trials.trial(adapter), contextlib.ExitStack() as bound:
             bound.enter_context(Binding({}, {}, model.evaluating()))
+            if change is _widened:
+                bound.enter_context(model.api.no_autocast())
             before, grads = generators.digests(), {}
             if self.gradients and leaves:
                 framework: Any = backends.named(model.outline.framework)
@@ -226,10 +239,11 @@ class BlockCheck:
             else:
                 with model.api.no_grad():
                     objective(list(leaves.values()))
-            return _Outcome(outputs, grads, generators.digests() != before)
+            limit = trials.tolerance(*outputs[:1], *weights.values())
+            return _Outcome(outputs, grads, generators.digests() != before, limit)
 
 
-def _faults(found: _Outcome, expected: _Outcome, limit: float) -> dict[str, str]:
+def _faults(found: _Outcome, expected: _Outcome) -> dict[str, str]:
     """What is wrong: with the result under "", and with a gradient under its name."""
     for n, (y, wanted) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
         if y.shape != wanted.shape:
@@ -238,7 +252,7 @@ def _faults(found: _Outcome, expected: _Outcome, limit: float) -> dict[str, str]
             return {"": f"returns shape {list(y.shape)} instead of {list(wanted.shape)}"}
         if expected.random:
             return {}
-        if (error := trials.distance(trials.values(y), trials.values(wanted))) > limit:
+        if (error := trials.distance(trials.values(y), trials.values(wanted))) > expected.limit:
             return {"": f"is {error:.1%} off its unsplit result"}
     pairs = {
         name: (trials.values(found.grads[name]), trials.values(x))
@@ -249,7 +263,8 @@ def _faults(found: _Outcome, expected: _Outcome, limit: float) -> dict[str, str]
     floor = 0.03 * max((trials.size(x) for _, x in pairs.values()), default=0)
     faults = {}
     for name, (x, wanted) in pairs.items():
-        if (error := trials.distance(x, wanted, floor)) > limit:
+        # Rounding may flip a ReLU, which moves a gradient far more than a result.
+        if (error := trials.distance(x, wanted, floor)) > max(4 * expected.limit, 0.03):
             what = name if name == _INPUT else f'"{name}"'
             faults[name] = f"has a gradient for {what} that is {error:.1%} off its unsplit one"
     return faults

@@ -66,7 +66,7 @@ def _sharded(x: Array, weight: Any, bias: Any) -> Array:
     split = adapter and adapter.split_of(weight)
     if not split or split.kind != "dim":
         return _plain(x, *gather((weight, bias)))
-    adapter.check_scope()
+    adapter.check_use([weight])
     wanted = None if split.dim else split
     if bias is not None and (adapter.split_of(bias) or ())[:4] != (wanted or ())[:4]:
         bias = adapter.part(bias, wanted)

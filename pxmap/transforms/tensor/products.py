@@ -49,9 +49,15 @@ class Products:
     def _adding(self, operation: str) -> Op:
         return lambda flat: ops.all_reduce(self.group, operation, flat)[0]
 
-    def total(self, x: Array) -> Array:
-        """The sum of the ranks' partial results."""
-        return self._run("a split layer", [x], self._adding("a split layer"), _keep)[0]
+    def total(self, x: Array, uneven: bool = False) -> Array:
+        """The sum of the ranks' partial results, which may come from parts of `uneven` sizes."""
+
+        def add(flat: Flat) -> list[Array]:
+            if uneven:  # dropout has drawn more numbers on the longer parts
+                generators.rejoin(self.group)
+            return self._adding("a split layer")(flat)
+
+        return self._run("a split layer", [x], add, _keep)[0]
 
     def shared(self, xs: Sequence[Array]) -> list[Array]:
         """Whole arrays that each rank uses for its own part, so that their gradients add up."""
@@ -111,11 +117,10 @@ class Products:
     def row(self, x: Array, weight: Array, bias: Array | None, inputs: int, blocks: int) -> Array:
         """`x` may be whole, with all `inputs` features, or this rank's part of them."""
         self.latest = None
-        if x.shape[-1] == inputs:
+        if whole := x.shape[-1] == inputs:
             x = self.cut(x, self._features(x, blocks))
-        elif inputs % (self.group.size * blocks):
-            generators.rejoin(self.group)  # dropout drew more numbers on the longer parts
-        y = self.total(_linear(weight)(x, weight, None))
+        uneven = not whole and inputs % (self.group.size * blocks) > 0
+        y = self.total(_linear(weight)(x, weight, None), uneven)
         if bias is None:
             return y
         backend = backends.of(y)

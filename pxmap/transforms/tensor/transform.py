@@ -145,6 +145,7 @@ class TensorParallel(Transformed):
                 self._finish(adapter, result, thorough)
             finally:
                 adapter.applied.clear()
+                adapter.watched.clear()
                 adapter.products.latest = None
         return result
 
