@@ -63,7 +63,8 @@ def test_arguments_arrive_untouched(script, tmp_path, target):
     script("print(json.dumps([__name__, *sys.argv[1:]]))")
     arguments = ["--", "-n", "7", ":", "-h", "-m", "", "a b", "$HOME;`id`", "é\n", "--ranks=3"]
     arguments += map(str, range(2000))  # more than mpiexec takes
-    result = run_job(*target, *arguments, ranks=1, cwd=tmp_path, check=True)
+    env = {f"VARIABLE_{n}": n for n in range(300)}  # likewise
+    result = run_job(*target, *arguments, ranks=1, cwd=tmp_path, env=env, check=True)
     assert json.loads(result.stdout) == ["__main__", *arguments]
 
 
@@ -112,6 +113,8 @@ def test_an_error_that_every_rank_meets_is_shown_once():
         (True, "sys.exit(3)", 3, "rank 1 exited with status 3, at job.py:4"),
         (True, "sys.exit('no data')", 1, "no data\npxmap: rank 1 exited with status 1"),
         (True, "sys.exit(0)", 1, "rank 1 ended before joining the job"),
+        (True, "os.kill(os.getppid(), signal.SIGKILL)", 1, "the job was ended from outside"),
+        (False, "MPI.COMM_WORLD.Abort(7)", 1, "Abort(7)"),
         (True, "os._exit(4)", 4, "rank 1 exited with status 4"),
         (False, "os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by SIGKILL"),
     ],
@@ -137,6 +140,17 @@ def test_an_exception_reaches_the_scripts_own_hook(script):
     path = script("sys.excepthook = lambda kind, *_: print(kind.__name__)\n1 / 0")
     result = run_job(path, ranks=1)
     assert (result.returncode, result.stdout) == (1, "ZeroDivisionError\n")
+
+
+def test_a_forked_child_may_exit_without_harming_its_rank(script):
+    path = script("""
+        import pxmap as px
+        with px.Mesh(dp=2):
+            if os.fork() == 0:
+                sys.exit(3)
+            print(px.psum(os.waitstatus_to_exitcode(os.wait()[1]), "dp"))
+    """)
+    assert lines(run_job(path, check=True)) == ["6", "6"]
 
 
 def test_ranks_that_never_communicate_may_end_at_different_times(script):

@@ -93,6 +93,13 @@ def test_mpichs_launcher_gets_mpich_although_open_mpi_was_chosen(script):
     assert job.stdout == "2 MPICH 0\n" * 2
 
 
+def test_a_script_may_start_and_end_mpi_itself_with_one_thread(script):
+    start = "import mpi4py\nmpi4py.rc.thread_level = 'single'\nfrom mpi4py import MPI\n"
+    script.write_text(f"{start}{SUM}MPI.Finalize()")
+    job = run_job(script, check=True)
+    assert (job.stdout, job.stderr) == ("2 MPICH 0\n" * 2, "")
+
+
 def mlx_launch(backend, script, **options):
     if not (program := Path(sys.executable).with_name("mlx.launch")).exists():
         pytest.skip("needs MLX")

@@ -64,7 +64,6 @@ def main(arguments: list[str]) -> None:
         os.setpgid(0, 0)
     for number in _PASSED_SIGNALS:  # they come to the whole group, and are the rank's to handle
         signal.signal(number, lambda *_: None)
-    signal.signal(signal.SIGQUIT, lambda *_: sys.exit())  # the launcher's way of ending a job
     program = [sys.executable, "-P", "-m", "pxmap.launch.rank", str(reports), *job["program"]]
     pid = os.posix_spawn(program[0], program, env)
     watch(pid, lifeline, Reporter(reports, rank), job.get("linger", True))
@@ -99,42 +98,44 @@ def leave_a_stand_in() -> int:
 
 def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     """Report until the job ends. Staying keeps mpiexec from ending it before the rest can speak."""
-    remote = report.fd != lifeline
+    remote, group = report.fd != lifeline, os.getpid()
     statuses: list[int] = []
     files: set[str] = set()
+    ending, (signalled, alarm) = threading.Event(), os.pipe()
+    # Outside the rank's group, SIGINT can only be the launcher's answer to MPI_Abort. This process
+    # also survives the group's end then, which is as well: the launcher is slow after a kill.
+    with contextlib.suppress(OSError):
+        if not remote and os.getsid(0) != group:
+            os.setpgid(0, os.getsid(0))
+            signal.signal(signal.SIGINT, lambda *_: os.write(alarm, b"!"))
 
     def reap() -> None:
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         while remote and _unread(1):  # the supervisor ends mpiexec on the last report
             select.select([], [], [], 0.01)
-        report("ended", *statuses)
+        if not ending.is_set():
+            report("ended", *statuses)
         if not linger:
-            socket.socket(fileno=os.dup(lifeline)).shutdown(socket.SHUT_RDWR)  # every guard's
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(lifeline)) as shared:
+                shared.shutdown(socket.SHUT_RDWR)  # every guard's lifeline
 
     reaper = threading.Thread(target=reap, daemon=True)
-    report("started", os.getpid())
+    report("started", group)
     reaper.start()
-    try:
-        while not select.select([lifeline], [], [], BEAT_SECONDS)[0]:
-            files = files if statuses else shared_files.mapped_by(pid)
-            # Writing also makes mpiexec notice if the supervisor is gone.
-            if remote and not (
-                report("alive") if reaper.is_alive() else report("ended", *statuses)
-            ):
-                break
-    finally:
-        if not statuses:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGSTOP)  # so that it maps nothing more
-            files = shared_files.mapped_by(pid)
-        shared_files.unlink(files)
-        group = os.getpid()
-        with contextlib.suppress(OSError):  # mpiexec takes seconds to end after a child is killed
-            os.setpgid(0, os.getsid(0))
-        with contextlib.suppress(OSError):
-            os.killpg(group, signal.SIGKILL)  # the rank and its children
-        reaper.join(BEAT_SECONDS)
-        os._exit(0)
+    while not select.select([lifeline, signalled], [], [], BEAT_SECONDS)[0]:
+        files = files if statuses else shared_files.mapped_by(pid)
+        # Writing also makes mpiexec notice if the supervisor is gone.
+        if remote and not (report("alive") if reaper.is_alive() else report("ended", *statuses)):
+            break
+    ending.set()
+    if not statuses:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)  # so that it maps nothing more
+        files = shared_files.mapped_by(pid)
+    shared_files.unlink(files)
+    with contextlib.suppress(OSError):
+        os.killpg(group, signal.SIGKILL)  # the rank and its children
+    reaper.join(BEAT_SECONDS)
 
 
 def _unread(pipe: int) -> bool:

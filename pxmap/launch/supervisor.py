@@ -66,6 +66,14 @@ def _say(text: str) -> None:
     print(f"pxmap: {text}", file=sys.stderr, flush=True)
 
 
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
 @dataclasses.dataclass
 class Rank:
     guard: int | None = None  # the process that leads its group
@@ -108,8 +116,7 @@ class Watch:
             for index, *report in reports:
                 self.on_report(index, report)
             if not data and not running:
-                self.fail(1, self.explain_launcher())
-                return self.signal_here(signal.SIGKILL)  # a rank's guard may have been killed
+                return self.fail(1, self.explain_launcher())
             self.check(idle=not data)
 
     def report(self) -> str:
@@ -168,15 +175,12 @@ class Watch:
             self.deadline = time.monotonic() + SIGNAL_GRACE_SECONDS * wait
             self.status, self.interrupted = self.status or 128 + number, True
             number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        self.signal_here(number)
-        if self.job.hosts[0] and number != signal.SIGUSR2:  # mpiexec does not pass that one on
-            self.job.launcher.send_signal(number)
-
-    def signal_here(self, number: int) -> None:
         for host, rank in zip(self.job.hosts, self.ranks, strict=True):
             if rank.guard and not rank.ended and not host:
                 with contextlib.suppress(OSError):
                     os.killpg(rank.guard, number)
+        if self.job.hosts[0] and number != signal.SIGUSR2:  # mpiexec does not pass that one on
+            self.job.launcher.send_signal(number)
 
     def check(self, idle: bool) -> None:
         """Notice what no rank can: that one will never come."""
@@ -186,6 +190,10 @@ class Watch:
         first_join = min((rank.joined for rank in self.ranks if rank.joined), default=math.inf)
         for index, rank in ranks.items():
             who = f"pxmap: rank {index}{self.on_host(index)}"
+            if idle and rank.guard and not self.job.hosts[index] and not _exists(rank.guard):
+                with contextlib.suppress(OSError):
+                    os.killpg(rank.guard, signal.SIGKILL)
+                return self.fail(1, self.explain_launcher())
             if rank.ended and not rank.joined and first_join < now and idle:
                 return self.fail(1, f"{who} ended before joining the job.\n")
             if rank.ended and rank.joined and not rank.finished and now > rank.ended + 1:
@@ -207,7 +215,7 @@ class Watch:
                 "password, be able to connect back to this one, and have "
                 f"{sys.executable} and {os.getcwd()}.\n"
             )
-        return f"{self.job.log()}pxmap: MPI's launcher gave up before the ranks had ended.\n"
+        return f"{self.job.log()}pxmap: the job was ended from outside, or by MPI's launcher.\n"
 
     def check_links(self, now: float) -> None:
         """A cut link may heal, so the job goes on until a rank's own deadline."""

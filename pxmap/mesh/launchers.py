@@ -4,6 +4,7 @@ A library under another MPI's launcher either aborts or starts alone, as a job o
 library is chosen before MPI starts, and the job's size is checked afterwards.
 """
 
+import atexit
 import ctypes
 import dataclasses
 import json
@@ -175,7 +176,7 @@ def _start_mpi() -> None:
 
     os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")  # pxmap says why it aborts
     if "mpi4py.MPI" not in sys.modules:
-        mpi4py.rc(initialize=False, finalize=True)
+        mpi4py.rc(initialize=False, finalize=False)
     from mpi4py import MPI
 
     if not MPI.Is_initialized():
@@ -183,3 +184,8 @@ def _start_mpi() -> None:
         ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
         for comm in MPI.COMM_WORLD, MPI.COMM_SELF:  # as mpi4py's own start does
             comm.Set_errhandler(MPI.ERRORS_RETURN)
+        # mpi4py would finalize in a forked child too, which ruins the parent's connections.
+        pid = os.getpid()
+        atexit.register(
+            lambda: None if os.getpid() != pid or MPI.Is_finalized() else MPI.Finalize()
+        )

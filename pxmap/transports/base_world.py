@@ -250,7 +250,7 @@ class BaseWorld(abc.ABC):
             self._fail(type(error), error, None)
         self._leave("exited")
         # MPI_Finalize would wait for the others too, but spinning.
-        while (len(self._left) < self.size or self._outbox) and not self._closed:
+        while (len(self._left) < self.size or self._outbox or self._waits) and not self._closed:
             self._pause(0.01)
         self.close()
 

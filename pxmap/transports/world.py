@@ -14,7 +14,7 @@ class World(BaseWorld):
     def __init__(self, crowded: bool) -> None:
         self.comm = MPI.COMM_WORLD.Dup()  # the user's own messages can never match ours
         self.comm.Barrier()  # every rank has now opened MPI's shared files
-        self.unlink_shared_files()
+        shared_files.unlink(shared_files.mapped_by(os.getpid()))
         self._sending: list[MPI.Request] = []
         # If the user finalizes MPI, this is deleted first, and the watcher must stop by then.
         self._key = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._stop())
@@ -49,7 +49,3 @@ class World(BaseWorld):
     def _stop(self) -> None:
         if os.getpid() == self._pid:
             super().close()
-
-    def unlink_shared_files(self) -> None:
-        """Call it once every rank has opened them."""
-        shared_files.unlink(shared_files.mapped_by(os.getpid()))
