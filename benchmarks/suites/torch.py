@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pxmap as px
 from benchmarks import gloo, training, world
+from benchmarks.suites.pipeline_step import pipeline_step
 from benchmarks.systems import Systems
 from benchmarks.torch_models import Model, build, cross_entropy
 from benchmarks.workloads import LEARNING_RATE, RANKS, part
@@ -149,7 +150,19 @@ def dtensor(workload):
     return native_step(model, adamw([{"params": split}, {"params": whole}]), split=False)
 
 
-@SYSTEMS.add("1f1b")
+@SYSTEMS.add("pipeline")
+def pipeline(workload):
+    """`px.pipeline` with "1f1b", on the same two stage modules and microbatches as `1f1b`."""
+    return pipeline_step(workload, MICROBATCHES, each="stage")
+
+
+@SYSTEMS.add("pipeline-by-layer")
+def pipeline_by_layer(workload):
+    """The same with one `px.functional` for each layer, which costs a little on every call."""
+    return pipeline_step(workload, MICROBATCHES, each="layer")
+
+
+@SYSTEMS.add("1f1b", peer_of=["pipeline", "pipeline-by-layer"])
 def one_f_one_b(workload):
     """`Schedule1F1B` over Gloo, with 4 microbatches and half of the layers on each stage."""
     layers, rank = build(workload).layers, world.rank()
