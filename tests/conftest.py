@@ -13,6 +13,8 @@ import pytest
 from frameworks import FRAMEWORKS
 from ranks import Job
 
+from benchmarks.hosts import Unavailable, two_hosts
+
 CORE = ("collectives", "collective_calls", "reducer", "mesh", "gradients", "sharded", "law")
 
 _jobs, _settings = {}, {}
@@ -90,6 +92,16 @@ def run_on(size, test, timeout=60, /, **arguments):
 def on_ranks():
     """`on_ranks(2, fn, **arguments)` runs a module-level function on the shared job of 2."""
     return run_on
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """Two hosts on this machine, where it allows network namespaces."""
+    try:
+        with two_hosts() as made:
+            yield made
+    except Unavailable as reason:
+        pytest.skip(str(reason))
 
 
 def pytest_sessionfinish():

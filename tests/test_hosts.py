@@ -5,22 +5,11 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
 from jobs import run_command
 
-from benchmarks.hosts import Unavailable, two_hosts
 from pxmap.launch.environment import rank_environment
 
 SCRIPT = Path(__file__).parent / "scripts" / "two_hosts.py"
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    try:
-        with two_hosts() as made:
-            yield made
-    except Unavailable as reason:
-        pytest.skip(str(reason))
 
 
 def run(hosts, counts, *arguments):

@@ -198,6 +198,18 @@ def test_halves_are_summed_in_float32(fw, transport, steps):
     assert_same(step(params, x), [fw.array([40000] * 8, "f2")] * 3)
 
 
+@pytest.mark.ranks(2)
+def test_gradients_that_share_memory_may_be_in_different_buckets(fw):
+    """torch gives "a" and "b" one gradient. "a" travels alone, and "b" is packed with "c"."""
+
+    def loss(params, x):
+        return (x @ (params["a"].reshape(-1) + params["b"].reshape(-1))).mean() * params["c"].sum()
+
+    params = {"a": fw.normal(0, 4, 4), "b": fw.normal(1, 4, 4), "c": fw.normal(2, 2)}
+    x, mesh = fw.normal(3, 4, 16), mesh_with(bucket_mb=100 / 2**20, overlap=False)
+    assert_close(px.pmap(px.grad(loss), mesh=mesh)(params, x), fw.grad(loss, params, x))
+
+
 def linear(params, x):
     """Its gradient is the mean row."""
     return sum((x[:, : len(w)] @ w).mean() for w in params)

@@ -9,7 +9,7 @@ import concurrent.futures
 import functools
 import itertools
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 from pxmap.backends import Array
@@ -167,7 +167,7 @@ class Reducer:
                 break
             self._start(n)
 
-    def _load(self, n: int, in_place: set[int] | tuple[()] = ()) -> Load:
+    def _load(self, n: int, in_place: Container[int] = ()) -> Load:
         bucket, specs, arrays = self._buckets[n], self.plan.specs, self._arrays
         members = bucket.packed + bucket.apart
         for k in itertools.filterfalse(arrays.__contains__, members):
@@ -186,7 +186,7 @@ class Reducer:
         load = self._load(n)
         for k in load.bucket.packed + load.bucket.apart:
             del self._arrays[k]
-        if load.bucket.backend:
+        if load.bucket.packed:
             load.drop_packed(self.plan)
         if self._transport.queued:
             self._reduce_aside(n, load)
@@ -264,11 +264,13 @@ class Reducer:
         results, lent = list(grads), self._arrays
         self._arrays = {k: x for k, x in enumerate(grads) if x is not None} | lent
         self._framework.evaluate(list(self._arrays.values()))
-        apart = [k for b in self._buckets for k in b.apart if k in self._arrays and k not in lent]
+        in_place = {k for bucket in self._buckets for k in bucket.apart if k not in lent}
+        if in_place:  # all arrays are asked, as a packed one may share memory with one of these
+            writable = self._framework.writable(list(self._arrays.values()))
+            in_place &= set(itertools.compress(self._arrays, writable))
         if not self._transport.resident:  # a buffer is then a copy, unless the array is on the host
-            apart = [k for k in apart if self.plan.specs[k].device == "cpu"]
-        writable = self._framework.writable([results[k] for k in apart])
-        in_place = set(itertools.compress(apart, writable))
+            in_place = {k for k in in_place if self.plan.specs[k].device == "cpu"}
+        background.drain()
         reduction = self.reduction._replace(divisor=self.reduction.divisor * divisor)
         for n in range(len(self._buckets)):
             load = self._load(n, in_place)

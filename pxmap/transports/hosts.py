@@ -61,7 +61,7 @@ class HostsTransport(Transport):
         here = weights and [weights[r] for r in self.host]
         first = Reduction(reduction.op, here)
         if here and not any(here):
-            pass  # the other hosts will not read it
+            subtotal[:] = 0  # the other hosts will not read it, but a codec will
         elif self.near:
             self.near.reduce_scatter(sends, subtotal, first)
         else:
