@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import unicodedata
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -15,7 +16,8 @@ def decode(data, encoding=None):
         "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     }
     marked = next((name for name in marks if data.startswith(marks[name])), "utf-8")
-    return io.TextIOWrapper(io.BytesIO(data), encoding or marked).read().removeprefix("\ufeff")
+    text = io.TextIOWrapper(io.BytesIO(data), encoding or marked).read()
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
 
 
 def load(path, context):
