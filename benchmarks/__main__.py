@@ -1,14 +1,29 @@
 """Run each chosen suite as a job of its own, under a heading."""
 
 import sys
+import tempfile
+import time
 
-from benchmarks import footprint, jobs, machine
+from benchmarks import jobs, machine, page
 from benchmarks.options import parse
 
 METHOD = """\
 Two ranks, one thread each. A suite's systems are built in one job, warmed up, and given short
 turns in rotation. A turn's time is the slower rank's, per call. Times are medians over the rounds.
 Ratios are taken within each round, and shown as their median and (quartiles)."""
+
+
+def run_and_record(suite, argv):
+    """Run `suite`, and put its tables on the page. A failed or skipped one keeps its old ones."""
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+") as output:
+        status = jobs.run(suite, argv, stock_malloc=False, stdout=output)
+        output.seek(0)
+        text = output.read()
+    print(text, end="", flush=True)
+    if status == 0 and "| ---" in text:
+        page.record(suite, text, time.monotonic() - start)
+    return status
 
 
 def main(argv):
@@ -19,9 +34,11 @@ def main(argv):
     failed = []
     for suite in options.suites:
         print(f"## {suite}\n", flush=True)
-        if suite == "footprint":
-            footprint.main(options)
-        elif jobs.run(suite, argv, stock_malloc=options.stock_malloc) != 0:
+        if options.write:
+            status = run_and_record(suite, argv)
+        else:
+            status = jobs.run(suite, argv, stock_malloc=options.stock_malloc)
+        if status != 0:
             failed.append(suite)
     return f"These suites failed: {', '.join(failed)}" if failed else 0
 

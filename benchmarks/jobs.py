@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import hosts, openmpi
+from benchmarks.options import SUITES
 from benchmarks.workloads import RANKS
 from pxmap.launch.environment import THREAD_VARIABLES
 
@@ -16,23 +17,24 @@ ROOT = Path(__file__).resolve().parent.parent
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
-def run(suite, argv, *, stock_malloc):
+def run(suite, argv, *, stock_malloc, stdout=None):
     """Run `suite` with the user's arguments, and return its exit status."""
     program = ["-m", "benchmarks.rank", suite, *argv]
     env = os.environ | dict.fromkeys(THREAD_VARIABLES, "1")
     # Not for the collectives: only pxmap allocates there, so only pxmap would gain.
-    if suite in ("torch", "mlx", "hosts") and not stock_malloc:
+    if suite in ("torch", "mlx", "jax", "single", "hosts", "growth") and not stock_malloc:
         env |= STEADY_MALLOC
     if suite == "mlx":
         launcher, variables = openmpi.launcher(ROOT / ".venv-openmpi", RANKS)
         command = [*launcher, sys.executable, *program]
         env |= variables
+    elif SUITES[suite]:
+        command = [sys.executable, "-m", "pxmap", "run", "-n", str(SUITES[suite]), *program]
     else:
-        ranks = 1 if suite == "memory" else RANKS
-        command = [sys.executable, "-m", "pxmap", "run", "-n", str(ranks), *program]
+        command = [sys.executable, *program]
     with tempfile.TemporaryDirectory(prefix="pxmap-benchmark-") as scratch:
         env["BENCHMARK_SCRATCH"] = scratch
-        options = {"env": env, "cwd": ROOT, "stdin": subprocess.DEVNULL}
+        options = {"env": env, "cwd": ROOT, "stdin": subprocess.DEVNULL, "stdout": stdout}
         if suite == "hosts":
             return hosts.run_benchmark([sys.executable, *program], **options)
         return subprocess.run(command, **options).returncode

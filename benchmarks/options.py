@@ -2,9 +2,23 @@
 
 import argparse
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import RANKS, WORKLOADS
 
-SUITES = ("torch", "mlx", "collectives", "hosts", "memory", "footprint")
+# The ranks that each suite starts on. One with none starts its own jobs.
+SUITES = {
+    "torch": RANKS,
+    "mlx": RANKS,
+    "jax": RANKS,
+    "single": 1,
+    "collectives": RANKS,
+    "hosts": RANKS,
+    "growth": RANKS,
+    "traffic": 16,
+    "pool": 0,
+    "memory": 1,
+    "footprint": 0,
+    "pipeline": RANKS,
+}
 
 
 def parse(argv):
@@ -20,9 +34,14 @@ def parse(argv):
     add("--quick", action="store_true", help="fewer and shorter turns, for tuning")
     add("--stock-malloc", action="store_true", help="let glibc trim the heap, as it does for users")
     add("--check", action="store_true", help="time nothing; compare losses on tiny models")
+    add("--write", action="store_true", help="replace the suites' sections of docs/performance.md")
     options = parser.parse_args(argv)
 
-    valid = ("torch", "mlx") if options.check else SUITES
+    if options.write:
+        for name, value in vars(options).items():
+            if name not in ("suites", "write") and value != parser.get_default(name):
+                parser.error(f"--write records full runs only; drop --{name.replace('_', '-')}")
+    valid = ("torch", "mlx", "jax") if options.check else SUITES
     for suite in options.suites:
         if suite not in valid:
             parser.error(f"no suite {suite!r} here; choose from {', '.join(valid)}")

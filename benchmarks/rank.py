@@ -12,4 +12,5 @@ if __name__ == "__main__":
         from pxmap.launch.blas import load_fast_blas
 
         load_fast_blas()
-    importlib.import_module(f"benchmarks.suites.{suite}").main(parse(argv))
+    module = "benchmarks.footprint" if suite == "footprint" else f"benchmarks.suites.{suite}"
+    importlib.import_module(module).main(parse(argv))

@@ -39,3 +39,17 @@ def ratios(title, times, pairs):
     ]
     rows = [row for row in rows if any(row[1:])]
     return table([title, *times], rows) if rows else ""
+
+
+def read(text, title):
+    """The medians in the table of `text` that `title` heads, by row and column."""
+    block = next(block for block in text.split("\n\n") if block.startswith(f"| {title} "))
+    header, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in block.splitlines())
+    return {
+        row[0]: {
+            column: float(cell.split()[0].replace(",", ""))
+            for column, cell in zip(header[1:], row[1:], strict=True)
+            if cell
+        }
+        for row in rows
+    }

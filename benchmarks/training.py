@@ -11,7 +11,7 @@ from benchmarks import tables, timing, world
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
-FULL = {"rounds": 9, "turn_seconds": 0.25}
+FULL = {"rounds": 9, "turn_seconds": 0.2, "min_calls": 2}
 QUICK = {"rounds": 3, "turn_seconds": 0.1, "min_calls": 2}
 CHECK_INTERVAL = 128  # calls between pxmap's sameness checks of large arrays
 
@@ -70,7 +70,7 @@ def _best_run(name, system, workload, batches, expected, options):
         label = ", ".join(f"{key}={value}" for key, value in setting.items())
         runs[label] = run = Run(system.build(workload, **setting), batches)
         # The floor's ranks never exchange gradients, so its losses drift away.
-        if name != "floor" and not np.allclose(run.losses, expected, rtol=1e-5, atol=0):
+        if not name.endswith("floor") and not np.allclose(run.losses, expected, rtol=1e-5, atol=0):
             raise RuntimeError(
                 f"{name}({label}) does not train {workload.name} as one device does, so its time "
                 f"would mean nothing: its losses are {run.losses}, not {expected}."
@@ -103,11 +103,23 @@ def _print_losses(losses):
     world.say(tables.table(["Workload", "System", *steps], rows))
 
 
+def _lost(times, pairs):
+    lost = [
+        f"{peer} beats {ours} on {column}"
+        for peer, ours in pairs
+        for column, t in times.items()
+        if peer in t and ours in t and np.median(t[peer] / t[ours]) < 1
+    ]
+    return f"**Where pxmap loses:** {'; '.join(lost)}." if lost else ""
+
+
 def _print_times(times, systems, notes):
     over_floor = [(name, "floor") for name in systems if name != "floor"]
+    over_floor += [(name, "jax-floor") for name in systems if name == "jax-pmap"]
     over_ours = [(name, ours) for name, system in systems.items() for ours in system.peer_of]
     world.say(tables.medians("Step time, ms", times, systems, scale=1e3))
     world.say(tables.ratios("Over the floor", times, over_floor))
     world.say(tables.ratios("Peer over pxmap", times, over_ours))
+    world.say(_lost(times, over_ours))
     world.say("\n".join(f"- **{name}**: {system.about}" for name, system in systems.items()))
     world.say("\n".join(sorted(notes, key=lambda note: note.startswith("- pmap"))))
