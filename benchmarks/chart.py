@@ -14,7 +14,7 @@ GROUPS = (
 )
 # Middle tones, which can be read on a light page and on a dark one.
 OURS, PEER, INK = "#2f81f7", "#9198a1", "#768390"
-LEFT, TOP, PANEL, BAR, ROW, GAP = 130, 56, 200, 150, 18, 10
+LEFT, TOP, PANEL, BAR, ROW, GAP = 130, 56, 200, 130, 18, 10
 LONGEST = 5  # times the floor; a longer bar is cut short
 
 
