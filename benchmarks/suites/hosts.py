@@ -4,13 +4,14 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import pxmap as px
-from benchmarks import gloo, hosts, tables, timing, training, world
-from benchmarks.suites.torch import adamw, native_step, one_device, pxmap_step
+from benchmarks import estimate, gloo, hosts, tables, timing, training, world
+from benchmarks.suites.torch import adamw, floor, native_step, one_device, pxmap_step
 from benchmarks.systems import Systems
 from benchmarks.torch_models import build
 from benchmarks.workloads import RANKS, WORKLOADS
 
 SYSTEMS = Systems()
+SYSTEMS.add("floor")(floor)
 
 
 def pmap_with(workload, **options):
@@ -58,7 +59,9 @@ def measure(workload, names, quick, notes):
         for setting in system.settings:
             tried[str(setting)] = run = training.Run(system.build(workload, **setting), batches)
             tolerance = 1e-2 if name in ("bf16", "int8") else 1e-5
-            torch.testing.assert_close(torch.tensor(run.losses), expected, rtol=tolerance, atol=0)
+            if name != "floor":  # its ranks never exchange gradients
+                losses = torch.tensor(run.losses)
+                torch.testing.assert_close(losses, expected, rtol=tolerance, atol=0)
         best = timing.fastest(tried, rounds=1 if quick else 3)
         runs[name] = tried[best]
         if len(tried) > 1:
@@ -85,3 +88,5 @@ def main(options):
     world.say(tables.ratios("Ratio of step times", times, pairs))
     world.say(tables.medians("Sent by one host, MB a step", sent, names, scale=1e-6))
     world.say("\n".join([*(f"- **{name}**: {SYSTEMS[name].about}" for name in names), *notes]))
+    nbytes = {name: sum(p.nbytes for p in build(WORKLOADS[name]).parameters()) for name in times}
+    world.say(estimate.report(times, nbytes))
