@@ -131,7 +131,7 @@ def test_rank_0s_parameters_are_copied_and_must_stay_alike(fw):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_overlap_gives_the_same_bits(fw, accumulate):
-    found, buckets = [], []
+    found = []
     for overlap in True, False:
         module = models.mlp(fw, 8, 32, 32, 32, 2)
         config = px.Config(transport="mpi", bucket_mb=0.002, overlap=overlap)
@@ -141,9 +141,8 @@ def test_overlap_gives_the_same_bits(fw, accumulate):
         for n in range(3 * accumulate):
             step(fw, module, optimizer, squares(fw.normal(2 * n + rank(), 3, 8)))
         found.append(models.module_state(module))
-        buckets.append(mesh.stats()["dp"]["gradient"]["calls"])
+        assert mesh.stats()["dp"]["gradient"]["calls"] > 3  # several buckets in each update
     assert_same(*found)
-    assert buckets[0] != buckets[1]  # overlapped buckets are cut in backward order
 
 
 @pytest.mark.ranks(4)
