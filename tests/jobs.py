@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -65,6 +67,20 @@ def in_namespace(kind, setup):
     )
 
 
+def side_by_side(*cases):
+    """Make one test of `test(folder, *case)` for all cases at once, for jobs that mostly wait."""
+
+    def decorate(test):
+        def run_all(tmp_path):
+            folders = [Path(tempfile.mkdtemp(dir=tmp_path)) for _ in cases]
+            with ThreadPoolExecutor(len(cases)) as threads:
+                list(threads.map(lambda folder, case: test(folder, *case), folders, cases))
+
+        return run_all
+
+    return decorate
+
+
 def run_job(*argv, ranks=2, launcher="pxmap", env=None, **options):
     """Run a script (or "-m", module) with its arguments. Options are those of `run_command`."""
     if launcher != "pxmap":
@@ -88,7 +104,8 @@ def run_command(command, *, timeout=60, check=False, input="", env=None, cwd=Non
 @contextmanager
 def started(command, *, env=None, **options):
     """Start a process, and end it on the way out. `env` adds variables; None removes one."""
-    merged = os.environ | (env or {})
+    # Without cached bytecode, every process would spend half a second compiling pxmap.
+    merged = os.environ | {"PYTHONDONTWRITEBYTECODE": None} | (env or {})
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(
         command,

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from jobs import job_command, run_command, run_job, started
+from jobs import job_command, run_command, run_job, side_by_side, started
 
 from pxmap.cli import main
 from pxmap.launch import environment
@@ -106,23 +106,22 @@ def test_an_error_that_every_rank_meets_is_shown_once():
     assert result.stderr.count("No module named no_such_module") == 1
 
 
-@pytest.mark.parametrize(
-    ("before_mpi", "action", "status", "message"),
-    [
-        (True, "raise ValueError('bad row')", 1, "rank 1 of 2 failed.\nTraceback"),
-        (True, "sys.exit(3)", 3, "rank 1 exited with status 3, at job.py:4"),
-        (True, "sys.exit('no data')", 1, "no data\npxmap: rank 1 exited with status 1"),
-        (True, "sys.exit(0)", 1, "rank 1 ended before joining the job"),
-        (True, "os.kill(os.getppid(), signal.SIGKILL)", 1, "the job was ended from outside"),
-        (False, "MPI.COMM_WORLD.Abort(7)", 1, "Abort(7)"),
-        (True, "os._exit(4)", 4, "rank 1 exited with status 4"),
-        (False, "os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by SIGKILL"),
-    ],
+@side_by_side(
+    (True, "raise ValueError('bad row')", 1, "rank 1 of 2 failed.\nTraceback"),
+    (True, "sys.exit(3)", 3, "rank 1 exited with status 3, at job.py:4"),
+    (True, "sys.exit('no data')", 1, "no data\npxmap: rank 1 exited with status 1"),
+    (True, "sys.exit(0)", 1, "rank 1 ended before joining the job"),
+    (True, "os.kill(os.getppid(), signal.SIGKILL)", 1, "the job was ended from outside"),
+    (False, "MPI.COMM_WORLD.Abort(7)", 1, "Abort(7)"),
+    (True, "os._exit(4)", 4, "rank 1 exited with status 4"),
+    (False, "os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by SIGKILL"),
 )
-def test_one_failing_rank_ends_the_job(script, before_mpi, action, status, message):
+def test_one_failing_rank_ends_the_job(folder, before_mpi, action, status, message):
     steps = [f"if rank == 1: {action}", JOIN][:: 1 if before_mpi else -1]
-    result = run_job(script("\n".join(["print(os.getpid())", *steps, "time.sleep(600)"])))
-    assert result.returncode == status
+    body = "\n".join(["print(os.getpid())", *steps, "time.sleep(600)"])
+    (folder / "job.py").write_text(PRELUDE + body)
+    result = run_job(folder / "job.py")
+    assert result.returncode == status, action
     assert message in result.stderr
     assert "runpy" not in result.stderr
     assert wait_until_gone(lines(result)) == []

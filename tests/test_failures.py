@@ -13,7 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 import faults
 import pytest
 from faults import left_behind, line, with_own_shm
-from jobs import in_namespace, job_command, loopback_only, run_command, run_job, started
+from jobs import (
+    in_namespace,
+    job_command,
+    loopback_only,
+    run_command,
+    run_job,
+    side_by_side,
+    started,
+)
 
 from pxmap.launch.environment import rank_environment
 from pxmap.transports.waiting import Answer, Wait, explain_stall, find_cycle
@@ -86,7 +94,7 @@ def outcomes(tmp_path_factory):
             with_own_shm(folder) + job_command(faults.__file__, fault, transport, launcher=launcher)
             for fault, folder in folders.items()
         ]
-        with ThreadPoolExecutor(5) as threads:
+        with ThreadPoolExecutor(len(folders)) as threads:
             return dict(zip(folders, threads.map(run, folders, commands), strict=True))
 
     return run_all
@@ -170,14 +178,11 @@ def test_no_collective_runs_after_a_stall(tmp_path):
     assert "psum cannot run after an earlier failure: rank 1 exited" in job.stderr
 
 
-@pytest.mark.parametrize(
-    ("launcher", "action", "seconds", "message"),
-    [
-        ("pxmap", "sys.exit()", 600, "rank 1 ended before joining the job"),
-        ("pxmap", "time.sleep(100)", 1, "rank 1 did not join the job within 1 s"),
-        ("mpiexec", "sys.exit()", 600, "rank 1 ended before joining the job"),
-        ("mpiexec", "time.sleep(100)", 1, "not every rank joined the job within 1 s"),
-    ],
+@side_by_side(
+    ("pxmap", "sys.exit()", 600, "rank 1 ended before joining the job"),
+    ("pxmap", "time.sleep(100)", 1, "rank 1 did not join the job within 1 s"),
+    ("mpiexec", "sys.exit()", 600, "rank 1 ended before joining the job"),
+    ("mpiexec", "time.sleep(100)", 1, "not every rank joined the job within 1 s"),
 )
 def test_a_rank_that_never_joins(tmp_path, launcher, action, seconds, message):
     if (launcher, seconds) == ("mpiexec", 600) and sys.platform != "linux":
@@ -190,10 +195,7 @@ def test_a_rank_that_never_joins(tmp_path, launcher, action, seconds, message):
     assert left_behind(tmp_path) == []
 
 
-@pytest.mark.parametrize(
-    ("launcher", "joined"),
-    [("pxmap", False), ("pxmap", True), ("mpiexec", True), ("torchrun", True)],
-)
+@side_by_side(("pxmap", False), ("pxmap", True), ("mpiexec", True), ("torchrun", True))
 def test_killing_the_launcher_leaves_nothing(tmp_path, launcher, joined):
     if launcher == "torchrun":
         pytest.importorskip("torch")

@@ -12,7 +12,7 @@ import pytest
 from faults import left_behind, line, with_own_shm
 from jobs import job_command, run_command, run_job, started
 
-from benchmarks.hosts import LINK, Unavailable, two_hosts
+from benchmarks.hosts import LINK
 from pxmap.cli import main
 from pxmap.errors import UsageError
 from pxmap.launch.hosts import Host, parse_hosts, place, read_hostfile
@@ -109,15 +109,6 @@ def test_this_host_alone_needs_no_ssh(tmp_path):
     (tmp_path / "job.py").write_text("import os\nprint(os.environ['WORD'])")
     job = run_job("--hostfile", file, tmp_path / "job.py", env={"PATH": tmp_path}, check=True)
     assert job.stdout == "hello\n" * 2
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    try:
-        with two_hosts() as made:
-            yield made
-    except Unavailable as reason:
-        pytest.skip(str(reason))
 
 
 @pytest.fixture

@@ -185,6 +185,10 @@ class Watch:
     def check(self, idle: bool) -> None:
         """Notice what no rank can: that one will never come."""
         if self.status:
+            # Ranks that wait for a dead one never learn of it, and have said all that they will.
+            living = {index for index, rank in enumerate(self.ranks) if not rank.ended}
+            if living <= self.waiters.keys():
+                self.deadline = 0
             return
         now, ranks = time.monotonic(), dict(enumerate(self.ranks))
         first_join = min((rank.joined for rank in self.ranks if rank.joined), default=math.inf)
