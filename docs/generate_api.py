@@ -31,7 +31,7 @@ SECTIONS = {
     "Checkpoints": "save load",
     "Collectives": "psum pmean pmax pmin all_gather psum_scatter all_to_all ppermute broadcast "
     "send recv axis_index axis_size barrier",
-    "Launching and inspecting": "launch parallel_map explain trace",
+    "Launching and inspecting": "launch parallel_map explain trace load_fast_blas",
     "Trees": "tree.map tree.leaves",
     "Errors": "PxmapError",
 }

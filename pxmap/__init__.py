@@ -13,6 +13,7 @@ from pxmap.collectives.moves import (
 )
 from pxmap.collectives.reductions import pmax, pmean, pmin, psum, psum_scatter
 from pxmap.errors import PxmapError
+from pxmap.launch.blas import load_fast_blas
 from pxmap.launch.pool.calls import launch
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
@@ -71,6 +72,7 @@ __all__ = [
     "launch",
     "linear",
     "load",
+    "load_fast_blas",
     "local",
     "optimizer",
     "parallel_map",

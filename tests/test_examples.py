@@ -98,7 +98,9 @@ def test_gpt_learns_with_noise(train, alone, option, off):
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_gpt_reads_a_text_however_it_was_saved(tmp_path, encoding, line_end):
     text = "Déjà vu,\nonce more.\n" * 3
-    (tmp_path / "book.txt").write_bytes(text.replace("\n", line_end).replace("é", "e\u0301").encode(encoding))
+    (tmp_path / "book.txt").write_bytes(
+        text.replace("\n", line_end).replace("é", "e\u0301").encode(encoding)
+    )
     parts = example("corpus").load(tmp_path / "book.txt", 16)
     assert b"".join(map(bytes, parts)) == text.encode()
 

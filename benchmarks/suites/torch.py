@@ -95,7 +95,7 @@ def pmap_no_donate(workload):
 @SYSTEMS.add(
     "ddp",
     settings=[{"batched_grad_copy": False}, {"batched_grad_copy": True}],
-    peer_of=["pmap", "pmap-no-donate", "shard-step"],
+    peer_of=["pmap", "pmap-no-donate", "distributed", "shard-step"],
 )
 def ddp(workload, **setting):
     """DistributedDataParallel over Gloo on loopback, with bucket views and a static graph."""
@@ -103,6 +103,13 @@ def ddp(workload, **setting):
         build(workload), gradient_as_bucket_view=True, static_graph=True, **setting
     )
     return native_step(model, adamw(model.parameters()), split=True)
+
+
+@SYSTEMS.add("distributed")
+def distributed(workload):
+    """The usual torch loop with `px.distributed`."""
+    model = build(workload)
+    return native_step(model, px.distributed(adamw(model.parameters())), split=True)
 
 
 @SYSTEMS.add("shard-step")

@@ -79,7 +79,10 @@ def _peer(call: Call, position: int, option: str) -> int:
 
 @eager
 def send(tree: Tree, axis_name: AxisName, dst: int, *, wait: bool = True) -> Any:
-    """Send a copy of the tree to position `dst`. It does not wait for the matching `recv`."""
+    """Send a copy of the tree to position `dst`. It does not wait for the matching `recv`.
+
+    So `wait=False` changes only the result, to a handle that is done already.
+    """
     call = Call("send", tree, axis_name)
     _transfer(call, _peer(call, dst, "dst"), _post, _take)
     return None if wait else Handle(lambda: True, lambda: None)

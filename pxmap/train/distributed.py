@@ -25,7 +25,8 @@ def distributed(
     by the time `backward()` returns. The optimizer gains two attributes:
 
     - `weight`: how much this rank's next gradients count, such as its row count. It starts at 1.
-    - `flush()`: apply a window that has fewer than `accumulate` gradients.
+    - `flush()`: apply a window that has fewer than `accumulate` gradients. On torch,
+      `flush(step=False)` only averages them, so that the loop can clip before it steps.
 
     Args:
         optimizer: an instance from `torch.optim` or `mlx.optimizers`. It is changed in place.

@@ -94,13 +94,14 @@ class WindowTransport(Transport):
         recvs[self.index][:] = sends[self.index]
 
     def all_gather(self, own: np.ndarray, recvs: Buffers) -> None:
-        if recvs[self.index] is not own:
-            recvs[self.index][:] = own
+        placed, own = recvs[self.index] is own, own.view(np.uint8)
         recvs, step = [x.view(np.uint8) for x in recvs], self.piece_bytes * self.size
         for start in range(0, max(x.size for x in recvs), step):
             halves = self.halves[self.round % 2]
-            piece = recvs[self.index][start : start + step]
+            piece = own[start : start + step]
             halves[self.index][: piece.size] = piece
+            if not placed:  # piece by piece, while it is in cache
+                recvs[self.index][start : start + step] = piece
             self._next_round()
             for peer in self.peers:
                 piece = recvs[peer][start : start + step]
