@@ -79,14 +79,13 @@ class Worker:
 
     def next_message(self) -> Any:
         """Wait on a core of this rank's own, or Linux wakes all ranks on the caller's."""
-        if sys.platform != "linux":
+        with contextlib.ExitStack() as stack:
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):
+                    cores = sorted(os.sched_getaffinity(0))
+                    os.sched_setaffinity(0, [cores[self.rank * len(cores) // job.size()]])
+                    stack.callback(os.sched_setaffinity, 0, cores)
             return self.channel.recv()
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[self.rank * len(cores) // job.size()]])
-        try:
-            return self.channel.recv()
-        finally:
-            os.sched_setaffinity(0, cores)
 
     def collect(self, thorough: bool) -> None:
         """A function and its globals form a cycle, which would keep its captured arrays for long.
