@@ -29,6 +29,9 @@ def test_arithmetic_and_reductions_run_on_the_ranks(fw):
 
     assert_close(px.gather(work(x, y)), work(a, b))
     assert_close(px.gather([copy.copy(x), copy.deepcopy(x)]), [a, a])
+    alias = x
+    alias *= 2
+    assert_close(px.gather(x), 2 * a)
 
 
 def test_torchs_functions_run_on_the_ranks():

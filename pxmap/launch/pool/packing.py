@@ -36,7 +36,7 @@ class Packer:
 
     def __init__(
         self,
-        special: Callable[[Any], Any] = lambda _: NotImplemented,
+        special: Callable[[Any], Any],
         *,
         as_they_are: bool = False,
         lean: bool = False,
