@@ -242,3 +242,40 @@ def test_torchs_private_running_node_is_set_only_in_a_nested_pass():
     x.register_hook(note)
     checkpoint(layer, x, use_reentrant=True).backward()
     assert [node is None for node in seen] == [False, True]
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), px.Mesh(dp=-1).rank
+
+
+@pytest.mark.ranks(2)
+def test_groups_may_repeat_a_name():
+    first, second, rank = two_layers()
+    groups = [{"params": layer.named_parameters()} for layer in (first, second)]
+    optimizer = px.distributed(torch.optim.SGD(groups))
+    x = torch.full((2,), 1.0 + rank)
+    (first(x) + second(x)).sum().backward()
+    assert first.weight.grad.tolist() == second.weight.grad.tolist() == [[1.5, 1.5]] * 2
+    optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_optimizers_of_like_shapes_are_told_apart():
+    *heads, rank = two_layers()
+    heads[1].load_state_dict(heads[0].state_dict())
+    _optimizers = [px.distributed(torch.optim.SGD(head.parameters())) for head in heads]
+    with pytest.raises(px.PxmapError, match=r"rank 0 is in backward\(\) for optimizer"):
+        heads[rank](torch.ones(2)).sum().backward()
+
+
+@pytest.mark.ranks(2)
+def test_a_window_that_another_models_pass_fills_is_reported():
+    generator, critic, _ = two_layers()
+    optimizer = px.distributed(torch.optim.SGD(critic.parameters()), accumulate=2)
+    critic(torch.ones(2)).sum().backward()
+    optimizer.step()
+    critic(generator(torch.ones(2))).sum().backward()
+    optimizer.zero_grad()
+    with pytest.warns(UserWarning, match="as in a GAN"):
+        critic(torch.ones(2)).sum().backward()

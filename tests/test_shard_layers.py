@@ -151,6 +151,8 @@ def test_a_sharded_teacher(fw):
 
 @pytest.mark.ranks(2)
 def test_what_cannot_be_followed_is_refused():
+    MLX.seed(0)
+
     class Stashing(MLX.nn.Linear):
         def __call__(self, x):
             self._extra = super().__call__(x).sum()
@@ -211,3 +213,12 @@ def test_a_teacher_leaves_a_checkpointed_students_weights_in_place():
     expected = module_value_and_grad(student, lambda m: loss(m, teacher, x))
     gradient = layered(lambda p, q, x: loss(lambda x: apply(p, x), lambda x: apply(q, x), x))
     assert_close(gradient(params, old, x), expected)
+
+
+@pytest.mark.ranks(2)
+def test_mlx_checkpointing_around_a_layer_is_an_error():
+    mx.random.seed(0)
+    encode, weights = px.functional(MLX.nn.TransformerEncoder(1, 4, 2, checkpoint=True))
+    x = MLX.normal(0, 4, 2, 4)
+    with pytest.raises(px.PxmapError, match="recomputed already"):
+        layered(lambda p, x: encode(p, x, None).mean())(weights, x)

@@ -268,3 +268,22 @@ def test_rounding_in_a_deep_block_is_no_fault():
     plan = {str(2 * i): ["column", "row"][i % 2] for i in range(16)}
     f, x = px.value_and_grad(tm.square_loss(apply)), TORCH.normal(0, 3, 64).bfloat16()
     assert_close(px.tensor_parallel(f, plan)(params, x)[0], f(params, x)[0], 0.01)
+
+
+@pytest.mark.ranks(2)
+def test_a_gate_that_enters_a_block_by_another_argument_is_an_error():
+    class Block(torch.nn.Sequential):
+        def forward(self, x, gate):
+            return self[1](self[0](x) * gate)
+
+    class Gated(torch.nn.Sequential):
+        def forward(self, x):
+            return self[1](x, self[0](x)[:, :1])
+
+    torch.manual_seed(0)
+    linear = torch.nn.Linear
+    apply, params = px.functional(Gated(linear(4, 2), Block(linear(4, 8), linear(8, 4))))
+    gradient = px.grad(lambda p, x: apply(p, x).square().mean())
+    split = px.tensor_parallel(gradient, {"0": "column_gather", "1.0": "column", "1.1": "row"})
+    with pytest.raises(px.PxmapError, match="such as a gate"):
+        split(params, torch.randn(3, 4))

@@ -33,6 +33,8 @@ class Averager:
     def __init__(self, framework: Framework, group: Group, accumulate: int) -> None:
         self.framework, self.group, self.accumulate = framework, group, accumulate
         self.owner, self.windows = (_OPERATION, next(_serial_numbers)), 0
+        #: Optimizers of like shapes must not meet each other. Ranks may have counted differently.
+        self.number = group.agree(_OPERATION, None, dict, self.owner[1])[0] + 1
         self.reducer: Reducer | None = None
         self.overlap = True
         self.collectives = self._collectives()
@@ -79,7 +81,7 @@ class Averager:
             _OPERATION,
             [Claim("params", Flat.of(params), _DRIFT)] if thorough else [],
             thorough,
-            (place, self.total + self.weight),
+            (f"{place} for optimizer {self.number}", self.total + self.weight),
             self.plan.digest,
             lambda: self.plan.describe("params"),
         )

@@ -16,6 +16,7 @@ from pxmap.backends.protocol import Array, BatchStatistics
 from pxmap.errors import UsageError
 
 _released: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
+_NO_CHECKPOINT = "If checkpointing did that, leave it out: every layer is recomputed already."
 
 
 def _walk(node: Any, prefix: str, private: bool = False) -> Iterator[tuple[str, Place]]:
@@ -140,7 +141,17 @@ def _wrapped_class(cls: type) -> type:
     def call(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return vars(layer)["_pxmap_call"](*args, **kwargs)
 
-    return type(cls.__name__, (cls,), {"__call__": call, "_pxmap_wraps": True})
+    def trainable_parameters(layer: nn.Module) -> Any:
+        # It would skip the parts in silence, and mlx.nn.utils.checkpoint would cut their gradient.
+        if not vars(layer).get("_pxmap_running"):
+            raise UsageError(
+                f'under gather="layer", the weights of {cls.__name__} are whole only inside its '
+                f"own call, but they were listed outside it. {_NO_CHECKPOINT}"
+            )
+        return cls.trainable_parameters(layer)  # type: ignore[attr-defined]
+
+    methods = {"__call__": call, "trainable_parameters": trainable_parameters}
+    return type(cls.__name__, (cls,), methods | {"_pxmap_wraps": True})
 
 
 def _without_side_effects(
@@ -155,12 +166,14 @@ def _without_side_effects(
             if not isinstance(table, nn.BatchNorm) and mx.issubdtype(table[key].dtype, mx.inexact)
         }
 
-    before, result = arrays(), call(layer, *args, **kwargs)
+    with Binding({}, {}, [((vars(layer), "_pxmap_running"), True)]):
+        before, result = arrays(), call(layer, *args, **kwargs)
     for path, x in arrays().items():
         if x is not before.get(path):
             raise UsageError(
                 f'{type(layer).__name__} stores an array in "{path}", through which '
-                'gather="layer" cannot follow gradients on MLX. Return it, or use gather="step".'
+                'gather="layer" cannot follow gradients on MLX. Return it, or use gather="step". '
+                + _NO_CHECKPOINT
             )
     return result
 

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,12 @@ from pxmap.errors import UsageError
 
 # Private, and pinned by a test: it tells a nested backward pass from the outermost one.
 running_node = torch._C._current_autograd_node
+
+_NEVER_APPLIED = (
+    "px.distributed: a backward() filled the window of accumulate, but no step() followed. Every "
+    "backward() that reaches the optimizer's parameters counts, and zero_grad() cannot take it "
+    "back. If it was another model's, as in a GAN, freeze these parameters during it."
+)
 
 #: By parameter: the loop that averages its gradient, its name there, and its hooks.
 _owners = WeakIdKeyDictionary()
@@ -69,12 +76,16 @@ class _Loop:
         self.kept: dict[str, Array] = {}
         self.arrived: set[str] = set()
         self.sparse: set[str] = set()
+        #: Whether `step()` was called while the window was open, and not since it was full.
+        self.waiting = False
 
     def adopt(self, groups: list[dict[str, Any]]) -> None:
         new = {}
         for g, group in enumerate(groups):
+            names = group.get("param_names")
             for i, p in enumerate(group["params"]):
-                name = group["param_names"][i] if "param_names" in group else f"{g}.{i}"
+                # A name alone is not enough: two modules' groups may each have a "weight".
+                name = f"{g}.{i}" + (f" ({names[i]})" if names else "")
                 if name not in self.params:
                     new[name] = p
         for name, value in self.averager.copy_first(new).items():
@@ -122,6 +133,9 @@ class _Loop:
     @eager
     def _arrive(self, name: str, p: Array) -> None:
         if self.ending() is None:
+            if self.waiting and not self.averager.count:
+                self.waiting = False
+                warnings.warn(_NEVER_APPLIED, stacklevel=1)
             self._begin("backward()")
             ending = functools.partial(self._end_of_backward)
             self.ending = weakref.ref(ending)
@@ -186,7 +200,7 @@ class _Loop:
         self._begin("flush()", counted=False)
         pending = any(self.averager.group.share("px.distributed", self.averager.count))
         seen, found = self.seen, self._end(set())
-        self.seen = seen or pending
+        self.seen, self.waiting = seen or pending, False
         return found and pending
 
     @eager
@@ -206,7 +220,7 @@ class _Loop:
             self.before = {}
             self._begin("step() with no backward()")
             self._end(None)
-        self.seen = False
+        self.seen, self.waiting = False, self.averager.count > 0
         if (weight := number(getattr(self.optimizer(), "weight", 1))) != self.weight:
             raise UsageError(
                 f"optimizer.weight became {weight!r} after backward(), which had averaged with "

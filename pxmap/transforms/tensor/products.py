@@ -12,11 +12,17 @@ from pxmap.backends import Array, eager, linears
 from pxmap.collectives import ops
 from pxmap.collectives.autodiff import Op, differentiable
 from pxmap.collectives.plan import Flat
+from pxmap.collectives.sameness import Claim, check_same
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharded.layout import Split
 from pxmap.transforms.tensor import generators
 from pxmap.transports.base import even_bounds
+
+_MIXED = (
+    'A whole activation, such as a gate, is mixed with split ones between "column" and "row". '
+    'Use "column_gather" for the layers that make the split ones.'
+)
 
 
 def _keep(flat: Flat) -> list[Array]:
@@ -30,6 +36,8 @@ class Products:
         self.group, self.wide = group, wide
         #: The latest input of a column layer: the array, its stamp, and the result of `shared`.
         self.latest: tuple[Array, Any, Array] | None = None
+        #: Whether this call compares the cotangents that should be whole.
+        self.thorough = False
 
     @staticmethod
     def differentiated(x: Array) -> bool:
@@ -49,6 +57,17 @@ class Products:
     def _adding(self, operation: str) -> Op:
         return lambda flat: ops.all_reduce(self.group, operation, flat)[0]
 
+    def _of_whole(self, backward: Op) -> Op:
+        """A share of a cotangent would give split weights a wrong gradient that nothing shows."""
+
+        def checked(flat: Flat) -> list[Array]:
+            if self.thorough:
+                claim = Claim("the gradient of a split layer's result", flat, _MIXED)
+                check_same(self.group, "tensor_parallel", [claim], True, None)
+            return backward(flat)
+
+        return checked
+
     def total(self, x: Array, uneven: bool = False) -> Array:
         """The sum of the ranks' partial results, which may come from parts of `uneven` sizes."""
 
@@ -57,7 +76,7 @@ class Products:
                 generators.rejoin(self.group)
             return self._adding("a split layer")(flat)
 
-        return self._run("a split layer", [x], add, _keep)[0]
+        return self._run("a split layer", [x], add, self._of_whole(_keep))[0]
 
     def shared(self, xs: Sequence[Array]) -> list[Array]:
         """Whole arrays that each rank uses for its own part, so that their gradients add up."""
@@ -88,7 +107,7 @@ class Products:
     def join(self, x: Array, split: Split) -> Array:
         """The reverse of `cut`."""
         cut, join = self._moves(split)
-        return self._run("a split layer", [x], join, cut)[0]
+        return self._run("a split layer", [x], join, self._of_whole(cut))[0]
 
     def _features(self, x: Array, blocks: int = 1) -> Split:
         return Split("dim", self.group.axes, x.ndim - 1, blocks)

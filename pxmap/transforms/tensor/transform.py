@@ -124,7 +124,7 @@ class TensorParallel(Transformed):
         parts = Parts.of(named | kwargs)
         setup = self._setup(parts, group)
         adapter, thorough = setup.adapter, is_thorough(setup.calls)
-        setup.calls += 1
+        setup.calls, adapter.products.thorough = setup.calls + 1, thorough
         with scope.entered(outer._replace(mesh=group.mesh, adapter=adapter)):
             shared = check_same(
                 group,
