@@ -5,7 +5,7 @@ import ast
 from jobs import ROOT
 
 LAYERS = [
-    *({"__init__", "__main__"}, {"cli"}, {"train"}, {"transforms"}, {"launch"}, {"sharded"}),
+    *({"__main__"}, {"cli"}, {"__init__"}, {"train"}, {"transforms"}, {"launch"}, {"sharded"}),
     *({"collectives"}, {"mesh"}, {"backends", "transports"}, {"tree"}, {"errors"}),
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -26,7 +26,7 @@ def test_imports_point_downwards():
         f"{name} imports {'.'.join(target)}"
         for name, target in imports()
         if target[0] == "pxmap" and (layer := [*target, "__init__"][1]) != name.parts[0]
-        if DEPTH.get(layer, 0) <= DEPTH[name.parts[0]]
+        if DEPTH.get(layer, DEPTH["__init__"]) <= DEPTH[name.parts[0]]
     ]
     assert upwards == []
 

@@ -39,6 +39,10 @@ def test_round_trips():
 
 def test_format_1_still_loads():
     assert px.Mesh.from_dict(json.loads(STORED.read_text())) == described()
+    config = px.Config(overlap=False, compression="int8", strategy="all_gather")
+    mixed = px.Mesh(dp=["mlx", "cuda|cpu"], config=config)
+    stored = json.loads(STORED.with_name("mesh_format_1_devices.json").read_text())
+    assert px.Mesh.from_dict(stored) == mixed
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,11 @@ def owner_of(cls: type) -> Framework | None:
     return next((cast(Framework, named(n)) for n in _FRAMEWORKS if n in roots), None)
 
 
+def compiling() -> bool:
+    """Whether torch.compile is tracing the caller."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
 def eager(fn: F) -> F:
     """Keep torch.compile out of `fn`: it would trace numpy calls on shared memory too."""
     hidden: list[Any] = []

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
 
+from pxmap import backends
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope, watching
 
@@ -73,6 +74,8 @@ def entry(fn: F) -> F:
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if backends.compiling():  # torch.compile can then trace `apply` in one graph
+            return fn(*args, **kwargs)
         if pool is None or job.size() > 1:
             return here(args, kwargs)
         outer = scope.current()

@@ -85,6 +85,10 @@ class Axis:
                 )
             object.__setattr__(self, "shares", tuple(map(_plain, shares)))
 
+    def __repr__(self) -> str:
+        options = [f", {k}={x!r}" for k in ("shares", "transport") if (x := getattr(self, k))]
+        return f"Axis({list(self.devices) if self.devices else self.size}{''.join(options)})"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:

@@ -22,7 +22,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import pxmap
 from pxmap.errors import RankError
 from pxmap.launch import reports
 from pxmap.launch.blas import NONE_FOUND
@@ -200,7 +199,7 @@ def _death(rank: int, status: int) -> str:
 
 def _environment() -> dict[str, str]:
     """The caller may have found pxmap by a path of its own, which ranks need from the start."""
-    root, env = str(Path(pxmap.__file__).parent.parent), dict(os.environ)
+    root, env = str(Path(__file__).parents[3]), dict(os.environ)
     if root not in site.getsitepackages():
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), root]))
     return env
