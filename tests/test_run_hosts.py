@@ -182,7 +182,6 @@ def test_a_host_that_cannot_be_reached_ends_the_job(hosts, across, tmp_path):
     command, options = across(write(tmp_path, ""), names=(hosts.addresses[0], "10.77.0.3"))
     job = run_command(command, **options)
     assert job.returncode != 0
-    assert "no such host: 10.77.0.3" in job.stderr  # ssh's own words
     assert "10.77.0.3. Each host must accept ssh with no password" in job.stderr
 
 

@@ -269,7 +269,7 @@ class Reducer:
             writable = self._framework.writable(list(self._arrays.values()))
             in_place &= set(itertools.compress(self._arrays, writable))
         if not self._transport.resident:  # a buffer is then a copy, unless the array is on the host
-            in_place = {k for k in in_place if self.plan.specs[k].device == "cpu"}
+            in_place = {k for k in in_place if self.plan.specs[k].device in ("cpu", "mlx")}
         background.drain()
         reduction = self.reduction._replace(divisor=self.reduction.divisor * divisor)
         for n in range(len(self._buckets)):

@@ -82,6 +82,8 @@ def reduce_gradient(
             own = Reducer(group, plan, owner, overlap=False).finish(own, left)
         elif left != 1:
             own = [x / left for x in own]
+        elif not scattered and framework.name == "mlx":
+            own = list(map(framework.copy, own))  # a handle each, since MLX overwrites no memory
         elif not scattered:
             pairs = zip(own, framework.writable(own), strict=True)
             own = [x if private else framework.copy(x) for x, private in pairs]

@@ -99,6 +99,8 @@ class DataParallel(Splitter):
         arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes, self.readers)
         if device := group.mesh.device if group.mesh else None:
             arguments.move(device)
+        for argument in arguments.all:  # or a result that only ever comes back would grow a graph
+            argument.flat.evaluate()
         calls = self.cache.get("calls", 0)
         thorough, self.cache["calls"] = is_thorough(calls), calls + 1
 
@@ -185,7 +187,9 @@ class DataParallel(Splitter):
 
     def _finish(self, group: Group, result: Tree, streams: Streams, nested: bool) -> Tree:
         parts = Parts.of_leaves(*self.readers["result"](result))
-        parts.flat.evaluate()
+        # The rest stays lazy until the caller has dropped the arguments, whose memory it can reuse.
+        for k in parts.flat.plan.memo(_smallest):
+            parts.flat.plan.specs[k].backend.evaluate([parts.flat.arrays[k]])
         scalars = [parts.flat.leaves[i] for i in parts.flat.plan.memo(_float_scalars)]
         has_marks = not parts.flat.structure.kinds.isdisjoint((marks.Mean, marks.Sum))
         mixed = bool(device_kinds(group))
@@ -260,6 +264,12 @@ class DataParallel(Splitter):
 def _has_gradient(x: Any) -> bool:
     framework = backends.framework_of(x)
     return bool(framework and framework.recording() and framework.tracked(x) is not False)
+
+
+def _smallest(plan: Plan) -> list[int]:
+    """An array to compute at once, which is how mx.compile is noticed."""
+    lazy = [k for k, spec in enumerate(plan.specs) if spec.backend.name == "mlx"]
+    return sorted(lazy, key=lambda k: (bool(plan.specs[k].shape), plan.specs[k].nbytes))[:1]
 
 
 def _float_scalars(plan: Plan) -> list[int]:

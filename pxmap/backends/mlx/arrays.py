@@ -88,7 +88,8 @@ def evaluate(xs: Sequence[Array]) -> None:
         ) from error
 
 
-def _view(x: Array) -> np.ndarray:
+def view(x: Array) -> np.ndarray:
+    """An evaluated array's own memory, with its strides."""
     if x.dtype != mx.bfloat16:
         return np.asarray(x)
     return np.asarray(x.view(mx.uint16)).view(dtype(x))  # the buffer protocol lacks bfloat16
@@ -96,7 +97,7 @@ def _view(x: Array) -> np.ndarray:
 
 def host(x: Array) -> np.ndarray:
     evaluate([x])
-    return np.asarray(_view(x), order="C")
+    return np.asarray(view(x), order="C")
 
 
 def from_host(values: np.ndarray, device: str) -> Array:

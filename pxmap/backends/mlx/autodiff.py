@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
+from numpy.lib.array_utils import byte_bounds
 
+from pxmap.backends.mlx.arrays import evaluate, view
 from pxmap.backends.protocol import Array, Rule
 from pxmap.errors import UsageError
 
@@ -58,8 +60,17 @@ def watch(leaves: list[Array], arrived: Callable[[int, None], None], learning: b
 
 
 def writable(xs: Sequence[Array]) -> list[bool]:
-    # A gradient may share memory with any other array, and MLX does not tell.
-    return [False] * len(xs)
+    # A gradient is made from this call's cotangent, so only another gradient can share its memory.
+    evaluate(xs)
+    views = list(map(view, xs))
+    private = [x.flags.c_contiguous for x in views]
+    reach, holder = 0, 0
+    for (start, end), k in sorted((byte_bounds(x), k) for k, x in enumerate(views) if x.size):
+        if start < reach:
+            private[k] = private[holder] = False
+        if end > reach:
+            reach, holder = end, k
+    return private
 
 
 def add_scaled(total: Array | None, x: Array, scale: float) -> Array:
