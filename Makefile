@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RANKS ?= 2
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS) --disable-pip-version-check -c constraints.txt
 BENCH_REQUIREMENTS := $(wildcard benchmarks/requirements.txt)
 
 .PHONY: demo test test-gpu bench bench-gpu

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -74,6 +75,7 @@ def train_fsdp2(framework, system, workload):
 
     from benchmarks.torch_models import build, cross_entropy
 
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     with torch.device("meta"):
         model = build(workload)
     mesh = init_device_mesh("cpu", (RANKS,))

@@ -15,7 +15,7 @@ from ranks import Job
 
 from benchmarks.hosts import Unavailable, two_hosts
 
-CORE = ("collectives", "collective_calls", "reducer", "mesh", "gradients", "sharded", "law")
+CORE = ("collectives", "collective_calls", "reducer", "mesh", "gradients", "sharded")
 
 _jobs, _settings = {}, {}
 

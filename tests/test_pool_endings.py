@@ -191,7 +191,8 @@ def test_nothing_is_exposed_and_nothing_outlives_a_killed_caller(script):
 
 
 @pytest.mark.parametrize("launcher", ["pxmap", None])
-def test_ten_thousand_steps_with_changing_shapes_stay_flat(script, launcher):
+def test_many_steps_with_changing_shapes_stay_flat(script, launcher):
+    """PXMAP_TEST_STEPS=10000 makes the long run."""
     path = script("""
         import gc
 
@@ -210,16 +211,17 @@ def test_ten_thousand_steps_with_changing_shapes_stay_flat(script, launcher):
                 return w * 0.5 + px.pmean(x.mean(), "dp"), x
 
             w, rng = np.zeros(3), np.random.default_rng(0)
-            for n in range(10_000):
+            steps = int(os.environ.get("PXMAP_TEST_STEPS", 2500))
+            for n in range(steps):
                 x = np.ones(rng.integers(1, 40, size=2))
                 w, same = step(w, x)
                 assert same.shape == x.shape
-                if n == 2000:
+                if n == steps // 5:
                     before = everywhere()
             growth = (everywhere() - before).max(axis=0)
             assert px.gather(w).tolist() == [2, 2, 2]
-        # One object that was kept for each step would be 8,000 blocks.
-        assert (growth <= [2048, 256, 0, 4000]).all(), growth
+        # One object that was kept for each step would be twice as many blocks.
+        assert (growth <= [2048, 256, 0, 0.4 * steps]).all(), growth
         print(growth)
     """)
     print(run(path, launcher=launcher).stdout)

@@ -29,6 +29,11 @@ def kind(device: str) -> str:
     return device if device == "mlx:cpu" else device.partition(":")[0]
 
 
+def is_queued(place: str) -> bool:
+    """Whether reading an array there makes the host wait for all the work that it has queued."""
+    return place.startswith("cuda")
+
+
 def library(device: str) -> str:
     """The name of a device's backend."""
     root = device.partition(":")[0]

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from pxmap import backends
-from pxmap.backends import Backend, dtypes
+from pxmap.backends import Backend, devices, dtypes
 from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, picker
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
@@ -62,7 +62,7 @@ def _by_size(
     for k, spec in enumerate(plan.specs):
         if spec.device == "meta" or (cuts and k in cuts.hidden):
             continue
-        if spec.nbytes > SMALL_BYTES:
+        if spec.nbytes > SMALL_BYTES or devices.is_queued(spec.device):
             large.append(k)
         elif dtypes.is_number(spec.dtype):
             packs.setdefault(

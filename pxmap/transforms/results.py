@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import dtypes
+from pxmap.backends import devices, dtypes
 from pxmap.collectives import moves, reductions, sameness
 from pxmap.collectives.plan import PLAIN_VALUES, Flat
 from pxmap.errors import UsageError
@@ -71,7 +71,17 @@ def is_scalar(x: Any) -> bool:
 
 
 def tally(mark: Mark, placeholder: bool) -> tuple[Any, float]:
-    """What a rank tells the others about a mark. Scalars travel with the ranks' agreement."""
+    """What a rank tells the others about a mark. Scalars travel with the ranks' agreement.
+
+    On a GPU the value is None: reading it would make the host wait.
+    """
+    x = mark.value
+    if backends.is_array(x) and devices.is_queued(backends.of(x).device(x)):
+        return None, marks.weight_of(mark, placeholder)
+    return _read(mark, placeholder)
+
+
+def _read(mark: Mark, placeholder: bool) -> tuple[Any, float]:
     weight = marks.weight_of(mark, placeholder)
     return backends.number(mark.value) if weight and is_scalar(mark.value) else 0, weight
 
@@ -81,7 +91,10 @@ def settle(group: Group, mark: Mark, tallies: Sequence[tuple[Any, float]]) -> Ma
     x, total = mark.value, sum(weight for _, weight in tallies)
     if isinstance(mark, Mean) and not total:
         return Mean(marks.plain(Mean(x, 0)), 0)
-    if is_scalar(x):
+    unread = [value is None for value, _ in tallies]
+    if is_scalar(x) and not all(unread):
+        if any(unread):
+            tallies = group.share("a px.Mean or px.Sum", _read(mark, not tallies[group.index][1]))
         parts = [(value, weight) for value, weight in tallies if weight]
         if isinstance(mark, Sum):
             return Sum(_scalar_like(x, sum(value for value, _ in parts), np.dtype(np.int32)))
