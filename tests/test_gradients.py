@@ -6,6 +6,7 @@ import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 
 import pxmap as px
+from pxmap.mesh import job
 
 
 def mlp_loss(fw):
@@ -183,7 +184,8 @@ def test_one_collective_per_bucket(fw, transport):
         px.pmap(px.accumulate(px.grad(loss), steps), mesh=mesh)(params, fw.normal(0, 8))
         stats = mesh.stats()["dp"]
         assert set(stats) == {"agree", "gradient"}
-        assert stats["agree"]["calls"] == 4  # pmap, accumulate, the gradient, the results
+        # pmap, accumulate, the gradient, the results; and over Gloo, where the arrays lie.
+        assert stats["agree"]["calls"] == (4 if job.has_mpi() else 5)
         return stats["gradient"]["calls"], stats["gradient"]["bytes"]
 
     small = [fw.normal(i, 256) for i in range(40)]
