@@ -18,7 +18,6 @@ from gpt_options import HEAD_SIZE, parse_arguments
 from progress import progress
 
 import pxmap as px
-from pxmap.launch.blas import load_fast_blas
 
 # Along "tp", each rank holds some of the heads and some of the hidden units of every block.
 TENSOR_PLAN = {
@@ -145,7 +144,7 @@ def sample(next_logits, prompt, length, seed, temperature=0.7):
 
 def import_framework(name):
     if name == "mlx":
-        load_fast_blas()  # `pxmap run` does this itself, but mpiexec and plain python do not
+        px.load_fast_blas()  # `pxmap run` does this itself, but mpiexec and plain python do not
     try:
         return importlib.import_module(f"gpt_{name}")
     except ImportError as error:
