@@ -17,7 +17,6 @@ class Stalled(Exception):
     def __init__(self, late: Sequence[int], gone: bool, message: str = "") -> None:
         problem = "broke off" if gone else "did not finish in time"
         super().__init__(message or f"{current_call()} with {name_ranks(late)} {problem}.")
-        self.late, self.gone = list(late), gone
 
 
 @dataclasses.dataclass

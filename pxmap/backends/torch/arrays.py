@@ -10,7 +10,7 @@ import torch
 
 from pxmap.backends import dtypes
 from pxmap.backends.protocol import Array, Output, Shape
-from pxmap.backends.torch import private
+from pxmap.backends.torch import private, resident
 
 name = "torch"
 copy = torch.clone
@@ -103,11 +103,7 @@ def pack(xs: Sequence[Array]) -> np.ndarray:
 
 
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
-    parts = private.unflatten(from_host(flat, device(like[0])), like)
-    if all(map(torch.numel, like)):
-        return parts
-    pairs = zip(parts, like, strict=True)
-    return [part.reshape(x.shape) for part, x in pairs]  # empty ones came back 1-D
+    return resident.unpack(from_host(flat, device(like[0])), like)
 
 
 def compact(x: Array) -> Array:

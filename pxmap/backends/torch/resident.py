@@ -28,7 +28,8 @@ def unpack(flat: Array, like: Sequence[Array]) -> list[Array]:
     parts = private.unflatten(flat, like)
     if all(map(torch.numel, like)):
         return parts
-    return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
+    pairs = zip(parts, like, strict=True)
+    return [part.reshape(x.shape) for part, x in pairs]  # empty ones came back 1-D
 
 
 def has_gpu() -> bool:
