@@ -118,6 +118,11 @@ def test_a_rank_that_leaves_early_or_leaves_a_message_is_noticed(script):
                 return px.send(np.ones(10**6), "dp", 1)
             assert px.recv(np.empty(10**6), "dp", 0).all()
 
+        import resource  # select() refuses descriptors from 1,024 up
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2048), most))
+        files = [os.dup(0) for _ in range(min(most - 100, 1024))]
+
         expect(failure(px.launch, early, mesh=mesh), "rank 1 left the call", "psum")
         expect(failure(px.launch, unread, mesh=mesh), "KeyError")
         px.launch(relay, mesh=mesh)

@@ -10,12 +10,12 @@ import contextlib
 import fcntl
 import json
 import os
-import select
 import signal
 import socket
 import sys
 import termios
 import threading
+import time
 import types
 import zlib
 from collections.abc import Mapping
@@ -25,12 +25,12 @@ if __name__ == "__main__":  # pxmap's __init__ would import numpy, once more for
     sys.modules["pxmap"].__path__ = [os.path.dirname(os.path.dirname(__file__))]
 
 from pxmap.launch.environment import thread_environment
-from pxmap.launch.reports import Reporter
+from pxmap.launch.reports import Reporter, readable
 from pxmap.transports import shared_files
 
 JOB_VARIABLE = "PXMAP_JOB"
 BEAT_SECONDS = 1.0
-_PASSED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+PASSED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def pack(job: Mapping[str, object]) -> str:
@@ -62,7 +62,7 @@ def main(arguments: list[str]) -> None:
         env |= thread_environment(int(env["MPI_LOCALNRANKS"]), env)
     with contextlib.suppress(PermissionError):  # it leads a session already
         os.setpgid(0, 0)
-    for number in _PASSED_SIGNALS:  # they come to the whole group, and are the rank's to handle
+    for number in PASSED_SIGNALS:  # they come to the whole group, and are the rank's to handle
         signal.signal(number, lambda *_: None)
     program = [sys.executable, "-P", "-m", "pxmap.launch.rank", str(reports), *job["program"]]
     pid = os.posix_spawn(program[0], program, env)
@@ -90,7 +90,7 @@ def leave_a_stand_in() -> int:
     if (guard := os.fork()) == 0:
         os.close(held)
         return lifeline
-    for number in _PASSED_SIGNALS:
+    for number in PASSED_SIGNALS:
         signal.signal(number, lambda number, _: os.killpg(guard, number))
     os.waitpid(guard, 0)
     os._exit(1)
@@ -112,7 +112,7 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     def reap() -> None:
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         while remote and _unread(1):  # the supervisor ends mpiexec on the last report
-            select.select([], [], [], 0.01)
+            time.sleep(0.01)
         if not ending.is_set():
             report("ended", *statuses)
         if not linger:
@@ -122,7 +122,7 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     reaper = threading.Thread(target=reap, daemon=True)
     report("started", group)
     reaper.start()
-    while not select.select([lifeline, signalled], [], [], BEAT_SECONDS)[0]:
+    while not readable(lifeline, signalled, seconds=BEAT_SECONDS):
         files = files if statuses else shared_files.mapped_by(pid)
         # Writing also makes mpiexec notice if the supervisor is gone.
         if remote and not (report("alive") if reaper.is_alive() else report("ended", *statuses)):

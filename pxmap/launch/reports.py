@@ -7,11 +7,34 @@ the script's own text, so each is marked, and short enough to be written in one 
 import json
 import os
 import re
+import select
+import signal
 from typing import Any
 
 _MARK = b"\0pxmap:"
 _REPORT = re.compile(re.escape(_MARK) + rb"([^\0\n]*)\n")
 _PIECE = 300  # characters; JSON may need 12 bytes for one, and a pipe takes 4,096 at once
+
+
+def readable(*fds: int, seconds: float) -> bool:
+    """Wait until one has data or is closed. `select` would refuse descriptors from 1,024 up."""
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return bool(poll.poll(max(0, seconds) * 1000))
+
+
+def ending(status: int) -> str:
+    """How a process ended, from the status in its guard's report.
+
+    >>> ending(3), ending(-11)
+    ('exited with status 3', 'was killed by SIGSEGV')
+    """
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+    return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
 
 
 class Reporter:

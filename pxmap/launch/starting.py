@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import select
 import shutil
 import signal
 import socket
@@ -18,6 +17,7 @@ from pxmap.launch import guard
 from pxmap.launch.environment import rank_environment, without_launchers
 from pxmap.launch.hosts import Host, own_address
 from pxmap.launch.mpiexec import find_mpiexec, launcher_environment, portless_command
+from pxmap.launch.reports import readable
 
 _GUARD = [sys.executable, "-S", "-P", guard.__file__]
 # With no terminal, ssh could only hang on a question.
@@ -136,7 +136,7 @@ def _await_closing(fd: int) -> bool:
     """Whether all processes that hold the other end are gone in time. Their words are dropped."""
     deadline = time.monotonic() + _ENDING_SECONDS
     with contextlib.suppress(ConnectionError):
-        while select.select([fd], [], [], max(0, deadline - time.monotonic()))[0]:
+        while readable(fd, seconds=deadline - time.monotonic()):
             if not os.read(fd, 2**16):
                 return True
     return False

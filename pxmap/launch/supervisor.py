@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 import re
-import select
 import signal
 import sys
 import time
@@ -14,7 +13,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from pxmap.launch.blas import NONE_FOUND
-from pxmap.launch.reports import Reader
+from pxmap.launch.guard import PASSED_SIGNALS
+from pxmap.launch.reports import Reader, ending, readable
 from pxmap.launch.starting import Job
 from pxmap.mesh.joining import SLOW_START, start_timeout
 from pxmap.transports.waiting import name_ranks
@@ -28,7 +28,6 @@ LAUNCH_SECONDS = 60.0
 SHOW_CURSOR = "\x1b[?25h"
 # After the cause of a failure, mpiexec names each of its own functions that returned.
 _MPIEXEC_STACK = re.compile(rb"^\[mpiexec@\S+\] \w+ \(\S+\.c:\d+\): .*error.*\n", re.MULTILINE)
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int = 0) -> int:
@@ -53,7 +52,7 @@ def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int
 @contextlib.contextmanager
 def _catching_signals() -> Iterator[list[int]]:
     signals: list[int] = []
-    heeded = [n for n in _SIGNALS if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    heeded = [n for n in PASSED_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]  # nohup ignores
     earlier = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in heeded}
     try:
         yield signals
@@ -106,7 +105,7 @@ class Watch:
                 self.on_signal(self.signals.pop(0))
             running = self.job.launcher.poll() is None
             data = b""
-            if select.select([self.job.reports], [], [], 0.05)[0]:
+            if readable(self.job.reports, seconds=0.05):
                 data = os.read(self.job.reports, 2**16)
                 time.sleep(0 if data else 0.01)
             reports, text = reader.feed(data)
@@ -152,21 +151,16 @@ class Watch:
                 _say(f"{NONE_FOUND}.")
 
     def on_death(self, index: int, status: int) -> None:
-        who = f"pxmap: rank {index}{self.on_host(index)}"
-        if status > 0:
-            return self.fail(status, f"{who} exited with status {status}.\n", index)
-        names = {number.value: number.name for number in signal.Signals}
-        hint = ""
-        if status == -signal.SIGKILL:
-            hint = " The system does that when memory runs out."
-            # Its neighbours may have noticed a broken connection first.
-            if time.monotonic() < self.failed_at + 0.5 and not self.interrupted:
-                self.status = 0
-        cause = names.get(-status, f"signal {-status}")
-        self.fail(128 - status, f"{who} was killed by {cause}.{hint}\n", index)
+        # A killed rank's neighbours may have noticed a broken connection first.
+        just_failed = time.monotonic() < self.failed_at + 0.5 and not self.interrupted
+        if status == -signal.SIGKILL and just_failed:
+            self.status = 0
+        reason = f"{self.who(index)} {ending(status)}.\n"
+        self.fail(status if status > 0 else 128 - status, reason, index)
 
-    def on_host(self, index: int) -> str:
-        return f" on {self.job.hosts[index]}" if self.job.hosts[index] else ""
+    def who(self, index: int) -> str:
+        host = self.job.hosts[index]
+        return f"pxmap: rank {index} on {host}" if host else f"pxmap: rank {index}"
 
     def on_signal(self, number: int) -> None:
         if number not in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning ends nothing
@@ -193,15 +187,14 @@ class Watch:
         now, ranks = time.monotonic(), dict(enumerate(self.ranks))
         first_join = min((rank.joined for rank in self.ranks if rank.joined), default=math.inf)
         for index, rank in ranks.items():
-            who = f"pxmap: rank {index}{self.on_host(index)}"
             if idle and rank.guard and not self.job.hosts[index] and not _exists(rank.guard):
                 with contextlib.suppress(OSError):
                     os.killpg(rank.guard, signal.SIGKILL)
                 return self.fail(1, self.explain_launcher())
             if rank.ended and not rank.joined and first_join < now and idle:
-                return self.fail(1, f"{who} ended before joining the job.\n")
+                return self.fail(1, f"{self.who(index)} ended before joining the job.\n")
             if rank.ended and rank.joined and not rank.finished and now > rank.ended + 1:
-                return self.fail(1, f"{who} exited abruptly, with status 0.\n", index)
+                return self.fail(1, f"{self.who(index)} exited abruptly, with status 0.\n", index)
         if now > self.began + LAUNCH_SECONDS and not all(rank.guard for rank in self.ranks):
             self.fail(1, self.explain_launcher())
         elif now > first_join + self.join_seconds:

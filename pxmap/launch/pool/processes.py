@@ -12,7 +12,6 @@ import math
 import os
 import pickle
 import selectors
-import signal
 import site
 import socket
 import sys
@@ -177,7 +176,7 @@ class Pool:
             elif event == "text" and rank == 0:
                 self._last_words += details[0]
             elif event == "ended":
-                death = death or _death(rank, details[0])
+                death = death or f"rank {rank} {reports.ending(details[0])}"
         if death or not data:
             self.forward_output()
             death = death or f"the ranks' launcher ended. {self._job.log()}"
@@ -188,13 +187,6 @@ class Pool:
         self.ended = self.ended or reason
         self.recycler.clear()
         self._files.close()
-
-
-def _death(rank: int, status: int) -> str:
-    if status >= 0:
-        return f"rank {rank} exited with status {status}"
-    hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
-    return f"rank {rank} was killed by {signal.Signals(-status).name}{hint}"
 
 
 def _environment() -> dict[str, str]:
