@@ -1,10 +1,13 @@
 """px.launch and direct calls, from this process, which no launcher started."""
 
 import dataclasses
+import functools
 import importlib
 import os
+import pickle
 import random
 import sys
+import textwrap
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -131,15 +134,92 @@ def test_nothing_goes_stale(monkeypatch, tmp_path):
     monkeypatch.setenv("COLOUR", "teal")
     found = px.launch(lambda: (os.getcwd(), os.environ["COLOUR"]), mesh=MESH)
     assert found == (os.getcwd(), "teal")
+    px.launch(os.chdir, "..", mesh=MESH)
+    assert px.launch(os.getcwd, mesh=MESH) == os.getcwd()
 
 
-def test_a_reloaded_module_is_reloaded_on_the_ranks(monkeypatch, tmp_path):
+@pytest.fixture
+def write_module(monkeypatch, tmp_path):
+    """Writes a module of the user's own, and loads or reloads it."""
     monkeypatch.syspath_prepend(tmp_path)
+    names = set()
+
+    def write(name, source):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+        importlib.invalidate_caches()
+        names.add(name)
+        return importlib.reload(importlib.import_module(name))
+
+    yield write
+    for name in names:
+        del sys.modules[name]
+
+
+def test_a_reloaded_module_is_reloaded_on_the_ranks(write_module):
     for answer in 1, 22:
-        (tmp_path / "edited.py").write_text(f"class Thing:\n    answer = {answer}\n")
-        thing = importlib.reload(importlib.import_module("edited")).Thing()
+        thing = write_module("edited", f"class Thing:\n    answer = {answer}").Thing()
         assert px.launch(getattr, thing, "answer", mesh=MESH) == answer
-    del sys.modules["edited"]
+
+
+def test_so_is_one_that_only_another_module_imports(write_module):
+    write_module("inner", "answer = 1")
+    outer = write_module("outer", "import inner\nclass Thing:\n    get = lambda _: inner.answer")
+    assert px.launch(outer.Thing().get, mesh=MESH) == 1
+    write_module("inner", "answer = 22")
+    assert px.launch(outer.Thing().get, mesh=MESH) == 22
+
+
+SETTINGS = """
+    import threading
+    import numpy as np
+
+    RATE, TOTAL, MISSING, LOCK = 1, np.zeros(1), object(), threading.Lock()
+
+    def locked():
+        return LOCK.locked()
+
+    def rate(given=MISSING):
+        return RATE if given is MISSING else given
+
+    def set_rate(value):
+        global RATE
+        RATE = value
+
+    class Model:
+        def rate(self, given=MISSING):
+            return RATE if given is MISSING else given
+"""
+
+
+def test_what_is_reached_through_a_module_does_not_go_stale(write_module):
+    settings = write_module("settings", SETTINGS)
+    settings.RATE = 2
+    assert px.launch(lambda: settings.RATE, mesh=MESH) == 2
+    settings.RATE = 3
+    assert px.launch(lambda: (settings.rate(), settings.Model().rate()), mesh=MESH) == (3, 3)
+    found = px.launch(lambda: (settings.rate(), settings.locked(), bool(settings.LOCK)), mesh=MESH)
+    assert found == (3, False, True)
+    with pytest.raises(px.PxmapError, match="changed a captured array"):
+        pmap(lambda x: settings.TOTAL.fill(1))(np.ones(2))
+
+
+def test_a_modules_functions_and_classes_share_their_globals(write_module):
+    settings = write_module("shared_settings", SETTINGS)
+    set_rate, model = settings.set_rate, settings.Model()
+    assert px.launch(lambda: set_rate(5) or model.rate(), mesh=MESH) == 5
+    assert px.launch(model.rate, mesh=MESH) == 1
+    px.explain(lambda: set_rate(7))
+    assert settings.RATE == 1
+
+
+def test_a_scripts_cached_functions_travel_and_its_classes_pickle_on_the_ranks():
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    members = {"__module__": "__main__", "size": functools.cached_property(lambda _: fibonacci(10))}
+    batch = type("Batch", (), members)()
+    assert px.launch(lambda: pickle.loads(pickle.dumps(batch)).size, mesh=MESH) == 55
 
 
 def test_a_local_class_comes_back_as_itself():
@@ -166,6 +246,8 @@ def test_grad_mode_and_autocast_go_along():
     with torch.inference_mode():
         assert not step(x).requires_grad
     assert (step(x).dtype, step(x).requires_grad) == (torch.float32, True)
+    with torch.device("meta"):
+        assert px.launch(lambda: torch.ones(1).is_meta, mesh=MESH)
 
 
 def test_native_autodiff_from_outside_is_refused(fw):
@@ -195,6 +277,24 @@ def test_numpys_generator_moves_as_on_one_device():
     assert draws(lambda: px.launch(lambda: np.random.normal(), mesh=MESH)) == draws(
         np.random.normal
     )
+
+
+def test_captured_generators_move_as_on_one_device():
+    def draws(transform):
+        own = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+        generator = torch.Generator().manual_seed(0)
+        step = transform(
+            lambda x: [*(g.random() for g in own), torch.rand((), generator=generator).item()]
+        )
+        return [step(np.ones(2)) for _ in range(3)]
+
+    assert draws(pmap) == draws(lambda f: f)
+
+
+@pytest.mark.parametrize("draw", [random.random, random.gauss, np.random.normal])
+def test_a_function_imported_from_random_uses_the_global_generator(draw):
+    assert len({*px.parallel_map(lambda _: draw(), range(4), mesh=MESH)}) == 4
+    assert px.launch(draw, mesh=MESH) != px.launch(draw, mesh=MESH)
 
 
 def test_buffers_are_copied_back(fw):
@@ -254,6 +354,8 @@ def test_what_cannot_be_sent_is_explained():
     lock = threading.Lock()
     with pytest.raises(px.PxmapError, match=r"does not pickle .*lock"):
         px.launch(lambda: lock.locked(), mesh=MESH)
+    with pytest.raises(px.PxmapError, match=r"sent back .*lock"):
+        px.launch(lambda: threading.Lock(), mesh=MESH)
     with pytest.raises(px.PxmapError, match="Pass the whole batch"):
         pmap(np.sum)(px.local(np.ones(2)))
     with pytest.raises(px.PxmapError, match="takes a function first"):

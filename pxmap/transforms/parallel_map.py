@@ -17,7 +17,7 @@ from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.launch.pool import calls
 from pxmap.launch.pool.failures import Failure
-from pxmap.launch.pool.packing import Packer, Unpacker
+from pxmap.launch.pool.packing import Deferred, Packer, Unpacker
 from pxmap.mesh import background, direct, scope, tracing, watching
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
@@ -65,7 +65,7 @@ def parallel_map(
     items = list(items)
     places = _places(placement, items, mesh.size if mesh else 1) if placement else None
     if direct.wanted(mesh):
-        work = mesh, fn, [calls.Deferred(item) for item in items], places, True
+        work = mesh, fn, [Deferred(item) for item in items], places, True
         parts = calls.run("each", mesh, _work, work, {}, _NAME) if items else []
     else:
         with mesh or contextlib.nullcontext():

@@ -77,16 +77,19 @@ def modes() -> Any:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts, settings
+    place = torch.get_default_device().type  # with no index, it means each rank's own GPU
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts, place, settings
 
 
 @contextlib.contextmanager
 def entered(wanted: Any) -> Iterator[None]:
-    grad, inference, casts, settings = wanted
+    grad, inference, casts, place, settings = wanted
     if settings != modes()[-1]:
         torch.set_default_dtype(settings[0])
         torch.use_deterministic_algorithms(settings[1], warn_only=settings[2])
     with contextlib.ExitStack() as stack:
+        if place != torch.get_default_device().type:
+            stack.enter_context(torch.device(place))
         if inference:
             stack.enter_context(torch.inference_mode())
         stack.enter_context(torch.set_grad_enabled(grad))

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import pkgutil
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,8 +14,14 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import travel
+from pxmap.launch.pool import modules
 
 _TWISTER_BYTES = 625 * 4  # its key and its position
+_GLOBAL_GENERATORS = {
+    "random": "random:random.__self__",
+    "numpy": "numpy.random:normal.__self__",
+    "torch": "torch:default_generator",
+}
 
 
 def _names() -> list[str]:
@@ -57,6 +64,17 @@ class Generators:
             backends.named(name).set_random_state(state)
 
 
+def is_generator(cls: type) -> bool:
+    kinds = random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator
+    return issubclass(cls, kinds) or (cls.__module__, cls.__name__) == ("torch._C", "Generator")
+
+
+def global_name(generator: Any) -> str | None:
+    """`from random import shuffle` holds the global generator, of which no copy should be made."""
+    name = _GLOBAL_GENERATORS.get(type(generator).__module__.partition(".")[0])
+    return name if name and pkgutil.resolve_name(name) is generator else None
+
+
 def modes() -> dict[str, Any]:
     return {name: travel.of(name).modes() for name in _names()}
 
@@ -77,6 +95,7 @@ class Surroundings(NamedTuple):
     path: list[str]
     argv: list[str]
     variables: dict[bytes, bytes]
+    versions: dict[str, int]
 
     @classmethod
     def here(cls) -> "Surroundings":
@@ -85,14 +104,17 @@ class Surroundings(NamedTuple):
         except FileNotFoundError:
             folder = None
         variables = dict(getattr(os.environb, "_data", os.environb))  # a hundred times quicker
-        return cls(folder, sys.path.copy(), sys.argv.copy(), variables)
+        return cls(folder, sys.path.copy(), sys.argv.copy(), variables, modules.versions())
 
-    def adopt(self, before: dict[bytes, bytes]) -> None:
+    def adopt(self, before: "Surroundings") -> None:
         """Take these on. Variables that the caller did not change keep the rank's values."""
         if self.folder:
             os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
-        for name in before.keys() - self.variables.keys():
+        if self is before:
+            return
+        for name in before.variables.keys() - self.variables.keys():
             os.environb.pop(name, None)
-        os.environb.update(self.variables.items() - before.items())
+        os.environb.update(self.variables.items() - before.variables.items())
         importlib.invalidate_caches()
+        modules.reload_changed(before.versions, self.versions)

@@ -17,7 +17,7 @@ from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
 from pxmap.launch.pool import ambient, cautions, packing, pools
 from pxmap.launch.pool.held import Held
 from pxmap.launch.pool.messages import ENDED, Kind, Reply, Request
-from pxmap.launch.pool.packing import Packer, Unpacker
+from pxmap.launch.pool.packing import Unpacker
 from pxmap.launch.pool.processes import Pool
 from pxmap.mesh import direct, scope, tracing, watching
 from pxmap.mesh.counters import Counter
@@ -69,41 +69,37 @@ def mesh_holding(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mesh | None:
     return None
 
 
-class Deferred:
-    """Arrives on the ranks as a function that gives `value`, so that only one need unpack it."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
 def run(
     kind: Kind, mesh: Mesh, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str = ""
 ) -> Any:
     name = name or getattr(fn, "where", "") or getattr(fn, "__name__", type(fn).__name__)
     with pools.borrowed(mesh.size) as pool:
-        exchange = functools.partial(_Exchange(kind, pool, mesh, name).run, (fn, args, kwargs))
-        return watching.compute(name, exchange)
+        return watching.compute(
+            name, lambda: _Exchange(kind, pool, mesh, name, (fn, args, kwargs)).run()
+        )
 
 
 class _Exchange:
     """One request and its replies."""
 
-    packer: Packer
-
-    def __init__(self, kind: Kind, pool: Pool, mesh: Mesh, name: str) -> None:
+    def __init__(self, kind: Kind, pool: Pool, mesh: Mesh, name: str, work: Any) -> None:
         self.kind, self.pool, self.mesh, self.name = kind, pool, mesh, name
-
-    def run(self, work: Any) -> Any:
+        self.start = time.perf_counter()
+        special = functools.partial(_reduce, pool)
         try:
-            return self._run(work)
-        finally:
-            vars(self).pop("packer", None)  # it refers back to this, and holds the arguments
+            self.packer, self.body = packing.pack(work, special, lean=kind == "direct")
+        except PxmapError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"{name} cannot be sent to the ranks, because it captures or is passed something "
+                f"that does not pickle ({error}). Make that inside the function instead."
+            ) from error
 
-    def _run(self, work: Any) -> Any:
-        pool, start = self.pool, time.perf_counter()
-        body = self._pack(work)
+    def run(self) -> Any:
+        pool = self.pool
         try:
-            request = self._request(body)
+            request = self._request()
             replies, in_step = pool.ask(request)
             pool.forward_output()
         except BaseException as error:
@@ -126,12 +122,11 @@ class _Exchange:
         result = self._result(0, replies[0])
         if self.kind == "direct":
             result = cautions.forbid_backward(self.name, self.packer.arrays, result)
-            cautions.advise(
-                self.name, request.size, time.perf_counter() - start, replies[0].seconds
-            )
+            seconds = time.perf_counter() - self.start
+            cautions.advise(self.name, request.size, seconds, replies[0].seconds)
         return result
 
-    def _request(self, body: bytes) -> Request:
+    def _request(self) -> Request:
         pool = self.pool
         generators, modes = ambient.Generators(), ambient.modes()
         known, pool.ambient = pool.ambient, (generators.mark(), modes)
@@ -143,50 +138,15 @@ class _Exchange:
             number=pool.calls,
             kind=self.kind,
             mesh=_mesh_bytes(self.mesh),
-            call=body,
+            call=self.body,
             ambient=around,
             entries=self.packer.entries,
             size=self.packer.size,
-            modules={name: _version(sys.modules[name]) for name in self.packer.imported},
+            imported=self.packer.imported,
             surroundings=None if before == pool.surroundings else pool.surroundings,
             tracing=tracing.active(),
             dropped=pool.take_dropped(),
         )
-
-    def _pack(self, work: Any) -> bytes:
-        # A module's global that cannot be pickled may still be made by importing the module.
-        for as_they_are in True, False:
-            self.packer = Packer(self._reduce, as_they_are=as_they_are, lean=self.kind == "direct")
-            try:
-                return self.packer.dumps(work)
-            except PxmapError:
-                raise
-            except Exception as error:
-                cause = error
-        raise UsageError(
-            f"{self.name} cannot be sent to the ranks, because it captures or is passed something "
-            f"that does not pickle ({cause}). Make that inside the function instead."
-        ) from cause
-
-    def _reduce(self, obj: Any) -> Any:
-        cls = type(obj)
-        if cls not in _SPECIAL:
-            return NotImplemented
-        if cls is Held:
-            obj._check(self.pool.size)
-            return packing.held, (obj._key,)
-        if cls is Mesh:
-            return packing.mesh, (_mesh_bytes(obj),)
-        if cls is Deferred:
-            return packing.deferred, (self.packer.dumps(obj.value),)
-        return (packing.cache, (self._key_of(obj),)) if obj.kept else NotImplemented
-
-    def _key_of(self, cache: direct.Cache) -> int:
-        key = vars(cache).setdefault("key", next(_cache_keys))
-        if key not in self.pool.caches:
-            self.pool.caches.add(key)
-            weakref.finalize(cache, _forget, self.pool, key).atexit = False
-        return key
 
     def _check(self, replies: dict[int, Reply], in_step: bool) -> None:
         if failures := [reply.failure for reply in replies.values() if reply.failure]:
@@ -224,25 +184,36 @@ class _Exchange:
     def _result(self, rank: int, reply: Reply) -> Any:
         reader = self._reader(rank, reply)
         reader.read_ahead({theirs: self.packer.arrays[ours] for ours, theirs in reply.rewritten})
-        result, buffers = reader.loads(reply.result)
+        result, buffers, states = reader.loads(reply.result)
         for n, path, x in buffers:
             travel.of(backends.of(x).name).set_buffer(self.packer.noted[n].module, path, x)
+        for n, state in states.items():
+            self.packer.noted[n].__setstate__(state)
         if rank == 0 and reply.generators:
             reader.loads(reply.generators).restore()
         return result
 
 
-_SPECIAL = frozenset({Held, Mesh, Deferred, direct.Cache})
+def _reduce(pool: Pool, obj: Any) -> Any:
+    """Name what the ranks keep from one call to the next."""
+    cls = type(obj)
+    if cls is Held:
+        obj._check(pool.size)
+        return packing.held, (obj._key,)
+    if cls is Mesh:
+        return packing.mesh, (_mesh_bytes(obj),)
+    if cls is direct.Cache and obj.kept:
+        key = vars(obj).setdefault("key", next(_cache_keys))
+        if key not in pool.caches:
+            pool.caches.add(key)
+            weakref.finalize(obj, _forget, pool, key).atexit = False
+        return packing.cache, (key,)
+    return NotImplemented
 
 
 def _forget(pool: Pool, key: int) -> None:
     pool.caches.discard(key)
     pool.dropped.append(key)
-
-
-def _version(module: types.ModuleType) -> int:
-    """A number that changes when the module is reloaded, which gives it a new spec."""
-    return vars(module.__spec__).setdefault("pxmap", next(_cache_keys)) if module.__spec__ else 0
 
 
 def _calls(replies: dict[int, Reply], operation: str) -> int:

@@ -43,8 +43,10 @@ def forbid_backward(name: str, sent: list[Array], result: Any) -> Any:
     leaves, treedef = tree.flatten(result)
     old, changed = set(map(id, sent)), False
     for framework in backends.loaded():
-        new = [i for i, x in enumerate(leaves) if id(x) not in old and _followed(framework, x)]
-        if new and framework.recording() and (xs := [x for x in sent if _followed(framework, x)]):
+        xs = [x for x in sent if _followed(framework, x)] if framework.recording() else []
+        if not xs:
+            continue
+        if new := [i for i, x in enumerate(leaves) if id(x) not in old and _followed(framework, x)]:
             values = [framework.detach(leaves[i]) for i in new]
             guarded = framework.custom(functools.partial(_given, values), refuse, xs, False)
             framework.evaluate(guarded)

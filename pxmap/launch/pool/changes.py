@@ -12,7 +12,8 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, travel
 from pxmap.errors import UsageError
-from pxmap.launch.pool.packing import Packer, Unpacker
+from pxmap.launch.pool import ambient, packing
+from pxmap.launch.pool.packing import Unpacker
 
 _CHUNK_BYTES = 16 * 1024
 _EMPTY = types.CellType()
@@ -46,7 +47,9 @@ class Changes:
         self.name = getattr(fn, "where", None) or getattr(fn, "__name__", "the function")
         self.positions = {id(x): k for k, x in arrays.items()}
         self.passed = self._positions_in(arguments)
-        self.applies = {n: x for n, x in source.noted.items() if not isinstance(x, type)}
+        noted = {n: x for n, x in source.noted.items() if not isinstance(x, type)}
+        self.generators = {n: x for n, x in noted.items() if ambient.is_generator(type(x))}
+        self.applies = {n: x for n, x in noted.items() if n not in self.generators}
         self.buffers = {n: _buffers(apply) for n, apply in self.applies.items()}
         self.kept = self._positions_in(self.buffers)
         self.captured = sorted(arrays.keys() - self.passed - self.kept)
@@ -67,12 +70,14 @@ class Changes:
         changed = {}
         for k, x in self.arrays.items():
             if (found := difference(x, self.source.view(k))) is not None:
-                if found == -1 or not (k in self.passed or k in self.kept):
-                    self._refuse(k, "changed")
+                if k not in self.passed and k not in self.kept:
+                    self._refuse(k, "changed a captured array")
+                if found == -1:
+                    self._refuse(k, "changed the shape or dtype of an array")
                 changed[k] = found
         for k, attached in zip(self.captured, self.attached, strict=True):
             if self._attached(k) != attached:
-                self._refuse(k, "changed the .grad of")
+                self._refuse(k, "changed the .grad of a captured array")
         return changed
 
     def new_buffers(self) -> Iterator[tuple[int, str, Array]]:
@@ -82,12 +87,16 @@ class Changes:
                 if x is not self.buffers[n].get(path):
                     yield n, path, x
 
+    def generator_states(self) -> dict[int, Any]:
+        """Without these, every call would repeat the first one's draws."""
+        states = {n: generator.__reduce__()[2] for n, generator in self.generators.items()}
+        return {n: state for n, state in states.items() if state is not None}
+
     def check_replaced(self) -> None:
         """Raise if a captured array has given way to another. Drop the result first."""
         if self._count_references() == self.references:
             return  # an array that lost its place would have lost a reference
-        walk = Packer(_skip_own)
-        walk.dumps(self.roots)
+        walk, _ = packing.pack(self.roots, _skip_own)
         present = set(map(id, walk.arrays))
         fresh = [x for x in walk.arrays if id(x) not in self.positions]
         for k in self.captured:
@@ -96,13 +105,13 @@ class Changes:
             if id(self.arrays[k]) not in present and all(
                 difference(x, sent) is not None for x in fresh
             ):
-                self._refuse(k, "replaced")
+                self._refuse(k, "replaced a captured array")
 
-    def _refuse(self, k: int, verb: str) -> None:
+    def _refuse(self, k: int, deed: str) -> None:
         backend, shape, dtype = self.source.entries[k][:3]
-        name = _find(self.roots, self.arrays[k])
+        name = _find(self.roots, self.arrays[k]) if k not in self.passed else None
         raise UsageError(
-            f"{self.name} {verb} a captured array, {name or 'a'} {backend} {dtype}{list(shape)}. "
+            f"{self.name} {deed}, {name or 'a'} {backend} {dtype}{list(shape)}. "
             "With no launcher each call works on copies, so the change would be lost. Pass the "
             "array in and return its new value, or run the whole loop with px.launch."
         )

@@ -11,7 +11,10 @@ import functools
 import marshal
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pxmap.launch.pool.modules import is_users
 
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
@@ -19,6 +22,13 @@ _ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
 )
+
+
+class Globals(NamedTuple):
+    """Arrives as the globals of the reader's own copy of this module, or else as `blank`."""
+
+    module: str
+    blank: dict[str, Any]
 
 
 def importable(fn: Any) -> bool:
@@ -31,10 +41,15 @@ def importable(fn: Any) -> bool:
     return found is fn
 
 
-def reduce(fn: types.FunctionType, blanks: dict[int, Any]) -> tuple[Any, ...]:
+def reduce(
+    fn: types.FunctionType, blanks: dict[int, Any], can_send: Callable[[Any], bool] | None
+) -> tuple[Any, ...]:
     """The function is made with empty globals and cells first, since they may refer to it.
 
-    `blanks` has those that this pickle has used so far, by the id of the originals.
+    Args:
+        blanks: those that this pickle has used so far, by the id of the originals.
+        can_send: if given, the globals of the user's modules are set on the reader's copies of
+            them. It picks among those that are reached through a module, as in `config.RATE`.
     """
     code, cells = fn.__code__, fn.__closure__ or ()
     used, attributes = _names(code)
@@ -44,13 +59,40 @@ def reduce(fn: types.FunctionType, blanks: dict[int, Any]) -> tuple[Any, ...]:
         with contextlib.suppress(ValueError):  # not yet assigned
             contents[n] = cell.cell_contents
     packages = [x for x in (*namespace.values(), *contents.values()) if type(x) is types.ModuleType]
-    submodules = [found for package in packages for found in _submodules(package, attributes)]
+    reached = [found for package in packages for found in _with_submodules(package, attributes)]
+    members = [
+        _members(x, attributes, can_send) for x in reached if can_send and is_users(x.__name__)
+    ]
 
-    start = {name: fn.__globals__[name] for name in _MODULE_ATTRIBUTES if name in fn.__globals__}
+    start: Any = {key: fn.__globals__[key] for key in _MODULE_ATTRIBUTES if key in fn.__globals__}
+    home = start.get("__name__")
+    if can_send and is_users(home) and fn.__globals__ is vars(sys.modules.get(home, types)):
+        start = Globals(home, start)
     start = blanks.setdefault(id(fn.__globals__), start)
     closure = tuple(blanks.setdefault(id(cell), types.CellType()) for cell in cells)
-    state = namespace, contents, [getattr(fn, name) for name in _ATTRIBUTES], submodules
+    state = reached, members, namespace, contents, [getattr(fn, name) for name in _ATTRIBUTES]
     return _make, (marshal.dumps(code), start, closure), state, None, None, _fill
+
+
+def reduce_cached(fn: Any) -> Any:
+    """For the results of `functools.lru_cache` and `cached_property`. The cache starts empty."""
+    if isinstance(fn, functools.cached_property):
+        return type(fn), (fn.func,), {"attrname": fn.attrname}
+    if importable(fn):
+        return NotImplemented
+    return _with_cache, (fn.__wrapped__, fn.cache_parameters())
+
+
+def _with_cache(fn: types.FunctionType, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(fn)
+
+
+def _members(
+    module: types.ModuleType, names: frozenset[str], can_send: Callable[[Any], bool]
+) -> tuple[Globals, dict[str, Any]]:
+    found = vars(module)
+    wanted = [name for name in names & found.keys() if not name.startswith("__")]
+    return Globals(module.__name__, {}), {k: found[k] for k in wanted if can_send(found[k])}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,14 +107,14 @@ def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     return tuple(dict.fromkeys(used)), frozenset(names)
 
 
-def _submodules(package: types.ModuleType, names: frozenset[str]) -> list[types.ModuleType]:
+def _with_submodules(package: types.ModuleType, names: frozenset[str]) -> list[types.ModuleType]:
     """`import a.b` binds only `a`, so code that says `a.b` needs the reader to import it too."""
     found = [package]
     for parent in found:
         if "__path__" in vars(parent):
             children = (sys.modules.get(f"{parent.__name__}.{name}") for name in names)
             found += [x for x in children if type(x) is types.ModuleType and x not in found]
-    return found[1:]
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,8 +128,9 @@ def _make(code: bytes, namespace: dict[str, Any], closure: Any) -> types.Functio
 
 
 def _fill(fn: types.FunctionType, state: Any) -> None:
-    namespace, contents, attributes, _ = state
-    fn.__globals__.update(namespace)
+    _, members, namespace, contents, attributes = state
+    for target, values in *members, (fn.__globals__, namespace):
+        target.update(values)
     for n, value in contents.items():
         fn.__closure__[n].cell_contents = value  # type: ignore[index]
     for name, value in zip(_ATTRIBUTES, attributes, strict=True):

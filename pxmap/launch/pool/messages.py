@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from pxmap.launch.pool.ambient import Surroundings
 from pxmap.launch.pool.failures import Failure
+from pxmap.launch.pool.packing import Entry
 
 #: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and accounts
 #: for the changes made to the arrays that were sent.
@@ -21,10 +22,10 @@ class Request:
     call: bytes
     #: Empty if the generators and modes are those of the last call.
     ambient: bytes
-    entries: list[tuple[Any, ...]]
+    entries: list[Entry]
     size: int
-    #: A number for each of the user's modules, which changes when the caller reloads it.
-    modules: dict[str, int]
+    #: The user's modules that `call` names.
+    imported: set[str]
     #: Only when they have changed.
     surroundings: Surroundings | None
     tracing: bool
@@ -37,7 +38,7 @@ class Reply:
     result: bytes = b""
     #: Empty if the call drew nothing.
     generators: bytes = b""
-    entries: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    entries: list[Entry] = dataclasses.field(default_factory=list)
     size: int = 0
     #: The paths of the result's `Sharded` leaves, which stay on the rank.
     held: list[str] = dataclasses.field(default_factory=list)

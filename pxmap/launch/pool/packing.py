@@ -4,24 +4,47 @@ import collections
 import copyreg
 import functools
 import io
-import os
 import pickle
+import pkgutil
 import sys
-import sysconfig
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, travel
-from pxmap.launch.pool import functions, weights
+from pxmap.errors import RankError
+from pxmap.launch.pool import ambient, functions, modules
 from pxmap.launch.pool.memory import copy_all
+from pxmap.launch.pool.modules import is_users
+
+#: An array's backend, shape, dtype, offset, device and description. A plain tuple pickles fastest.
+Entry: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, str, Any]
 
 _ALIGNMENT = 64
 _REDUCERS = dict(cloudpickle.Pickler.dispatch_table)
+_CACHED = (type(functools.cache(int)), functools.cached_property)
+
+
+class Deferred:
+    """Arrives on the ranks as a function that gives `value`, so that only one need unpack it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def pack(value: Any, special: Callable[[Any], Any], lean: bool = False) -> tuple["Packer", bytes]:
+    """`value` as it is now. What does not pickle in the user's modules is left to be imported."""
+    try:
+        packer = Packer(special, as_they_are=True, lean=lean)
+        return packer, packer.dumps(value)
+    except Exception:
+        packer = Packer(special, as_they_are=True, lean=lean)
+        packer.doubtful = True
+    return packer, packer.dumps(value)
 
 
 class Packer:
@@ -42,11 +65,12 @@ class Packer:
         lean: bool = False,
     ) -> None:
         self.special, self.as_they_are, self.lean = special, as_they_are, lean
+        #: Whether to try each part of the user's modules before sending it, which is slow.
+        self.doubtful = False
         self.arrays: list[Array] = []
-        #: For each array: its backend, shape, dtype, offset, device and description.
-        self.entries: list[tuple[Any, ...]] = []
+        self.entries: list[Entry] = []
         self.size = 0
-        #: Objects that a reply may name by position: classes sent by value, and modules' `apply`.
+        #: What a reply may name by position: classes sent by value, generators, and each `apply`.
         self.noted: list[Any] = []
         #: The user's own modules that the reader will import.
         self.imported: set[str] = set()
@@ -59,10 +83,20 @@ class Packer:
         pickler.dump(value)
         # The modules come last, when all that reaches their weights by another way has been sent.
         applies, pickler.postponed = pickler.postponed or [], None
-        pickler.hidden = weights.hidden(applies)
+        pickler.hidden = _hidden_weights(applies)
         pickler.dump([(apply, apply.__getstate__()) for apply in applies])
         pickler.dump(pickler.noted)
         return file.getvalue()
+
+    def can_send(self, value: Any) -> bool:
+        try:
+            if self.doubtful:
+                Packer(self.special).dumps(value)
+        except RankError:  # a lost Sharded value, which importing would not bring back
+            raise
+        except Exception:
+            return False
+        return True
 
     def add(self, x: Array, description: Any) -> int:
         """The position of `x` among the message's arrays."""
@@ -89,7 +123,7 @@ class Unpacker:
 
     def __init__(
         self,
-        entries: list[tuple[Any, ...]],
+        entries: list[Entry],
         memory: np.ndarray,
         allocate: Callable[[np.ndarray], np.ndarray] = np.empty_like,
         **names: Callable[..., Any],
@@ -103,7 +137,11 @@ class Unpacker:
     def loads(self, data: bytes, arrays: dict[int, Array] | None = None) -> Any:
         """The value. Its arrays are also put in `arrays`, by position."""
         unpickler = _Unpickler(io.BytesIO(data))
-        unpickler.names = {**self.names, "array": functools.partial(self._array, arrays)}
+        unpickler.names = {
+            "array": functools.partial(self._array, arrays),
+            "globals_of": lambda module, blank: blank,
+            **self.names,
+        }
         value = unpickler.load()
         for apply, state in unpickler.load():
             apply.__setstate__(state)
@@ -157,8 +195,8 @@ class _Marker:
         return self.name
 
 
-array, held, cache, mesh, deferred, echo = map(
-    _Marker, ["array", "held", "cache", "mesh", "deferred", "echo"]
+array, held, cache, mesh, deferred, echo, globals_of = map(
+    _Marker, ["array", "held", "cache", "mesh", "deferred", "echo", "globals_of"]
 )
 
 
@@ -189,27 +227,11 @@ class _Pickler(cloudpickle.Pickler):
             return cls, ()  # every torch module has a dozen, and their own way is slow
         if (special := self.packer.special(obj)) is not NotImplemented:
             return special
-        kind = _kind(cls)
-        if kind is None:
-            return NotImplemented
-        if kind == "class":
-            return self._class(obj)
-        if kind == "function":
-            return self._function(obj)
-        if kind == "apply":
-            self._note(obj)
-            if self.postponed is None:
-                return NotImplemented
-            self.postponed.append(obj)
-            return copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
-        if kind == "reduces itself":
-            # Its constructor is needed before that function's globals, which may hold the object.
-            reduced = obj.__reduce_ex__(5)
-            self.constructors.append(reduced[0])
-            return reduced
-        if kind == "mlx object":
-            return travel.of("mlx").reduce(obj)
-        rules = travel.of(kind)
+        rule = _rule(cls)
+        return rule(self, obj) if rule else NotImplemented
+
+    def _array(self, obj: Array) -> Any:
+        rules = travel.of(backends.of(obj).name)
         if (description := rules.describe(obj)) is None:
             return NotImplemented
         if id(obj) in self.hidden:
@@ -221,8 +243,38 @@ class _Pickler(cloudpickle.Pickler):
         self.noted[len(self.packer.noted)] = obj
         self.packer.noted.append(obj)
 
+    def _apply(self, apply: Any) -> Any:
+        self._note(apply)
+        if self.postponed is None:
+            return NotImplemented
+        self.postponed.append(apply)
+        return copyreg.__newobj__, (type(apply),)  # type: ignore[attr-defined]
+
+    def _generator(self, generator: Any) -> Any:
+        if name := ambient.global_name(generator):
+            return pkgutil.resolve_name, (name,)
+        self._note(generator)
+        return NotImplemented
+
+    def _sentinel(self, obj: object) -> Any:
+        """A copy would not be the one that the reader's imported code compares with."""
+        name = modules.name_of(obj)
+        return (pkgutil.resolve_name, (name,)) if name else NotImplemented
+
+    def _reducing_itself(self, obj: Any) -> Any:
+        # Its constructor is needed before that function's globals, which may hold the object.
+        reduced = obj.__reduce_ex__(5)
+        self.constructors.append(reduced[0])
+        return reduced
+
+    def _module(self, module: types.ModuleType) -> Any:
+        if is_users(module.__name__):
+            self.packer.imported.add(module.__name__)
+        return NotImplemented
+
     def _class(self, cls: type) -> Any:
-        reduced = NotImplemented if _installed(cls) else super().reducer_override(cls)
+        installed = not is_users(cls.__module__) and functions.importable(cls)
+        reduced = NotImplemented if installed else super().reducer_override(cls)
         if reduced is not NotImplemented:
             self._note(cls)
         elif is_users(cls.__module__):
@@ -230,19 +282,22 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
     def _function(self, fn: types.FunctionType) -> Any:
+        packer, importable = self.packer, functions.importable(fn)
+        if importable and not is_users(fn.__module__):
+            return NotImplemented
         compiled = travel.of("torch").reduce(fn) if "torch" in sys.modules else NotImplemented
-        if functions.importable(fn):
-            if not is_users(fn.__module__):
-                return NotImplemented
-            wanted = self.packer.as_they_are and compiled is NotImplemented
-            if not wanted or fn in self.constructors:
-                self.packer.imported.add(fn.__module__)
-                return NotImplemented
-        return functions.reduce(fn, self.blanks) if compiled is NotImplemented else compiled
+        if importable and (compiled is not NotImplemented or not self._as_it_is(fn)):
+            packer.imported.add(fn.__module__)
+            return NotImplemented
+        if compiled is not NotImplemented:
+            return compiled
+        return functions.reduce(fn, self.blanks, packer.can_send if packer.as_they_are else None)
 
-
-def _installed(cls: type) -> bool:
-    return not is_users(cls.__module__) and functions.importable(cls)
+    def _as_it_is(self, fn: types.FunctionType) -> bool:
+        """Whether to send a function that the reader could import."""
+        if not self.packer.as_they_are or fn in self.constructors:
+            return False
+        return not self.packer.doubtful or self.packer.can_send(functions.reduce(fn, {}, None))
 
 
 def _attach(x: Array, attributes: dict[str, Any]) -> None:
@@ -250,27 +305,49 @@ def _attach(x: Array, attributes: dict[str, Any]) -> None:
         setattr(x, name, value)
 
 
+_RULES: dict[type, Callable[[_Pickler, Any], Any]] = {
+    types.FunctionType: _Pickler._function,
+    types.ModuleType: _Pickler._module,
+    object: _Pickler._sentinel,
+    functions.Globals: lambda _, obj: (globals_of, tuple(obj)),
+    Deferred: lambda pickler, obj: (deferred, (pickler.packer.dumps(obj.value),)),
+    **dict.fromkeys(_CACHED, lambda _, obj: functions.reduce_cached(obj)),
+}
+
+
 @functools.lru_cache(maxsize=1024)
-def _kind(cls: type) -> str | None:
-    if issubclass(cls, type):
-        return "class"
-    if cls is types.FunctionType:
-        return "function"
-    if backend := backends.of_type(cls):  # type: ignore[arg-type]
-        return backend.name
+def _rule(cls: type) -> Callable[[_Pickler, Any], Any] | None:
+    """How to reduce an object of this class, if not in pickle's own way."""
     package = str(cls.__module__).partition(".")[0]
+    if cls in _RULES:
+        return _RULES[cls]
+    if issubclass(cls, type):
+        return _Pickler._class
+    if backends.of_type(cls):  # type: ignore[arg-type]
+        return _Pickler._array
     if package == "pxmap" and hasattr(cls, "weights"):
-        return "apply"
+        return _Pickler._apply
+    if ambient.is_generator(cls):
+        return _Pickler._generator
     if is_users(getattr(cls.__reduce__, "__module__", None)):
-        return "reduces itself"
-    return "mlx object" if package in ("mlx", "nanobind") and "mlx.core" in sys.modules else None
+        return _Pickler._reducing_itself
+    if package in ("mlx", "nanobind") and "mlx.core" in sys.modules:
+        return lambda _, obj: travel.of("mlx").reduce(obj)
+    return None
 
 
-@functools.lru_cache(maxsize=1024)
-def is_users(module: str | None) -> bool:
-    """Whether a module is the user's own code: not installed, and neither Python's nor pxmap's."""
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
-    if not file or module == "__main__" or str(module).partition(".")[0] == "pxmap":
-        return False
-    installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
-    return not installed and not file.startswith(sysconfig.get_path("stdlib") + os.sep)
+def _hidden_weights(applies: Sequence[Any]) -> set[int]:
+    """The ids of weights that nothing but their modules refers to, and that `params` replace."""
+
+    def references(table: Any, key: Any) -> int:
+        return sys.getrefcount(table[key])
+
+    alone, found, needed = references([object()], 0), set(), set()
+    for apply in applies:
+        for name, places in apply.weights.places.items():
+            table, key = places[0]
+            if name in apply.required and references(table, key) == alone + len(places) - 1:
+                found.add(id(table[key]))
+            else:
+                needed.add(id(table[key]))
+    return found - needed

@@ -3,19 +3,19 @@
 import contextlib
 import functools
 import gc
-import importlib
 import json
 import mmap
 import os
 import pickle
 import sys
 import time
+import types
 from multiprocessing.connection import Connection
 from typing import Any
 
 from pxmap import tree
-from pxmap.errors import MismatchError
-from pxmap.launch.pool import ambient, packing
+from pxmap.errors import MismatchError, PxmapError, UsageError
+from pxmap.launch.pool import ambient, modules, packing
 from pxmap.launch.pool.changes import Changes
 from pxmap.launch.pool.failures import Failure
 from pxmap.launch.pool.memory import Mailbox, Recycler
@@ -44,8 +44,7 @@ class Worker:
         self.finished = memoryview(mmap.mmap(files["board"], 0)).cast("q")
         #: `Sharded` values and caches, until the caller drops them.
         self.held: dict[Any, Any] = {}
-        self.modules: dict[str, int] = {}
-        self.variables: dict[bytes, bytes] | None = None
+        self.surroundings: ambient.Surroundings | None = None
         self.number, self.next_sweep = 1, time.monotonic() + _SWEEP_SECONDS
         self.mesh: Mesh | None = None
         #: The caller's generators and modes, and whether this rank's generators have moved on.
@@ -108,6 +107,7 @@ class Worker:
             reply = Reply(Failure.of(error, self.rank, packer.dumps), events=reply.events)
             call.post(packer, reply)
             del scope.stack[1:]
+        call.loans.end()
         groups: dict[Any, Any] = self.mesh._groups if self.mesh else {}
         for group in groups.values():
             for operation, counter in group.counters.items():
@@ -130,13 +130,11 @@ class Worker:
 
     def adopt(self, request: Request) -> None:
         """Find files and modules as the caller does."""
-        if new := request.surroundings:
-            new.adopt(new.variables if self.variables is None else self.variables)
-            self.variables = new.variables
-        for name, version in request.modules.items():
-            if self.modules.get(name, version) != version and name in sys.modules:
-                importlib.reload(sys.modules[name])
-            self.modules[name] = version
+        new = request.surroundings or self.surroundings
+        assert new is not None
+        before, self.surroundings = self.surroundings or new, new
+        new.adopt(before)
+        modules.import_all(request.imported)
 
 
 class _Call:
@@ -147,6 +145,7 @@ class _Call:
         self.source: Unpacker | None = None
         self.changes: Changes | None = None
         self.keys: dict[int, Any] = {}
+        self.loans = modules.Loans()
 
     def run(self, reply: Reply) -> None:
         worker, request = self.worker, self.request
@@ -160,6 +159,7 @@ class _Call:
             held=worker.held.__getitem__,
             cache=lambda key: worker.held.setdefault(key, Cache()),
             mesh=_mesh_from,
+            globals_of=self.loans.globals_of,
             deferred=lambda data: functools.partial(self._load, data),
         )
         if request.ambient:
@@ -170,6 +170,10 @@ class _Call:
         with ambient.entered(worker.modes):
             arrays: dict[int, Any] = {}
             fn, args, kwargs = source.loads(request.call, arrays)
+            for x in source.noted.values():
+                # Plain pickle, as in torch.save and DataLoader, looks a class up by its name.
+                if isinstance(x, type) and x.__module__ == "__main__":
+                    setattr(sys.modules["__main__"], x.__qualname__, x)
             if request.kind == "direct":
                 self.changes = Changes(source, arrays, fn, (args, kwargs))
             del arrays
@@ -217,9 +221,19 @@ class _Call:
         if not first and self.request.kind != "each":
             return
         packer = Packer(self.reduce)
+        buffers, states = [], {}
         if changes:
             reply.rewritten = [(k, packer.add(changes.arrays[k], None)) for k in changed]
-        reply.result = packer.dumps((result, list(changes.new_buffers()) if changes else []))
+            buffers, states = list(changes.new_buffers()), changes.generator_states()
+        try:
+            reply.result = packer.dumps((result, buffers, states))
+        except PxmapError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"the result cannot be sent back from the ranks, because it does not pickle "
+                f"({error}). Return arrays and plain values."
+            ) from error
         if self.worker.drawn:
             reply.generators = packer.dumps(generators)
         self.post(packer, reply)
@@ -248,6 +262,7 @@ def main(description: str) -> None:
         os.set_inheritable(fd, False)
     for stream in sys.stdout, sys.stderr:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    sys.modules["__main__"] = types.ModuleType("__main__")  # for the classes of the caller's
     worker = Worker(files, job.rank())
     waiting.absent.append(worker.absent)
     with contextlib.suppress(EOFError, ConnectionError):
