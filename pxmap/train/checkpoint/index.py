@@ -1,6 +1,5 @@
 """index.json: the tree, and where its arrays lie. Files of format 1 must stay readable for ever."""
 
-import itertools
 import json
 import math
 import re
@@ -109,8 +108,8 @@ def decode(data: bytes, file: Path) -> Index:
         raise damaged(file, "it has been changed since it was saved")
     try:
         files = {k: Stamp(counts([x["bytes"]])[0], x["header"]) for k, x in top["files"].items()}
-        for name in itertools.filterfalse(PART_NAME.fullmatch, files):
-            raise ValueError(f"{name!r} cannot be a file of a checkpoint")
+        if strays := [name for name in files if not PART_NAME.fullmatch(name)]:
+            raise ValueError(f"{strays[0]!r} cannot be a file of a checkpoint")
         [chunk_bytes] = counts([top["chunk_bytes"]])
         if not chunk_bytes or chunk_bytes % 8:
             raise ValueError("chunk_bytes is not a multiple of 8")

@@ -71,11 +71,11 @@ def _open(team: Team, paths: list[Path], plain: bool, locks: contextlib.ExitStac
 
     def look() -> Source:
         if plain:
-            return sources.Files(paths)
+            return sources.from_files(paths)
         sources.check_folder(paths[0])
         if team.rank == 0:
             locks.enter_context(disk.reading(paths[0], team.patience))
-        return sources.Folder(paths[0])
+        return sources.from_folder(paths[0])
 
     source: Source | None = team.first(look)
     identity = team.share(source and source.identity)[0]

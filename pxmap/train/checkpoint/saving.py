@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from pxmap.train.checkpoint.tensorfile import Stamp, Tensor
 from pxmap.tree import Tree
 
 T = TypeVar("T")
+Values: TypeAlias = Iterator[np.ndarray]  # flat arrays, made one at a time
 
 
 @eager
@@ -44,7 +45,8 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
     nodes = team.each(lambda: _nodes(tree))
     team.agree({trees.show(node.entry.path, "tree"): _describe(node) for node in nodes})
     pieces = _survey(team, nodes)
-    (_export if target.suffix == tensorfile.SUFFIX else _save_folder)(team, target, nodes, pieces)
+    write = _save_file if target.suffix == tensorfile.SUFFIX else _save_folder
+    write(team, target, nodes, pieces)
 
 
 def _nodes(tree: Tree) -> list[Node]:
@@ -125,28 +127,27 @@ def _survey(team: Team, nodes: Sequence[Node]) -> list[_Held]:
     return pieces
 
 
-def _arrivals(team: Team, pieces: Sequence[_Held], holder: int) -> Iterator[np.ndarray]:
-    """On rank 0, the values of pieces that `holder` has. Every rank must run it to its end."""
-    for piece in pieces:
-        values = piece.node.host() if team.rank == holder else np.empty(0, piece.dtype)
-        if holder and team.rank:
-            team.pass_on({0: values}, {})
-        elif holder:
-            values = np.empty(piece.region.size, piece.dtype)
-            team.pass_on({}, {holder: values})
-        yield values
+def _fetch(team: Team, piece: _Held, holder: int) -> np.ndarray:
+    """On rank 0, the values of a piece that `holder` has. Every rank calls it."""
+    if team.rank == holder:
+        values = piece.node.host()
+    else:
+        values = np.empty(0 if team.rank else piece.region.size, piece.dtype)
+    if holder:
+        team.pass_on({0: values} if team.rank else {}, {} if team.rank else {holder: values})
+    return values
 
 
-def _on_rank_0(team: Team, values: Iterator[np.ndarray], write: Callable[[], T]) -> T:
-    """`write` uses up `values`. If it fails, the rest still arrive, so that no sender hangs."""
+def _on_rank_0(team: Team, write: Callable[[Values], T], values: Values) -> T | None:
+    """`write(values)` on rank 0. All ranks use them up even if it fails, so no sender hangs."""
 
     def work() -> T | None:
         try:
-            return None if team.rank else write()
+            return None if team.rank else write(values)
         finally:
             collections.deque(values, maxlen=0)
 
-    return team.each(work)  # type: ignore[return-value]
+    return team.each(work)
 
 
 def _save_folder(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]) -> None:
@@ -155,7 +156,7 @@ def _save_folder(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence
         near = team.share(os.path.exists(mark) and os.access(folder, os.W_OK))
         shares, names = _deal(pieces, near), _tensor_names(nodes)
 
-        def write(rank: int, values: Iterator[np.ndarray]) -> dict[str, Stamp]:
+        def write(rank: int, values: Values) -> dict[str, Stamp]:
             tensors = [
                 Tensor(names[x.node.entry.path], x.dtype, x.region.shape) for x in shares[rank]
             ]
@@ -164,13 +165,13 @@ def _save_folder(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence
                 return {name: tensorfile.write(file, tensors, values, {"pxmap": "part"})}
 
         own = (piece.node.host() for piece in shares.get(team.rank, ()))
-        mine = team.each(
-            lambda: write(team.rank, own) if near[team.rank] and team.rank in shares else {}
-        )
-        files = {name: stamp for found in team.share(mine) for name, stamp in found.items()}
-        for rank in (rank for rank in shares if not near[rank]):
-            sent = _arrivals(team, shares[rank], rank)
-            files |= _on_rank_0(team, sent, functools.partial(write, rank, sent)) or {}
+        writes = near[team.rank] and team.rank in shares
+        written = team.share(team.each(lambda: write(team.rank, own) if writes else {}))
+        files = {name: stamp for found in written for name, stamp in found.items()}
+        for rank in shares:
+            if not near[rank]:
+                sent = (_fetch(team, piece, rank) for piece in shares[rank])
+                files |= _on_rank_0(team, functools.partial(write, rank), sent) or {}
 
         stored = collections.defaultdict(list)
         for rank, share in shares.items():
@@ -203,7 +204,7 @@ def _tensor_names(nodes: Sequence[Node]) -> dict[trees.Path, str]:
     return names
 
 
-def _export(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]) -> None:
+def _save_file(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]) -> None:
     arrays, names = _arrays(nodes), _tensor_names(nodes)
     for entry in (node.entry for node in nodes):
         where = trees.show(entry.path, "tree")
@@ -222,20 +223,19 @@ def _export(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence[_Hel
         by_path[piece.node.entry.path].append(piece)
     tensors = [Tensor(names[e.path], dtypes.by_name(e.dtype), e.shape) for e, *_ in arrays]
 
-    def wholes() -> Iterator[np.ndarray]:  # one at a time, and on rank 0 only
-        for node, tensor in zip(arrays, tensors, strict=True):
-            region = regions.whole(tensor.shape)
-            values = np.empty(0 if team.rank else region.size, tensor.dtype)
-            for piece in by_path[node.entry.path]:
-                [part] = _arrivals(team, [piece], piece.ranks[0])
-                for source, target in () if team.rank else regions.overlaps(piece.region, region):
+    def assemble(node: Node) -> np.ndarray:  # on rank 0 only
+        whole = regions.whole(node.entry.shape)
+        values = np.empty(0 if team.rank else whole.size, dtypes.by_name(node.entry.dtype))
+        for piece in by_path[node.entry.path]:
+            part = _fetch(team, piece, piece.ranks[0])
+            if team.rank == 0:
+                for source, target in regions.overlaps(piece.region, whole):
                     target.of(values)[...] = source.of(part)
-            yield values
+        return values
 
-    def write() -> None:
+    def write(values: Values) -> None:
         framework = arrays[0].entry.framework if arrays else "numpy"
         with disk.replaced(path, team.patience) as file:
-            tensorfile.write(file, tensors, arriving, {"format": tensorfile.FORMATS[framework]})
+            tensorfile.write(file, tensors, values, {"format": tensorfile.FORMATS[framework]})
 
-    arriving = wholes()
-    _on_rank_0(team, arriving, write)
+    _on_rank_0(team, write, map(assemble, arrays))

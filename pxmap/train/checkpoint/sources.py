@@ -1,9 +1,10 @@
 """Reading regions of arrays from a checkpoint's folder, or from plain safetensors files."""
 
-import abc
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,14 +18,15 @@ from pxmap.train.checkpoint.regions import Region
 from pxmap.train.checkpoint.tensorfile import Reader
 
 
-class Source(abc.ABC):
+class Source(NamedTuple):
+    """What was saved, and the files that hold it."""
+
     entries: list[Entry]
     chunk_bytes: int
     #: Equal on two hosts if they see the same save.
     identity: str
-
-    @abc.abstractmethod
-    def reader(self, name: str) -> Reader: ...
+    #: Opens a piece's file.
+    reader: Callable[[str], Reader]
 
     def read(self, entry: Entry, region: Region) -> np.ndarray:
         """A region's values, flat. Only the chunks that hold some of them are read."""
@@ -76,63 +78,58 @@ def check_folder(folder: Path) -> None:
         raise NoCheckpointError(f"load: there is no checkpoint at {folder}")
 
 
-class Folder(Source):
-    def __init__(self, folder: Path) -> None:
+def from_folder(folder: Path) -> Source:
+    try:
+        with tensorfile.open_regular(folder / index.NAME, follow=False) as file:
+            data = file.read()
+    except FileNotFoundError:
+        names = (file.name for file in folder.glob(f"*{tensorfile.SUFFIX}"))
+        plain = any(not index.PART_NAME.fullmatch(name) for name in names)
+        hint = f" To load its {tensorfile.SUFFIX} files, pass their paths." if plain else ""
+        raise NoCheckpointError(
+            f"load: there is no checkpoint at {folder}: it has no {index.NAME}.{hint}"
+        ) from None
+    entries, stamps, chunk_bytes = index.decode(data, folder / index.NAME)
+    for name, stamp in stamps.items():
         try:
-            with tensorfile.open_regular(folder / index.NAME, follow=False) as file:
-                data = file.read()
+            size = (folder / name).lstat().st_size
         except FileNotFoundError:
-            names = (file.name for file in folder.glob(f"*{tensorfile.SUFFIX}"))
-            plain = any(not index.PART_NAME.fullmatch(name) for name in names)
-            hint = f" To load its {tensorfile.SUFFIX} files, pass their paths." if plain else ""
-            raise NoCheckpointError(
-                f"load: there is no checkpoint at {folder}: it has no {index.NAME}.{hint}"
-            ) from None
-        self.folder, self.identity = folder, tensorfile.checksum(data)
-        self.entries, self.stamps, self.chunk_bytes = index.decode(data, folder / index.NAME)
-        self.readers: dict[str, Reader] = {}
-        for name, stamp in self.stamps.items():
-            try:
-                status = (folder / name).lstat()
-            except FileNotFoundError:
-                raise damaged(folder, f"its file {name} is missing") from None
-            if status.st_size != stamp.size:
-                tensorfile.open_regular(folder / name, follow=False).close()  # is it a link?
-                raise damaged(folder / name, f"it has {status.st_size:,} bytes, not {stamp.size:,}")
+            raise damaged(folder, f"its file {name} is missing") from None
+        if size != stamp.size:
+            tensorfile.open_regular(folder / name, follow=False).close()  # is it a link?
+            raise damaged(folder / name, f"it has {size:,} bytes, not {stamp.size:,}")
 
-    def reader(self, name: str) -> Reader:
-        if name not in self.readers:
-            reader = Reader(self.folder / name, follow=False)
-            if reader.stamp != self.stamps[name]:
-                raise damaged(reader.path, "its header has changed since the save")
-            self.readers[name] = reader
-        return self.readers[name]
+    @functools.cache
+    def open_part(name: str) -> Reader:
+        reader = Reader(folder / name, follow=False)
+        if reader.stamp != stamps[name]:
+            raise damaged(reader.path, "its header has changed since the save")
+        return reader
+
+    return Source(entries, chunk_bytes, tensorfile.checksum(data), open_part)
 
 
-class Files(Source):
+def from_files(paths: Sequence[Path]) -> Source:
     """Plain files, seen as one flat dict. The user named each, so links are followed."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.chunk_bytes = index.CHUNK_BYTES
-        self.readers: dict[str, Reader] = {}
-        found: dict[str, Entry] = {}
-        homes: dict[str, Path] = {}
-        for path in paths:
-            if not path.exists():
-                raise NoCheckpointError(f"load: there is no file {path}")
-            reader = self.readers[str(path)] = Reader(path, follow=True)
-            if reader.metadata.get("pxmap") == "part":
-                raise UsageError(f"load: {path} is only a part of a checkpoint. Load its folder.")
-            formats = tensorfile.FORMATS.items()
-            framework = next((k for k, v in formats if v == reader.metadata.get("format")), "numpy")
-            for name, dtype, shape in reader.tensors.values():
-                if homes.setdefault(name, path) != path:
-                    raise UsageError(f"load: both {homes[name]} and {path} hold {name!r}")
-                piece = Piece(str(path), name, regions.whole(shape), None)
-                found[name] = Entry((name,), "array", None, dtype.name, shape, framework, (piece,))
-        self.entries = [Entry((), "dict"), *found.values()]
-        # Without checksums, only the time tells this file from an older one on another host.
-        self.identity = repr([(reader.stamp, reader.version) for reader in self.readers.values()])
-
-    def reader(self, name: str) -> Reader:
-        return self.readers[name]
+    readers: dict[str, Reader] = {}
+    found: dict[str, Entry] = {}
+    for path in dict.fromkeys(paths):
+        try:
+            reader = readers[str(path)] = Reader(path, follow=True)
+        except FileNotFoundError:
+            raise NoCheckpointError(f"load: there is no file {path}") from None
+        if reader.metadata.get("pxmap") == "part":
+            raise UsageError(f"load: {path} is only a part of a checkpoint. Load its folder.")
+        formats = tensorfile.FORMATS.items()
+        framework = next((k for k, v in formats if v == reader.metadata.get("format")), "numpy")
+        for name, dtype, shape in reader.tensors.values():
+            if name in found:
+                raise UsageError(
+                    f"load: both {found[name].pieces[0].file} and {path} hold {name!r}"
+                )
+            piece = Piece(str(path), name, regions.whole(shape), None)
+            found[name] = Entry((name,), "array", None, dtype.name, shape, framework, (piece,))
+    # Without checksums, only the time tells this file from an older one on another host.
+    identity = repr([(reader.stamp, reader.version) for reader in readers.values()])
+    entries = [Entry((), "dict"), *found.values()]
+    return Source(entries, index.CHUNK_BYTES, identity, readers.__getitem__)

@@ -39,7 +39,7 @@ class Team:
         # With no launcher this process works alone, even inside a mesh of several ranks.
         self.group = group_of(mesh, tuple(mesh.shape) if mesh and job.size() > 1 else ())
         self.operation, self.where, self.device = operation, where, mesh.device if mesh else None
-        self.rank, self.size = self.group.index, self.group.size
+        self.rank = self.group.index
         #: How long to wait for another job's lock: less than the other ranks will wait.
         self.patience = (mesh or self.group).config.timeout / 2
         self.agree({"the path": where})
@@ -82,7 +82,7 @@ class Team:
     def pass_on(self, sends: Mapping[int, np.ndarray], recvs: Mapping[int, np.ndarray]) -> None:
         """Send and receive flat arrays, by rank. Every rank calls it, even with nothing to do."""
         out, back = (
-            [by_rank.get(rank, _NOTHING).view(np.uint8) for rank in range(self.size)]
+            [by_rank.get(rank, _NOTHING).view(np.uint8) for rank in range(self.group.size)]
             for by_rank in (sends, recvs)
         )
         nbytes = sum(x.size for x in out)
