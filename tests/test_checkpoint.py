@@ -267,7 +267,12 @@ def test_a_module_on_the_meta_device_is_made_real_and_stays_tied(tmp_path):
     assert "lm_head.weight" not in px.load(tmp_path)
     with torch.device("meta"):
         model = llama(FRAMEWORKS["torch"])
+    with pytest.raises(px.PxmapError, match=r'rotary_emb.inv_freq"\] is on the meta device'):
+        px.load(tmp_path, like=model)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     px.load(tmp_path, like=model)
+    tokens = torch.arange(6)[None]
+    assert_same(model(tokens).logits, saved(tokens).logits)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same(module_state(model), module_state(saved))
 
@@ -281,6 +286,11 @@ def test_a_module_whose_weights_were_sharded_away_saves_its_buffers(fw, tmp_path
         params = px.scatter(params)
         with pytest.raises(px.PxmapError, match=r"has no values.*params beside it"):
             px.save(tmp_path, model)
+        teacher = with_batchnorm(fw, 2)
+        teach, frozen = px.functional(teacher)
+        frozen = px.scatter(frozen)
+        with pytest.raises(px.PxmapError, match=r'tree\["teacher"\].* has no values'):
+            px.save(tmp_path, {"model": model, "params": params, "teacher": teacher})
         px.save(tmp_path, {"model": model, "params": params})
 
         other = with_batchnorm(fw, 1)
@@ -289,7 +299,7 @@ def test_a_module_whose_weights_were_sharded_away_saves_its_buffers(fw, tmp_path
         loaded = px.load(tmp_path, like={"model": other, "params": blank(px.gather(params))})
         px.assign(other, loaded["params"])
         assert_same(module_state(other), expected)
-        del apply
+        del apply, teach
 
 
 def test_values_that_live_on_the_pool_are_saved_and_loaded(fw, tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoints import assert_loads, on_own_disk
+from checkpoints import assert_loads, copied, on_own_disk
 from frameworks import assert_same
 from jobs import run_job
 
@@ -139,6 +139,65 @@ def test_a_missing_part_is_damage_and_not_a_fresh_start(saved):
     assert not isinstance(error.value, FileNotFoundError)
 
 
+def test_a_missing_index_is_damage_unless_no_save_was_finished(saved):
+    (saved / "index.json").unlink()
+    with pytest.raises(px.PxmapError, match=r"index\.json is missing") as error:
+        px.load(saved)
+    assert not isinstance(error.value, FileNotFoundError)
+    with disk.Draft() as draft:
+        folder, token, _ = draft.begin(saved, 1)
+        (folder / disk.part_name(token, 0)).write_bytes(b"half")
+        killed = copied(folder, saved.parent)
+    with pytest.raises(FileNotFoundError):
+        px.load(killed)
+
+
+@pytest.mark.ranks(2)
+@each_form
+def test_a_save_that_only_another_host_has_is_not_a_fresh_start(tmp_path, name):
+    rank = px.Mesh(dp=2).rank
+    with on_own_disk(tmp_path, rank):
+        px.save(name, {"w": np.ones(2)})
+    swapped = on_own_disk(tmp_path, 1 - rank)
+    with swapped, pytest.raises(px.PxmapError, match=f"rank 1 sees {name}, but rank 0") as error:
+        px.load(name)
+    assert not isinstance(error.value, FileNotFoundError)
+
+
+def test_a_url_or_a_tilde_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for url in "s3://bucket/c", Path("gs://bucket/c"):
+        for call in px.save, px.load:
+            with pytest.raises(px.PxmapError, match="is a URL"):
+                call(url, 1)
+    px.save("~/c", 1)
+    assert px.load("~/c") == px.load("home/c") == 1
+    assert os.listdir() == ["home"]
+
+
+def rewrite_index(folder, old, new):
+    first, body = (folder / "index.json").read_text().split("\n", 1)
+    assert old in body
+    body = body.replace(old, new)
+    first = first.replace(
+        json.loads(first[:-1] + "}")["checksum"], tensorfile.checksum(body.encode())
+    )
+    (folder / "index.json").write_text(f"{first}\n{body}")
+
+
+def test_unknown_fields_are_ignored(saved):
+    rewrite_index(saved, '"kind"', '"later": [1], "kind"')
+    assert px.load(saved)["step"] == 100
+
+
+@pytest.mark.parametrize(("old", "new"), [('"float32"', '"object"'), ('"int"', '"pickle"')])
+def test_an_unknown_dtype_or_kind_asks_for_an_upgrade(saved, old, new):
+    rewrite_index(saved, old, new)
+    with pytest.raises(px.PxmapError, match=rf"tree\[.* unknown .*{new[1:-1]}.*Upgrade pxmap"):
+        px.load(saved)
+
+
 def test_a_newer_version_asks_for_an_upgrade(saved):
     (saved / "index.json").write_text('{"format": "pxmap checkpoint", "version": 2}')
     with pytest.raises(px.PxmapError, match=r"index\.json has format version 2.*Upgrade pxmap"):
@@ -150,9 +209,7 @@ def test_a_newer_version_asks_for_an_upgrade(saved):
     [
         ('"part-', '"../part-'),
         ('"file": "part-', '"file": "/part-'),
-        ('"dtype": "float32"', '"dtype": "object"'),
         ('"dtype": "float32"', '"dtype": "float64"'),
-        ('"kind": "int"', '"kind": "pickle"'),
         ('"shape": [3]', '"shape": [4]'),
         ('"shape": [3]', '"shape": [-3]'),
         ("3]", "3000000000000]"),
@@ -166,13 +223,7 @@ def test_a_newer_version_asks_for_an_upgrade(saved):
     ],
 )
 def test_an_index_is_checked_even_if_its_checksum_is_right(saved, old, new):
-    first, body = (saved / "index.json").read_text().split("\n", 1)
-    assert old in body
-    body = body.replace(old, new)
-    first = first.replace(
-        json.loads(first[:-1] + "}")["checksum"], tensorfile.checksum(body.encode())
-    )
-    (saved / "index.json").write_text(f"{first}\n{body}")
+    rewrite_index(saved, old, new)
     with pytest.raises(px.PxmapError, match="is damaged"):
         px.load(saved)
 
@@ -217,6 +268,7 @@ def test_a_like_that_does_not_fit_names_the_leaf(saved, like, message):
         ({"a": np.array([print])}, r'tree\["a"\] is object\[1\], but'),
         ({"a": torch.empty(2, device="meta")}, r'tree\["a"\] has no values'),
         ({"a": torch.ones(2).to_sparse()}, r'tree\["a"\] cannot be read'),
+        ({"a": torch.ones(4, dtype=torch.uint8).view(torch.bits8)}, r'tree\["a"\] is torch.bits8'),
         (torch.optim.SGD([torch.ones(1)]), r"is a SGD.*state_dict\(\)"),
     ],
 )

@@ -95,6 +95,23 @@ def test_a_tied_weight_is_found_under_any_of_its_names(tmp_path):
         assert_same(px.load(tmp_path / "m.safetensors", like=model)[0].weight, weight)
 
 
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_weights_that_differ_do_not_load_into_a_tied_one(fw, tmp_path, name):
+    model = fw.nn.Sequential(*(fw.nn.Linear(2, 2, bias=False) for _ in range(2)))
+    px.save(tmp_path / name, model)
+    first, second = getattr(model, "layers", model)
+    second.weight = first.weight
+    with pytest.raises(px.PxmapError, match=r"0\.weight.* other values for .*1\.weight.* tied"):
+        px.load(tmp_path / name, like=model)
+
+
+def test_a_dtype_that_pxmap_lacks_is_not_called_damage(tmp_path):
+    file = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"scale": torch.ones(2).to(torch.float8_e8m0fnu)}, file)
+    with pytest.raises(px.PxmapError, match="has 'scale' of dtype 'F8_E8M0', which pxmap cannot"):
+        px.load(file)
+
+
 def test_plain_files_that_do_not_fit_are_explained(tmp_path):
     file, twin = tmp_path / "model.safetensors", tmp_path / "twin.safetensors"
     for path in file, twin:

@@ -26,7 +26,7 @@ def read(module: torch.nn.Module) -> list[tuple[list[str], Array]]:
 
 def absent(module: torch.nn.Module) -> list[str]:
     """The arrays that have no values."""
-    return [names[0] for names, x in read(module) if x.is_meta]
+    return [k for k, x in (*module.named_parameters(), *module.named_buffers()) if x.is_meta]
 
 
 def write(module: torch.nn.Module, values: dict[str, Array]) -> None:

@@ -12,6 +12,9 @@ from typing import BinaryIO
 from pxmap.errors import UsageError
 from pxmap.train.checkpoint import index
 
+# An empty file whose name starts so stands beside the parts of a save until it is whole.
+_MARK = ".pxmap-saving-"
+
 
 def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
@@ -103,6 +106,15 @@ def part_name(token: str, rank: int) -> str:
     return f"part-{token}-{rank}.safetensors"
 
 
+def _parts(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if index.PART_NAME.fullmatch(file.name)]
+
+
+def was_committed(folder: Path) -> bool:
+    """Whether it has parts that are not just what a killed save left."""
+    return bool(_parts(folder)) and not any(folder.glob(f"{_MARK}*"))
+
+
 class Draft(contextlib.ExitStack):
     """A save under way. Its files have new names, so only `commit` changes what a load sees.
 
@@ -127,7 +139,7 @@ class Draft(contextlib.ExitStack):
         self._sweep()  # what a killed save left may be what fills the disk
         self.callback(self._clean_up)
         token = secrets.token_hex(6)
-        mark = self.folder / part_name(secrets.token_hex(6), 0)
+        mark = self.folder / f"{_MARK}{token}"
         mark.touch()
         return self.folder, token, mark
 
@@ -143,16 +155,13 @@ class Draft(contextlib.ExitStack):
         file = self.folder / index.NAME
         return file.read_bytes() if file.is_file() else b""
 
-    def _parts(self) -> list[Path]:
-        return [file for file in self.folder.iterdir() if index.PART_NAME.fullmatch(file.name)]
-
     def _is_ours(self) -> bool:
-        return index.FORMAT.encode() in self._saved_index()[:200] or bool(self._parts())
+        return index.FORMAT.encode() in self._saved_index()[:200] or bool(_parts(self.folder))
 
     def _sweep(self) -> None:
-        """Remove the parts that the index does not name. Other files are the user's."""
+        """Remove the parts that the index does not name, then the marks. The rest is the user's."""
         named = set(index.PART_NAME.findall(self._saved_index().decode(errors="replace")))
-        for file in self._parts():
+        for file in [*_parts(self.folder), *self.folder.glob(f"{_MARK}*")]:
             if file.name not in named:
                 file.unlink(missing_ok=True)
 

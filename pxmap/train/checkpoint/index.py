@@ -115,6 +115,8 @@ def decode(data: bytes, file: Path) -> Index:
             raise ValueError("chunk_bytes is not a multiple of 8")
         entries = [_entry(fields, files) for fields in top["entries"]]
         _check_tree(entries)
+    except NotImplementedError as error:
+        raise UsageError(f"load: {file} has {error}. Upgrade pxmap.") from None
     except (*MALFORMED, OverflowError) as error:
         raise damaged(file, f"it makes no sense ({type(error).__name__}: {error})") from None
     return Index(entries, files, chunk_bytes)
@@ -129,7 +131,8 @@ def _entry(fields: dict[str, Any], files: dict[str, Stamp]) -> Entry:
     if kind in (*CONTAINERS, ELSEWHERE):
         return Entry(path, kind)
     if kind != "array" or fields["dtype"] not in CODES:
-        raise ValueError(f"{tree.show(path, 'tree')} is of an unknown kind or dtype")
+        unknown = f"dtype {fields['dtype']!r}" if kind == "array" else f"kind {kind!r}"
+        raise NotImplementedError(f"{tree.show(path, 'tree')} of the unknown {unknown}")
     shape = shape_of(fields["shape"])
     pieces = tuple([_piece(piece, shape, files) for piece in fields["pieces"]])
     if sum(region.size for region in {piece.region for piece in pieces}) != math.prod(shape):

@@ -13,7 +13,8 @@ from pxmap import tree
 from pxmap.backends import dtypes, eager
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
-from pxmap.train.checkpoint import disk, nodes, sources, tensorfile
+from pxmap.train.checkpoint import disk, index, nodes, sources, tensorfile
+from pxmap.train.checkpoint.errors import NoCheckpointError
 from pxmap.train.checkpoint.index import Entry
 from pxmap.train.checkpoint.matching import Match, Want
 from pxmap.train.checkpoint.regions import Region
@@ -63,7 +64,7 @@ def _values(paths: list[Path], like: Tree, plain: bool, partial: bool) -> dict[t
         arrays = team.each(lambda: _read(source, match.wants, team.device) if source else {})
         if not all(near):
             arrays |= _through_rank_0(team, source, entries, {} if source else match.wants)
-    return match.result(arrays)
+    return team.each(lambda: match.result(arrays))
 
 
 def _open(team: Team, paths: list[Path], plain: bool, locks: contextlib.ExitStack) -> Source | None:
@@ -77,7 +78,16 @@ def _open(team: Team, paths: list[Path], plain: bool, locks: contextlib.ExitStac
             locks.enter_context(disk.reading(paths[0], team.patience))
         return sources.from_folder(paths[0])
 
-    source: Source | None = team.first(look)
+    try:
+        source: Source | None = team.first(look)
+    except NoCheckpointError:
+        seen = team.share(all(map(os.path.exists, paths if plain else [paths[0] / index.NAME])))
+        if any(seen) and not seen[0]:  # the run would start anew, with its save on another host
+            raise UsageError(
+                f"load: rank {seen.index(True)} sees {team.where}, but rank 0 does not. Copy it to "
+                "rank 0's host, or start rank 0 on the host that has it."
+            ) from None
+        raise
     identity = team.share(source and source.identity)[0]
     if team.rank:
         with contextlib.suppress(UsageError, OSError):

@@ -14,6 +14,7 @@ from pxmap.train.checkpoint import nodes, regions
 from pxmap.train.checkpoint.index import CONTAINERS, ELSEWHERE, Entry
 from pxmap.train.checkpoint.nodes import Node
 from pxmap.train.checkpoint.regions import Region
+from pxmap.train.checkpoint.tensorfile import checksum
 from pxmap.tree import Path, Tree
 
 _NUMBERS = {"bool", "int", "float", "complex"}
@@ -59,6 +60,10 @@ def _as_saved(values: np.ndarray, framework: str) -> Array:
     except ImportError:
         return values
     return backend.from_host(values, _HOSTS[backend.name])
+
+
+def _bits(x: Array) -> str:
+    return checksum(backends.of(x).host(x).reshape(-1).view(np.uint8).data)
 
 
 class Match:
@@ -113,14 +118,18 @@ class Match:
     def _leaf(self, node: Node) -> None:
         own = node.entry
         paths = [(tree.dotted(p),) if self.plain else p for p in node.names or (own.path,)]
-        entry = next((self.saved[path] for path in paths if path in self.saved), None)
-        if entry is None:
+        found = [self.saved[path] for path in paths if path in self.saved]
+        if not found:
             known = [self._show(path) for path in self.unused]
             close = difflib.get_close_matches(self._show(paths[0]), known, 1)
             hint = f" The closest is {close[0]}." if close else ""
             self._refuse(own, f"has no {self._show(paths[0])}.{hint}")
-        for path in paths:
-            self.unused.pop(path, None)
+        for entry in found:  # a tied weight may be there under several names
+            self.unused.pop(entry.path, None)
+            self._pair(node, entry)
+
+    def _pair(self, node: Node, entry: Entry) -> None:
+        own = node.entry
         if entry.kind == ELSEWHERE and node.names:
             if (own.path[-1], own.shape) not in self.beside:
                 self._refuse(own, "has it only among the params beside the module. Load those too.")
@@ -148,7 +157,14 @@ class Match:
         values = dict(self.values)
         for path, want in self.wants.items():
             if want.like:
-                values[want.like.entry.path] = arrays[path]
+                own, new = want.like.entry, arrays[path]
+                first = values.setdefault(own.path, new)
+                if first is not new and _bits(first) != _bits(new):
+                    self._refuse(
+                        own,
+                        f"has other values for {self._show(path)}, to which it is tied. Untie "
+                        "them, or load without `like` and choose one.",
+                    )
         for path, entries in self.subtrees.items():
             values[path] = nodes.built(entries, arrays)
         return values

@@ -1,5 +1,6 @@
 """A user's tree as a list of nodes, with its modules opened, and the way back."""
 
+import collections
 import dataclasses
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,12 +68,17 @@ def _open(value: Any) -> tuple[str, dict[Any, Any], tree.TreeDef] | None:
 def walk(value: Tree, operation: str, root: str, path: Path = ()) -> Iterator[Node]:
     """Every node, each container before what it holds. No array is read or computed."""
     if isinstance(value, Sharded) or backends.is_array(value):
-        yield _array(value, path)
+        yield _array(value, operation, root, path)
     elif state := _state_of(value):
         yield Node(Entry(path, "module"), value)
         arrays, absent = state.read(value), set(state.absent(value))
+        if operation == "load" and (left := absent.difference(*(names for names, _ in arrays))):
+            raise UsageError(  # torch would compute with uninitialised memory in its place
+                f"load: {tree.show((*path, min(left)), root)} is on the meta device, and would "
+                "stay there, since it is not persistent. Build its layer on a real device first."
+            )
         for names, x in arrays:
-            node = _array(x, (*path, names[0]))
+            node = _array(x, operation, root, (*path, names[0]))
             paths = tuple([(*path, name) for name in names])
             yield node._replace(names=paths, blank=names[0] in absent)
     elif opened := _open(value):
@@ -96,17 +102,23 @@ def walk(value: Tree, operation: str, root: str, path: Path = ()) -> Iterator[No
         )
 
 
-def _array(value: Any, path: Path) -> Node:
+def _array(value: Any, operation: str, root: str, path: Path) -> Node:
     local = value.local if isinstance(value, Sharded) else value
     backend = backends.of(local)
-    entry = Entry(path, "array", None, backend.dtype(local).name, tuple(value.shape), backend.name)
+    try:
+        dtype = backend.dtype(local).name
+    except TypeError:  # such as a quantized tensor's
+        raise UsageError(
+            f"{operation}: {tree.show(path, root)} is {local.dtype}, which a checkpoint cannot hold"
+        ) from None
+    entry = Entry(path, "array", None, dtype, tuple(value.shape), backend.name)
     return Node(entry, value, blank=backend.device(local) == "meta")
 
 
-def stand_ins(nodes: Sequence[Node]) -> set[tuple[Any, ...]]:
+def stand_ins(nodes: Sequence[Node]) -> collections.Counter[tuple[Any, ...]]:
     """The last key and the shape of each array outside modules: the `params` beside a module."""
     arrays = (node.entry for node in nodes if node.entry.kind == "array" and not node.names)
-    return {(*entry.path[-1:], entry.shape) for entry in arrays}
+    return collections.Counter((*entry.path[-1:], entry.shape) for entry in arrays)
 
 
 def filled(like: Tree, values: Mapping[Path, Any], path: Path = ()) -> Tree:

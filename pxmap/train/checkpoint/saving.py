@@ -56,7 +56,8 @@ def _nodes(tree: Tree) -> list[Node]:
         entry, problem = node.entry, ""
         if entry.kind != "array":
             continue
-        if node.blank and node.names and (entry.path[-1], entry.shape) in beside:
+        if node.blank and node.names and beside[entry.path[-1], entry.shape]:
+            beside[entry.path[-1], entry.shape] -= 1  # a student's params are not its teacher's
             nodes[k] = node._replace(entry=Entry(entry.path, ELSEWHERE))
         elif node.blank:
             problem = "has no values: it is on the meta device, or has been sharded away"

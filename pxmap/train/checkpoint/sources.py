@@ -2,6 +2,7 @@
 
 import functools
 import math
+import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from pxmap import tree
 from pxmap.backends import dtypes
 from pxmap.errors import UsageError
-from pxmap.train.checkpoint import index, regions, tensorfile
+from pxmap.train.checkpoint import disk, index, regions, tensorfile
 from pxmap.train.checkpoint.errors import NoCheckpointError, damaged
 from pxmap.train.checkpoint.index import Entry, Piece
 from pxmap.train.checkpoint.regions import Region
@@ -69,13 +70,15 @@ class Source(NamedTuple):
 
 
 def check_folder(folder: Path) -> None:
-    if folder.is_file():
+    try:  # `exists` may take a failing disk for an empty one
+        status = folder.stat()
+    except FileNotFoundError:
+        raise NoCheckpointError(f"load: there is no checkpoint at {folder}") from None
+    if not stat.S_ISDIR(status.st_mode):
         raise UsageError(
             f"load: {folder} is a file, but a checkpoint is a folder, or a file whose name ends "
             f"in {tensorfile.SUFFIX}"
         )
-    if not folder.exists():
-        raise NoCheckpointError(f"load: there is no checkpoint at {folder}")
 
 
 def from_folder(folder: Path) -> Source:
@@ -83,6 +86,8 @@ def from_folder(folder: Path) -> Source:
         with tensorfile.open_regular(folder / index.NAME, follow=False) as file:
             data = file.read()
     except FileNotFoundError:
+        if disk.was_committed(folder):
+            raise damaged(folder, f"its file {index.NAME} is missing") from None
         names = (file.name for file in folder.glob(f"*{tensorfile.SUFFIX}"))
         plain = any(not index.PART_NAME.fullmatch(name) for name in names)
         hint = f" To load its {tensorfile.SUFFIX} files, pass their paths." if plain else ""

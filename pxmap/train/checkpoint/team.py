@@ -1,6 +1,7 @@
 """All the ranks of a job, in one save or load. When one of them fails, all raise its error."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +28,12 @@ def as_path(value: Any, operation: str) -> Path:
         raise UsageError(f"{operation} takes the path first, but got a {type(value).__name__}")
     if not (text := os.fsdecode(value)) or "\0" in text:
         raise UsageError(f"{operation}: {text!r} is not a path")
-    return Path(text)
+    if re.match(r"[a-z][a-z0-9+]+:/", text):  # Path() leaves one slash of a URL's two
+        raise UsageError(
+            f"{operation}: {text!r} is a URL, but a checkpoint lies on a file system. Mount the "
+            "storage, or copy the checkpoint with another tool."
+        )
+    return Path(os.path.expanduser(text))
 
 
 class Team:

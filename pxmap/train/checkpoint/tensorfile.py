@@ -131,6 +131,8 @@ class Reader:
             table = json.loads(header[8:])
             self.metadata = dict(table.pop(METADATA, None) or {})
             end = self._list(table, len(header))
+        except NotImplementedError as error:
+            raise UsageError(f"load: {path} has {error}, which pxmap cannot read") from None
         except MALFORMED as error:
             raise damaged(path, f"its header makes no sense ({error})") from None
         if end != size:
@@ -140,7 +142,7 @@ class Reader:
         end = 0
         for name, fields in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
             if fields["dtype"] not in _NAMES:
-                raise ValueError(f"{name!r} has the unknown dtype {fields['dtype']!r}")
+                raise NotImplementedError(f"{name!r} of dtype {fields['dtype']!r}")
             tensor = Tensor(
                 name, dtypes.by_name(_NAMES[fields["dtype"]]), shape_of(fields["shape"])
             )
