@@ -1,6 +1,7 @@
 """`px.distributed` on both frameworks: a loop on each rank's rows trains as one device does."""
 
 import difflib
+import io
 import re
 import warnings
 
@@ -13,6 +14,7 @@ from frameworks import FRAMEWORKS, assert_close, assert_same
 from jobs import ROOT, run_job
 
 import pxmap as px
+from pxmap.mesh import background
 
 MLX = FRAMEWORKS["mlx"]
 
@@ -143,6 +145,33 @@ def test_overlap_gives_the_same_bits(fw, accumulate):
         found.append(models.module_state(module))
         assert mesh.stats()["dp"]["gradient"]["calls"] > 3  # several buckets in each update
     assert_same(*found)
+
+
+def is_computed(x):
+    mx.export_to_dot(graph := io.StringIO(), x)
+    return "->" not in graph.getvalue()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_mlx_hands_buckets_over_before_the_whole_gradient_is_computed(accumulate):
+    module, seen, lane = models.mlp(MLX, 3, 3, 3, 3), [], background.lane
+    mesh = px.Mesh(dp=2, config=px.Config(transport="mpi", bucket_mb=1e-6))
+    optimizer = px.distributed(sgd(MLX, module), accumulate=accumulate, mesh=mesh)
+
+    def noting(ranks):  # each bucket is handed to the lane
+        seen.append([is_computed(layer["weight"]) for layer in grads["layers"][::2]])
+        return lane(ranks)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(background, "lane", noting)
+        for _ in range(2 * accumulate):  # the first window has yet to learn the order
+            seen.clear()
+            _, grads = mlx.nn.value_and_grad(module, squares(MLX.normal(rank(), 2, 3)))(module)
+            optimizer.update(module, grads)
+    assert [False, False, True] in seen
+    assert [False, True, True] in seen
+    assert seen[-1] == [True, True, True]
 
 
 @pytest.mark.ranks(4)

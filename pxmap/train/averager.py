@@ -37,7 +37,7 @@ class Averager:
         self.number = group.agree(_OPERATION, None, dict, self.owner[1])[0] + 1
         self.reducer: Reducer | None = None
         self.overlap = True
-        self.collectives = self._collectives()
+        self.collectives_seen = self._count_collectives()
         self._open_window()
 
     def _open_window(self) -> None:
@@ -47,7 +47,8 @@ class Averager:
         #: The weights of the passes that went through a collective.
         self.coupled: list[float] = []
 
-    def _collectives(self) -> int:
+    def _count_collectives(self) -> int:
+        """How many collectives along the axis the backward passes have gone through so far."""
         return sum(native_backwards[axis] for axis in self.group.axes)
 
     def copy_first(self, params: Named) -> Named:
@@ -68,7 +69,9 @@ class Averager:
         """`like` has the gradients' shapes. A weight of None closes the window without a pass."""
         if self.reducer:  # the pass before this one failed
             self.reducer.abandon()
-        self.reducer, self.like, self.added, self.twice = None, like, set[str](), False
+        self.reducer, self.like = None, like
+        #: The gradients that have been given to the reducer, and whether one then came again.
+        self.added, self.twice = set[str](), False
         self.passing = weight is not None
         self.weight = as_weight(weight, "optimizer.weight") if self.passing else 0.0
         self.closing = not self.passing or self.count + 1 == self.accumulate
@@ -96,8 +99,11 @@ class Averager:
         self.reduction = self._reduction(weights)
         self.positions = {spec.path[0]: k for k, spec in enumerate(self.plan.specs)}
         if group.size > 1 and any(weights) and like:
-            self.reducer = Reducer(group, self.plan, self.owner, self.overlap)
-            self.reducer.reduction = self.reduction
+            self._start_reducer()
+
+    def _start_reducer(self) -> None:
+        self.reducer = Reducer(self.group, self.plan, self.owner, self.overlap)
+        self.reducer.reduction = self.reduction
 
     def _plan(self, like: Named) -> Plan:
         framework = self.framework
@@ -144,8 +150,8 @@ class Averager:
 
         The gradients may be overwritten.
         """
-        before, self.collectives = self.collectives, self._collectives()
-        if before != self.collectives and self.passing:
+        before, self.collectives_seen = self.collectives_seen, self._count_collectives()
+        if before != self.collectives_seen and self.passing:
             self.coupled.append(self.weight)
         if self.closing:
             try:
@@ -155,8 +161,9 @@ class Averager:
                 self._open_window()
                 self.like = {}
         self.count, self.total, self.like = self.count + 1, self.total + self.weight, {}
-        for name, grad in grads.items() if self.weight else ():
-            self.sums[name] = self.framework.add_scaled(self.sums.get(name), grad, self.weight)
+        if self.weight:
+            for name, grad in grads.items():
+                self.sums[name] = self.framework.add_scaled(self.sums.get(name), grad, self.weight)
         self.framework.evaluate(list(self.sums.values()))
         return None
 
@@ -176,8 +183,7 @@ class Averager:
             assert self.reducer is not None
             self.reducer.finish([None] * len(names))
             self.overlap, self.added = False, set()
-            self.reducer = Reducer(group, self.plan, self.owner, overlap=False)
-            self.reducer.reduction = self.reduction
+            self._start_reducer()
         terms = [None if x in self.added else self._with_earlier(x, grads.get(x)) for x in names]
         if self.reducer:
             means, self.reducer = self.reducer.finish(terms), None

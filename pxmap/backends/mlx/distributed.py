@@ -27,6 +27,11 @@ def _replaced(tree: Any, arrays: dict[str, Array]) -> Any:
     return tree_map_with_path(arrays.get, tree)
 
 
+def _picked(parameters: Any, like: Any) -> Any:
+    """Those of the parameters that `like` has, such as the ones that are not frozen."""
+    return tree_map(lambda _, x: x, like, parameters)
+
+
 class _Loop:
     def __init__(self, optimizer: Optimizer, averager: Any) -> None:
         self.optimizer, self.averager, self.apply = optimizer, averager, optimizer.apply_gradients
@@ -40,7 +45,7 @@ class _Loop:
         if not self.started:
             parameters, self.started = self._copy_first(parameters), True
         grads, averager = _named(gradients), self.averager
-        trained = tree_map(lambda _, x: x, gradients, parameters)
+        trained = _picked(parameters, gradients)
         averager.begin("update()", self.optimizer.weight, grads, _named(trained))
         if averager.overlapping:  # each bucket travels while the layers before it are computed
             for name in reversed(grads):
@@ -52,7 +57,7 @@ class _Loop:
         if self.latest is None:
             return None
         trained, parameters = self.latest
-        trained = tree_map(lambda _, x: x, trained, parameters)
+        trained = _picked(parameters, trained)
         self.averager.begin("flush()", None, _named(trained), _named(trained))
         updated = self._finish({}, trained, parameters)
         if isinstance(parameters, nn.Module):
