@@ -65,6 +65,13 @@ def test_an_open_place_in_like_takes_what_was_saved(tmp_path):
     assert px.load(tmp_path, {"best": 0.0}, partial=True) == {"best": 0.3}
 
 
+def test_a_number_in_like_takes_a_saved_scalar_array(fw, tmp_path):
+    px.save(tmp_path, {"best": fw.array(0.5), "all": fw.array([0.5])})
+    assert_same(px.load(tmp_path, {"best": math.inf}, partial=True), {"best": fw.array(0.5)})
+    with pytest.raises(px.PxmapError, match=r"has float32\[1\]. None in `like` takes"):
+        px.load(tmp_path, {"all": math.inf}, partial=True)
+
+
 @pytest.mark.parametrize("name", ["folder", "file.safetensors"])
 @pytest.mark.parametrize("reader", FRAMEWORKS.values(), ids=FRAMEWORKS)
 def test_every_dtype_crosses_frameworks_bit_for_bit(tmp_path, fw, reader, name):
@@ -85,6 +92,12 @@ def test_without_like_arrays_go_to_the_meshs_device(tmp_path):
     with px.Mesh(dp=1, device="mlx"):
         assert type(px.load(tmp_path)) is type(FRAMEWORKS["mlx"].array(1))
         assert type(px.load(tmp_path, like=np.zeros(2, "f4"))) is np.ndarray
+
+
+def test_with_no_mesh_arrays_stay_off_the_local_gpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    px.save(tmp_path, np.ones(2))
+    assert type(px.load(tmp_path)) is np.ndarray
 
 
 def test_names_that_look_alike_stay_apart(tmp_path):

@@ -144,8 +144,12 @@ class Match:
             self.wants[entry.path] = Want(entry, node)
         elif own.kind == entry.kind or {own.kind, entry.kind} <= _NUMBERS:
             self.values[own.path] = entry.value
-        else:
+        elif own.kind in _NUMBERS and entry.kind == "array" and not (entry.shape or self.plain):
+            self._open_place(own.path)  # such as a best loss, which starts as float("inf")
+        elif node.names or self.plain:
             self._refuse(own, f"has {entry}.")
+        else:
+            self._refuse(own, f"has {entry}. None in `like` takes whatever was saved.")
 
     def _refuse(self, own: Entry, problem: str) -> NoReturn:
         raise UsageError(

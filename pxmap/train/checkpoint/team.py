@@ -40,8 +40,9 @@ class Team:
     def __init__(self, operation: str, where: str, value: Tree) -> None:
         here = scope.current()
         layouts = (x._layout for x in tree.leaves(value) if isinstance(x, Sharded))
-        known = here.mesh or next((layout.mesh for layout in layouts if layout.mesh), None)
-        mesh = known or MeshFinder(operation, ("all",), None).find(here)
+        mesh = here.mesh or next((layout.mesh for layout in layouts if layout.mesh), None)
+        if job.size() > 1:
+            mesh = mesh or MeshFinder(operation, ("all",), None).find(here)
         # With no launcher this process works alone, even inside a mesh of several ranks.
         self.group = group_of(mesh, tuple(mesh.shape) if mesh and job.size() > 1 else ())
         self.operation, self.where, self.device = operation, where, mesh.device if mesh else None
