@@ -279,3 +279,12 @@ def test_a_window_that_another_models_pass_fills_is_reported():
     optimizer.zero_grad()
     with pytest.warns(UserWarning, match="as in a GAN"):
         critic(torch.ones(2)).sum().backward()
+
+
+def test_a_pass_of_weight_zero_that_clears_earlier_ones_is_reported():
+    [a] = params = weights(1)
+    optimizer = px.distributed(torch.optim.SGD(params))
+    (a * 2).backward()
+    optimizer.weight = 0
+    with pytest.warns(UserWarning, match=r"cleared \.grad.*use accumulate"):
+        (a * 3).backward()

@@ -24,6 +24,10 @@ _NEVER_APPLIED = (
     "backward() that reaches the optimizer's parameters counts, and zero_grad() cannot take it "
     "back. If it was another model's, as in a GAN, freeze these parameters during it."
 )
+_CLEARED = (
+    "px.distributed: a backward() had weight 0 on every rank, so it cleared .grad, with what the "
+    "earlier ones since step() had left there. To add up gradients, use accumulate."
+)
 
 #: By parameter: the loop that averages its gradient, its name there, and its hooks.
 _owners = WeakIdKeyDictionary()
@@ -156,9 +160,13 @@ class _Loop:
         later = [edge for edge, _ in node.next_functions if edge] if node else []
         for edge in later:  # a reentrant checkpoint's own pass has ended, but not the outer one
             edge.register_prehook(lambda _: private.after_backward(ending))
-        if not later:
-            self.ending = lambda: None
-            self._end(self.arrived if self.averager.accumulate > 1 else None)
+        if later:
+            return
+        self.ending, repeated = lambda: None, self.seen
+        if self.averager.accumulate > 1:
+            self._end(self.arrived)
+        elif not self._end(None) and repeated:  # torch has added it to them, and it may be NaN
+            warnings.warn(_CLEARED, stacklevel=1)
 
     @torch.no_grad()
     def _end(self, fresh: set[str] | None) -> bool:
