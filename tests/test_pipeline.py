@@ -205,6 +205,25 @@ def test_an_argument_that_is_changed_in_place_gets_a_gradient(fw):
 
 
 @pytest.mark.ranks(1, 2)
+def test_a_layer_and_the_loss_may_change_the_batch_in_place(fw):
+    def first(p, x):
+        x *= 0.5
+        return dense(fw)(p, x)
+
+    def loss(output, target):
+        target *= 0.5
+        return (output * target).mean()
+
+    layers, params, given = [first, dense(fw)], weights(fw, 2), batch(fw, 5)
+    expected = fw.value_and_grad(in_order(layers, loss), params, batch(fw, 5))
+    with stages():
+        f = px.pipeline(layers, microbatches=3, loss=loss, schedule="gpipe")
+        assert_close(px.value_and_grad(f)(params, given), expected)
+        assert_close(f(params, given), expected[0])
+    assert_same(given, batch(fw, 5))  # or the stages' batches would now differ
+
+
+@pytest.mark.ranks(1, 2)
 def test_the_loss_may_return_aux(fw):
     def loss(output, target):
         aux = {"output": output, "size": abs(output).mean(), "rows": px.Sum(len(output))}

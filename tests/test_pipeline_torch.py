@@ -74,6 +74,14 @@ def test_wide_layers_on_two_stages(dtype):
     assert_close(found, expected, 1e-5 if dtype is torch.float32 else 3e-3)
 
 
+@pytest.mark.ranks(2)
+def test_a_layer_may_reuse_the_memory_of_its_output():
+    x, out = fw.normal(0, 8, 50_000), torch.empty(1, 50_000)
+    with stages():
+        f = px.pipeline([lambda w, x: torch.mul(x, w, out=out)] * 2, microbatches=8)
+        assert torch.equal(f([2, 4], x), 8 * x)
+
+
 def test_a_hook_on_a_weight_still_sees_its_gradient():
     seen = []
 

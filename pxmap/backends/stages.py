@@ -54,7 +54,7 @@ class Stages(Protocol):
         """Arrays for a `Recorder`, which must not reach the enclosing gradient's graph."""
 
     def constant(self, x: Array) -> Array:
-        """`x`, with nothing that leads back to how it was computed."""
+        """A copy of `x`, with nothing that leads back to how it was computed."""
 
 
 def of(framework: Backend) -> Stages:

@@ -12,7 +12,9 @@ from pxmap.backends.torch import private
 from pxmap.backends.torch.products import Products
 from pxmap.errors import UsageError
 
-constant = torch.Tensor.detach
+
+def constant(x: Array) -> Array:
+    return x.detach().clone()  # a view would keep all of its base
 
 
 def varying(xs: list[Array], constants: Any) -> list[bool]:
@@ -48,8 +50,7 @@ class Recorder:
         self, forward: Forward, used: list[int], xs: list[Array]
     ) -> tuple[list[bool], Backward]:
         params, inputs = [self.leaves[k] for k in used], [x.detach().requires_grad_() for x in xs]
-        # Copies, because a layer may change its input in place, which a leaf does not allow.
-        trace = forward(params, [x.clone() for x in inputs], self.token)
+        trace = forward(params, inputs, self.token)
 
         def backward(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
             if trace.seed is not None:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
-from pxmap import backends
+from pxmap import backends, tree
 from pxmap.backends import Array, Framework, dtypes, stages
 from pxmap.backends.stages import Backward, Gradients, Trace
 from pxmap.collectives.autodiff import Tape
@@ -31,10 +31,18 @@ class Operand(NamedTuple):
     wanted: list[int]
 
     def rebuild(self, differentiated: Sequence[Array]) -> Tree:
+        return self.flat.rebuild(self._arrays(differentiated))
+
+    def copy(self, differentiated: Sequence[Array] = ()) -> Tree:
+        """`rebuild`, with arrays that a layer may change in place."""
+        arrays = self._arrays(differentiated)
+        return self.flat.rebuild([backends.of(x).copy(x) for x in arrays])
+
+    def _arrays(self, differentiated: Sequence[Array]) -> list[Array]:
         arrays = list(self.flat.arrays)
         for k, x in zip(self.wanted, differentiated, strict=True):
             arrays[k] = x
-        return self.flat.rebuild(arrays)
+        return arrays
 
     def rows(self, rows: range) -> "Operand":
         return Operand(self.flat.replace(batches.take(self.flat.arrays, rows)), self.wanted)
@@ -103,9 +111,10 @@ class Stage:
             output, wanted = self._record(run, m, x, target)
         else:
             with scope.entered(self._scope(m, None)):
-                given = target.flat.rebuild(target.flat.arrays) if target else None
-                y = self._compute(run, m, self.arrays, x.flat.rebuild(x.flat.arrays), given)
-            output, wanted = Flat.of(y), []
+                given = x.rebuild([]) if run else x.copy()
+                y = self._compute(run, m, self.arrays, given, target and target.copy())
+            # A copy, because the layer may write to the same memory for the next microbatch.
+            output, wanted = Flat.of(y if run == self.last_run else tree.map(self._settled, y)), []
             if target:
                 batches.weigh(task.layers.where, y, len(rows))
         if run < self.last_run:
@@ -168,10 +177,10 @@ class Stage:
             arrays, tape = self.arrays.copy(), Tape(self.framework, token)
             for k, value in zip(used, params, strict=True):
                 arrays[k] = value
-            given = target.rebuild(xs[len(x.wanted) :]) if target else None
+            given = target and target.copy(xs[len(x.wanted) :])
             inner = self._scope(m, tape)
             with scope.entered(inner):
-                y = self._compute(run, m, arrays, x.rebuild(xs[: len(x.wanted)]), given)
+                y = self._compute(run, m, arrays, x.copy(xs[: len(x.wanted)]), given)
             outputs.append(Flat.of(y))
             if target:
                 ys, seed = self._seeded(y, len(self.task.microbatches[m]))
