@@ -60,6 +60,13 @@ def test_bad_arguments(layers, params, x, message):
         px.pipeline(layers, microbatches=2)(params, x)
 
 
+def test_a_result_is_joined_only_along_dimension_0():
+    x, flatten = np.ones((8, 2, 4)), [lambda _, x: x.reshape(-1, 4)]
+    with pytest.raises(UsageError, match=r"result is float64\[8, 4\] for a microbatch of 4 row"):
+        px.pipeline(flatten, microbatches=2)([None], x)
+    assert px.pipeline(flatten, microbatches=1)([None], x).shape == (16, 4)
+
+
 @pytest.mark.ranks(2)
 def test_mistakes_that_need_several_stages():
     def call(layers, params=(1, 2, 3), x=None, **options):

@@ -102,6 +102,8 @@ def join(where: str, parts: Sequence[tuple[Tree, int]]) -> tuple[Tree, list[floa
         leaves, treedef = tree.flatten(result)
         marked = [Mean(x, rows) if _is_float_scalar(x) else x for x in leaves]
         flats.append((Flat(marked, treedef), rows))
+        if rows and len(parts) > 1:
+            _check_rows(where, flats[-1][0], rows)
     whole = window.combine(where, "result", flats)
     weights = [
         -1 if isinstance(x, Sum) else x.weight if isinstance(given, Mean) else None
@@ -109,6 +111,17 @@ def join(where: str, parts: Sequence[tuple[Tree, int]]) -> tuple[Tree, list[floa
     ]
     values = [marks.plain(x) if isinstance(x, Mark) else x for x in whole.leaves]
     return whole.treedef.unflatten(values), weights
+
+
+def _check_rows(where: str, result: Flat, rows: int) -> None:
+    """Any other dimension might have that length by chance."""
+    for spec in result.plan.specs:
+        if spec.shape and spec.shape[0] != rows:
+            raise UsageError(
+                f"{where}: {tree.show(spec.path, 'result')} is {spec} for a microbatch of {rows} "
+                "row(s), so the microbatches cannot be joined. Keep the rows along dimension 0, or "
+                "if it is not per-row, return it as a px.Mean or px.Sum."
+            )
 
 
 def marked(value: Any, weight: float | None) -> Any:
