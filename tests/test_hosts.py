@@ -29,6 +29,8 @@ def test_each_gradient_byte_crosses_the_link_once_each_way(hosts):
 
 
 def test_hosts_may_have_different_numbers_of_ranks(hosts):
-    report = run(hosts, (2, 1))
+    report = run(hosts, (2, 1), "pipeline")
     assert report["transport"] == "shm+mpi"
     assert all(1 <= sent < 1.08 for sent in report["psum"])
+    # An activation goes one way, and its gradient the other.
+    assert all(1 <= sent < 1.08 for sent in report["pipeline"])

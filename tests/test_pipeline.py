@@ -20,6 +20,8 @@ from stacks import (
 )
 
 import pxmap as px
+from pxmap.errors import RankError
+from pxmap.mesh.group import group_of
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
@@ -293,3 +295,16 @@ def test_a_thread_moves_the_transfers_over_plain_mpi(fw, schedule):
     with px.Mesh(pp=-1, config=px.Config(transport="mpi", timeout=40)):
         f = px.pipeline(layers, microbatches=5, loss=squared_error, schedule=schedule)
         assert_trains_as(fw, f, in_order(layers, squared_error), params, batch(fw, 6, 5000), 2e-4)
+
+
+@pytest.mark.ranks(2)
+def test_stages_train_and_fail_together_over_gloo(fw):
+    layers, params, given = [dense(fw)] * 4, weights(fw, 4), batch(fw, 5, 50)
+    with px.Mesh(pp=-1, config=px.Config(transport="gloo", timeout=40)) as mesh:
+        group = group_of(mesh, ("pp",))
+        group.messages = group.links.host  # as under torchrun, where there is no MPI
+        with pytest.raises(IndexError if mesh.rank else RankError, match="in the loss"):
+            px.grad(px.pipeline(layers, microbatches=3, loss=lambda *_: [][0]))(params, given)
+        f = px.pipeline(layers, microbatches=3, loss=squared_error, schedule="interleaved")
+        assert_trains_as(fw, f, in_order(layers, squared_error), params, given)
+        assert group.messages("pipeline").name == "gloo"

@@ -1,5 +1,6 @@
 """The ranks of `test_hosts.py`. They check results, and rank 0 prints what crossed the link."""
 
+import functools
 import json
 import sys
 
@@ -78,11 +79,30 @@ def gradient_bytes():
     }
 
 
+def pipeline_bytes():
+    import mlx.core as mx
+
+    rng = np.random.default_rng(0)
+    params = [mx.array(rng.normal(size=(16, 16)) / 4) for _ in range(n)]
+    batch = mx.array(rng.normal(size=(NBYTES // 64, 16))), None  # as large as every activation
+
+    def loss(output, _):
+        return output.square().mean()
+
+    expected = mx.grad(lambda ws: loss(functools.reduce(mx.matmul, ws, batch[0]), None))(params)
+    f = px.pipeline([lambda w, x: x @ w] * n, microbatches=5, loss=loss, mesh=px.Mesh(pp=-1))
+    placed = f.place(params)
+    assert np.allclose(px.gather(px.grad(f)(placed, batch)), expected, atol=1e-3)
+    return crossed(lambda: px.grad(f)(placed, batch))
+
+
 with mesh:
     check_collectives()
     report = {"transport": group_of(mesh, ("dp",)).transport.name}
     report["psum"] = crossed(lambda: px.psum(np.ones(NBYTES // 4, "f4"), "dp"))
     if "gradients" in sys.argv:
         report |= gradient_bytes()
+    if "pipeline" in sys.argv:
+        report["pipeline"] = pipeline_bytes()
 if rank == 0:
     print(json.dumps(report))
