@@ -1,5 +1,6 @@
 """What a pipeline needs from a framework: forward passes whose backward passes come later."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -42,7 +43,8 @@ class Recorder(Protocol):
 
 
 class Stages(Protocol):
-    def recorder(self, params: list[Array], device: str) -> Recorder: ...
+    #: Takes the parameters and their device.
+    Recorder: Callable[[list[Array], str], Recorder]
 
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context in which no backward pass is prepared."""
@@ -57,5 +59,6 @@ class Stages(Protocol):
         """A copy of `x`, with nothing that leads back to how it was computed."""
 
 
+@functools.cache
 def of(framework: Backend) -> Stages:
     return cast(Stages, importlib.import_module(f"pxmap.backends.{framework.name}.stages"))

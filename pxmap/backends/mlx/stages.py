@@ -182,6 +182,3 @@ class Recorder:
     def gradients(self) -> Gradients:
         sums, self.sums = self.sums, []
         return list(sums)
-
-
-recorder = Recorder

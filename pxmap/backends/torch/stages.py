@@ -92,6 +92,3 @@ class Recorder:
 
 def _no_autocast() -> contextlib.AbstractContextManager[Any]:
     return private.no_autocast() if private.any_autocast() else contextlib.nullcontext()
-
-
-recorder = Recorder

@@ -1,10 +1,11 @@
 """The best cut of a sequence into runs, by dynamic programming over all of them."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
+
+from pxmap.transforms.pipeline.schedules import ranges
 
 #: Entry [i, j] is about the run of the items from i up to, but not including, j.
 Table: TypeAlias = np.ndarray
@@ -41,4 +42,4 @@ def best_cut(
     bounds = [len(best) - 1]
     for start in reversed(starts):
         bounds.append(int(start[bounds[-1]]))
-    return float(best[-1]), list(itertools.starmap(range, itertools.pairwise(bounds[::-1])))
+    return float(best[-1]), ranges(reversed(bounds))

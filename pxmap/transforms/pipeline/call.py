@@ -6,23 +6,19 @@ when the enclosing backward pass arrives.
 """
 
 import contextlib
-import itertools
 from typing import Any, NoReturn
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Framework, dtypes, stages
-from pxmap.backends.stages import Gradients
-from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.plan import Flat
 from pxmap.collectives.sameness import Claim, check_same
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.sharded.parts import Parts
-from pxmap.transforms.base import Function
 from pxmap.transforms.pipeline import batches, schedules
-from pxmap.transforms.pipeline.interpreter import Operand, Stage, Task, floats
-from pxmap.transforms.pipeline.layers import Layers
+from pxmap.transforms.pipeline.interpreter import Stage, Task
 from pxmap.transforms.pipeline.mailbox import Mailbox
+from pxmap.transforms.pipeline.operands import Operand, differentiated, floats
 from pxmap.transforms.pipeline.packing import find_home
 from pxmap.transforms.pipeline.placement import Placement
 from pxmap.transforms.randomness import Streams
@@ -39,65 +35,45 @@ _SAME_BATCH = (
 )
 
 
-def differentiated(tape: Tape, flat: Flat) -> list[int]:
-    """The numbers of the arrays that may need a gradient."""
-    found = floats(flat, tape.framework)
-    flags = stages.of(tape.framework).varying([flat.arrays[k] for k in found], tape.constants)
-    return list(itertools.compress(found, flags))
-
-
-def _joined(operand: Operand, found: dict[range, Gradients]) -> list[Array]:
-    return [
-        batches.join_gradients(operand.flat.arrays[k], {rows: xs[n] for rows, xs in found.items()})
-        for n, k in enumerate(operand.wanted if found else ())
-    ]
-
-
 class Call:
-    def __init__(
-        self, layers: Layers, loss: Function | None, placement: Placement, parts: Parts, batch: Tree
-    ) -> None:
-        self.layers, self.loss, self.placement, self.parts = layers, loss, placement, parts
-        self.group, self.outer, self.where = placement.group, scope.current(), layers.where
-        x, target = batches.unpair(self.where, batch, loss)
-        self.flats, self.rows = [parts.flat, x, target], batches.count_rows(self.where, x, target)
+    def __init__(self, placement: Placement, parts: Parts, batch: Tree) -> None:
+        self.placement, self.parts, self.outer = placement, parts, scope.current()
+        self.layers, self.group = placement.layers, placement.group
+        x, target, self.rows = batches.unpair(self.layers, batch)
         x.evaluate()  # raises under mx.compile, as it would with more stages
+        self.flats = [parts.flat, x, target]
         self.home = find_home(self.flats)
         self.framework: Any = self.home.backend if self.home.backend.name != "numpy" else None
 
     def run(self, name: str, microbatches: int, thorough: bool) -> Tree:
         group, outer = self.group, self.outer
         wanted = self._agree(name, microbatches, thorough)
-        # Ranks along a data axis run equally many, in case a layer gathers a sharded array.
-        count = min(microbatches, max(self.rows, *outer.counts, 1))
-        window = Window(self.where, outer)
-        window.partial = window.spent = True
-        training = any(wanted)
-        params, x, target = map(self._isolated if training else Operand, self.flats, wanted)
-        cuts, inner = batches.microbatches(self.rows, count), outer._replace(microbatch=window)
-        task = Task(
-            self.layers, self.loss, self.placement, params, x, target, cuts, inner, training
-        )
-        schedule = schedules.build(name, group.size, len(self.placement.runs), count, training)
+        task = self._task(wanted, microbatches)
+        runs, count, training = len(self.placement.runs), len(task.microbatches), task.training
+        schedule = schedules.build(name, group.size, runs, count, training)
 
-        sources: list[Any] = backends.loaded() if group.size > 1 else []
-        if group.size > 1 and not self.framework:
-            sources.append(self.home.backend)
         with Mailbox(group, self.home) as mail:
-            with Streams(sources, f"{group.name} {group.index}") as streams, self._mode(training):
+            with self._streams() as streams, self._mode(training):
                 stage = Stage(task, mail)
                 stage.run(schedule[group.index])
             grads = stage.gradients() if training else {}
             if training:
                 self.placement.repay(mail, grads)
-            ends = mail.finish(*self._last_words(stage, streams))
-        streams.advance({name for _, (drawn, *_) in ends for name in drawn})
+            result, weights = (
+                batches.join(self.layers, stage.results) if stage.results else (None, [])
+            )
+            correction = stage.guess / stage.weight if stage.weight else 1
+            trees, notes = mail.finish(
+                (result, stage.batch_gradients()), (streams.drawn, weights, correction)
+            )
+        streams.advance({name for drawn, _, _ in notes for name in drawn})
 
-        (result, _, target_grads), (_, weights, correction) = ends[-1]
+        (result, _), (_, weights, correction) = trees[-1], notes[-1]  # the last stage's
         leaves, treedef = tree.flatten(result)
         if training:
-            found = self._gradients(wanted, grads, [*ends[0][0][1], *target_grads])
-            leaves[0] = self._attach(leaves[0], *found, correction)
+            batch_grads = [x for _, each in trees for x in each]
+            inputs, all_grads = self._gradients(wanted, grads, batch_grads)
+            leaves[0] = self._attach(leaves[0], inputs, all_grads, correction)
         self._guard(leaves, 1 if training else 0)
         if outer.data_axes or outer.tape or (outer.microbatch and outer.microbatch.open):
             leaves = list(map(batches.marked, leaves, weights))  # what encloses it needs them
@@ -105,8 +81,9 @@ class Call:
 
     def _agree(self, name: str, microbatches: int, thorough: bool) -> list[list[int]]:
         """Check that the stages make one call. Returns the arrays that any differentiates."""
-        tape, wanted = self.outer.tape, [list[int]() for _ in self.flats]
-        if self.loss and tape and tape.framework is self.framework and self.framework.recording():
+        tape, loss = self.outer.tape, self.layers.loss
+        wanted = [list[int]() for _ in self.flats]
+        if loss and tape and tape.framework is self.framework and self.framework.recording():
             wanted = [differentiated(tape, flat) for flat in self.flats]
             wanted[0] = [k for k in wanted[0] if k in self.placement.users]
         if self.group.size == 1:
@@ -120,28 +97,39 @@ class Call:
             "schedule": name,
             "microbatches": str(microbatches),
             "split": str([len(run) for run in self.placement.runs]),
-            "loss": "given" if self.loss else "None",
+            "loss": "given" if loss else "None",
         }
         shared = check_same(
-            self.group, self.where, claims, thorough, wanted, options, lambda: options
+            self.group, self.layers.where, claims, thorough, wanted, options, lambda: options
         )
         return [sorted(set().union(*each)) for each in zip(*shared, strict=True)]
+
+    def _task(self, wanted: list[list[int]], microbatches: int) -> Task:
+        outer, training = self.outer, any(wanted)
+        params, x, target = map(self._isolated if training else Operand, self.flats, wanted)
+        # Ranks along a data axis run equally many, in case a layer gathers a sharded array.
+        cuts = batches.microbatches(self.rows, min(microbatches, max(self.rows, *outer.counts, 1)))
+        window = Window(self.layers.where, outer)
+        window.partial = window.spent = True
+        inner = outer._replace(microbatch=window)
+        return Task(self.placement, params, x, target, cuts, inner, training)
 
     def _isolated(self, flat: Flat, wanted: list[int]) -> Operand:
         arrays = stages.of(self.framework).isolated(flat.arrays, self.outer.tape.constants)
         return Operand(flat if arrays is flat.arrays else flat.replace(arrays), wanted)
 
+    def _streams(self) -> Streams:
+        sources: list[Any] = []
+        if self.group.size > 1:
+            sources = (
+                backends.loaded() if self.framework else [*backends.loaded(), self.home.backend]
+            )
+        return Streams(sources, f"{self.group.name} {self.group.index}")
+
     def _mode(self, training: bool) -> contextlib.AbstractContextManager[Any]:
         if training or not self.framework:
             return contextlib.nullcontext()
         return stages.of(self.framework).unrecorded()
-
-    def _last_words(self, stage: Stage, streams: Streams) -> tuple[Tree, Any]:
-        """The result and the batch's gradients, as far as this stage has them."""
-        result, weights = batches.join(self.where, stage.results) if stage.results else (None, [])
-        grads = _joined(stage.task.x, stage.x_grads), _joined(stage.task.target, stage.target_grads)
-        correction = stage.guess / stage.weight if stage.weight else 1
-        return (result, *grads), (streams.drawn, weights, correction)
 
     def _gradients(
         self, wanted: list[list[int]], grads: dict[int, Array], batch_grads: list[Array]
@@ -175,7 +163,8 @@ class Call:
                     grad = framework.zeros(x.shape, x)
                 elif factor != 1:
                     grad = grad * factor
-                pulled.append(framework.cast(grad, framework.dtype(x)))
+                same = grad.dtype == x.dtype
+                pulled.append(grad if same else framework.cast(grad, framework.dtype(x)))
             return pulled[::-1]
 
         return framework.custom(lambda _: [loss], pull, inputs, False)[0]
@@ -193,7 +182,7 @@ class Call:
         ]
         if not chosen:
             return
-        inputs = [flat.arrays[k] for flat in self.flats for k in floats(flat, framework)]
+        inputs = [x for flat in self.flats for x in floats(flat, framework).variables]
         inputs = [x for x in inputs if framework.tracked(x) is not False]
         if inputs:
             values = [leaves[i] for i in chosen]
@@ -204,15 +193,15 @@ class Call:
 
     def _refuse_native(self) -> NoReturn:
         raise UsageError(
-            f"native autodiff cannot see through {self.where}. Give it a loss=, and use "
+            f"native autodiff cannot see through {self.layers.where}. Give it a loss=, and use "
             "px.value_and_grad."
         )
 
     def _refuse_output(self, _: list[Array]) -> NoReturn:
         if not self.outer.tape:
             self._refuse_native()
-        raise UsageError(
-            f"{self.where}: only the value of its loss= has a gradient, because each backward "
-            "pass starts as soon as its microbatch is through. Move into loss= what is computed "
-            "from the output or the aux, or detach them."
+        self.layers.refuse(
+            "only the value of its loss= has a gradient, because each backward pass starts as soon "
+            "as its microbatch is through. Move into loss= what is computed from the output or the "
+            "aux, or detach them."
         )

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, costs, dtypes
+from pxmap.backends import Array, costs, dtypes
 from pxmap.collectives.plan import Flat
 from pxmap.mesh import scope
-from pxmap.transforms.base import Function
 from pxmap.transforms.marks import Mark
 from pxmap.transforms.pipeline import balance
 from pxmap.transforms.pipeline.balance import Table
-from pxmap.transforms.pipeline.interpreter import Operand, floats
 from pxmap.transforms.pipeline.layers import Layers
+from pxmap.transforms.pipeline.operands import floats
 from pxmap.transforms.pipeline.packing import Home
 from pxmap.transforms.randomness import Streams
 from pxmap.tree import Tree
@@ -42,16 +41,8 @@ class Cost(NamedTuple):
 
 
 class Estimates:
-    def __init__(
-        self,
-        layers: Layers,
-        loss: Function | None,
-        params: Flat,
-        batch: Tree,
-        home: Home,
-        slots: float,
-    ) -> None:
-        self.layers, self.loss, self.home, self.slots = layers, loss, home, slots
+    def __init__(self, layers: Layers, params: Flat, batch: Tree, home: Home, slots: float) -> None:
+        self.layers, self.home, self.slots = layers, home, slots
         self.framework: Any = home.backend
         self.costs, self.params = costs.of(self.framework), params
         self.selections = layers.select(params.treedef)
@@ -72,7 +63,7 @@ class Estimates:
             return x[np.arange(rows) % len(x)] if backends.is_array(x) and x.shape else x
 
         batch = tree.map(sample, batch)
-        x, target = batch if self.loss else (batch, None)
+        x, target = batch if self.layers.loss else (batch, None)
         found = []
         for n in range(len(self.layers)):
             given = sum(spec.nbytes for spec in Flat.of(x).plan.specs)
@@ -85,21 +76,18 @@ class Estimates:
         return found
 
     def _run(self, n: int, x: Tree, target: Tree) -> tuple[costs.Usage, Tree]:
-        framework: Framework = self.framework
-        flats = Flat.of(self.selections[n].of(self.params.leaves)), Flat.of(x)
-        params, given = (Operand(flat, floats(flat, framework)) for flat in flats)
-        outputs = []
+        params = floats(Flat.of(self.selections[n].of(self.params.leaves)), self.framework)
+        given, outputs = floats(Flat.of(x), self.framework), []
 
         def layer(weights: list[Array], xs: list[Array]) -> list[Array]:
             y = self.layers.functions[n](params.rebuild(weights), given.rebuild(xs))
-            if self.loss and n == len(self.layers) - 1:
-                y = tree.leaves(self.loss(y, target))[0]
+            if self.layers.loss and n == len(self.layers) - 1:
+                y = tree.leaves(self.layers.loss(y, target))[0]
                 y = y.value if isinstance(y, Mark) else y
             outputs.append(Flat.of(y))
-            return [outputs[-1].arrays[k] for k in floats(outputs[-1], framework)]
+            return floats(outputs[-1], self.framework).variables
 
-        arrays = ([o.flat.arrays[k] for k in o.wanted] for o in (params, given))
-        usage = self.costs.measure(layer, *arrays)
+        usage = self.costs.measure(layer, params.variables, given.variables)
         return usage, outputs[0].rebuild(list(map(backends.detach, outputs[0].arrays)))
 
     def _count_weights(self) -> None:

@@ -1,7 +1,7 @@
 """`pipeline`: layers in order, on stages in order."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from pxmap.backends import eager
 from pxmap.collectives.plan import Flat
@@ -11,15 +11,15 @@ from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import Mesh
-from pxmap.mesh.options import is_integer
 from pxmap.sharded.converting import on_device
 from pxmap.sharded.layout import Split
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.trees import gather_parts, split_tree
 from pxmap.transforms.base import Function
 from pxmap.transforms.pipeline import schedules
-from pxmap.transforms.pipeline.call import SAME_PARAMS, Call, differentiated
+from pxmap.transforms.pipeline.call import SAME_PARAMS, Call
 from pxmap.transforms.pipeline.layers import Layers, captured
+from pxmap.transforms.pipeline.operands import differentiated
 from pxmap.transforms.pipeline.placement import Placement
 from pxmap.tree import Tree
 
@@ -72,31 +72,24 @@ class Pipeline:
         split: Sequence[int] | None,
         mesh: Mesh | None,
     ) -> None:
-        self.layers = Layers(self.where, layers)
+        self.layers = Layers(self.where, layers, loss)
         if not isinstance(axis, str):
-            self._refuse(f'axis is one name, such as "pp", not {axis!r}')
-        if not is_integer(microbatches) or microbatches < 1:
-            self._refuse(f"microbatches must be a positive integer, not {microbatches!r}")
-        if loss is not None and not callable(loss):
-            self._refuse(f"loss must be a function loss(output, target), not {loss!r}")
+            self.layers.refuse(f'axis is one name, such as "pp", not {axis!r}')
         if schedule not in schedules.NAMES:
-            self._refuse(f"schedule must be one of {list(schedules.NAMES)}, not {schedule!r}")
-        self.axes, self.microbatches, self.loss = (axis,), int(microbatches), loss
-        self.schedule, self.split = schedule, self.layers.check_split(split)
-        self.finder = MeshFinder(self.where, self.axes, mesh)
+            self.layers.refuse(f"schedule must be one of {list(schedules.NAMES)}, not {schedule!r}")
+        self.axis, self.schedule, self.split = axis, schedule, self.layers.check_split(split)
+        self.microbatches = self.layers.check_count("microbatches", microbatches)
+        self.finder = MeshFinder(self.where, (axis,), mesh)
         self.cache = direct.Cache()
         self._check_closures()
 
-    def _refuse(self, problem: str) -> NoReturn:
-        raise UsageError(f"{self.where}: {problem}")
-
     def _check_closures(self) -> None:
         """Only what is passed in gets a gradient, so a captured parameter would get none."""
-        tape = scope.current().tape
-        if not tape or not self.loss:
+        tape, layers = scope.current().tape, self.layers
+        if not tape or not layers.loss:
             return
-        if differentiated(tape, Flat.of(captured([*self.layers.functions, self.loss], set()))):
-            self._refuse(
+        if differentiated(tape, Flat.of(captured([*layers.functions, layers.loss], set()))):
+            layers.refuse(
                 "it is built inside a differentiated function, and a layer or the loss captures "
                 "an array that may need a gradient, but would get none. Pass that array in params "
                 "or in the batch, or build the pipeline outside."
@@ -106,10 +99,8 @@ class Pipeline:
         return self.layers.runs(stages, self.split, self.schedule == "interleaved")
 
     def _placement(self, group: Group, parts: Parts) -> Placement:
-        known, key = (
-            self.cache.setdefault("placements", {}),
-            (group, parts.flat.plan, parts.layouts),
-        )
+        known = self.cache.setdefault("placements", {})
+        key = group, parts.flat.plan, parts.layouts
         if key not in known:
             if len(known) >= _PLACEMENTS_KEPT:
                 known.clear()
@@ -120,11 +111,11 @@ class Pipeline:
     @direct.entry
     def __call__(self, params: Tree, batch: Tree) -> Any:
         outer = scope.current()
-        if self.axes[0] in outer.data_axes:
-            self._refuse(
-                f'the batch is split along "{self.axes[0]}". The stages need another axis.'
+        if self.axis in outer.data_axes:
+            self.layers.refuse(
+                f'the batch is split along "{self.axis}". The stages need another axis.'
             )
-        group = group_of(self.finder.find(outer), self.axes)
+        group = group_of(self.finder.find(outer), (self.axis,))
         calls = self.cache["calls"] = self.cache.get("calls", -1) + 1
         with scope.entered(outer._replace(mesh=group.mesh)):
             params, batch = on_device(group.mesh, params), on_device(group.mesh, batch)
@@ -132,7 +123,7 @@ class Pipeline:
             if any(parts.layouts) and parts.gathering(only_flat=True).steps:
                 # Once for all microbatches: a sum over a data axis needs this rank's weight.
                 parts = Parts.of(gather_parts(parts, only_flat=True))
-            call = Call(self.layers, self.loss, self._placement(group, parts), parts, batch)
+            call = Call(self._placement(group, parts), parts, batch)
             return call.run(self.schedule, self.microbatches, is_thorough(calls))
 
     @eager
@@ -145,27 +136,24 @@ class Pipeline:
         if direct.wanted(mesh):
             return direct.call(mesh, self.place, (params,), {})
         params = on_device(mesh, params)
-        group, parts = group_of(mesh, self.axes), Parts.of(params)
+        group, parts = group_of(mesh, (self.axis,)), Parts.of(params)
         users = Placement(self.layers, self._runs(group.size), group, Parts(parts.flat, ())).users
         check_same(group, "place", [parts.claim("params", group, SAME_PARAMS)], True, None)
         if group.size == 1:
             return params
         specs = parts.flat.plan.specs
-        cuts = {specs[k].path: Split("stage", self.axes, owner=at[0]) for k, at in users.items()}
+        cuts = {specs[k].path: Split("stage", group.axes, owner=at[0]) for k, at in users.items()}
         return split_tree(parts, mesh, lambda spec: cuts.get(spec.path))
 
     def picture(self, stages: int | None = None) -> str:
         """The training schedule as text, with its idle share. `stages` overrides the mesh's."""
         if stages is None:
-            mesh = self.finder.find(scope.current())
-            stages = stages_of(self.where, mesh, self.axes[0])
-        if not is_integer(stages) or stages < 1:
-            self._refuse(f"stages must be a positive integer, not {stages!r}")
-        runs = len(self._runs(stages))
+            stages = stages_of(self.where, self.finder.find(scope.current()), self.axis)
+        runs = len(self._runs(self.layers.check_count("stages", stages)))
         return schedules.picture(schedules.build(self.schedule, stages, runs, self.microbatches))
 
     def __repr__(self) -> str:
-        return f'<pipeline of {len(self.layers)} layers along "{self.axes[0]}">'
+        return f'<pipeline of {len(self.layers)} layers along "{self.axis}">'
 
 
 def stages_of(where: str, mesh: Mesh | None, axis: str) -> int:

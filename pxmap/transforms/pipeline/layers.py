@@ -5,7 +5,7 @@ import difflib
 import functools
 import itertools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from pxmap import backends, tree
@@ -13,6 +13,8 @@ from pxmap.backends import Array
 from pxmap.errors import UsageError
 from pxmap.mesh.options import is_integer
 from pxmap.sharded.array import Sharded
+from pxmap.transforms.base import Function
+from pxmap.transforms.pipeline.schedules import ranges
 from pxmap.transports.base import even_bounds
 from pxmap.tree import Tree, TreeDef
 
@@ -28,34 +30,36 @@ class Selection(NamedTuple):
 
 
 class Layers:
-    """`where` names the caller in errors."""
+    """The user's layers and loss. `where` names the caller in errors."""
 
-    def __init__(self, where: str, layers: Sequence[Any]) -> None:
-        self.where = where
+    def __init__(self, where: str, layers: Sequence[Any], loss: Function | None) -> None:
+        self.where, self.loss = where, loss
+        if loss is not None and not callable(loss):
+            self.refuse(f"loss must be a function loss(output, target), not {loss!r}")
         if not isinstance(layers, list | tuple) or not layers:
-            self._refuse(
+            self.refuse(
                 f"layers must be a list of fn(layer_params, x), or of (key, fn), not {layers!r}"
             )
         self.keyed = not callable(layers[0])
         pairs = list(layers if self.keyed else enumerate(layers))
         for i, pair in enumerate(pairs):
             if not isinstance(pair, tuple | list) or len(pair) != 2 or not callable(pair[1]):
-                self._refuse(
+                self.refuse(
                     f"layers[{i}] is {layers[i]!r}. Either every layer is a function "
                     "fn(layer_params, x), or every layer is a pair (key, fn)."
                 )
             if hasattr(pair[1], "named_modules"):
-                self._refuse(
+                self.refuse(
                     f"layers[{i}] is a {type(pair[1]).__name__} module, but a layer is called as "
                     "fn(layer_params, x). Use the `apply` of px.functional(module)."
                 )
         self.keys = [key for key, _ in pairs]
-        self.functions: list[Callable[[Tree, Tree], Tree]] = [fn for _, fn in pairs]
+        self.functions: list[Function] = [fn for _, fn in pairs]
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def _refuse(self, problem: str) -> NoReturn:
+    def refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.where}: {problem}")
 
     def name(self, i: int) -> str:
@@ -70,17 +74,17 @@ class Layers:
 
     def _by_position(self, params: Tree) -> Sequence[Tree]:
         if not isinstance(params, list | tuple):
-            self._refuse(
+            self.refuse(
                 "with layers that have no keys, params must be a list with one entry for each. "
                 "For a dict, give each layer as (key, fn)."
             )
         if len(params) != len(self):
-            self._refuse(f"there are {len(self)} layers, but params has {len(params)} entries")
+            self.refuse(f"there are {len(self)} layers, but params has {len(params)} entries")
         return params
 
     def _by_key(self, params: Tree) -> Sequence[Tree]:
         if not isinstance(params, Mapping):
-            self._refuse("with layers given as (key, fn), params must be a dict")
+            self.refuse("with layers given as (key, fn), params must be a dict")
         below: dict[str, dict[str, Tree]] = {}
         for name, entry in params.items():
             words = name.split(".") if isinstance(name, str) else []
@@ -97,20 +101,25 @@ class Layers:
         if not isinstance(key, str | int) or key not in entries:
             close = difflib.get_close_matches(str(key), list(map(str, entries)), 1)
             hint = f'Did you mean "{close[0]}"? ' if close else ""
-            self._refuse(
+            self.refuse(
                 f"layer {i} has the key {key!r}, but no entry of params has that name or prefix. "
                 f"{hint}A layer without parameters has the key None, and a tied weight has one "
                 "name."
             )
         return entries[key]
 
+    def check_count(self, option: str, value: Any) -> int:
+        if not is_integer(value) or value < 1:
+            self.refuse(f"{option} must be a positive integer, not {value!r}")
+        return int(value)
+
     def check_split(self, split: Sequence[int] | None) -> tuple[int, ...] | None:
         if split is None:
             return None
         if not isinstance(split, list | tuple) or not all(is_integer(n) and n > 0 for n in split):
-            self._refuse(f"split lists each stage's number of layers, all above 0, not {split!r}")
+            self.refuse(f"split lists each stage's number of layers, all above 0, not {split!r}")
         if sum(split) != len(self):
-            self._refuse(f"split={split} adds up to {sum(split)}, but there are {len(self)} layers")
+            self.refuse(f"split={split} adds up to {sum(split)}, but there are {len(self)} layers")
         return tuple(map(int, split))
 
     def runs(self, stages: int, split: tuple[int, ...] | None, interleaved: bool) -> list[range]:
@@ -118,21 +127,20 @@ class Layers:
         if stages == 1:
             return [range(len(self))]
         if stages > len(self):
-            self._refuse(
+            self.refuse(
                 f"there are {stages} stages but only {len(self)} layer(s). Use fewer stages, or "
                 "cut the model into more layers."
             )
         if split and (len(split) % stages if interleaved else len(split) != stages):
             more = ', or with "interleaved" the same number for each' if interleaved else ""
-            self._refuse(
+            self.refuse(
                 f"split={list(split)} has {len(split)} entries, but there are {stages} stages. "
                 f"Give one for each stage{more}."
             )
-        counts = split or [b - a for a, b in itertools.pairwise(even_bounds(len(self), stages))]
+        counts = split or list(map(len, ranges(even_bounds(len(self), stages))))
         if interleaved and len(counts) == stages and min(counts) > 1:
             counts = [n - n // 2 for n in counts] + [n // 2 for n in counts]
-        bounds = itertools.accumulate(counts, initial=0)
-        return list(itertools.starmap(range, itertools.pairwise(bounds)))
+        return ranges(itertools.accumulate(counts, initial=0))
 
 
 def captured(held: Tree, seen: set[int]) -> list[Array]:

@@ -77,14 +77,15 @@ class Mailbox:
         header, buffers, extra = self.arrived.pop((peer, key))
         return packing.unpack(header, buffers, self.home), extra
 
-    def finish(self, value: Tree, extra: Any) -> list[tuple[Tree, Any]]:
+    def finish(self, value: Tree, extra: Any) -> tuple[list[Tree], list[Any]]:
         """Give every stage this one's last tree and value, and return those of all."""
         flat = Flat.of(value)
         for peer in self.peers:
             self.put(peer, _END, flat, extra)
         self.ended.add(self.group.index)
         stages = range(self.group.size)
-        return [self.get(peer, _END) if peer in self.peers else (value, extra) for peer in stages]
+        ends = [self.get(peer, _END) if peer in self.peers else (value, extra) for peer in stages]
+        return [tree for tree, _ in ends], [extra for _, extra in ends]
 
     def _receive(self, peer: int) -> None:
         run, channel = self.group.run, self.channel

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 
 from pxmap import tree
 from pxmap.backends import Array, Framework, dtypes
-from pxmap.backends.stages import Gradients
 from pxmap.collectives import ops
 from pxmap.collectives.plan import Flat
-from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.sharded.layout import Layout, check_mesh, layout_of
 from pxmap.sharded.parts import Parts
@@ -23,9 +21,9 @@ class Placement:
     """For parameters of one structure and layout. Arrays are numbered as in `Flat.arrays`."""
 
     def __init__(self, layers: Layers, runs: Sequence[range], group: Group, parts: Parts) -> None:
-        self.runs, self.group, structure = runs, group, parts.flat.structure
+        self.layers, self.runs, self.group = layers, runs, group
         self.selections = layers.select(parts.flat.treedef)
-        numbers = {i: k for k, i in enumerate(structure.arrays)}
+        numbers = {i: k for k, i in enumerate(parts.flat.structure.arrays)}
         #: The arrays that each run uses.
         self.used = [
             sorted({numbers[i] for n in run for i in self.selections[n].positions if i in numbers})
@@ -41,11 +39,11 @@ class Placement:
         self.layouts = list(parts.layouts)
         for k, layout in enumerate(parts.layouts):
             if layout and k in self.users:
-                name = tree.show(parts.flat.plan.specs[k].path, "params")
-                self._remove_stage(k, layout, f"{layers.where}: {name}")
-        me, stages = group.index, range(group.size)
-        self.lent = {peer: self._between(me, peer) for peer in stages if peer != me}
-        self.borrowed = {peer: self._between(peer, me) for peer in stages if peer != me}
+                self._remove_stage(k, layout, tree.show(parts.flat.plan.specs[k].path, "params"))
+        me = group.index
+        peers = [peer for peer in range(group.size) if peer != me]
+        self.lent = {peer: ks for peer in peers if (ks := self._between(me, peer))}
+        self.borrowed = {peer: ks for peer in peers if (ks := self._between(peer, me))}
         #: The arrays that this stage computes with, and those whose gradient it ends up with.
         self.own = sorted(k for k, users in self.users.items() if me in users)
         self.held = sorted(k for k in self.users if self.owners.get(k, me) == me)
@@ -57,7 +55,7 @@ class Placement:
             self.owners[k] = first.owner
             self.layouts[k] = layout_of(layout.mesh, layout.shape, tuple(rest)) if rest else None
         elif self.group.axes[0] in layout.axes:
-            raise UsageError(
+            self.layers.refuse(
                 f"{name} is split {layout}, but not by stage. Use px.gather, and then `place`."
             )
 
@@ -67,23 +65,19 @@ class Placement:
     def lend(self, mail: Mailbox, arrays: Sequence[Array]) -> list[Array]:
         """The arrays, with those that this stage borrows filled in."""
         for peer, numbers in self.lent.items():
-            if numbers:
-                mail.put(peer, "weights", Flat.of([arrays[k] for k in numbers]))
+            mail.put(peer, "weights", Flat.of([arrays[k] for k in numbers]))
         arrays = list(arrays)
         for peer, numbers in self.borrowed.items():
-            if numbers:
-                for k, x in zip(numbers, mail.get(peer, "weights")[0], strict=True):
-                    arrays[k] = x
+            for k, x in zip(numbers, mail.get(peer, "weights")[0], strict=True):
+                arrays[k] = x
         return arrays
 
     def repay(self, mail: Mailbox, grads: dict[int, Array]) -> None:
         """Move the gradients of borrowed arrays to their owners."""
         for peer, numbers in self.borrowed.items():
-            if numbers:
-                mail.put(peer, "gradients", Flat.of([grads.pop(k, None) for k in numbers]))
+            mail.put(peer, "gradients", Flat.of([grads.pop(k, None) for k in numbers]))
         for peer, numbers in self.lent.items():
-            theirs: Gradients = mail.get(peer, "gradients")[0] if numbers else []
-            for k, x in zip(numbers, theirs, strict=True):
+            for k, x in zip(numbers, mail.get(peer, "gradients")[0], strict=True):
                 if x is not None:
                     grads[k] = x if grads.get(k) is None else grads[k] + x
 

@@ -12,7 +12,6 @@ from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.mesh import Mesh
-from pxmap.mesh.options import is_integer
 from pxmap.sharded.parts import Parts
 from pxmap.transforms.base import Function
 from pxmap.transforms.pipeline import balance, batches
@@ -97,7 +96,7 @@ def plan(
         axis: the mesh axis of the stages.
         data_axis: the axis along which the rows are split, if the mesh has it.
     """
-    found = Layers("plan", layers)
+    found = Layers("plan", layers, loss)
     mesh = MeshFinder("plan", (axis,), mesh).find(scope.current())
     stages, axes = stages_of("plan", mesh, axis), dict(mesh.axes) if mesh else {}
     found.runs(stages, None, False)  # raises if there are too few layers
@@ -108,20 +107,20 @@ def plan(
         _refuse(f"speed must be finite, not {speed!r}")
     if schedule not in ("1f1b", "gpipe"):
         _refuse(f'schedule must be "1f1b" or "gpipe", not {schedule!r}')
-    if microbatches is not None and not (is_integer(microbatches) and microbatches > 0):
-        _refuse(f"microbatches must be a positive integer, not {microbatches!r}")
+    if microbatches is not None:
+        found.check_count("microbatches", microbatches)
     if not isinstance(optimizer_slots, int | float) or not 0 <= optimizer_slots < math.inf:
         _refuse(f"optimizer_slots must be a number from 0 up, not {optimizer_slots!r}")
-    parts, (x, target) = Parts.of(params), batches.unpair("plan", batch, loss)
+    parts, (x, target, rows) = Parts.of(params), batches.unpair(found, batch)
     if any(parts.layouts):
         _refuse("params are split over ranks already. Plan first, or use px.gather.")
-    home, rows = find_home([parts.flat, x, target]), batches.count_rows("plan", x, target)
+    home = find_home([parts.flat, x, target])
     if home.backend.name == "numpy":
         _refuse("it estimates training, so it needs torch or MLX arrays")
     if mesh and data_axis in axes:
         rows = int(np.diff(row_bounds(rows, mesh.shape[data_axis], axes[data_axis].shares)).max())
 
-    estimates = Estimates(found, loss, parts.flat, batch, home, optimizer_slots)
+    estimates = Estimates(found, parts.flat, batch, home, optimizer_slots)
     count = min(rows, microbatches or _PER_STAGE * stages)
     while True:
         in_flight = [
@@ -179,16 +178,9 @@ class _Search:
             len(self.limits), lambda s: np.maximum(self._excess(s), 0), np.maximum
         )
         closest = self.describe(runs, microbatches)
-        stage = int(
-            np.argmax(
-                [
-                    cost.memory - limit
-                    for cost, limit in zip(closest.stages, self.limits, strict=True)
-                ]
-            )
-        )
+        over = np.subtract([cost.memory for cost in closest.stages], self.limits)
         _refuse(
-            f"no split fits. The closest is {_size(excess)} short on stage {stage} "
+            f"no split fits. The closest is {_size(excess)} short on stage {over.argmax()} "
             f"({math.ceil(excess):,} bytes). Use more stages, shorter rows, or checkpointing "
             f"inside the layers.\n{closest}"
         )

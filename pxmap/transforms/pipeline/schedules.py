@@ -7,6 +7,7 @@ The layers are cut into runs, which are dealt to the stages in turn: run `r` is 
 import collections
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 from pxmap.errors import UsageError
@@ -30,6 +31,11 @@ class Action(NamedTuple):
 Schedule: TypeAlias = tuple[tuple[Action, ...], ...]  # one row for each stage
 
 
+def ranges(bounds: Iterable[int]) -> list[range]:
+    """From each bound to the next."""
+    return list(itertools.starmap(range, itertools.pairwise(bounds)))
+
+
 @functools.lru_cache(maxsize=64)
 def build(name: str, stages: int, runs: int, microbatches: int, training: bool = True) -> Schedule:
     """A checked schedule. The three differ in how far forward passes get ahead of backward ones.
@@ -39,8 +45,7 @@ def build(name: str, stages: int, runs: int, microbatches: int, training: bool =
     """
     # A round goes through a stage's runs in turn. With fewer microbatches than stages in it,
     # a stage would wait for its own output to come around.
-    bounds = even_bounds(microbatches, max(1, microbatches // stages))
-    rounds = list(itertools.starmap(range, itertools.pairwise(bounds)))
+    rounds = ranges(even_bounds(microbatches, max(1, microbatches // stages)))
     rows = []
     for stage in range(stages):
         own, later = range(stage, runs, stages), stages - 1 - stage
@@ -101,8 +106,11 @@ def _inputs(action: Action, last_run: int) -> list[Action]:
 def idle_share(schedule: Schedule) -> float:
     """The part of the stages' time that they spend waiting, if all runs cost the same."""
     starts = start_times(schedule)
-    length = max(start + _TICKS[action.kind] for action, start in starts.items())
-    return 1 - sum(_TICKS[action.kind] for action in starts) / (length * len(schedule))
+    return 1 - sum(_TICKS[action.kind] for action in starts) / (_length(starts) * len(schedule))
+
+
+def _length(starts: dict[Action, int]) -> int:
+    return max(start + _TICKS[action.kind] for action, start in starts.items())
 
 
 def picture(schedule: Schedule) -> str:
@@ -119,8 +127,7 @@ def picture(schedule: Schedule) -> str:
         a: f"{a.kind}{a.microbatch}" + (chr(ord("a") + a.run // stages) if several else "")
         for a in starts
     }
-    width = max(map(len, labels.values())) + 1
-    length = max(start + _TICKS[action.kind] for action, start in starts.items())
+    width, length = max(map(len, labels.values())) + 1, _length(starts)
     lines = []
     for stage, row in enumerate(schedule):
         cells = [".".ljust(width)] * length
