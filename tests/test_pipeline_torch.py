@@ -7,15 +7,15 @@ from stacks import WIDTH, batch, in_order, squared_error, stages, weights
 from torch.nn import functional as F
 
 import pxmap as px
-from pxmap.backends.torch import products
+from pxmap.backends.torch import deferred
 
 fw = FRAMEWORKS["torch"]
 
 
 @pytest.fixture(autouse=True)
 def _even_for_small_weights(monkeypatch):
-    monkeypatch.setattr(products, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(products, "_SHARE_HELD", 100)
+    monkeypatch.setattr(deferred, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(deferred, "_SHARE_HELD", 100)
 
 
 def hooked(y):
@@ -51,7 +51,7 @@ def test_products_have_autograds_gradients(name):
     layer, left = LAYERS[name]
     leaves = {key: x.requires_grad_() for key, x in weights(fw, 1)[0].items()}
     output = layer(leaves, batch(fw, 3)[0].requires_grad_())
-    inputs = products.Products(list(leaves.values())).intercept([output])
+    inputs = deferred.DeferredProducts(list(leaves.values())).intercept([output])
     assert {key for key, leaf in leaves.items() if any(leaf is x for x in inputs)} == set(left)
 
     layers, params = [layer] * 3, weights(fw, 3)

@@ -26,7 +26,7 @@ _FRAMEWORKS = ("torch", "mlx")
 
 @functools.cache
 def named(name: str) -> Backend:
-    """The backend "numpy", "torch" or "mlx"."""
+    """The backend "numpy", "torch" or "mlx", or a part of one, such as "torch.stages"."""
     return cast(Backend, importlib.import_module(f"pxmap.backends.{name}"))
 
 

@@ -1,9 +1,9 @@
 """What `px.plan` needs from a framework: the memory and arithmetic of one layer."""
 
-import importlib
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias, cast
 
+from pxmap.backends import named
 from pxmap.backends.protocol import Array, Backend
 
 #: Takes the float parameters and the float inputs, and gives the output's float arrays.
@@ -31,4 +31,4 @@ class Costs(Protocol):
 
 
 def of(framework: Backend) -> Costs:
-    return cast(Costs, importlib.import_module(f"pxmap.backends.{framework.name}.costs"))
+    return cast(Costs, named(f"{framework.name}.costs"))

@@ -1,20 +1,19 @@
 """What tensor parallelism needs from a framework's layers."""
 
-import functools
-import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, TypeAlias, cast
 
+from pxmap.backends import named
 from pxmap.backends.modules import Place
-from pxmap.backends.protocol import Array
+from pxmap.backends.protocol import Array, Backend
 
 #: A weight is (outputs, inputs), (inputs, outputs) or (ids, features).
 Kind: TypeAlias = Literal["Linear", "Conv1D", "Embedding"]
 Overrides: TypeAlias = list[tuple[Place, Any]]
 
 
-class Layers(Protocol):
+class Linears(Protocol):
     def walk(self, module: Any) -> dict[str, Any]:
         """Every layer by dotted path, a shared one under each of its paths."""
 
@@ -60,6 +59,5 @@ class Layers(Protocol):
         """A relative error that rounding stays below, in products of float32 arrays like `x`."""
 
 
-@functools.cache
-def of(framework: str) -> Layers:
-    return cast(Layers, importlib.import_module(f"pxmap.backends.{framework}.linears"))
+def of(framework: Backend) -> Linears:
+    return cast(Linears, named(f"{framework.name}.linears"))

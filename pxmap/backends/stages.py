@@ -1,11 +1,10 @@
 """What a pipeline needs from a framework: forward passes whose backward passes come later."""
 
-import functools
-import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
+from pxmap.backends import named
 from pxmap.backends.protocol import Array, Backend
 
 Gradients: TypeAlias = list[Array | None]  # None where there is none
@@ -59,6 +58,5 @@ class Stages(Protocol):
         """A copy of `x`, with nothing that leads back to how it was computed."""
 
 
-@functools.cache
 def of(framework: Backend) -> Stages:
-    return cast(Stages, importlib.import_module(f"pxmap.backends.{framework.name}.stages"))
+    return cast(Stages, named(f"{framework.name}.stages"))

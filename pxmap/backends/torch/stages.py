@@ -9,7 +9,7 @@ import torch
 from pxmap.backends.protocol import Array
 from pxmap.backends.stages import Backward, Forward, Gradients
 from pxmap.backends.torch import private
-from pxmap.backends.torch.products import Products
+from pxmap.backends.torch.deferred import DeferredProducts
 from pxmap.errors import UsageError
 
 
@@ -41,7 +41,7 @@ class Recorder:
     def __init__(self, params: list[Array], device: str) -> None:
         _refuse_torch_func()
         self.leaves = [x.detach().requires_grad_() for x in params]
-        self.products = Products(self.leaves)
+        self.products = DeferredProducts(self.leaves)
         self.token = torch.zeros((), device=device, requires_grad=True)
         self.narrow = [k for k, x in enumerate(params) if x.itemsize < 4]
         self.wide: dict[int, Array] = {}

@@ -15,12 +15,13 @@ from pxmap.mesh.group import Group
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.layout import Split, check_mesh
 from pxmap.sharded.trees import gather
-from pxmap.transforms.tensor.arguments import Placement
 from pxmap.transforms.tensor.block_check import BlockCheck
 from pxmap.transforms.tensor.blueprint import Blueprint
 from pxmap.transforms.tensor.function_check import Watch, check_function
-from pxmap.transforms.tensor.modules import Model, operands
+from pxmap.transforms.tensor.modules import Model
+from pxmap.transforms.tensor.placement import Placement
 from pxmap.transforms.tensor.products import Products
+from pxmap.transforms.tensor.roles import same_cut
 
 #: The modules that have passed the check, and their whole weights whose gradients need a sum.
 #: Shared by all transforms: a cache that one has filled with split heads cannot run unsplit.
@@ -40,10 +41,6 @@ class _Fit(NamedTuple):
     overrides: Overrides
 
 
-def _shape_of(split: Split | None) -> tuple[str, int, int] | None:
-    return split and (split.kind, split.dim, split.blocks)
-
-
 class Adapter:
     def __init__(self, placement: Placement, group: Group) -> None:
         self.plan, self.prefixes = placement.plan, placement.prefixes
@@ -55,6 +52,7 @@ class Adapter:
         self.applied: dict[int, Any] = {}
         #: On MLX, the differentiated weights of this call, by id.
         self.watched: dict[int, Sharded] = {}
+        #: The functions that need no further check, and whether the running one may.
         self.functions: set[Hashable] = set()
         self.unchecked = False
         # Only during a check:
@@ -68,6 +66,11 @@ class Adapter:
         other.products, other.watch = Products(self.group, wide), watch
         other.trial, other.unchecked = True, False
         return other
+
+    def forget_call(self) -> None:
+        self.applied.clear()
+        self.watched.clear()
+        self.products.latest = None
 
     def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         """While a check runs the unsplit function, the tensor axis has size one."""
@@ -142,17 +145,21 @@ class Adapter:
         return fn(*args, **kwargs)
 
     def linear(
-        self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int, source: Any
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        split: Split,
+        inputs: int,
+        source: Sharded | None = None,
     ) -> Array:
-        """A layer outside any block. `split` is that of a weight of (outputs, `inputs`)."""
+        """`Products.linear` outside any block. `source` is the weight as the caller knows it."""
         if self.unchecked and not split.joined:
             raise _Unchecked
-        if split.dim == 0:
-            if self.watch and not split.joined:
-                self.watch.column()
-            return self.products.column(x, weight, bias, split.blocks, split.joined)
-        y = self.products.row(x, weight, bias, inputs, split.blocks)
-        return self.watch.row(source, y) if self.watch else y
+        if self.watch and split.dim == 0 and not split.joined:
+            self.watch.column()
+        y = self.products.linear(x, weight, bias, split, inputs)
+        return self.watch.row(source, y) if self.watch and split.dim == 1 else y
 
     def part(self, x: Any, split: Split | None) -> Array:
         """This rank's part of a weight of any layout, or with None all of it."""
@@ -190,48 +197,34 @@ class Adapter:
             else:  # a checkpoint's second run finds the part bound already
                 values[name] = own[name]
         if blueprint.roles and self.group.size > 1:
-            names = [
-                k for k in self._check(apply, blueprint, given, values, args, kwargs) if k in given
-            ]
-            self._share(values, sorted(names))
+            summed = self._check(apply, blueprint, given, values, args, kwargs)
+            self._share(values, sorted(summed.intersection(given)))
         return values, overrides
 
     def _fit(self, model: Model, given: dict[str, Any]) -> _Fit:
         """Of the places where the module's weights were found, the one that these came from."""
-        found = {name: _shape_of(self.split_of(x)) for name, x in given.items()}
-        fits = []
+        found = {name: self.split_of(x) for name, x in given.items()}
         for prefix in dict.fromkeys([*self.prefixes.get(frozenset(model.outline.shapes), []), ""]):
             blueprint = Blueprint(model.outline, self.plan, prefix)
-            wrong = [k for k in found if found[k] != _shape_of(blueprint.splits.get(k))]
-            fits.append((blueprint, wrong))
+            wrong = [k for k in found if not same_cut(found[k], blueprint.splits.get(k))]
             if not wrong:
                 break
-        blueprint, wrong = fits[-1]
         self.matched |= blueprint.matched
         for name, split in blueprint.splits.items():
             self.plan.check_fits(name, model.outline.shapes[name], split, self.group.size)
         kept = [name for name in blueprint.splits if name not in given]
-        return _Fit(blueprint, wrong + kept, self._overrides(model, blueprint))
-
-    def _overrides(self, model: Model, blueprint: Blueprint) -> Overrides:
-        role, layer = blueprint.roles.get(""), model.outline.layers[""]
-        if role is None or role.name not in ("column", "row"):
-            return model.overrides(blueprint, self.products)
         # A module that is one layer is part of a block that the caller has written by hand.
-        split, transposed = role.weight_split(self.axes, "Linear"), layer.kind == "Conv1D"
-        inputs = model.outline.shapes[layer.weights["weight"]][not transposed]
+        by_hand = "" in blueprint.roles and blueprint.roles[""].name in ("column", "row")
+        overrides = model.overrides(blueprint, self.products, self._by_hand if by_hand else None)
+        return _Fit(blueprint, wrong + kept, overrides)
 
-        def call(layer: Any, x: Array) -> Array:
-            adapter = scope.current().adapter or self
-            return adapter.linear(x, *operands(layer, transposed), split, inputs, None)
-
-        return model.api.replacing(model.layers[""], call)
+    def _by_hand(self, *operands: Any) -> Array:
+        return (scope.current().adapter or self).linear(*operands)  # a check has its own adapter
 
     def _check(
         self, apply: Any, blueprint: Blueprint, given: Any, values: Any, args: Any, kwargs: Any
     ) -> frozenset[str]:
-        here = scope.current()
-        framework: Any = backends.named(blueprint.outline.framework)
+        here, framework = scope.current(), blueprint.outline.framework
         key = apply.serial, blueprint.key, self.group.mesh, self.axes
         if (key, True) in _checked:
             return _checked[key, True]

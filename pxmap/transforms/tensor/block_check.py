@@ -21,6 +21,7 @@ from pxmap.collectives.plan import Flat
 from pxmap.collectives.sameness import Claim, check_same
 from pxmap.errors import PxmapError
 from pxmap.sharded.array import Sharded
+from pxmap.sharded.layout import Split
 from pxmap.transforms.tensor import generators, trials
 from pxmap.transforms.tensor.blueprint import Blueprint, holds
 from pxmap.transforms.tensor.modules import Model
@@ -74,7 +75,9 @@ class BlockCheck:
     ) -> None:
         self.adapter, self.apply, self.model, self.blueprint = adapter, apply, model, blueprint
         self.group, self.gradients = adapter.group, gradients
+        #: Each block's first arguments.
         self.inputs: dict[str, tuple[Any, Any]] = {}
+        #: How many blocks are running, and whether a "column" layer has run outside them all.
         self.depth, self.strays = 0, False
 
     def run(self, given: Any, values: dict[str, Any], args: Any, kwargs: Any) -> frozenset[str]:
@@ -93,9 +96,12 @@ class BlockCheck:
         self, blocks: list[str], given: Any, values: Any, args: Any, kwargs: Any
     ) -> None:
         model, wide = self.model, self.adapter.variant(wide=True)
-        inside = {path for path, role in self.blueprint.roles.items() if role.name == "column"}
-        self.columns = {id(model.layers[path]) for path in inside}
-        overrides = model.overrides(self.blueprint, wide.products, self._noticing)
+
+        def linear(x: Array, weight: Array, bias: Array, split: Split, inputs: int) -> Array:
+            self.strays |= not self.depth and split.dim == 0 and not split.joined
+            return wide.products.linear(x, weight, bias, split, inputs)
+
+        overrides = model.overrides(self.blueprint, wide.products, linear)
         for path in blocks:
             if method := model.api.method(model.layers[path]):
                 record = functools.partial(self._record, path, method)
@@ -112,13 +118,6 @@ class BlockCheck:
                 raise
             name = f"the result of {model.outline.cls}"
             check_same(self.group, "tensor_parallel", [Claim(name, result, _DIRECT)], True, None)
-
-    def _noticing(self, call: Callable[..., Array]) -> Callable[..., Array]:
-        def noticed(layer: Any, *args: Any, **kwargs: Any) -> Array:
-            self.strays |= not self.depth and id(layer) in self.columns
-            return call(layer, *args, **kwargs)
-
-        return noticed
 
     def _record(self, path: str, method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if path not in self.inputs:
@@ -173,13 +172,13 @@ class BlockCheck:
 
         while True:
             shared, failure = trials.verdict(group, attempt)
-            faults = (
-                {"": f"fails with {failure}"} if failure else functools.reduce(dict.__or__, shared)
-            )
-            # A whole weight between "column" and "row" gets only this rank's share of a gradient.
-            more = {name for name in faults.keys() & whole.keys() if self._may_sum(name)} - summed
+            if failure:
+                shared = [{"": f"fails with {failure}"}]
+            faults = {name: fault for each in shared for name, fault in each.items()}
             if not faults:
                 return summed
+            # A whole weight between "column" and "row" gets only this rank's share of a gradient.
+            more = {name for name in faults.keys() & whole.keys() if self._may_sum(name)} - summed
             if not more:
                 first = min(faults, key=lambda name: (name != "", name != _INPUT, name))
                 raise blueprint.plan.error(
@@ -210,7 +209,7 @@ class BlockCheck:
         table, key = (args, 0) if args else (kwargs, next(iter(kwargs), None))
         leaves = {name: x for name, x in weights.items() if name in model.outline.trainable}
         if key is not None and _is_float(x := table[key]):
-            blank = not trials.size(trials.values(x))  # such as a placeholder row
+            blank = not trials.size(x)  # such as a placeholder row
             leaves[_INPUT] = _noise(0, tuple(x.shape), x) if blank else x
         outputs: list[Array] = []
 
@@ -233,8 +232,7 @@ class BlockCheck:
                 bound.enter_context(model.api.no_autocast())
             before, grads = generators.digests(), {}
             if self.gradients and leaves:
-                framework: Any = backends.named(model.outline.framework)
-                found = framework.gradients(objective, list(leaves.values()))
+                found = model.outline.framework.gradients(objective, list(leaves.values()))
                 grads = dict(zip(leaves, found, strict=True))
             else:
                 with model.api.no_grad():
@@ -252,10 +250,10 @@ def _faults(found: _Outcome, expected: _Outcome) -> dict[str, str]:
             return {"": f"returns shape {list(y.shape)} instead of {list(wanted.shape)}"}
         if expected.random:
             return {}
-        if (error := trials.distance(trials.values(y), trials.values(wanted))) > expected.limit:
+        if (error := trials.distance(y, wanted)) > expected.limit:
             return {"": f"is {error:.1%} off its unsplit result"}
     pairs = {
-        name: (trials.values(found.grads[name]), trials.values(x))
+        name: (found.grads[name], x)
         for name, x in expected.grads.items()
         if x is not None and found.grads[name] is not None
     }

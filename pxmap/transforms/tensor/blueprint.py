@@ -8,7 +8,7 @@ from pxmap.backends import linears
 from pxmap.backends.linears import Kind
 from pxmap.mesh.options import is_integer
 from pxmap.sharded.layout import Split
-from pxmap.transforms.tensor.roles import Plan, Role
+from pxmap.transforms.tensor.roles import Plan, Role, same_cut
 
 
 def below(path: str, name: str) -> str:
@@ -35,6 +35,10 @@ class Layer(NamedTuple):
     weights: dict[str, str]
     integers: dict[str, int]
 
+    @property
+    def transposed(self) -> bool:
+        return self.kind == "Conv1D"
+
 
 class Outline:
     """A module's layers and weights."""
@@ -42,11 +46,7 @@ class Outline:
     def __init__(self, module: Any) -> None:
         framework = backends.owner_of(type(module))
         assert framework is not None
-        self.framework, self.cls, api = (
-            framework.name,
-            type(module).__name__,
-            linears.of(framework.name),
-        )
+        self.framework, self.cls, api = framework, type(module).__name__, linears.of(framework)
         weights = framework.weights(module, lambda path, x, axes: None)
         self.shapes = {name: tuple(x.shape) for name, x in weights.read().items()}
         self.trainable, self.frozen = frozenset(weights.trainable), frozenset(weights.frozen)
@@ -61,6 +61,13 @@ class Outline:
             layer = Layer([], type(x).__name__, api.kind(x), bool(api.method(x)), own, integers)
             found.setdefault(id(x), layer).paths.append(path)
         self.layers = {layer.paths[0]: layer for layer in found.values()}
+
+    def paths(self, role: Role) -> list[str]:
+        """What a pattern with this role can name."""
+        found = [(path, layer) for layer in self.layers.values() for path in layer.paths]
+        if role.name == "divide":
+            return [below(path, key) for path, layer in found for key in layer.integers]
+        return [path for path, _ in found if path]
 
 
 class Blueprint:
@@ -108,11 +115,14 @@ class Blueprint:
             )
         self.roles[path] = role
         axes = self.plan.axes
-        wanted = {"weight": role.weight_split(axes, layer.kind), "bias": role.bias_split(axes)}
+        wanted = {
+            "weight": role.weight_split(axes, layer.transposed),
+            "bias": role.bias_split(axes),
+        }
         for key, name in layer.weights.items():
             split = wanted.get(key)
             old = self.splits.setdefault(name, split) if split else self.splits.get(name)
-            if old and (not split or (old.dim, old.blocks) != (split.dim, split.blocks)):
+            if not same_cut(old, split):
                 raise self.plan.error(
                     f'"{self.name(path)}" has the role {role}, but its {key} is tied to '
                     f'"{name}", which the plan splits another way. Give a role to only one of them.'
@@ -130,7 +140,7 @@ class Blueprint:
             )
         if layer.kind == "Embedding":
             return Role("embedding")
-        along_inputs = bool(split.dim) != (layer.kind == "Conv1D")
+        along_inputs = bool(split.dim) != layer.transposed
         return Role("row" if along_inputs else "column_gather", split.blocks)
 
     def quotients(self, ranks: int) -> dict[tuple[str, str], int]:
@@ -158,13 +168,8 @@ class Blueprint:
             next((up for up in _upwards(path) if up in owners), "") for path in columns if path
         }
         for path, _ in self.divided:
-            found.add(
-                path
-                if any(holds(path, column) for column in columns)
-                else self._around(path, found)
-            )
+            if any(holds(path, column) for column in columns):
+                found.add(path)
+            elif not any(holds(block, path) for block in found):
+                found.add("")
         return sorted(path for path in found if found.isdisjoint(_upwards(path)))
-
-    @staticmethod
-    def _around(path: str, blocks: set[str]) -> str:
-        return next((block for block in blocks if holds(block, path)), "")

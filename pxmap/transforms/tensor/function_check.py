@@ -5,7 +5,7 @@ The row layers must give the same results.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pxmap import backends, tree
@@ -28,38 +28,40 @@ class Watch:
 
     def __init__(self) -> None:
         self.expected: list[Array] = []
-        self.names: dict[int, str] = {}
-        self.count: int | None = None  # of row layers in the second run
-        self.generators: dict[str, int] | None = None
         self.faults: list[str] = []
         self.unchecked: list[str] = []
+
+    def start(self, arguments: Iterable[Any], wide: bool) -> None:
+        self.wide, self.rows_seen = wide, 0
+        self.generators: dict[str, int] | None = None
+        self.names: dict[int, str] = {}
+        for leaves, treedef in map(tree.flatten, arguments):
+            for path, x in zip(treedef.paths(), leaves, strict=True):
+                if isinstance(x, Sharded) and path:
+                    self.names[id(x)] = f'"{tree.dotted(path)}"'
 
     def column(self) -> None:
         self.generators = self.generators or generators.digests()
 
-    def row(self, weight: Any, y: Array) -> Array:
+    def row(self, weight: Sharded | None, y: Array) -> Array:
         random = self.generators not in (None, generators.digests())
-        self.generators = None
-        if self.count is None:
+        self.generators, self.rows_seen = None, self.rows_seen + 1
+        if self.wide:
             self.expected.append(trials.replica(backends.detach(y)))
         else:
-            self.count += 1
-            y = self._compare(self.names.get(id(weight), f"row layer {self.count}"), y, random)
+            y = self._compare(self.names.get(id(weight), f"row layer {self.rows_seen}"), y, random)
         for source in backends.loaded():  # so that both runs go on alike, whatever was drawn
-            source.seed(len(self.expected) if self.count is None else self.count)
+            source.seed(self.rows_seen)
         return y
 
     def _compare(self, name: str, y: Array, random: bool) -> Array:
-        assert self.count is not None
-        wanted = self.expected[self.count - 1]
+        wanted = self.expected[self.rows_seen - 1]
         if y.shape != wanted.shape:
             self.faults.append(f"{name} returns shape {list(y.shape)}, not {list(wanted.shape)}")
             return y
         if random:
             self.unchecked.append(name)
-        elif (error := trials.distance(trials.values(y), trials.values(wanted))) > trials.tolerance(
-            y
-        ):
+        elif (error := trials.distance(y, wanted)) > trials.tolerance(y):
             self.faults.append(
                 f"the block that ends at {name} is {error:.1%} off its unsplit result"
             )
@@ -71,22 +73,16 @@ def check_function(adapter: "Adapter", fn: Callable[..., Any], args: Any, kwargs
 
     def run(wide: bool) -> list[str]:
         own_args, own_kwargs = trials.snapshot((args, kwargs))
-        for argument in (*own_args, *own_kwargs.values()):
-            leaves, treedef = tree.flatten(argument)
-            for path, x in zip(treedef.paths(), leaves, strict=True):
-                if isinstance(x, Sharded) and path:
-                    watch.names[id(x)] = f'"{tree.dotted(path)}"'
+        watch.start([*own_args, *own_kwargs.values()], wide)
         with trials.trial(adapter.variant(wide, watch)):
             fn(*own_args, **own_kwargs)
         return watch.faults
 
     run(wide=True)
-    watch.count, watch.names, watch.generators = 0, {}, None
     shared, failure = trials.verdict(adapter.group, lambda: run(wide=False))
-    faults = (
-        [f"the function fails with {failure}"] if failure else [x for each in shared for x in each]
-    )
-    if faults:
+    if failure:
+        shared = [[f"the function fails with {failure}"]]
+    if faults := [fault for each in shared for fault in each]:
         raise adapter.plan.error(f"split {adapter.group.size} ways, {faults[0]}. {_REMEDY}")
     if watch.unchecked and adapter.group.index == 0:
         warnings.warn(

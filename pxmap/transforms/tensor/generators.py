@@ -47,14 +47,3 @@ def in_step(shared: Sequence[dict[str, int]]) -> Iterator[None]:
                 source.set_random_state(state)
             else:  # moved on, so that the next call differs
                 source.seed(xxhash.xxh3_64_intdigest(own.to_bytes(8)))
-
-
-@contextlib.contextmanager
-def preserved() -> Iterator[None]:
-    """What is drawn inside leaves no trace."""
-    saved = [(source, source.random_state()) for source in backends.loaded()]
-    try:
-        yield
-    finally:
-        for source, state in saved:
-            source.set_random_state(state)

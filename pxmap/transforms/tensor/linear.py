@@ -9,6 +9,7 @@ from pxmap.mesh import direct, scope
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.trees import gather, gather_parts
+from pxmap.transforms.tensor.roles import same_cut
 
 
 def linear(x: Array, weight: Array | Sharded, bias: Array | Sharded | None = None) -> Array:
@@ -55,7 +56,7 @@ def _plain(x: Array, weight: Array, bias: Array | None) -> Array:
     if x.shape[-1] != weight.shape[1]:
         raise _wrong_width(x, weight)
     if framework := backends.framework_of(weight):
-        return linears.of(framework.name).linear(x, weight, bias)
+        return linears.of(framework).linear(x, weight, bias)
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
@@ -68,7 +69,7 @@ def _sharded(x: Array, weight: Any, bias: Any) -> Array:
         return _plain(x, *gather((weight, bias)))
     adapter.check_use([weight])
     wanted = None if split.dim else split
-    if bias is not None and (adapter.split_of(bias) or ())[:4] != (wanted or ())[:4]:
+    if bias is not None and not same_cut(adapter.split_of(bias), wanted):
         bias = adapter.part(bias, wanted)
     part, bias = (
         getattr(y, "local", y) for y in gather_parts(Parts.of((weight, bias)), kept=adapter.axes)

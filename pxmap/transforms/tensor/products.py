@@ -4,7 +4,7 @@ Every rank computes the same loss, so a whole array's cotangent is whole on each
 cotangent is that part of it. Hence a sum has a copy as its backward, and a gather has a cut.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pxmap import backends
@@ -68,7 +68,7 @@ class Products:
 
         return checked
 
-    def total(self, x: Array, uneven: bool = False) -> Array:
+    def _total(self, x: Array, uneven: bool = False) -> Array:
         """The sum of the ranks' partial results, which may come from parts of `uneven` sizes."""
 
         def add(flat: Flat) -> list[Array]:
@@ -104,13 +104,13 @@ class Products:
         cut, join = self._moves(split)
         return self._run("a split layer", [x], cut, join)[0]
 
-    def join(self, x: Array, split: Split) -> Array:
+    def _join(self, x: Array, split: Split) -> Array:
         """The reverse of `cut`."""
         cut, join = self._moves(split)
         return self._run("a split layer", [x], join, self._of_whole(cut))[0]
 
-    def _features(self, x: Array, blocks: int = 1) -> Split:
-        return Split("dim", self.group.axes, x.ndim - 1, blocks)
+    def _features(self, x: Array, weight: Split) -> Split:
+        return Split("dim", self.group.axes, x.ndim - 1, weight.blocks)
 
     def _input(self, x: Array, remember: bool) -> Array:
         """`shared(x)`, only once for layers with one input, such as q, k and v."""
@@ -118,28 +118,26 @@ class Products:
             return x
         if not remember or self.group.size == 1:
             return self.shared([x])[0]
-        stamp = linears.of(backends.of(x).name).stamp(x), id(scope.current().tape)
+        stamp = linears.of(backends.of(x)).stamp(x), id(scope.current().tape)
         if not self.latest or self.latest[0] is not x or self.latest[1] != stamp:
             self.latest = x, stamp, self.shared([x])[0]
         return self.latest[2]
 
     @eager
-    def column(
-        self, x: Array, weight: Array, bias: Array | None, blocks: int, joined: bool
+    def linear(
+        self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int
     ) -> Array:
-        """`weight` is this rank's part of (outputs, inputs)."""
-        joined = joined or self.wide
-        y = _linear(weight)(self._input(x, remember=not joined), weight, bias)
-        return self.join(y, self._features(y, blocks)) if joined else y
-
-    @eager
-    def row(self, x: Array, weight: Array, bias: Array | None, inputs: int, blocks: int) -> Array:
-        """`x` may be whole, with all `inputs` features, or this rank's part of them."""
+        """`weight` is this rank's part, by `split`, of (outputs, `inputs`)."""
+        multiply = linears.of(backends.of(weight)).linear
+        if split.dim == 0:
+            joined = split.joined or self.wide
+            y = multiply(self._input(x, remember=not joined), weight, bias)
+            return self._join(y, self._features(y, split)) if joined else y
         self.latest = None
-        if whole := x.shape[-1] == inputs:
-            x = self.cut(x, self._features(x, blocks))
-        uneven = not whole and inputs % (self.group.size * blocks) > 0
-        y = self.total(_linear(weight)(x, weight, None), uneven)
+        if whole := x.shape[-1] == inputs:  # or else it is this rank's part already
+            x = self.cut(x, self._features(x, split))
+        uneven = not whole and inputs % (self.group.size * split.blocks) > 0
+        y = self._total(multiply(x, weight, None), uneven)
         if bias is None:
             return y
         backend = backends.of(y)
@@ -148,9 +146,4 @@ class Products:
     @eager
     def embedding(self, layer: Any, ids: Array, rows: int) -> Array:
         start = even_bounds(rows, self.group.size)[self.group.index]
-        lookup = linears.of(backends.of(layer.weight).name).lookup
-        return self.total(lookup(layer, ids, start, rows))
-
-
-def _linear(weight: Array) -> Callable[..., Array]:
-    return linears.of(backends.of(weight).name).linear
+        return self._total(linears.of(backends.of(layer.weight)).lookup(layer, ids, start, rows))

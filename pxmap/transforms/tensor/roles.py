@@ -1,11 +1,11 @@
 """A plan: path patterns, and the roles that they give to layers."""
 
+import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pxmap import tree
-from pxmap.backends.linears import Kind
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
 from pxmap.sharded.layout import Split
@@ -26,13 +26,19 @@ class Role(NamedTuple):
     def __str__(self) -> str:
         return f'"{self.name}"' if self.blocks == 1 else f'"{self.name}:{self.blocks}"'
 
-    def weight_split(self, axes: tuple[str, ...], kind: Kind) -> Split:
-        dim = int((self.name == "row") != (kind == "Conv1D"))
+    def weight_split(self, axes: tuple[str, ...], transposed: bool = False) -> Split:
+        """For a weight of (outputs, inputs), or if `transposed` of (inputs, outputs)."""
+        dim = int((self.name == "row") != transposed)
         return Split("dim", axes, dim, self.blocks, joined=self.name not in ("column", "row"))
 
     def bias_split(self, axes: tuple[str, ...]) -> Split | None:
         """A row layer's bias stays whole: it is added once, after the sum."""
-        return None if self.name == "row" else self.weight_split(axes, "Linear")
+        return None if self.name == "row" else self.weight_split(axes)
+
+
+def same_cut(a: Split | None, b: Split | None) -> bool:
+    """Whether two splits give each rank the same part."""
+    return (a and a._replace(joined=False)) == (b and b._replace(joined=False))
 
 
 class Plan:
@@ -49,6 +55,15 @@ class Plan:
 
     def error(self, problem: str) -> UsageError:
         return UsageError(f"{self.where}: {problem}")
+
+    def unmatched(self, pattern: str, known: Sequence[str]) -> UsageError:
+        what = "integer attribute" if self.roles[pattern].name == "divide" else "layer"
+        close = difflib.get_close_matches(pattern, known, 1, 0)
+        example = f'Paths look like "{close[0]}"; ' if close else ""
+        return self.error(
+            f'the pattern "{pattern}" matches no {what}. {example}* matches within one component, '
+            "and ** any number of them."
+        )
 
     def _parse(self, pattern: str, text: str) -> Role:
         if isinstance(text, str):

@@ -28,7 +28,7 @@ from pxmap.transforms.base import Function, Transformed
 from pxmap.transforms.marks import Local, Mean, Sum
 from pxmap.transforms.tensor import generators
 from pxmap.transforms.tensor.adapter import Adapter
-from pxmap.transforms.tensor.arguments import Placement, paths, unmatched
+from pxmap.transforms.tensor.placement import Placement
 from pxmap.transforms.tensor.roles import Plan
 
 _SETUPS_KEPT = 16
@@ -82,12 +82,11 @@ class _Setup:
         self.adapter, self.splits = Adapter(placement, group), sorted(placement.splits.items())
         self.of_modules = placement.mounted
         self.shapes = [specs[k].shape for k, _ in self.splits]
-        self.description = {
-            tree.show(
-                specs[k].path, "arguments"
-            ): f"split along dimension {split.dim} in {split.blocks} blocks"
-            for k, split in self.splits
-        } | {"the plan": repr({pattern: str(role) for pattern, role in plan.roles.items()})}
+        self.description = {}
+        for k, split in self.splits:
+            name = tree.show(specs[k].path, "arguments")
+            self.description[name] = f"split along dimension {split.dim} in {split.blocks} blocks"
+        self.description["the plan"] = repr({key: str(role) for key, role in plan.roles.items()})
         self.digest = xxhash.xxh3_64_intdigest(repr(self.description).encode())
         self.calls = 0
 
@@ -144,9 +143,7 @@ class TensorParallel(Transformed):
                     result = adapter.run(self.fn, args, kwargs, label=self.kind)
                 self._finish(adapter, result, thorough)
             finally:
-                adapter.applied.clear()
-                adapter.watched.clear()
-                adapter.products.latest = None
+                adapter.forget_call()
         return result
 
     def _check_nesting(self, outer: Scope) -> None:
@@ -209,8 +206,8 @@ class TensorParallel(Transformed):
         check_same(adapter.group, f"the end of {self.kind}", claims, thorough, None)
         for pattern, role in self.plan.roles.items():
             if pattern not in adapter.matched:
-                known = [x for m in adapter.models.values() for x in paths(m.outline, role.name)]
-                raise unmatched(self.plan, pattern, known)
+                known = [x for m in adapter.models.values() for x in m.outline.paths(role)]
+                raise self.plan.unmatched(pattern, known)
 
 
 def _opened(parts: Parts) -> Parts:

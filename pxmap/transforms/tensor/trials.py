@@ -13,7 +13,7 @@ from pxmap.errors import MismatchError, RankError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharded.array import Sharded
-from pxmap.transforms.tensor import generators
+from pxmap.transforms.randomness import Streams
 
 T = TypeVar("T")
 
@@ -24,17 +24,17 @@ _OPERATION = "tensor_parallel's first-call check"
 def trial(adapter: Any) -> Iterator[None]:
     """A run that leaves no trace in the generators or in an enclosing gradient."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(generators.preserved())
+        stack.enter_context(Streams(backends.loaded(), "trial"))
         here = scope.current()._replace(adapter=adapter, tape=None, microbatch=None)
         stack.enter_context(scope.entered(here))
         for framework in backends.loaded():
-            stack.enter_context(linears.of(framework.name).trial())
+            stack.enter_context(linears.of(framework).trial())
         yield
 
 
 def replica(x: Array) -> Array:
     framework = backends.framework_of(x)
-    return linears.of(framework.name).replica(x) if framework else x
+    return linears.of(framework).replica(x) if framework else x
 
 
 def snapshot(value: T, duplicate: Callable[[Array], Array] = replica) -> T:
@@ -60,20 +60,20 @@ def snapshot(value: T, duplicate: Callable[[Array], Array] = replica) -> T:
     return tree.map(visit, value)
 
 
-def values(x: Array) -> np.ndarray:
-    return backends.of(x).host(backends.detach(x))
+def _values(x: Array) -> np.ndarray:
+    return backends.of(x).host(backends.detach(x)).astype(np.float32)
 
 
-def size(x: np.ndarray) -> float:
+def size(x: Array) -> float:
     """The root mean square of the finite values."""
-    x = x.astype(np.float32)
+    x = _values(x)
     return float(np.sqrt(np.square(x[np.isfinite(x)], dtype=np.float64).sum() / max(x.size, 1)))
 
 
-def distance(found: np.ndarray, expected: np.ndarray, floor: float = 0) -> float:
+def distance(found: Array, expected: Array, floor: float = 0) -> float:
     """The error, as a share of what was expected, or of `floor` if that is more."""
     with np.errstate(all="ignore"):
-        error = size(found.astype(np.float32) - expected.astype(np.float32))
+        error = size(_values(found) - _values(expected))
     return error and error / max(size(expected), floor, 1e-30)
 
 
@@ -81,12 +81,13 @@ def tolerance(*xs: Array) -> float:
     """Above what rounding does to these arrays, and far below what a wrong plan does."""
     if any(backends.of(x).dtype(x).itemsize < 4 for x in xs):
         return 0.08
-    return max(linears.of(backends.of(x).name).tolerance(x) for x in xs)
+    return max(linears.of(backends.of(x)).tolerance(x) for x in xs)
 
 
 def verdict(group: Group, run: Callable[[], T]) -> tuple[list[T], str | None]:
     """Every rank's result of `run`, or else the error of one of them. No rank is left waiting."""
-    result, failure = None, None
+    result: Any = None
+    failure = None
     try:
         result = run()
     except RankError:
@@ -97,5 +98,6 @@ def verdict(group: Group, run: Callable[[], T]) -> tuple[list[T], str | None]:
         shared = group.agree(_OPERATION, None, dict, (result, failure))
     except MismatchError:  # some ranks were still in a sum, which has now failed too
         shared = group.agree(_OPERATION, None, dict, (result, failure))
-    failures = [failure for _, failure in shared if failure]
-    return [result for result, _ in shared], min(failures)[1] if failures else None  # type: ignore[misc]
+    # A mismatch is only the echo of another rank's failure, so it sorts last.
+    failures = sorted(failure for _, failure in shared if failure is not None)
+    return [result for result, _ in shared], failures[0][1] if failures else None

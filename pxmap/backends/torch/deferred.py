@@ -31,7 +31,7 @@ _ADDMM, _MM = _nodes.AddmmBackward0, _nodes.MmBackward0
 _Use: TypeAlias = tuple[int, bool, int | None]
 
 
-class Products:
+class DeferredProducts:
     def __init__(self, leaves: list[Array]) -> None:
         self.leaves, self.numbers = leaves, {id(x): k for k, x in enumerate(leaves)}
         nbytes = sum([x.nbytes for x in leaves])

@@ -1,16 +1,14 @@
 """Finding, among a function's arguments, the arrays that a plan splits."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pxmap import tree
 from pxmap.backends import dtypes
 from pxmap.collectives.plan import Spec
-from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.sharded.layout import Split
-from pxmap.transforms.tensor.blueprint import Blueprint, Outline, below
+from pxmap.transforms.tensor.blueprint import Blueprint, Outline
 from pxmap.transforms.tensor.roles import Plan
 
 
@@ -71,7 +69,7 @@ class Placement:
             for name, shape in outline.shapes.items():
                 for k, prefix in ending.get(name, ()):
                     spec = self.specs[k]
-                    if spec.shape == shape and spec.backend.name == outline.framework:
+                    if spec.shape == shape and spec.backend is outline.framework:
                         found.setdefault((spec.path[0], prefix), {})[name] = k
             mounts += [
                 _Mount(outline, prefix, positions)
@@ -111,7 +109,7 @@ class Placement:
             )
         self.matched |= matched
         axes = self.plan.axes
-        if split := role.weight_split(axes, "Linear") if len(shape) == 2 else role.bias_split(axes):
+        if split := role.weight_split(axes) if len(shape) == 2 else role.bias_split(axes):
             self.splits[k] = split
 
     def _place_slots(self, slots: dict[int, str]) -> None:
@@ -129,26 +127,7 @@ class Placement:
     def _check_patterns(self, outlines: Sequence[Outline]) -> None:
         """A pattern may still fit a module whose weights the function captures."""
         for pattern, role in self.plan.roles.items():
-            if pattern not in self.matched and not any(
-                tree.matches(pattern, path) for x in outlines for path in paths(x, role.name)
-            ):
-                known = [path for x in outlines for path in paths(x, role.name)]
-                raise unmatched(self.plan, pattern, [*known, *self.names.values()])
-
-
-def paths(outline: Outline, role: str) -> list[str]:
-    """What a pattern with this role can name."""
-    found = [(path, layer) for layer in outline.layers.values() for path in layer.paths]
-    if role == "divide":
-        return [below(path, key) for path, layer in found for key in layer.integers]
-    return [path for path, _ in found if path]
-
-
-def unmatched(plan: Plan, pattern: str, known: Sequence[str]) -> UsageError:
-    what = "integer attribute" if plan.roles[pattern].name == "divide" else "layer"
-    close = difflib.get_close_matches(pattern, known, 1, 0)
-    example = f'Paths look like "{close[0]}"; ' if close else ""
-    return plan.error(
-        f'the pattern "{pattern}" matches no {what}. {example}* matches within one component, '
-        "and ** any number of them."
-    )
+            if pattern not in self.matched:
+                known = [path for outline in outlines for path in outline.paths(role)]
+                if not any(tree.matches(pattern, path) for path in known):
+                    raise self.plan.unmatched(pattern, [*known, *self.names.values()])
