@@ -83,3 +83,12 @@ def test_base_and_version():
     before = private.version(x)
     x.T.add_(1)
     assert private.version(x.detach()) == before + 1
+
+
+def test_owns_its_memory():
+    x = torch.zeros(3)
+    for share in torch.detach, torch.Tensor.numpy, torch.Tensor.__dlpack__, lambda x: x[1:]:
+        assert private.owns_its_memory(x)
+        other = share(x)
+        assert not private.owns_its_memory(x)
+        del other

@@ -17,6 +17,9 @@ Groups: TypeAlias = list[tuple[list[int], dict[str, Any]]]
 #: What an optimizer may read to update one element.
 Reach: TypeAlias = Literal["element", "array", "tree"]
 
+#: An optimizer may keep smaller arrays end to end in one allocation, and update them as one.
+FUSED_BELOW_BYTES = 128 * 1024
+
 
 class Output(NamedTuple):
     """Host memory to receive into, and a function that then gives the array."""

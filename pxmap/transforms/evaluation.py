@@ -13,6 +13,7 @@ from pxmap.collectives.sameness import check_same
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
+from pxmap.sharded.borrowing import Borrower
 from pxmap.sharded.gradients import early_reducer, reduce_gradient
 from pxmap.sharded.parts import Parts
 from pxmap.transforms import marks, results
@@ -112,6 +113,8 @@ class Evaluation:
         self.layered = sharded and self.scope.gather == "layer"
         gathers = sharded and not self.layered
         self.gathering = self.parts.gathering(only_flat=True) if gathers else None
+        if gathers:
+            self.borrower = params.plan.memo(Borrower, self.parts.layouts, self.scope.data_axes)
 
     def run(self) -> tuple[Tree, Tree]:
         window, params, here = self.window, self.params, self.scope
@@ -159,6 +162,8 @@ class Evaluation:
                 x = framework.zeros(arrays[k].shape, arrays[k])
                 grads[k] = framework.cast(x, dtypes.wide(framework.dtype(x))) if window else x
         del arrays
+        if self.gathering:
+            self.borrower.give_back()
         where, owner = (here.mesh, here.data_axes), _source_of(self.function.fn)
         grads = reduce_gradient(
             framework, self.parts, grads, self.gathering, *where, self.divisor, owner
@@ -181,7 +186,7 @@ class Evaluation:
             return self.params.arrays
         if self.window and self.window.gathered:
             return self.window.gathered
-        arrays = self.gathering.gather(self.params.arrays)
+        arrays = self.borrower.gather(self.parts)
         if self.window:
             self.window.gathered = arrays
         return arrays

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from pxmap.backends.protocol import Array, Groups, Reach, Slots
+from pxmap.backends.protocol import FUSED_BELOW_BYTES, Array, Groups, Reach, Slots
 from pxmap.backends.torch import private
 from pxmap.backends.torch.optimizers import LEAVE_GRADIENTS_ALONE, Stepper
 
@@ -17,7 +17,6 @@ _FUSABLE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW),
     *(optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
-_SMALL_BYTES = 128 * 1024
 
 
 def reach(cls: type) -> Reach:
@@ -74,7 +73,7 @@ class FusingStepper(Stepper):
         for n, (positions, _) in enumerate(self.groups):
             small: dict[Any, list[int]] = {}
             for i in positions:
-                if 0 < params[i].nbytes < _SMALL_BYTES:
+                if 0 < params[i].nbytes < FUSED_BELOW_BYTES:
                     small.setdefault((params[i].dtype, params[i].device), []).append(i)
             found = [at for at in small.values() if len(at) > 1]
             rest = [i for i in sorted(set(positions).difference(*found)) if params[i].nbytes]

@@ -39,6 +39,15 @@ def base(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 
 
+def owns_its_memory(x: torch.Tensor) -> bool:
+    """Whether no view, numpy array or DLPack export of `x` is alive."""
+
+    def users(y: torch.Tensor) -> tuple[int, int]:
+        return y._use_count(), torch._C._storage_Use_Count(y.untyped_storage()._cdata)
+
+    return users(x) == users(torch.empty(1, device="cpu"))
+
+
 def version(x: torch.Tensor) -> int:
     """A count of the in-place changes to `x`."""
     return x._version

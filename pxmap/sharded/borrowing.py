@@ -1,0 +1,122 @@
+"""Gathering without a copy: on one host, a step reads its peers' parts where they lie.
+
+Large parts that stay the same tensors from step to step, as they do under `donate=True`, move into
+common memory, each to its own run of its whole array.
+"""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pxmap import backends
+from pxmap.backends import Array
+from pxmap.backends.protocol import FUSED_BELOW_BYTES
+from pxmap.collectives.plan import Plan, picker
+from pxmap.mesh.group import Group
+from pxmap.sharded.layout import Layout
+from pxmap.sharded.parts import Layouts, Parts
+from pxmap.transports.base import even_bounds
+from pxmap.transports.common import Common
+
+_ALIGNMENT = 64
+_READY = b"ready"
+
+
+def _qualifies(layout: Layout, itemsize: int, data_axes: tuple[str, ...]) -> bool:
+    cut = layout.splits[-1]
+    smallest = math.prod(layout.parent_shape) // layout.group(cut.axes).size
+    # Summing the gradient is what keeps a peer from updating while this rank reads.
+    summed = cut.kind == "flat" and set(cut.axes) <= set(data_axes)
+    return summed and smallest * itemsize >= FUSED_BELOW_BYTES
+
+
+class Borrower:
+    """Gathers trees of one plan for `value_and_grad`, which must `give_back` before it reduces."""
+
+    def __init__(self, plan: Plan, layouts: Layouts, data_axes: tuple[str, ...]) -> None:
+        self.specs, self.lent = plan.specs, list[Common]()
+        self.wholes = {
+            k: layout
+            for k, (spec, layout) in enumerate(zip(plan.specs, layouts, strict=True))
+            if layout and _qualifies(layout, spec.dtype.itemsize, data_axes)
+        }
+        if len({layout.splits[-1].axes for layout in self.wholes.values()}) > 1:
+            self.wholes = {}
+        self.pick = picker(list(self.wholes))
+        self.others = tuple(k for k in range(len(layouts)) if k not in self.wholes)
+        self.movable = all(self.specs[k].device == "cpu" for k in self.wholes)
+        self.runs, end = {}, 0
+        for k, layout in self.wholes.items():
+            start = end + -end % _ALIGNMENT
+            end = start + math.prod(layout.parent_shape) * self.specs[k].dtype.itemsize
+            self.runs[k] = slice(start, end)
+        self.nbytes = end
+        self.homes: weakref.WeakValueDictionary[Any, Common] = weakref.WeakValueDictionary()
+        #: How often each live first part has been gathered, by id, and how often is enough.
+        self.visits: dict[int, int] = {}
+        self.patience: float = 2
+
+    def gather(self, parts: Parts) -> list[Array]:
+        gathering, arrays = parts.gathering(only_flat=True), list(parts.flat.arrays)
+        common = self._home(self.pick(arrays)) if self.wholes else None
+        if common is None:
+            return gathering.gather(arrays)
+        rest = gathering.of_some(self.others).gather([arrays[k] for k in self.others])
+        self.lent[:] = [common]
+        wholes = self._wholes(common.lend())
+        for k, x in itertools.chain(zip(self.others, rest, strict=True), wholes.items()):
+            arrays[k] = self.specs[k].backend.from_host(x, "cpu") if k in wholes else x
+        return arrays
+
+    def give_back(self) -> None:
+        while self.lent:
+            self.lent.pop().recall()
+
+    def _wholes(self, memory: np.ndarray) -> dict[int, np.ndarray]:
+        return {
+            k: memory[self.runs[k]].view(self.specs[k].dtype).reshape(layout.parent_shape)
+            for k, layout in self.wholes.items()
+        }
+
+    def _home(self, own: Sequence[Array]) -> Common | None:
+        """The memory in which every rank's parts lie, once all have finished writing to them."""
+        layout = next(iter(self.wholes.values()))
+        group = layout.group(layout.splits[-1].axes)
+        if group.size == 1 or group.transport.name != "shm":
+            return None
+        common = self.homes.get(_torch().places(own)) if self.movable else None
+        state = common.name if common else _READY if self._stay_put(own) else None
+        if len(set(group.agree("gather", self.nbytes, dict, state))) > 1 or state is None:
+            return None
+        return common or self._move_in(group, own)
+
+    def _stay_put(self, own: Sequence[Array]) -> bool:
+        if not self.movable:
+            return False
+        first = id(own[0])
+        if first not in self.visits:
+            weakref.finalize(own[0], self.visits.pop, first).atexit = False
+        self.visits[first] = self.visits.get(first, 0) + 1
+        return self.visits[first] >= self.patience and _torch().can_move(own)
+
+    def _move_in(self, group: Group, own: Sequence[Array]) -> Common | None:
+        common = group.run("gather", 0, functools.partial(Common.open, group.ready(), self.nbytes))
+        # A move costs several gathers, so parts that are soon replaced must not keep moving.
+        self.patience *= 2 if common else math.inf
+        if common:
+            wholes = self._wholes(np.frombuffer(common, np.uint8))
+            for x, whole in zip(own, wholes.values(), strict=True):
+                start, stop = even_bounds(whole.size, group.size)[group.index :][:2]
+                _torch().move(x, whole.reshape(-1)[start:stop])
+            self.homes[_torch().places(own)] = common
+            group.share("gather", None)  # all have written
+        return common
+
+
+def _torch() -> Any:
+    return backends.named("torch.moving")
