@@ -324,6 +324,22 @@ def test_a_change_to_a_captured_array_is_an_error(fw):
     assert totals["seen"].tolist() == [0]
 
 
+def test_replacing_a_captured_sharded_value_is_an_error():
+    state = {"ema": px.scatter(np.ones(3), mesh=MESH)}
+    assert pmap(lambda x: (state["ema"] + 1).sum())(np.ones(2)) == 6
+    with pytest.raises(px.PxmapError, match="replaced a captured array, a Sharded"):
+        pmap(lambda x: state.update(ema=state["ema"] + 1))(np.ones(2))
+
+
+def test_an_array_put_into_an_argument_must_be_returned():
+    def update(params, x):
+        params["w"] = params["w"] + 1
+
+    assert pmap(lambda p, x: update(p, x) or p)({"w": np.ones(1)}, np.ones(2))["w"] == 2
+    with pytest.raises(px.PxmapError, match=r"put a new array into an argument, `args\.0\.w`"):
+        pmap(update)({"w": np.ones(1)}, np.ones(2))
+
+
 def test_a_native_training_step_is_an_error_but_a_native_gradient_is_not():
     layer, other = torch.nn.Linear(1, 1), mlx.nn.Linear(1, 1)
     with pytest.raises(px.PxmapError, match=r"\.grad of a captured array, `layer\.weight`"):

@@ -34,8 +34,8 @@ _numpy_seen: dict[bytes, tuple[Any, bytes]] = {}
 def _state(name: str) -> tuple[Any, bytes]:
     """A generator's state, and its bytes. numpy is slow to give it, so look at its memory first."""
     backend, memory = backends.named(name), None
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if name == "numpy" and type(bits) is np.random.MT19937:
+    bits = np.random.get_bit_generator() if name == "numpy" else None  # type: ignore[attr-defined]
+    if type(bits) is np.random.MT19937:
         memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
         if memory in _numpy_seen:
             return _numpy_seen[memory]

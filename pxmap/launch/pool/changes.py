@@ -1,6 +1,7 @@
 """What a direct call did to the arrays that were sent, which the caller would otherwise miss."""
 
 import ctypes
+import functools
 import sys
 import types
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pxmap.backends import Array, travel
 from pxmap.errors import UsageError
 from pxmap.launch.pool import ambient, packing
 from pxmap.launch.pool.packing import Unpacker
+from pxmap.sharded.array import Sharded
 
 _CHUNK_BYTES = 16 * 1024
 _EMPTY = types.CellType()
@@ -40,30 +42,38 @@ def difference(x: Array, sent: np.ndarray) -> int | None:
 
 
 class Changes:
-    """Made before the call. `arrays` are those that arrived, by their position in `source`."""
+    """Made before the call.
 
-    def __init__(self, source: Unpacker, arrays: dict[int, Array], fn: Any, arguments: Any) -> None:
-        self.source, self.arrays, self.roots = source, arrays, (fn, arguments)
+    Args:
+        arrays: those that arrived, by their position in `source`.
+        held: the `Sharded` values that the call named.
+    """
+
+    def __init__(
+        self, source: Unpacker, arrays: dict[int, Array], held: list[Sharded], fn: Any, args: Any
+    ) -> None:
+        self.source, self.arrays, self.fn, self.args = source, arrays, fn, args
         self.name = getattr(fn, "where", None) or getattr(fn, "__name__", "the function")
         self.positions = {id(x): k for k, x in arrays.items()}
-        self.passed = self._positions_in(arguments)
+        self.leaves = {id(x): x for x in tree.leaves(args)}
+        self.passed = {k for k, x in arrays.items() if id(x) in self.leaves}
         noted = {n: x for n, x in source.noted.items() if not isinstance(x, type)}
         self.generators = {n: x for n, x in noted.items() if ambient.is_generator(type(x))}
         self.applies = {n: x for n, x in noted.items() if n not in self.generators}
         self.buffers = {n: _buffers(apply) for n, apply in self.applies.items()}
-        self.kept = self._positions_in(self.buffers)
+        buffers = set(map(id, tree.leaves(self.buffers)))
+        self.kept = {k for k, x in arrays.items() if id(x) in buffers}
         self.captured = sorted(arrays.keys() - self.passed - self.kept)
         self.attached = [self._attached(k) for k in self.captured]
+        self.captured_held = [x for x in held if id(x) not in self.leaves]
         self.references = self._count_references()
-
-    def _positions_in(self, value: Any) -> set[int]:
-        return {self.positions[id(x)] for x in tree.leaves(value) if id(x) in self.positions}
 
     def _attached(self, k: int) -> bool:
         return "grad" in travel.of(self.source.entries[k][0]).attachments(self.arrays[k])
 
     def _count_references(self) -> list[int]:
-        return [sys.getrefcount(self.arrays[k]) for k in self.captured]
+        captured = [*(self.arrays[k] for k in self.captured), *self.captured_held]
+        return list(map(sys.getrefcount, captured))
 
     def in_place(self) -> dict[int, int]:
         """The arguments and buffers that changed. A change to any other array is an error."""
@@ -71,13 +81,13 @@ class Changes:
         for k, x in self.arrays.items():
             if (found := difference(x, self.source.view(k))) is not None:
                 if k not in self.passed and k not in self.kept:
-                    self._refuse(k, "changed a captured array")
+                    self._refuse(x, "changed a captured array")
                 if found == -1:
-                    self._refuse(k, "changed the shape or dtype of an array")
+                    self._refuse(x, "changed the shape or dtype of an array")
                 changed[k] = found
         for k, attached in zip(self.captured, self.attached, strict=True):
             if self._attached(k) != attached:
-                self._refuse(k, "changed the .grad of a captured array")
+                self._refuse(self.arrays[k], "changed the .grad of a captured array")
         return changed
 
     def new_buffers(self) -> Iterator[tuple[int, str, Array]]:
@@ -92,11 +102,22 @@ class Changes:
         states = {n: generator.__reduce__()[2] for n, generator in self.generators.items()}
         return {n: state for n, state in states.items() if state is not None}
 
-    def check_replaced(self) -> None:
+    def check_arguments(self, result: Any) -> None:
+        """Raise if an array in a dict or a list has given way to one that is not returned."""
+        now = {id(x): x for x in tree.leaves(self.args)}
+        if not any(_has_values(self.leaves[i]) for i in self.leaves.keys() - now.keys()):
+            return
+        known = self.leaves.keys() | map(id, tree.leaves(result))
+        for x in now.values():
+            if id(x) not in known and _has_values(x):
+                self._refuse(x, "put a new array into an argument")
+
+    def check_captured(self) -> None:
         """Raise if a captured array has given way to another. Drop the result first."""
         if self._count_references() == self.references:
             return  # an array that lost its place would have lost a reference
-        walk, _ = packing.pack(self.roots, _skip_own)
+        held: set[int] = set()
+        walk, _ = packing.pack((self.fn, self.args), functools.partial(_skip_sharded, held))
         present = set(map(id, walk.arrays))
         fresh = [x for x in walk.arrays if id(x) not in self.positions]
         for k in self.captured:
@@ -105,34 +126,46 @@ class Changes:
             if id(self.arrays[k]) not in present and all(
                 difference(x, sent) is not None for x in fresh
             ):
-                self._refuse(k, "replaced a captured array")
+                self._refuse(self.arrays[k], "replaced a captured array")
+        for x in self.captured_held:
+            if id(x) not in held:
+                self._refuse(x, "replaced a captured array")
 
-    def _refuse(self, k: int, deed: str) -> None:
-        backend, shape, dtype = self.source.entries[k][:3]
-        name = _find(self.roots, self.arrays[k]) if k not in self.passed else None
+    def _refuse(self, x: Any, deed: str) -> None:
+        name = _find([("", self.fn), ("args", self.args[0]), ("", self.args[1])], x)
+        if type(x) is Sharded:
+            kind = repr(x)
+        else:
+            kind = f"{backends.of(x).name} {backends.of(x).dtype(x)}{list(x.shape)}"
         raise UsageError(
-            f"{self.name} {deed}, {name or 'a'} {backend} {dtype}{list(shape)}. "
+            f"{self.name} {deed}, {f'`{name}`, ' if name else ''}a {kind}. "
             "With no launcher each call works on copies, so the change would be lost. Pass the "
             "array in and return its new value, or run the whole loop with px.launch."
         )
+
+
+def _has_values(x: Any) -> bool:
+    return backends.is_array(x) or type(x) is Sharded
 
 
 def _buffers(apply: Any) -> dict[str, Array]:
     return apply.weights.buffers(batchnorm=True)
 
 
-def _skip_own(obj: Any) -> Any:
+def _skip_sharded(met: set[int], obj: Any) -> Any:
     """`Sharded` values refuse to be pickled, and hold no array that was sent."""
-    return (tuple, ()) if type(obj).__module__.startswith("pxmap.sharded") else NotImplemented
+    if not type(obj).__module__.startswith("pxmap.sharded"):
+        return NotImplemented
+    met.add(id(obj))
+    return tuple, ()
 
 
-def _find(roots: Any, target: Array) -> str | None:
-    """A name by which the function reaches `target`, for an error message."""
-    queue: list[tuple[str, Any]] = [("", root) for root in roots]
+def _find(queue: list[tuple[str, Any]], target: Any) -> str | None:
+    """A name by which `target` is reached from these named values, for an error message."""
     seen: set[int] = set()
     for name, x in queue:  # it grows as we go, so the shortest name comes first
         if x is target:
-            return f"`{name.lstrip('.').replace('._modules', '').replace('._parameters', '')}`, a"
+            return name.lstrip(".").replace("._modules", "").replace("._parameters", "")
         if id(x) in seen or isinstance(x, type | types.ModuleType) or len(seen) > 100_000:
             continue
         seen.add(id(x))
@@ -143,6 +176,6 @@ def _find(roots: Any, target: Array) -> str | None:
         elif isinstance(x, dict | list | tuple):
             items = x.items() if isinstance(x, dict) else enumerate(x)
             queue += [(f"{name}.{key}", value) for key, value in items]
-        elif not backends.is_array(x):
+        elif not _has_values(x):
             queue += [(f"{name}.{k}", v) for k, v in getattr(x, "__dict__", {}).items()]
     return None

@@ -144,6 +144,8 @@ class _Call:
         self.worker, self.request = worker, request
         self.source: Unpacker | None = None
         self.changes: Changes | None = None
+        #: The `Sharded` values that the request names, and the keys of those in the result.
+        self.named: list[Sharded] = []
         self.keys: dict[int, Any] = {}
         self.loans = modules.Loans()
 
@@ -156,7 +158,7 @@ class _Call:
             request.entries,
             worker.inbox.view(request.size),
             worker.recycler.empty_like,
-            held=worker.held.__getitem__,
+            held=self._held,
             cache=lambda key: worker.held.setdefault(key, Cache()),
             mesh=_mesh_from,
             globals_of=self.loans.globals_of,
@@ -175,7 +177,7 @@ class _Call:
                 if isinstance(x, type) and x.__module__ == "__main__":
                     setattr(sys.modules["__main__"], x.__qualname__, x)
             if request.kind == "direct":
-                self.changes = Changes(source, arrays, fn, (args, kwargs))
+                self.changes = Changes(source, arrays, self.named, fn, (args, kwargs))
             del arrays
             if worker.drawn:
                 worker.generators.restore()
@@ -186,12 +188,18 @@ class _Call:
                 result = fn(*args, **kwargs)
                 background.drain()
             reply.seconds = time.perf_counter() - start
+        if self.changes:
+            self.changes.check_arguments(result)
         kept = self._sharded_in(result, reply)
         self._pack(result, reply)
         del result
         if self.changes:
-            self.changes.check_replaced()
+            self.changes.check_captured()
         worker.held.update(kept)
+
+    def _held(self, key: Any) -> Sharded:
+        self.named.append(self.worker.held[key])
+        return self.named[-1]
 
     def _load(self, data: bytes) -> Any:
         assert self.source is not None
