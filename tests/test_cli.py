@@ -17,7 +17,8 @@ from jobs import job_command, run_command, run_job, side_by_side, started
 from pxmap.cli import main
 from pxmap.launch import environment
 from pxmap.launch.blas import mlx_needs_blas
-from pxmap.launch.environment import THREAD_VARIABLES, cpu_quota, rank_environment
+from pxmap.launch.environment import THREAD_VARIABLES, rank_environment
+from pxmap.mesh.cores import cpu_quota
 
 PRELUDE = "import json, os, signal, sys, time\nrank = int(os.environ['PMI_RANK'])\n"
 JOIN = "from mpi4py import MPI"

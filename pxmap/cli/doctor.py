@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from pxmap.cli.run import add_placement, placement
 from pxmap.errors import UsageError
 from pxmap.launch.blas import NONE_FOUND
-from pxmap.launch.environment import THREAD_VARIABLES, usable_cores
+from pxmap.launch.environment import THREAD_VARIABLES
 from pxmap.launch.mpiexec import GFORKER, portless_command
+from pxmap.mesh.cores import usable_cores
 from pxmap.transports import shared_files
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"

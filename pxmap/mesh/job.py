@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pxmap import backends
 from pxmap.errors import UsageError
 from pxmap.mesh import joining, launchers
+from pxmap.mesh.cores import usable_cores
 
 if TYPE_CHECKING:
     from pxmap.transports.base_world import BaseWorld
@@ -41,14 +42,10 @@ def on_one_host() -> bool:
     return launch().local_size == size() and (told or local)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def has_spare_core() -> bool:
     """Whether this host has a core for each rank beyond those that compute."""
     chosen = [int(os.environ[n]) for n in _THREAD_COUNTS if os.environ.get(n, "").isdecimal()]
-    return bool(chosen) and (max(chosen) + 1) * launch().local_size <= _cores()
+    return bool(chosen) and (max(chosen) + 1) * launch().local_size <= usable_cores()
 
 
 def _torch() -> Any:
@@ -63,12 +60,12 @@ def has_gpu() -> bool:
 @functools.cache
 def world() -> "BaseWorld":
     """Join the launched job. The first call waits for every rank."""
-    started = launch()
-    crowded = started.local_size > _cores()
+    started, cores = launch(), usable_cores()
+    crowded = started.local_size > cores
     joined = launchers.join_mpi(started, crowded) if has_mpi() else _join_gloo(started, crowded)
     if not any(name in os.environ for name in _THREAD_COUNTS):
         for framework in backends.loaded():
-            framework.limit_threads(max(1, _cores() // started.local_size))
+            framework.limit_threads(max(1, cores // started.local_size))
     if _torch():
         _torch().take_gpu(started.local_rank)
     return joined
