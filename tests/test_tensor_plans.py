@@ -151,6 +151,28 @@ def test_only_the_loss_runs_again_and_only_on_the_first_call(fw):
 
 
 @pytest.mark.ranks(2)
+def test_hand_written_code_that_changes_an_argument_in_place(fw):
+    params = {"up": fw.normal(0, 4, 3), "down": fw.normal(1, 3, 4)}
+    tp = px.tensor_parallel(plan={"up": "column", "down": "row"})
+
+    def early(params, x):
+        x *= 2
+        return px.linear(px.linear(x, params["up"]), params["down"])
+
+    def late(params, x):
+        x += px.linear(px.linear(1 * x, params["up"]), params["down"])
+        return x.sum()
+
+    def around(f):
+        return lambda x: f(params, 2 * x)
+
+    with refused("early changes an argument in place"):
+        tp(early)(params, fw.normal(2, 2, 3))
+    x = fw.normal(2, 2, 3)
+    assert_close(px.grad(around(tp(late)))(x), fw.grad(around(late), x))
+
+
+@pytest.mark.ranks(2)
 def test_hand_written_mistakes_in_the_gradient(fw):
     params = {"up": fw.normal(0, 4, 3), "down": fw.normal(1, 3, 4), "scale": fw.array(2.0)}
     x, tp = fw.normal(2, 2, 3), px.tensor_parallel(plan={"up": "column", "down": "row"})

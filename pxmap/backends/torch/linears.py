@@ -71,6 +71,8 @@ def stamp(x: Array) -> Any:
 
 
 def replica(x: Array) -> Array:
+    if not x.is_leaf:  # and so it may be changed in place
+        return x.detach().requires_grad_().clone()
     return x.detach().clone().requires_grad_(x.requires_grad)
 
 

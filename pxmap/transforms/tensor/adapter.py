@@ -10,6 +10,7 @@ from pxmap.backends import Array, eager
 from pxmap.backends.linears import Overrides
 from pxmap.collectives.autodiff import Op
 from pxmap.collectives.plan import Flat
+from pxmap.collectives.sameness import fingerprint
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharded.array import Sharded
@@ -128,7 +129,7 @@ class Adapter:
         self.unchecked = not self.trial and self.group.size > 1 and key not in self.functions
         if not self.unchecked:
             return fn(*args, **kwargs)
-        token = tape and tape.token
+        token, before = tape and tape.token, fingerprint(Flat.of((args, kwargs)), True)
         try:
             result = fn(*args, **kwargs)
         except _Unchecked:
@@ -138,6 +139,13 @@ class Adapter:
             return result
         finally:
             self.unchecked = False
+        if fingerprint(Flat.of((args, kwargs)), True) != before:
+            name = getattr(fn, "__name__", "the function")
+            raise self.plan.error(
+                f"{name} changes an argument in place before its first split px.linear. The first "
+                "call starts it again to check the plan, so that would happen twice. Change a copy "
+                "instead: x = x * 2, not x *= 2."
+            )
         if tape:
             tape.token = token
         check_function(self, fn, args, kwargs)
