@@ -69,6 +69,19 @@ def test_arguments_arrive_untouched(script, tmp_path, target):
     assert json.loads(result.stdout) == ["__main__", *arguments]
 
 
+@pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]], ids=["script", "module"])
+def test_a_scripts_classes_still_pickle_at_exit(script, tmp_path, target):
+    script("""
+        import atexit, pickle
+
+        class Settings:
+            rate = 3
+
+        atexit.register(lambda: print(pickle.loads(pickle.dumps(Settings())).rate))
+    """)
+    assert lines(run_job(*target, ranks=1, cwd=tmp_path, check=True)) == ["3"]
+
+
 def test_a_script_imports_from_its_own_folder_and_only_rank_0_gets_input(script):
     script("value = 5", name="neighbour.py")
     path = script("import neighbour\nprint(rank, neighbour.value, [*sys.stdin])", "a : b.py")

@@ -10,7 +10,9 @@ import runpy
 import signal
 import sys
 import traceback
+import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from pxmap.errors import RankError
@@ -78,13 +80,19 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
 
 
 def run_script(argv: list[str], is_module: bool) -> None:
-    sys.argv = argv
+    """As `python` does it. runpy's public functions would take `__main__` away at the end, when
+    threads and `atexit` functions may still need it to pickle the script's classes.
+    """
+    sys.argv, path = argv, os.path.abspath(argv[0])
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)))
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
     if is_module:
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
-        runpy.run_path(os.path.abspath(argv[0]), run_name="__main__")
+        runpy._run_module_as_main(argv[0])  # type: ignore[attr-defined]
+    elif path.endswith(".py"):
+        module.__file__ = path
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    else:  # perhaps a folder or an archive
+        runpy.run_path(path, run_name="__main__")
 
 
 if __name__ == "__main__":
