@@ -56,33 +56,6 @@ def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
             _seen_types.add(cls)
 
 
-class Reader:
-    """`flatten`, ten times quicker while the structure repeats.
-
-    The structure may be an earlier tree's, whose dicts had another order, so do not rebuild.
-    """
-
-    def __init__(self) -> None:
-        self.treedef: TreeDef | None = None
-        self.types: list[type] = []
-        self.steady = True
-
-    def __call__(self, tree: Tree) -> tuple[list[Any], TreeDef]:
-        if self.treedef is not None and self.steady:
-            try:
-                found = self.treedef.flatten_up_to(tree)
-                if list(builtins.map(type, found)) == self.types:
-                    return found, self.treedef
-            except (ValueError, RuntimeError):
-                self.steady = False  # a miss is slow: optree's error prints the whole tree
-        found, self.treedef = flatten(tree)
-        self.types = list(builtins.map(type, found))
-        return found, self.treedef
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, ()
-
-
 def _register(cls: type) -> None:
     if any(base.__module__.startswith("mlx.nn") for base in cls.__mro__):
         return  # an MLX module is a dict, but cannot be rebuilt from its items

@@ -188,3 +188,15 @@ def swallow(w, x):
 def test_bad_calls(fw, f, options, message):
     with pytest.raises(px.PxmapError, match=message):
         px.accumulate(f, **{"steps": 2} | options)(fw.normal(0, 3), fw.normal(1, 5, 3))
+
+
+def test_aux_is_joined_along_its_rows_unless_that_is_a_guess(fw):
+    w, x = fw.normal(0, 3), fw.normal(1, 4, 3)
+
+    def accumulated(aux):
+        gradient = px.grad(lambda w, x: ((w * x).mean(), aux(x)), has_aux=True)
+        return px.accumulate(gradient, 2)(w, x)[1]
+
+    assert_close(accumulated(lambda x: x.T), x.T)
+    with pytest.raises(px.PxmapError, match=r"shape \[6, 2\].*which dimension holds the rows"):
+        accumulated(lambda x: x.reshape(-1, 1) * w[:2])

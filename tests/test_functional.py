@@ -227,3 +227,16 @@ def test_frozen_weights_are_compared(fw):
     apply, _ = px.functional(model)
     with pytest.raises(px.PxmapError, match=r'Linear.*\["weight"\] differs.*frozen'):
         px.pmap(apply, out_axes=0)({"bias": fw.array([0.0, 0.0])}, fw.normal(0, 4, 3))
+
+
+def test_a_buffer_with_no_values_is_refused_until_it_has_some():
+    with torch.device("meta"):
+        model = torch.nn.BatchNorm1d(2).eval()
+    apply, shapes = px.functional(model)
+    params, x = {name: torch.ones(2) for name in shapes}, torch.ones(3, 2)
+    assert apply(shapes, x.to("meta")).shape == x.shape
+    with pytest.raises(px.PxmapError, match=r'"running_mean" of BatchNorm1d is on the meta'):
+        apply(params, x)
+    for name, buffer in torch.nn.BatchNorm1d(2).named_buffers():
+        setattr(model, name, buffer)
+    assert_close(apply(params, x), 2 * x, 1e-4)

@@ -15,6 +15,7 @@ CASES = [
     *[(TORCH, name, {}) for name in TORCH_NAMES.split()],
     *[(MLX, name, {}) for name in MLX_NAMES.split()],
     (TORCH, "AdamW", {"fused": True, "amsgrad": True}),
+    (TORCH, "Adam", {"fused": True, "weight_decay": 0.1, "maximize": True, "betas": (0.8, 0.9)}),
     (TORCH, "Adagrad", {"initial_accumulator_value": 0.5}),
     (TORCH, "SGD", {"momentum": 0.9, "dampening": 0.5}),
     (TORCH, "SGD", {"momentum": 0.9, "nesterov": True, "foreach": True}),
@@ -169,3 +170,10 @@ def test_norm_of_half_precision_does_not_overflow(fw):
     assert_close(px.global_norm(big), 50000)
     assert_same(px.clip_by_global_norm(big, 5), np.array([3, 4], "f2"))
     assert_same(px.clip_by_global_norm(big * 0, 5), np.zeros(2, "f2"))
+
+
+def test_a_fused_kernel_never_gets_another_models_state():
+    opt = px.optimizer(torch.optim.AdamW, fused=True)
+    params, state = {"w": torch.ones(9)}, opt.init({"w": torch.ones(3)})
+    with pytest.raises(px.PxmapError, match=r'3 values of "exp_avg" for 9 .*init\(params\)'):
+        opt.update(params, params, state)

@@ -1,5 +1,6 @@
 """The behaviour that pxmap needs from each private name of torch's."""
 
+import pytest
 import torch
 
 from pxmap.backends.torch import private
@@ -18,6 +19,20 @@ def test_unflatten_gives_views_shaped_like_the_tensors():
     parts = private.unflatten(flat, [torch.empty(1, 2), torch.empty(0, 2), torch.empty(())])
     flat += torch.arange(3)
     assert [part.tolist() for part in parts] == [[[0, 1]], [], 2]
+    parts[0].add_(1)
+    assert (private.version(parts[0]), private.version(parts[2])) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_frames_are_watched_only_under_compile():
+    seen = []
+
+    @torch.compiler.disable(recursive=False)
+    def look():
+        seen.append(private.watching_frames())
+
+    torch.compile(lambda x: (look(), x + 1), backend="eager")(torch.ones(1))
+    assert (seen, private.watching_frames()) == ([True], False)
 
 
 def test_batchnorm_is_the_base_of_batch_norms_only():
@@ -92,3 +107,27 @@ def test_owns_its_memory():
         other = share(x)
         assert not private.owns_its_memory(x)
         del other
+
+
+def test_grad_leaves_no_trace_and_allows_unused_leaves():
+    used, unused, other = (torch.ones(2, requires_grad=True) for _ in range(3))
+    found = private.grad([(3 * used * other).sum()], [torch.tensor(2.0)], [used, unused])
+    assert (found[0].tolist(), found[1], used.grad, other.grad) == ([6, 6], None, None, None)
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "lr": torch.tensor(0.1)}])
+def test_fused_adam_gives_the_bits_of_its_class(cls, options):
+    theirs = [torch.arange(5.0, dtype=dtype, device="cpu") for dtype in (torch.float, torch.half)]
+    ours, optimizer = (
+        [p.clone() for p in theirs],
+        cls(theirs, weight_decay=0.1, fused=True, **options),
+    )
+    keys = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+    slots = [{key: torch.zeros_like(p) for key in keys} for p in ours]
+    for step in torch.arange(1.0, 4.0, device="cpu"):
+        for p in theirs:
+            p.grad = (p + 1).sin()
+        optimizer.step()
+        private.fused_adam(ours, [p.grad for p in theirs], slots, step, optimizer.param_groups[0])
+    assert all(map(torch.equal, ours, theirs))

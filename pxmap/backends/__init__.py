@@ -63,7 +63,10 @@ def like(x: Array, values: ndarray) -> Array:
 
 def number(x: Any) -> Any:
     """A scalar array as a Python number. Anything else stays as it is."""
-    return of(x).host(x).item() if is_array(x) else x
+    if not is_array(x):
+        return x
+    of(x).evaluate([x])
+    return x.item()
 
 
 def detach(x: Any) -> Any:
@@ -92,13 +95,17 @@ def compiling() -> bool:
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
+def _watched() -> bool:
+    return compiling() or cast(Any, named("torch.private")).watching_frames()
+
+
 def eager(fn: F) -> F:
     """Keep torch.compile out of `fn`: it would trace numpy calls on shared memory too."""
     hidden: list[Any] = []
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:  # nothing is compiled, and importing it is slow
+        if "torch._dynamo" not in sys.modules or not _watched():
             return fn(*args, **kwargs)
         if not hidden:
             hidden.append(sys.modules["torch"].compiler.disable(fn))

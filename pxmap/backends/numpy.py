@@ -59,6 +59,10 @@ def pack(xs: Sequence[Array]) -> np.ndarray:
     return np.concatenate(xs, axis=None)
 
 
+def bytes_of(xs: Sequence[Array]) -> Any:
+    return pack(xs).tobytes()
+
+
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
     parts, start = [], 0
     for x in like:

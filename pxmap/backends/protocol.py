@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Rule: TypeAlias = Callable[[list[Array]], list[Array]]
+Objective: TypeAlias = Callable[[list[Array]], list[tuple[Array, float]]]
 Slots: TypeAlias = dict[str, Any]  # an optimizer's state for one parameter
 #: Each group's parameter positions, and the options that it overrides.
 Groups: TypeAlias = list[tuple[list[int], dict[str, Any]]]
@@ -57,6 +58,9 @@ class Backend(Protocol):
 
     def pack(self, xs: Sequence[Array]) -> np.ndarray:
         """Arrays of one dtype and device, end to end in new host memory."""
+
+    def bytes_of(self, xs: Sequence[Array]) -> Any:
+        """The bytes of `pack(xs)`, for small arrays that are all vectors or all not."""
 
     def unpack(self, flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
         """The reverse of `pack`. It may take over the memory of `flat`."""
@@ -169,10 +173,11 @@ class Framework(Backend, Protocol):
     def custom(self, forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
         """`forward(xs)`, with `backward` as its gradient. Both may read their arrays' memory."""
 
-    def gradients(
-        self, f: Callable[[list[Array]], list[tuple[Array, float]]], xs: list[Array]
-    ) -> list[Array | None]:
-        """The gradient of the weighted sum of the (scalar, weight) pairs that `f` returns."""
+    def gradients(self, f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:
+        """The gradient of the weighted sum of the (scalar, weight) pairs that `f` returns.
+
+        If `lent`, the caller only copies them, so they may have any strides and share any memory.
+        """
 
     def watch(
         self, leaves: list[Array], arrived: Callable[[int, Array | None], None], learning: bool
@@ -181,6 +186,9 @@ class Framework(Backend, Protocol):
 
     def writable(self, xs: Sequence[Array]) -> list[bool]:
         """Which of these results of `gradients` may be overwritten."""
+
+    def unshared(self, xs: Sequence[Array]) -> list[Array]:
+        """Results of `gradients`, such that a change to one cannot show in another."""
 
     def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array:
         """`total + scale * x` in at least float32. It may overwrite `total`."""

@@ -92,11 +92,15 @@ def reduction_buckets(plan: Plan, limit_bytes: float, in_place_bytes: float) -> 
     return [bucket_of(specs, members, in_place_bytes) for members in groups]
 
 
-def _blanks(plan: Plan) -> list[Array]:
-    """Arrays of the plan's shapes that take no memory, to tell `unpack` what to make."""
-    homes = {(spec.backend, spec.device) for spec in plan.specs}
+def blanks(specs: Sequence[Spec]) -> list[Array]:
+    """Arrays of these shapes that take no memory, to tell `unpack` what to make."""
+    homes = {(spec.backend, spec.device) for spec in specs}
     zeros = {(b, device): b.from_host(np.zeros((), "f4"), device) for b, device in homes}
-    return [s.backend.broadcast_to(zeros[s.backend, s.device], s.shape) for s in plan.specs]
+    return [s.backend.broadcast_to(zeros[s.backend, s.device], s.shape) for s in specs]
+
+
+def _blanks_of(plan: Plan) -> list[Array]:
+    return blanks(plan.specs)
 
 
 def _output(spec: Spec, nbytes: int, resident: bool) -> Output:
@@ -129,7 +133,7 @@ class Load:
             self.pairs.append((source, out))
         if bucket.packed:
             self._backend = bucket.backend and memory(bucket.backend, resident)
-            self._like = [arrays[i] for i in bucket.packed]
+            self._like = list(map(arrays.__getitem__, bucket.packed))
             self.pairs.append((flat := _pack(self._backend, self._like), flat))
 
     def reduce(self, transport: Transport, reduction: Reduction) -> None:
@@ -138,8 +142,7 @@ class Load:
 
     def drop_packed(self, plan: Plan) -> None:
         """Let go of the arrays that have been copied."""
-        blanks = plan.memo(_blanks)
-        self._like = [blanks[i] for i in self.bucket.packed]
+        self._like = list(map(plan.memo(_blanks_of).__getitem__, self.bucket.packed))
 
     def drop_sources(self) -> None:
         self.pairs = [(out, out) for _, out in self.pairs]

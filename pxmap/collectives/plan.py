@@ -1,10 +1,11 @@
 """What can be known about a tree from its structure, shapes and dtypes, worked out once."""
 
+import collections
 import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -30,9 +31,9 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
     >>> picker([2, 0])("abc"), picker([1])("abc")
     (['c', 'a'], ['b'])
     """
-    if len(positions) < 2:
-        return lambda items: [items[i] for i in positions]
-    get = operator.itemgetter(*positions)
+    start = positions[0] if positions else 0
+    in_a_row = list(positions) == list(range(start, start + len(positions)))
+    get = operator.itemgetter(*[slice(start, start + len(positions))] if in_a_row else positions)
     return lambda items: list(get(items))
 
 
@@ -44,6 +45,17 @@ def merger(positions: Sequence[int], count: int) -> Callable[[Sequence[Any]], li
     """
     new = {i: count + n for n, i in enumerate(positions)}
     return picker([new.get(i, i) for i in range(count)])
+
+
+def placed(items: Sequence[Any], positions: Sequence[int], new: Iterable[Any]) -> list[Any]:
+    """`items`, with the first of `new` at these positions.
+
+    >>> placed("abc", [2, 0], "XYZ")
+    ['Y', 'b', 'X']
+    """
+    result = list(items)
+    collections.deque(map(result.__setitem__, positions, new), 0)  # no Python loop
+    return result
 
 
 class Spec(NamedTuple):
@@ -85,13 +97,18 @@ class Structure:
         self.values = [i for i in self.others if issubclass(types[i], PLAIN_VALUES)]
         self.pick, self.merge = picker(self.arrays), merger(self.arrays, len(types))
         self.pickers = {backend: picker(at) for backend, at in self.by_backend.items()}
+        self.lazy = [backend for backend in self.by_backend if backend.name == "mlx"]
         self.plans: dict[Hashable, Plan] = {}
         self.recent: list[tuple[Callable[..., bool], Plan]] = []
 
-    def plan(self, leaves: list[Any]) -> "Plan":
-        for match, recent in self.recent:
+    def recent_plan(self, leaves: list[Any]) -> "Plan | None":
+        """A quick guess, which also checks the leaves' types."""
+        for match, plan in self.recent:
             if match(*leaves):
-                return recent
+                return plan
+        return None
+
+    def plan(self, leaves: list[Any]) -> "Plan":
         key = tuple([backend.signature(pick(leaves)) for backend, pick in self.pickers.items()])
         plan = self.plans.get(key)
         if plan is None:
@@ -105,6 +122,8 @@ class Structure:
 
 
 _structure = functools.lru_cache(maxsize=256)(Structure)
+_lone_arrays: dict[type, Structure] = {}
+_LEAF = tree.flatten(0)[1]
 
 
 class Plan:
@@ -130,10 +149,11 @@ class Plan:
 
     def memo(self, compute: Callable[..., T], *args: Hashable) -> T:
         """`compute(self, *args)`, once."""
-        key = compute, args
-        if key not in self._memos:
-            self._memos[key] = compute(self, *args)
-        return self._memos[key]
+        try:
+            return self._memos[compute, args]
+        except KeyError:
+            pass
+        return self._memos.setdefault((compute, args), compute(self, *args))
 
 
 class Flat:
@@ -141,15 +161,27 @@ class Flat:
 
     __slots__ = ("arrays", "leaves", "plan", "structure", "treedef")
 
-    def __init__(self, leaves: list[Any], treedef: TreeDef) -> None:
-        self.leaves, self.treedef = leaves, treedef
-        self.structure = _structure(treedef, tuple(map(type, leaves)))
-        self.plan = self.structure.plan(leaves)
-        self.arrays = self.structure.pick(leaves)
+    def __init__(self, leaves: list[Any], treedef: TreeDef, known: Structure | None = None) -> None:
+        """`known` is a structure that `treedef` had before, which spares the search for one."""
+        plan = known and known.recent_plan(leaves)
+        if not plan:
+            types = tuple(map(type, leaves))
+            if known and known.types == types:
+                plan = known.plan(leaves)
+            else:
+                structure = _structure(treedef, types)
+                plan = structure.recent_plan(leaves) or structure.plan(leaves)
+        self.leaves, self.treedef, self.plan = leaves, treedef, plan
+        self.structure, self.arrays = plan.structure, plan.structure.pick(leaves)
 
     @classmethod
     def of(cls, value: Tree) -> Self:
-        return cls(*tree.flatten(value))
+        if known := _lone_arrays.get(type(value)):
+            return cls([value], _LEAF, known)
+        flat = cls(*tree.flatten(value))
+        if flat.treedef.is_leaf() and flat.arrays:
+            _lone_arrays[type(value)] = flat.structure
+        return flat
 
     def _with(self, arrays: Sequence[Any]) -> list[Any]:
         assert len(arrays) == len(self.arrays)
@@ -161,15 +193,12 @@ class Flat:
 
     def replace(self, arrays: Sequence[Array | None]) -> "Flat":
         """The same paths with other arrays. None leaves one out."""
-        return Flat(self._with(arrays), self.treedef)
+        return Flat(self._with(arrays), self.treedef, self.structure)
 
     def without(self, positions: Sequence[int]) -> "Flat":
         """The same, less the leaves at these positions."""
-        leaves = self.leaves.copy()
-        for i in positions:
-            leaves[i] = None
-        return Flat(leaves, self.treedef)
+        return Flat(placed(self.leaves, positions, [None] * len(positions)), self.treedef)
 
     def evaluate(self) -> None:
-        for backend, pick in self.structure.pickers.items():
-            backend.evaluate(pick(self.leaves))
+        for backend in self.structure.lazy:
+            backend.evaluate(self.structure.pickers[backend](self.leaves))

@@ -136,6 +136,11 @@ class Reducer:
         self._activity, self._held = activity[0], False
         _overlapping[group.ranks] = self
 
+    @property
+    def only_copies(self) -> bool:
+        """Whether `finish` would copy every array, and overwrite none."""
+        return not self.overlapping and not any(bucket.apart for bucket in self._buckets)
+
     def watch(
         self, leaves: list[Array], change: Callable[[int, Array], Array] | None = None
     ) -> list[Array]:

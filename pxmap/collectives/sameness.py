@@ -87,7 +87,7 @@ def fingerprint(flat: Flat, thorough: bool, cuts: Cuts | None = None) -> int:
     state, arrays = xxhash.xxh3_64(seed=(cuts or flat.plan).digest), flat.arrays
     packs, odd, large = flat.plan.memo(_by_size, cuts)
     for backend, pick in packs:
-        state.update(backend.pack(pick(arrays)).view(np.uint8).data)
+        state.update(backend.bytes_of(pick(arrays)))
     for k in odd + large if thorough else odd:
         state.update(_bytes(arrays[k]))
     for i in flat.structure.values:

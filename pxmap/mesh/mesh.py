@@ -90,6 +90,10 @@ class Mesh:
     @property
     def rank(self) -> int:
         """This process's rank."""
+        return self._rank
+
+    @functools.cached_property
+    def _rank(self) -> int:
         if job.size() > 1:
             self._check_job()
         return job.rank()

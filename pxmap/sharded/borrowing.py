@@ -5,7 +5,6 @@ common memory, each to its own run of its whole array.
 """
 
 import functools
-import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -16,11 +15,10 @@ import numpy as np
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.protocol import FUSED_BELOW_BYTES
-from pxmap.collectives.plan import Plan, picker
+from pxmap.collectives.plan import Plan, picker, placed
 from pxmap.mesh.group import Group
 from pxmap.sharded.layout import Layout
 from pxmap.sharded.parts import Layouts, Parts
-from pxmap.transports.base import even_bounds
 from pxmap.transports.common import Common
 
 _ALIGNMENT = 64
@@ -62,26 +60,24 @@ class Borrower:
         self.patience: float = 2
 
     def gather(self, parts: Parts) -> list[Array]:
-        gathering, arrays = parts.gathering(only_flat=True), list(parts.flat.arrays)
-        common = self._home(self.pick(arrays)) if self.wholes else None
+        gathering, arrays = parts.gathering(only_flat=True), parts.flat.arrays
+        own = self.pick(arrays)
+        common = self._home(own) if own else None
         if common is None:
             return gathering.gather(arrays)
         rest = gathering.of_some(self.others).gather([arrays[k] for k in self.others])
-        self.lent[:] = [common]
-        wholes = self._wholes(common.lend())
-        for k, x in itertools.chain(zip(self.others, rest, strict=True), wholes.items()):
-            arrays[k] = self.specs[k].backend.from_host(x, "cpu") if k in wholes else x
-        return arrays
+        self.lent[:], memory = [common], common.lend()
+        wholes = [
+            backends.like(x, self._whole(memory, k)) for k, x in zip(self.wholes, own, strict=True)
+        ]
+        return placed(arrays, (*self.others, *self.wholes), rest + wholes)
 
     def give_back(self) -> None:
         while self.lent:
             self.lent.pop().recall()
 
-    def _wholes(self, memory: np.ndarray) -> dict[int, np.ndarray]:
-        return {
-            k: memory[self.runs[k]].view(self.specs[k].dtype).reshape(layout.parent_shape)
-            for k, layout in self.wholes.items()
-        }
+    def _whole(self, memory: np.ndarray, k: int) -> np.ndarray:
+        return memory[self.runs[k]].view(self.specs[k].dtype).reshape(self.wholes[k].parent_shape)
 
     def _home(self, own: Sequence[Array]) -> Common | None:
         """The memory in which every rank's parts lie, once all have finished writing to them."""
@@ -109,10 +105,9 @@ class Borrower:
         # A move costs several gathers, so parts that are soon replaced must not keep moving.
         self.patience *= 2 if common else math.inf
         if common:
-            wholes = self._wholes(np.frombuffer(common, np.uint8))
-            for x, whole in zip(own, wholes.values(), strict=True):
-                start, stop = even_bounds(whole.size, group.size)[group.index :][:2]
-                _torch().move(x, whole.reshape(-1)[start:stop])
+            for k, x in zip(self.wholes, own, strict=True):
+                whole = self._whole(np.frombuffer(common, np.uint8), k)
+                _torch().move(x, self.wholes[k].splits[-1].cut(whole, group.index, group.size))
             self.homes[_torch().places(own)] = common
             group.share("gather", None)  # all have written
         return common

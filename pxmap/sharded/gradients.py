@@ -1,10 +1,10 @@
 """Summing a tree's gradient over the data axes, whatever its layouts."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from pxmap import tree
 from pxmap.backends import Array, Framework, dtypes
-from pxmap.collectives.plan import Plan
+from pxmap.collectives.plan import Plan, placed
 from pxmap.collectives.reducer import Reducer
 from pxmap.errors import UsageError
 from pxmap.mesh.group import group_of
@@ -74,26 +74,15 @@ def reduce_gradient(
     if gathering:
         grads = gathering.scatter_gradient(grads, data_axes, divisor, owner)
     for axes, at in params.flat.plan.memo(remaining_axes, params.layouts, mesh, data_axes).items():
-        group, own = group_of(mesh, axes), [grads[k] for k in at]
+        group, own = group_of(mesh, axes), list(map(grads.__getitem__, at))
         scattered = gathering is not None and axes != data_axes
         left = 1 if scattered else divisor
         if group.size > 1:
-            plan = params.flat.replace(_placed(own, at, len(grads))).plan
+            plan = params.flat.replace(placed([None] * len(grads), at, own)).plan
             own = Reducer(group, plan, owner, overlap=False).finish(own, left)
         elif left != 1:
             own = [x / left for x in own]
-        elif not scattered and framework.name == "mlx":
-            own = list(map(framework.copy, own))  # a handle each, since MLX overwrites no memory
         elif not scattered:
-            pairs = zip(own, framework.writable(own), strict=True)
-            own = [x if private else framework.copy(x) for x, private in pairs]
-        for k, x in zip(at, own, strict=True):
-            grads[k] = x
+            own = framework.unshared(own)
+        grads = placed(grads, at, own)
     return grads
-
-
-def _placed(arrays: list[Array], positions: Sequence[int], count: int) -> list[Array | None]:
-    if len(arrays) == count:
-        return arrays
-    found = dict(zip(positions, arrays, strict=True))
-    return [found.get(k) for k in range(count)]

@@ -3,11 +3,11 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.collectives.plan import Flat, Plan, Spec, merger, picker
+from pxmap.collectives.plan import Flat, Plan, Spec, Structure, merger, picker, placed
 from pxmap.collectives.sameness import Claim, Cuts
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -17,6 +17,8 @@ from pxmap.sharded.transfer import Transfer
 from pxmap.tree import Tree
 
 Layouts: TypeAlias = tuple[Layout | None, ...]  # None for a plain array
+
+_FEW_KEYS = 8
 
 _local, _layout = operator.attrgetter("local"), operator.attrgetter("_layout")
 
@@ -34,19 +36,14 @@ class Parts(NamedTuple):
     layouts: Layouts
 
     @classmethod
-    def of(cls, value: Tree) -> Self:
+    def of(cls, value: Tree) -> "Parts":
+        if type(value) is dict and len(value) > _FEW_KEYS:  # most often, px.functional's params
+            return _dict_reader(tuple(value))(value)
         return cls.of_leaves(*tree.flatten(value))
 
-    @classmethod
-    def of_leaves(cls, leaves: list[Any], treedef: tree.TreeDef) -> Self:
-        if not (found := _finders(tuple(map(type, leaves)))):
-            flat = Flat(leaves, treedef)
-            return cls(flat, (None,) * len(flat.arrays))
-        pick, merge = found
-        sharded = pick(leaves)
-        flat = Flat(merge([*leaves, *map(_local, sharded)]), treedef)
-        layouts = merge([*[None] * len(leaves), *map(_layout, sharded)])
-        return cls(flat, tuple(flat.structure.pick(layouts)))
+    @staticmethod
+    def of_leaves(leaves: list[Any], treedef: tree.TreeDef) -> "Parts":
+        return _unwrapped(leaves, treedef, _finders(tuple(map(type, leaves))), None)
 
     def rebuild(self, arrays: Sequence[Array], layouts: Layouts | None = None) -> Tree:
         """The tree with other arrays, which are parts wherever they have a layout."""
@@ -66,6 +63,50 @@ class Parts(NamedTuple):
     def gathering(self, *, only_flat: bool = False, kept: tuple[str, ...] = ()) -> "Gathering":
         """How to undo the cuts: all of them or only the flat ones, but none along `kept` axes."""
         return self.flat.plan.memo(_gathering, self.layouts, only_flat, kept)
+
+
+def _unwrapped(leaves: list[Any], treedef: Any, finders: Any, known: Structure | None) -> Parts:
+    if not finders:
+        flat = Flat(leaves, treedef, known)
+        return Parts(flat, (None,) * len(flat.arrays))
+    pick, merge = finders
+    sharded = pick(leaves)
+    flat = Flat(merge([*leaves, *map(_local, sharded)]), treedef, known)
+    layouts = merge([*[None] * len(leaves), *map(_layout, sharded)])
+    return Parts(flat, tuple(flat.structure.pick(layouts)))
+
+
+class Reader:
+    """`Parts.of`, several times quicker while the structure repeats.
+
+    The structure may be an earlier tree's, whose dicts had another order. So rebuild only with
+    `one_level`, which reads no deeper tree that way, and leaves the top's order to the caller.
+    """
+
+    def __init__(self, one_level: bool = False) -> None:
+        self.one_level, self.steady = one_level, True
+        self.last: tuple[Any, ...] | None = None
+
+    def __call__(self, value: Tree) -> Parts:
+        if self.last:
+            treedef, types, finders, structure = self.last
+            try:
+                leaves = treedef.flatten_up_to(value)
+            except (ValueError, RuntimeError):
+                self.last, self.steady = None, False  # optree's error prints the whole tree
+            else:
+                if tuple(map(type, leaves)) == types:
+                    return _unwrapped(leaves, treedef, finders, structure)
+        leaves, treedef = tree.flatten(value)
+        parts, types = Parts.of_leaves(leaves, treedef), tuple(map(type, leaves))
+        if self.steady and (treedef.is_one_level() or not self.one_level):
+            self.last = treedef, types, _finders(types), parts.flat.structure
+        return parts
+
+
+@functools.lru_cache(maxsize=256)
+def _dict_reader(keys: tuple[Hashable, ...]) -> Reader:
+    return Reader(one_level=True)
 
 
 def _gathering(plan: Plan, *options: Any) -> "Gathering":
@@ -123,6 +164,8 @@ class Gathering:
                 transfer = Transfer([specs[k] for k in positions], [x for _, x in found])
                 self.steps.append((positions, transfer))
         self.layouts: Layouts = tuple(left)
+        #: Whether every array is gathered, and so every gradient copied.
+        self.covers_all = all(map(operator.is_not, layouts, left))
 
     def gather(self, parts: Sequence[Array]) -> list[Array]:
         return self.start(parts, ahead=False)()
@@ -137,8 +180,7 @@ class Gathering:
             arrays = list(parts)
             for n, (positions, transfer) in enumerate(self.steps):
                 done = transfer.gather([arrays[k] for k in positions]) if n else first
-                for k, x in zip(positions, done(), strict=True):
-                    arrays[k] = x
+                arrays = placed(arrays, positions, done())
             return arrays
 
         return finish
@@ -154,13 +196,11 @@ class Gathering:
 
         What is summed is also divided by `divisor`. `owner` keys compression's error feedback.
         """
-        grads = list(grads)
         for positions, transfer in reversed(self.steps):
             wholes = [grads[k] for k in positions]
             if set(transfer.axes).isdisjoint(data_axes):
                 parts = transfer.cut(wholes)
             else:
                 parts = transfer.reduce_scatter(wholes, divisor, owner)
-            for k, x in zip(positions, parts, strict=True):
-                grads[k] = x
-        return grads
+            grads = placed(grads, positions, parts)
+        return list(grads)

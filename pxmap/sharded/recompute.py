@@ -10,7 +10,7 @@ from typing import Any
 from pxmap import tree
 from pxmap.backends import Array, Framework, dtypes
 from pxmap.collectives.autodiff import Tape
-from pxmap.collectives.plan import PLAIN_VALUES, Flat
+from pxmap.collectives.plan import PLAIN_VALUES, Flat, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.sharded.parts import Gathering, Parts
@@ -21,11 +21,6 @@ Fetch = Callable[[], list[Array]]
 def _floats(flat: Flat, framework: Framework) -> list[int]:
     specs = flat.plan.specs
     return [k for k, s in enumerate(specs) if s.backend is framework and dtypes.is_inexact(s.dtype)]
-
-
-def _put(arrays: Sequence[Array], positions: Sequence[int], values: Sequence[Array]) -> list[Array]:
-    found = dict(zip(positions, values, strict=False))
-    return [found.get(k, x) for k, x in enumerate(arrays)]
 
 
 def _check_transparent(flat: Flat, what: str) -> None:
@@ -55,7 +50,7 @@ def recomputing(
     state = framework.random_state()
 
     def forward(wholes: list[Array], xs: Sequence[Array]) -> Flat:
-        args, kwargs = inputs.rebuild(_put(inputs.arrays, at, xs))
+        args, kwargs = inputs.rebuild(placed(inputs.arrays, at, xs))
         return Flat.of(run(wholes, *args, **kwargs))
 
     def untraced(wholes: list[Array]) -> list[Array]:
@@ -80,7 +75,7 @@ def recomputing(
 
         def objective(leaves: list[Array]) -> list[tuple[Array, float]]:
             inner.token = leaves[-1]
-            ys = forward(_put(wholes, own, leaves), leaves[len(own) : -1]).arrays
+            ys = forward(placed(wholes, own, leaves), leaves[len(own) : -1]).arrays
             inner.backward = True
             terms = [(ys[k] * c.conj()).real.sum() for k, c in zip(out, given, strict=False)]
             return [*((term, 1.0) for term in terms), (inner.token, 0.0)]
@@ -104,4 +99,4 @@ def recomputing(
     traced += [*(inputs.arrays[k] for k in at), tape.token]
     *ys, token = framework.custom(lambda xs: [*xs[: len(out)], xs[-1]], backward, traced, False)
     tape.token = token
-    return outputs.rebuild(_put(outputs.arrays, out, ys))
+    return outputs.rebuild(placed(outputs.arrays, out, ys))

@@ -13,7 +13,7 @@ from pxmap import backends
 from pxmap.backends import Array, Backend
 from pxmap.backends.protocol import Output
 from pxmap.collectives import compression
-from pxmap.collectives.buckets import home_of, memory, plan_buckets
+from pxmap.collectives.buckets import blanks, home_of, memory, plan_buckets
 from pxmap.collectives.plan import Spec
 from pxmap.mesh import background
 from pxmap.mesh.group import Group
@@ -51,7 +51,11 @@ def _bucket(members: list[int], sizes: Sequence[Sequence[int]]) -> _Bucket:
 
 
 def _reordered(wire: Buffer, runs: list[slice]) -> Buffer:
-    return backends.of(wire).concatenate(list(map(wire.__getitem__, runs)), 0)
+    if not isinstance(wire, np.ndarray) or not wire.size:
+        return backends.of(wire).concatenate(list(map(wire.__getitem__, runs)), 0)
+    # For short runs, memoryviews take a third of the time of numpy's own.
+    items = wire.view(f"V{wire.itemsize}").data
+    return np.frombuffer(bytearray().join(map(items.__getitem__, runs)), wire.dtype)
 
 
 class Transfer:
@@ -86,10 +90,8 @@ class Transfer:
         ]
 
     def _make_blanks(self, whole: bool) -> list[Array]:
-        """Arrays of the right shapes that take no memory, to tell `unpack` what to make."""
-        zero = self.backend.from_host(np.zeros((), self.specs[0].dtype), self.specs[0].device)
         shapes = [x.parent_shape if whole else x.local_shape for x in self.layouts]
-        return [self.backend.broadcast_to(zero, shape) for shape in shapes]
+        return blanks([self.specs[0]._replace(shape=shape) for shape in shapes])
 
     def _meet(self, group: Group, operation: str, home: str | None) -> Transport | None:
         """The transport, once the ranks have agreed; None for a rank alone."""

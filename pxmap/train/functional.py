@@ -98,6 +98,7 @@ class Apply:
         self.name = f"the {type(module).__name__} of px.functional call {self.serial + 1}, at "
         self.given: frozenset[str] = self.required
         self.device: str | None = None
+        self.valueless = self._find_valueless()
         scope.modules[self.serial] = module
 
     @functools.cached_property
@@ -118,6 +119,8 @@ class Apply:
         values = dict(params)
         if values.keys() != self.given:
             self._check(values)
+        if self.valueless and not all(map(values.__contains__, self.valueless)):
+            self._check_values(values)
         here = scope.current()
         if here.mesh and (device := here.mesh.device) and device != self.device:
             self._move(device)
@@ -159,6 +162,21 @@ class Apply:
             )
         self.given = frozenset(values)
 
+    def _find_valueless(self) -> list[str]:
+        arrays = self.weights.buffers(batchnorm=True) | self.weights.read()
+        return [name for name, x in arrays.items() if name not in self.required and _is_meta(x)]
+
+    def _check_values(self, values: dict[str, Array]) -> None:
+        """Given a meta array beside real ones, torch often returns uninitialised memory."""
+        self.valueless = self._find_valueless()
+        for name in self.valueless:
+            if name not in values and not any(map(_is_meta, values.values())):
+                raise UsageError(
+                    f'apply: "{name}" of {type(self.module).__name__} is on the meta device, and '
+                    "has no values. Build the module with real buffers, and pass frozen weights "
+                    "to apply with px.functional(module, frozen=True)."
+                )
+
     def state(self) -> Flat:
         """The arrays that stay in the module, which every rank must hold alike."""
         state = self.weights.buffers(batchnorm=self.sync)
@@ -166,6 +184,10 @@ class Apply:
             own = self.weights.read()
             state |= {name: own[name] for name in kept}
         return Flat.of(state)
+
+
+def _is_meta(x: Any) -> bool:
+    return getattr(x.local if type(x) is Sharded else x, "is_meta", False)
 
 
 def _statistics(sync: bool, path: str, x: Array, axes: Shape) -> tuple[Array, Array, float] | None:

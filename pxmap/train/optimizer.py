@@ -65,7 +65,6 @@ class Optimizer:
         self._setups = direct.Cache(
             kept=not any(callable(x) or backends.is_array(x) for x in values)
         )
-        self._read = tree.Reader()
 
     @property
     def _framework(self) -> Framework:
@@ -125,7 +124,7 @@ class Optimizer:
     def _update(
         self, donate: bool, params: Tree, grads: Tree, state: Any
     ) -> tuple[Tree, dict[str, Any]]:
-        parts, gradients = Parts.of(params), Parts.of_leaves(*self._read(grads))
+        parts, gradients = Parts.of(params), Parts.of(grads)
         flat, grad_arrays = parts.flat, gradients.flat.arrays
         names, stepper = self._setup(flat.plan, parts.layouts)
         if gradients.flat.plan is not flat.plan or gradients.layouts != parts.layouts:

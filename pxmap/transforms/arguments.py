@@ -12,7 +12,7 @@ from pxmap.collectives.plan import Flat, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.options import is_integer
 from pxmap.sharded.converting import is_on, moved, moved_arrays
-from pxmap.sharded.parts import Parts
+from pxmap.sharded.parts import Parts, Reader
 from pxmap.transforms.marks import Local
 from pxmap.tree import Path, Tree
 
@@ -55,8 +55,8 @@ class Rows(NamedTuple):
 
 
 class Argument:
-    def __init__(self, name: str, value: Tree, read: Any = tree.flatten) -> None:
-        self.name, self.value, self.parts = name, value, Parts.of_leaves(*read(value))
+    def __init__(self, name: str, value: Tree, read: Callable[[Tree], Parts] = Parts.of) -> None:
+        self.name, self.value, self.parts = name, value, read(value)
         self.local_paths: list[Path] = []
         self.rows: list[Rows] = []
         if Local in self.flat.structure.kinds:
@@ -93,7 +93,7 @@ class Arguments:
         args: Any,
         kwargs: dict[str, Any],
         in_axes: Tree,
-        readers: Mapping[Any, tree.Reader] | None = None,
+        readers: Mapping[Any, Reader] | None = None,
     ) -> None:
         self.where = where
         default = in_axes is ... or in_axes == LAST
@@ -102,7 +102,7 @@ class Arguments:
             Argument(
                 argument_name(names, i),
                 x,
-                tree.flatten if readers is None or prefix is not None else readers[i],
+                Parts.of if readers is None or prefix is not None else readers[i],
             )
             for i, (x, prefix) in enumerate(zip(args, prefixes, strict=True))
         ]

@@ -212,7 +212,7 @@ class Evaluation:
 
         with scope.entered(self.scope._replace(tape=tape)), contextlib.ExitStack() as cleanup:
             token = framework.cast(framework.zeros((), self.params.arrays[0]), dtypes.FLOAT32)
-            grads = framework.gradients(objective, [*arrays, token])
+            grads = framework.gradients(objective, [*arrays, token], self._only_copied())
         if not early:
             framework.evaluate(grads)
         for module, _ in tape.modules.values():
@@ -220,6 +220,11 @@ class Evaluation:
         tape.token, tape.modules, tape.constants = None, {}, None
         self.report.evaluate()
         return grads[:-1]
+
+    def _only_copied(self) -> bool:
+        if self.gathering:
+            return self.gathering.covers_all
+        return bool(self.reducer and self.reducer.only_copies)
 
     def _forward(self, leaves: list[Array]) -> Mark:
         params = self.parts.rebuild(leaves, self.gathering.layouts if self.gathering else None)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pxmap import backends, tree
+from pxmap import backends
 from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives.plan import Flat, Plan
 from pxmap.collectives.sameness import Claim, check_same, is_thorough
@@ -16,7 +16,7 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Scope
-from pxmap.sharded.parts import Parts
+from pxmap.sharded.parts import Parts, Reader
 from pxmap.sharded.scalars import claims as scalar_claims
 from pxmap.sharded.unlike import device_kinds, reconciled
 from pxmap.transforms import marks, results
@@ -135,9 +135,9 @@ class DataParallel(Splitter):
             return self._finish(group, result, streams, nested=bool(outer.data_axes))
 
     @property
-    def readers(self) -> dict[Any, tree.Reader]:
+    def readers(self) -> dict[Any, Reader]:
         return self.cache.get("readers") or self.cache.setdefault(
-            "readers", collections.defaultdict(tree.Reader)
+            "readers", collections.defaultdict(Reader)
         )
 
     def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
@@ -186,7 +186,7 @@ class DataParallel(Splitter):
         return Streams(sources, f"{group.name} {group.index}")
 
     def _finish(self, group: Group, result: Tree, streams: Streams, nested: bool) -> Tree:
-        parts = Parts.of_leaves(*self.readers["result"](result))
+        parts = self.readers["result"](result)
         # The rest stays lazy until the caller has dropped the arguments, whose memory it can reuse.
         for k in parts.flat.plan.memo(_smallest):
             parts.flat.plan.specs[k].backend.evaluate([parts.flat.arrays[k]])

@@ -101,7 +101,14 @@ def _rule(values: list[Any], rows: tuple[int, ...], name: str) -> Any:
             f"{name} is an integer, so pxmap cannot tell how the microbatches add up. "
             "Return it as px.Sum or px.Mean."
         )
-    for dim in range(min(len(y.shape) for y in values)):
-        if tuple(y.shape[dim] for y in values) == rows:
-            return dim
-    return None
+    lengths = list(zip(*(y.shape for y in values), strict=False))  # by dimension
+    if rows not in lengths:
+        return None
+    dim = lengths.index(rows)
+    for earlier in lengths[:dim] if len(rows) > 1 else ():
+        if earlier == tuple(earlier[0] // rows[0] * count for count in rows):
+            raise UsageError(
+                f"{name} has shape {list(x.shape)} in a microbatch of {rows[0]} rows, so pxmap "
+                "cannot tell which dimension holds the rows. Make them its first, one for each."
+            )
+    return dim

@@ -61,7 +61,7 @@ class Common(mmap.mmap):
 
     def recall(self) -> None:
         """End the loan. If the reader still holds any of it, that becomes its own copy."""
-        kept, self._loan = self._loan and self._loan(), None
+        kept, self._loan = self._loan() if self._loan else None, None
         if kept is not None:
             kept[:: mmap.PAGESIZE] |= 0  # a write copies the page
             self._for_reading = None

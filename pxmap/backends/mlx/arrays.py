@@ -123,6 +123,10 @@ def pack(xs: Sequence[Array]) -> np.ndarray:
     return np.concatenate([np.asarray(x) for x in xs], axis=None)
 
 
+def bytes_of(xs: Sequence[Array]) -> Any:
+    return pack(xs).tobytes()
+
+
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
     return [from_host(part, "mlx") for part in numpy_backend.unpack(flat, like)]
 

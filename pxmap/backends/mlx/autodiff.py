@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 from numpy.lib.array_utils import byte_bounds
 
-from pxmap.backends.mlx.arrays import evaluate, view
-from pxmap.backends.protocol import Array, Rule
+from pxmap.backends.mlx.arrays import copy, evaluate, view
+from pxmap.backends.protocol import Array, Objective, Rule
 from pxmap.errors import UsageError
 
 
@@ -36,9 +36,7 @@ def custom(forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list
     return _listed(function(*xs))
 
 
-def gradients(
-    f: Callable[[list[Array]], list[tuple[Array, float]]], xs: list[Array]
-) -> list[Array | None]:
+def gradients(f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:
     def objective(leaves: list[Array]) -> Array:
         terms = [y.reshape(()) * seed for y, seed in f(leaves)]
         return sum(terms[1:], terms[0]) if terms else mx.array(0.0)
@@ -71,6 +69,10 @@ def writable(xs: Sequence[Array]) -> list[bool]:
         if end > reach:
             reach, holder = end, k
     return private
+
+
+def unshared(xs: Sequence[Array]) -> list[Array]:
+    return list(map(copy, xs))
 
 
 def add_scaled(total: Array | None, x: Array, scale: float) -> Array:

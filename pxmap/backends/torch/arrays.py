@@ -1,5 +1,6 @@
 """Tensors, their host memory, and torch's generators."""
 
+import ctypes
 import functools
 import operator
 from collections.abc import Hashable, Sequence
@@ -44,7 +45,7 @@ def dtype(x: Array) -> np.dtype:
 
 
 def device(x: Array) -> str:
-    return str(x.device)
+    return "cpu" if x.is_cpu else str(x.device)
 
 
 def find_device(name: str) -> str:
@@ -98,8 +99,17 @@ def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
 def pack(xs: Sequence[Array]) -> np.ndarray:
     if len(xs) == 1:  # flatten would return a view
         return host(xs[0]).flatten()
-    vectors = all(map((1).__eq__, map(torch.Tensor.dim, xs)))  # `cat` takes a third of the time
-    return host(torch.cat(xs) if vectors else private.flatten(xs))
+    return host(private.flatten(xs))
+
+
+def bytes_of(xs: Sequence[Array]) -> Any:
+    x = xs[0]
+    if len(xs) > 1:
+        x = torch.cat(xs) if x.dim() == 1 else private.flatten(xs)  # `cat` takes a third as long
+    plain = type(x) is torch.Tensor and x.is_cpu and not (x.is_conj() or x.is_neg())
+    if plain and x.is_contiguous() and (address := x.data_ptr()):
+        return ctypes.string_at(address, x.nbytes)  # far quicker than a numpy view
+    return host(x).tobytes()
 
 
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
@@ -111,7 +121,8 @@ def compact(x: Array) -> Array:
 
 
 def cast(x: Array, dtype: np.dtype) -> Array:
-    return x.to(_torch_dtype(dtype))
+    wanted = _torch_dtype(dtype)
+    return x if x.dtype is wanted else x.to(wanted)
 
 
 def zeros(shape: Shape, like: Array) -> Array:
@@ -147,7 +158,7 @@ def set_random_state(state: Any) -> None:
 
 
 def random_bytes(state: Any) -> bytes:
-    return b"".join([saved.numpy().tobytes() for saved in state])
+    return b"".join([bytes_of([saved]) for saved in state])
 
 
 def seed(seed: int) -> None:

@@ -1,6 +1,5 @@
 """Gradients through torch's autograd."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from pxmap.backends.protocol import Array, Rule
+from pxmap.backends.protocol import Array, Objective, Rule
 from pxmap.backends.torch import private
 from pxmap.errors import UsageError
 
@@ -74,9 +73,7 @@ def custom(forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list
     return list(_Custom.apply(_Rules(forward, backward, linear), *xs))
 
 
-def gradients(
-    f: Callable[[list[Array]], list[tuple[Array, float]]], xs: list[Array]
-) -> list[Array | None]:
+def gradients(f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:
     if torch.is_inference_mode_enabled() or private.inside_torch_func():
         raise UsageError(
             "px.value_and_grad cannot run inside torch.inference_mode or a torch.func transform. "
@@ -85,18 +82,24 @@ def gradients(
     leaves = list(map(torch.Tensor.requires_grad_, map(torch.Tensor.detach, xs)))
     with torch.enable_grad():
         roots = [(y, seed) for y, seed in f(leaves) if y.requires_grad]
-    autocast = private.any_autocast()
-    if roots:
-        # Unlike autograd.grad, this gives gradients that are dense and laid out as their leaves.
-        with private.no_autocast() if autocast else contextlib.nullcontext():
-            seeds = [torch.full_like(y, seed) for y, seed in roots]
-            torch.autograd.backward([y for y, _ in roots], seeds, inputs=leaves)
-    if autocast:
+    ys, seeds = [y for y, _ in roots], [torch.full_like(y, seed) for y, seed in roots]
+    backward = private.grad if lent and roots else _accumulated
+    if private.any_autocast():
+        with private.no_autocast():
+            grads = backward(ys, seeds, leaves)
         torch.clear_autocast_cache()  # it would keep a copy of every step's weights
-    grads = list(map(operator.attrgetter("grad"), leaves))
+    else:
+        grads = backward(ys, seeds, leaves)
     if any(map(getattr, grads, itertools.repeat("is_sparse"), itertools.repeat(False))):
         return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
     return grads
+
+
+def _accumulated(ys: list[Array], seeds: list[Array], leaves: list[Array]) -> list[Array | None]:
+    """Unlike autograd.grad, this gives gradients of their own, laid out as their leaves."""
+    if ys:
+        torch.autograd.backward(ys, seeds, inputs=leaves)
+    return list(map(operator.attrgetter("grad"), leaves))
 
 
 def watch(
@@ -122,6 +125,10 @@ def writable(xs: Sequence[Array]) -> list[bool]:
         x.is_contiguous() and not x.is_conj() and not (shared and owners.count(p) > 1)
         for x, p in zip(xs, owners, strict=True)
     ]
+
+
+def unshared(xs: Sequence[Array]) -> list[Array]:
+    return [x if own else x.clone() for x, own in zip(xs, writable(xs), strict=True)]
 
 
 def add_scaled(total: Array | None, x: Array, scale: float) -> Array:

@@ -8,6 +8,7 @@ import torch
 from torch import optim
 
 from pxmap.backends.protocol import Array, Groups, Slots
+from pxmap.backends.torch import private
 from pxmap.errors import UsageError
 
 # Others may use a gradient as scratch space, as SGD does with Nesterov momentum.
@@ -106,11 +107,31 @@ class Stepper:
         """Update `params` in place. The optimizer is kept for its options only."""
         if done == 0 or self.optimizer is None:
             self._start(groups, params)
+        for settings, (_, changes) in zip(self.settings, groups, strict=True):
+            if callable(schedule := changes.get("lr", self.options.get("lr"))):
+                settings["lr"] = float(schedule(done))
+        if self.fused:
+            _check_sizes(params, slots)
+        if not self.kernel_alone:
+            return self._step(groups, params, grads, slots, extra, done)
+        step = self.counter_views[0].fill_(done + 1)
+        for settings, (at, _) in zip(self.settings, groups, strict=True):
+            if at:
+                ps, gs, ss = ([xs[i] for i in at] for xs in (params, grads, slots))
+                private.fused_adam(ps, gs, ss, step, settings)
+        return slots, {}
+
+    def _step(
+        self,
+        groups: Groups,
+        params: list[Array],
+        grads: list[Array],
+        slots: list[Slots],
+        extra: dict[str, Any],
+        done: int,
+    ) -> tuple[list[Slots], dict[str, Any]]:
         optimizer = self.optimizer
-        for n, (positions, changes) in enumerate(groups):
-            schedule = changes.get("lr", self.options.get("lr"))
-            if callable(schedule):
-                self.settings[n]["lr"] = float(schedule(done))
+        for n, (positions, _) in enumerate(groups):
             group = optimizer.param_groups[n]
             group.clear()
             group.update(self.settings[n], params=[params[i] for i in positions])
@@ -149,6 +170,13 @@ class Stepper:
         device = params[0].device if on_device and params else "cpu"
         self.counters = torch.zeros(len(params), dtype=torch.float32, device=device)
         self.counter_views = self.counters.unbind()
+        self.fused = self.counted and all(s.get("fused") for s in self.settings)
+        # For a small model, the Python of `step` takes longer than its kernel.
+        self.kernel_alone = (
+            self.fused
+            and self.cls in (optim.Adam, optim.AdamW)
+            and {(p.device.type, p.is_complex()) for p in params} == {("cpu", False)}
+        )
 
     def _changed_settings(self) -> dict[str, Any]:
         """Some optimizers keep running estimates among their groups' options."""
@@ -158,6 +186,17 @@ class Stepper:
             if changed:
                 extra[str(n)] = changed
         return extra
+
+
+def _check_sizes(params: list[Array], slots: list[Slots]) -> None:
+    """Fused kernels do not, and would write past the end."""
+    for p, slot in zip(params, slots, strict=True):
+        for key, x in slot.items():
+            if isinstance(x, torch.Tensor) and x.numel() != p.numel():
+                raise UsageError(
+                    f'update(params, grads, state): state has {x.numel()} values of "{key}" for '
+                    f"{p.numel()} of params. Make it with init(params)."
+                )
 
 
 def _at_start(options: dict[str, Any]) -> dict[str, Any]:

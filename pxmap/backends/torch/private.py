@@ -5,16 +5,29 @@ from typing import Any
 
 import torch
 
-# One C++ call each, where the public ways cost a Python call per tensor.
-flatten = torch._C._nn.flatten_dense_tensors
-unflatten = torch._C._nn.unflatten_dense_tensors
-
 # The one base of BatchNorm1d to 3d, their lazy forms and SyncBatchNorm.
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 inside_torch_func = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
+
+
+def flatten(xs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The tensors end to end. The public ways cost a Python call for each."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return torch._C._nn.flatten_dense_tensors(xs)
+
+
+def unflatten(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Runs of `flat`. Autograd does not take them for views, so each has its own version."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return list(torch._C._nn.unflatten_dense_tensors(flat, like))
+
+
+def watching_frames() -> bool:
+    """Whether torch.compile would look at a function that is called now."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def matcher(xs: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
@@ -51,6 +64,26 @@ def owns_its_memory(x: torch.Tensor) -> bool:
 def version(x: torch.Tensor) -> int:
     """A count of the in-place changes to `x`."""
     return x._version
+
+
+def grad(ys: list[Any], seeds: list[Any], leaves: list[Any]) -> list[torch.Tensor | None]:
+    """`torch.autograd.grad` with `allow_unused`, less its Python for each leaf."""
+    run = torch.autograd.Variable._execution_engine.run_backward
+    return list(run(tuple(ys), tuple(seeds), False, False, tuple(leaves), True, False))
+
+
+def fused_adam(
+    params: list[Any], grads: list[Any], slots: list[Any], step: torch.Tensor, group: dict[str, Any]
+) -> None:
+    """Step number `step` of Adam or AdamW with `fused=True` on the CPU: the kernel alone."""
+    moments = [
+        [slot[key] for slot in slots] if key != "max_exp_avg_sq" or group["amsgrad"] else []
+        for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    ]
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    beta1, beta2 = map(float, group["betas"])
+    kernel(params, grads, *moments, [step] * len(params), beta1=beta1, beta2=beta2, **options)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
