@@ -266,6 +266,7 @@ def test_a_like_that_does_not_fit_names_the_leaf(saved, like, message):
         ({"a": [Path("x")]}, r'tree\["a"\]\[0\] is a PosixPath'),
         ({(1, 2): 3}, r"has the key \(1, 2\)"),
         ({"a": np.array([print])}, r'tree\["a"\] is object\[1\], but'),
+        ({"a": np.ma.array([1, 2], mask=[0, 1])}, r'tree\["a"\] is a masked array.*getmaskarray'),
         ({"a": torch.empty(2, device="meta")}, r'tree\["a"\] has no values'),
         ({"a": torch.ones(2).to_sparse()}, r'tree\["a"\] cannot be read'),
         ({"a": torch.ones(4, dtype=torch.uint8).view(torch.bits8)}, r'tree\["a"\] is torch.bits8'),

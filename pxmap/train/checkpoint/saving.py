@@ -62,6 +62,11 @@ def _nodes(tree: Tree) -> list[Node]:
         elif node.blank:
             problem = "has no values: it is on the meta device, or has been sharded away"
             problem += ". Save the module's params beside it" if node.names else ""
+        elif isinstance(node.local, np.ma.MaskedArray):
+            problem = (
+                "is a masked array, and its mask would be lost. Save its .data and "
+                "np.ma.getmaskarray() of it as two leaves, or its .filled()"
+            )
         elif entry.dtype not in tensorfile.CODES:
             problem = f"is {entry}, but a checkpoint's dtypes are {', '.join(tensorfile.CODES)}"
         elif math.prod(node.local.shape) != node.region.size:
