@@ -9,7 +9,8 @@ import pxmap as px
 from pxmap.collectives.calls import Handle
 from pxmap.mesh.tracing import Trace
 from pxmap.train.optimizer import Optimizer
-from pxmap.transforms.explain import Explanation
+from pxmap.transforms.explain import Bucket, Explanation, Placed, Traffic
+from pxmap.transforms.pipeline.estimates import Cost
 from pxmap.transforms.pipeline.function import Pipeline
 from pxmap.transforms.pipeline.plan import Plan
 
@@ -20,7 +21,8 @@ INTRODUCTION = """\
 <!-- Generated from the docstrings by `python docs/generate_api.py`. -->
 
 What is on this page is public, and later releases keep it. Other modules and attributes are
-private, with or without an underscore. Names are used as in `import pxmap as px`."""
+private, with or without an underscore, and so is the constructor of a class that is shown with
+none. Names are used as in `import pxmap as px`."""
 
 SECTIONS = {
     "Meshes": "Mesh Axis Config Transport convert dispatch",
@@ -38,13 +40,26 @@ SECTIONS = {
 # By public name: the class of what it makes, a name for one of those, and its public members.
 RESULTS = {
     "Mesh": (px.Mesh, "mesh", "shape size rank device index stats to_dict from_dict"),
+    "Axis": (px.Axis, "axis", "size shares transport"),
+    "Config": (px.Config, "config", "bucket_mb timeout transport overlap compression strategy"),
     "Transport": (px.Transport, "transport", "connect"),
+    "Mean": (px.Mean, "mean", "value weight"),
+    "Sum": (px.Sum, "total", "value"),
+    "Sharded": (px.Sharded, "sharded", "local shape dtype ndim"),
     "optimizer": (Optimizer, "opt", "init update"),
     "pipeline": (Pipeline, "f", "place picture"),
     "plan": (Plan, "plan", "split microbatches layers stages"),
     "barrier": (Handle, "handle", "wait done"),
     "explain": (Explanation, "explanation", "arguments buckets traffic"),
     "trace": (Trace, "trace", "seconds slowest"),
+}
+# By attribute: the class of its entries, and their public fields.
+ROWS = {
+    "plan.layers": (Cost, "parameters gradients optimizer activations temporary memory flops"),
+    "plan.stages": (Cost, "parameters gradients optimizer activations temporary memory flops"),
+    "explanation.arguments": (Placed, "argument arrays layout bytes bytes_here"),
+    "explanation.buckets": (Bucket, "bucket axis bytes"),
+    "explanation.traffic": (Traffic, "axis transport operation calls bytes"),
 }
 NOT_CALLED = ("PxmapError", "Sharded", "Transport")
 
@@ -66,7 +81,8 @@ def entries(name):
     cls, instance, members = RESULTS.get(name, (None, "", ""))
     for member in members.split():
         if member in getattr(cls, "__dataclass_fields__", ()):
-            yield f"{instance}.{member}", ""
+            _, fields = ROWS.get(spelling := f"{instance}.{member}", (None, ""))
+            yield spelling, fields and f"Each entry has `{'`, `'.join(fields.split())}`."
             continue
         found = getattr(cls, member)
         spelling = f"{cls.__name__ if inspect.ismethod(found) else instance}.{member}"

@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 
 import pxmap as px
-from pxmap.transforms import explain
-from pxmap.transforms.pipeline.estimates import Cost
 
 ROOT = Path(__file__).parent.parent
 API = runpy.run_path(str(ROOT / "docs/generate_api.py"))
@@ -39,19 +37,18 @@ def test_no_method_is_left_out_of_the_reference(name):
 
 
 @pytest.mark.parametrize(
-    ("cls", "attributes"),
+    ("rows", "released"),
     [
-        (px.Sharded, "local shape dtype ndim"),
-        (px.Mean, "value weight"),
-        (px.Sum, "value"),
-        (Cost, "parameters gradients optimizer activations temporary flops memory"),
-        (explain.Placed, "argument arrays layout bytes bytes_here"),
-        (explain.Bucket, "bucket axis bytes"),
-        (explain.Traffic, "axis transport operation calls bytes"),
+        ("plan.layers", "parameters gradients optimizer activations temporary memory flops"),
+        ("plan.stages", "parameters gradients optimizer activations temporary memory flops"),
+        ("explanation.arguments", "argument arrays layout bytes bytes_here"),
+        ("explanation.buckets", "bucket axis bytes"),
+        ("explanation.traffic", "axis transport operation calls bytes"),
     ],
 )
-def test_attributes_are_as_released(cls, attributes):
-    assert set(attributes.split()) <= set(dir(cls))
+def test_the_fields_of_rows_are_as_released(rows, released):
+    cls, documented = API["ROWS"][rows]
+    assert set(released.split()) <= set(documented.split()) <= set(dir(cls))
 
 
 def test_what_a_distributed_optimizer_gains():
