@@ -298,13 +298,58 @@ def test_a_function_imported_from_random_uses_the_global_generator(draw):
 
 
 def test_buffers_are_copied_back(fw):
-    norm = fw.nn.BatchNorm1d if fw.name == "torch" else fw.nn.BatchNorm
-    ours, theirs = fw.nn.Sequential(norm(3)), fw.nn.Sequential(norm(3))
+    ours, theirs = batchnorm(fw), batchnorm(fw)
     apply, params = px.functional(ours)
     for seed in 0, 1:
         x = fw.normal(seed, 5, 3)
         assert_close(pmap(apply, out_axes=0)(params, x), theirs(x))
     assert_close(module_state(ours), module_state(theirs))
+
+
+def batchnorm(fw):
+    return fw.nn.Sequential((fw.nn.BatchNorm1d if fw.name == "torch" else fw.nn.BatchNorm)(3))
+
+
+def test_buffers_are_copied_back_from_every_stage(fw):
+    modules = [batchnorm(fw), batchnorm(fw)]
+    ours, theirs = fw.nn.Sequential(*modules), fw.nn.Sequential(batchnorm(fw), batchnorm(fw))
+    layers, params = zip(*(px.functional(m, sync_batchnorm=False) for m in modules), strict=True)
+    with px.Mesh(pp=2):
+        for seed in 0, 1:
+            loss = px.pipeline(list(layers), microbatches=2, loss=lambda y, _: y.mean())
+            x = fw.normal(seed, 6, 3)
+            px.value_and_grad(loss)(list(params), (x, x))
+            theirs(x[:3]), theirs(x[3:])
+    assert_close(module_state(ours), module_state(theirs))
+
+
+def test_a_buffer_that_two_stages_change_is_an_error(fw):
+    apply, params = px.functional(norm := batchnorm(fw), sync_batchnorm=False)
+    with px.Mesh(pp=2), pytest.raises(px.PxmapError, match=r'running_mean" .* on two stages'):
+        px.pipeline([apply, apply], microbatches=1)([params, params], fw.normal(0, 4, 3))
+    assert_same(module_state(norm), module_state(batchnorm(fw)))
+
+
+def test_buffers_that_differ_between_replicas_come_from_rank_0(fw):
+    ours, theirs, x = batchnorm(fw), batchnorm(fw), fw.normal(0, 6, 3)
+    apply, params = px.functional(ours, sync_batchnorm=False)
+    pmap(apply, out_axes=0)(params, x)
+    theirs(x[:3])
+    assert_close(module_state(ours), module_state(theirs))
+
+
+def test_generators_are_copied_back_from_every_stage():
+    def draws(stages):
+        first, second = np.random.default_rng(0), torch.Generator().manual_seed(0)
+        layers = [
+            lambda _, x: x + first.random(),
+            lambda _, x: x + torch.rand((), generator=second),
+        ]
+        with px.Mesh(pp=stages):
+            pipelines = [px.pipeline(layers, microbatches=1) for _ in range(3)]
+            return [f([{}, {}], torch.zeros(1)).item() for f in pipelines]
+
+    assert draws(2) == draws(1)
 
 
 def test_a_change_to_a_captured_array_is_an_error(fw):

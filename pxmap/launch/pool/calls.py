@@ -16,7 +16,7 @@ from pxmap.backends import travel
 from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
 from pxmap.launch.pool import ambient, cautions, packing, pools
 from pxmap.launch.pool.held import Held
-from pxmap.launch.pool.messages import ENDED, Kind, Reply, Request
+from pxmap.launch.pool.messages import ENDED, Kind, Place, Reply, Request
 from pxmap.launch.pool.packing import Unpacker
 from pxmap.launch.pool.processes import Pool
 from pxmap.mesh import direct, scope, tracing, watching
@@ -119,7 +119,11 @@ class _Exchange:
         pool.recycler.next_message()
         if self.kind == "each":
             return [self._result(rank, replies[rank]) for rank in range(pool.size)]
-        result = self._result(0, replies[0])
+        # A pipeline's stages each change their own buffers. Otherwise the first rank wins.
+        ranks = sorted(replies, reverse=True)
+        firsts = {place: rank for rank in ranks for place in replies[rank].marks}
+        for rank in sorted({0, *firsts.values()}, reverse=True):
+            result = self._result(rank, replies[rank])
         if self.kind == "direct":
             result = cautions.forbid_backward(self.name, self.packer.arrays, result)
             seconds = time.perf_counter() - self.start
@@ -170,6 +174,21 @@ class _Exchange:
                     f"and differently on ranks 0 and {rank}. With no launcher each rank works on a "
                     "copy, so the change would be lost. Copy it first, or use px.launch."
                 )
+        self._check_stages(replies)
+
+    def _check_stages(self, replies: dict[int, Reply]) -> None:
+        """Replicas may differ, as with sync_batchnorm=False. Stages must not share a buffer."""
+        axes = {axis for axis, name, _ in replies[0].counters if name == "pipeline send"}
+        seen: dict[Place, int] = {}
+        for rank in self.mesh._ranks_along(tuple(axes)) if axes else ():
+            for (n, path), mark in replies[rank].marks.items():
+                if seen.setdefault((n, path), mark) != mark:
+                    raise UsageError(
+                        f'{self.name} changed the buffer "{path}" of '
+                        f"{type(self.packer.noted[n].module).__name__} on two stages, so one "
+                        "change would be lost. Give each stage a module of its own, or put all "
+                        "its uses on one stage with split=."
+                    )
 
     def _reader(self, rank: int, reply: Reply) -> Unpacker:
         packer = self.packer
@@ -184,12 +203,13 @@ class _Exchange:
     def _result(self, rank: int, reply: Reply) -> Any:
         reader = self._reader(rank, reply)
         reader.read_ahead({theirs: self.packer.arrays[ours] for ours, theirs in reply.rewritten})
-        result, buffers, states = reader.loads(reply.result)
-        for n, path, x in buffers:
-            travel.of(backends.of(x).name).set_buffer(self.packer.noted[n].module, path, x)
-        for n, state in states.items():
-            self.packer.noted[n].__setstate__(state)
-        if rank == 0 and reply.generators:
+        result, state = reader.loads(reply.result)
+        for (n, path), x in state.items():
+            if path is None:
+                self.packer.noted[n].__setstate__(x)
+            else:
+                travel.of(backends.of(x).name).set_buffer(self.packer.noted[n].module, path, x)
+        if reply.generators:
             reader.loads(reply.generators).restore()
         return result
 

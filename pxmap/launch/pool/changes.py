@@ -2,9 +2,9 @@
 
 import ctypes
 import functools
+import pickle
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, travel
 from pxmap.errors import UsageError
 from pxmap.launch.pool import ambient, packing
+from pxmap.launch.pool.messages import Place
 from pxmap.launch.pool.packing import Unpacker
 from pxmap.sharded.array import Sharded
 
@@ -59,6 +60,7 @@ class Changes:
         self.passed = {k for k, x in arrays.items() if id(x) in self.leaves}
         noted = {n: x for n, x in source.noted.items() if not isinstance(x, type)}
         self.generators = {n: x for n, x in noted.items() if ambient.is_generator(type(x))}
+        self.states = {n: _state_bytes(x) for n, x in self.generators.items()}
         self.applies = {n: x for n, x in noted.items() if n not in self.generators}
         self.buffers = {n: _buffers(apply) for n, apply in self.applies.items()}
         buffers = set(map(id, tree.leaves(self.buffers)))
@@ -90,17 +92,27 @@ class Changes:
                 self._refuse(self.arrays[k], "changed the .grad of a captured array")
         return changed
 
-    def new_buffers(self) -> Iterator[tuple[int, str, Array]]:
-        """Buffers that are other arrays now, as MLX's are after every update."""
+    def state(self, in_place: dict[int, int]) -> tuple[dict[Place, int], dict[Place, Any]]:
+        """The buffers and generators that changed: `Reply.marks`, and what to put in their places.
+
+        MLX's buffers are other arrays after every update. torch's are mostly among `in_place`.
+        """
+        marks: dict[Place, int] = {}
+        values: dict[Place, Any] = {}
         for n, apply in self.applies.items():
             for path, x in _buffers(apply).items():
-                if x is not self.buffers[n].get(path):
-                    yield n, path, x
-
-    def generator_states(self) -> dict[int, Any]:
-        """Without these, every call would repeat the first one's draws."""
-        states = {n: generator.__reduce__()[2] for n, generator in self.generators.items()}
-        return {n: state for n, state in states.items() if state is not None}
+                old = self.buffers[n].get(path)
+                k = self.positions.get(id(old))
+                if x is old:
+                    if k in in_place:
+                        marks[n, path] = in_place[k]
+                elif (mark := -1 if k is None else difference(x, self.source.view(k))) is not None:
+                    marks[n, path], values[n, path] = mark, x
+        # Without these, every call would repeat the first one's draws.
+        for n, generator in self.generators.items():
+            if _state_bytes(generator) != self.states[n]:
+                marks[n, None], values[n, None] = 0, generator.__reduce__()[2]
+        return marks, values
 
     def check_arguments(self, result: Any) -> None:
         """Raise if an array in a dict or a list has given way to one that is not returned."""
@@ -150,6 +162,12 @@ def _has_values(x: Any) -> bool:
 
 def _buffers(apply: Any) -> dict[str, Array]:
     return apply.weights.buffers(batchnorm=True)
+
+
+def _state_bytes(generator: Any) -> bytes:
+    if type(generator).__module__ == "torch._C":  # a tensor's pickle holds its address
+        return generator.get_state().numpy().tobytes()
+    return pickle.dumps(generator.__reduce__()[2])
 
 
 def _skip_sharded(met: set[int], obj: Any) -> Any:

@@ -10,6 +10,8 @@ from pxmap.launch.pool.packing import Entry
 #: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and accounts
 #: for the changes made to the arrays that were sent.
 Kind: TypeAlias = Literal["launch", "each", "direct"]
+#: A buffer's `apply` and path, or a generator and None. The number is a position in `Packer.noted`.
+Place: TypeAlias = tuple[int, str | None]
 #: What ranks that are done claim to be in, to free those that still wait in a collective.
 ENDED = "the end of the call"
 
@@ -44,6 +46,8 @@ class Reply:
     held: list[str] = dataclasses.field(default_factory=list)
     #: For each argument that was changed in place, something that differs if the changes do.
     changed: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: The same for each buffer and generator that changed.
+    marks: dict[Place, int] = dataclasses.field(default_factory=dict)
     #: For each array to copy back: its position in the request, and in this reply.
     rewritten: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     #: The call's share of `mesh.stats()`: an axis, an operation and its counter's fields.

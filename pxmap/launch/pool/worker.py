@@ -19,7 +19,7 @@ from pxmap.launch.pool import ambient, modules, packing
 from pxmap.launch.pool.changes import Changes
 from pxmap.launch.pool.failures import Failure
 from pxmap.launch.pool.memory import Mailbox, Recycler
-from pxmap.launch.pool.messages import ENDED, Rejoin, Reply, Request, Tidy
+from pxmap.launch.pool.messages import ENDED, Place, Rejoin, Reply, Request, Tidy
 from pxmap.launch.pool.packing import Packer, Unpacker
 from pxmap.mesh import background, job, scope
 from pxmap.mesh.direct import Cache
@@ -222,19 +222,21 @@ class _Call:
     def _pack(self, result: Any, reply: Reply) -> None:
         changes, first = self.changes, self.worker.rank == 0
         changed = changes.in_place() if changes else {}
+        state: dict[Place, Any] = {}
         if changes:
+            reply.marks, state = changes.state(changed)
             reply.changed = {k: found for k, found in changed.items() if k not in changes.kept}
         generators = ambient.Generators(self.worker.generators.states)
         self.worker.drawn = generators.mark() != self.worker.mark
         if not first and self.request.kind != "each":
-            return
+            if not reply.marks:
+                return
+            result, changed = None, {k: v for k, v in changed.items() if k not in reply.changed}
         packer = Packer(self.reduce)
-        buffers, states = [], {}
         if changes:
             reply.rewritten = [(k, packer.add(changes.arrays[k], None)) for k in changed]
-            buffers, states = list(changes.new_buffers()), changes.generator_states()
         try:
-            reply.result = packer.dumps((result, buffers, states))
+            reply.result = packer.dumps((result, state))
         except PxmapError:
             raise
         except Exception as error:
@@ -242,7 +244,7 @@ class _Call:
                 f"the result cannot be sent back from the ranks, because it does not pickle "
                 f"({error}). Return arrays and plain values."
             ) from error
-        if self.worker.drawn:
+        if first and self.worker.drawn:
             reply.generators = packer.dumps(generators)
         self.post(packer, reply)
 
