@@ -195,6 +195,27 @@ def test_a_signal_to_the_launcher_leaves_no_rank(script, name):
             assert (status, process.stdout.read()) == (128 + number, "saved\n" * 2)
 
 
+def test_a_guard_removes_files_that_its_dying_rank_no_longer_maps(tmp_path):
+    (file := tmp_path / "shared").touch()
+    code = """
+        import os, sys
+        from pxmap.launch import guard
+
+        def maps():
+            yield {sys.argv[1]}
+            os.close(held)  # the job ends
+            while True:
+                yield set()
+
+        (lifeline, held), rounds = os.pipe(), maps()
+        guard.BEAT_SECONDS, guard.shared_files.mapped_by = 0, lambda pid: next(rounds)
+        rank = os.posix_spawnp("sleep", ["sleep", "60"], os.environ)
+        guard.watch(rank, lifeline, guard.Reporter(2, 0), linger=True)
+    """
+    result = run_command([sys.executable, "-c", textwrap.dedent(code), file])
+    assert (result.returncode, file.exists()) == (-signal.SIGKILL, False), result.stderr
+
+
 @linux_only
 def test_ranks_listen_on_no_port(script):
     path = script(f"""

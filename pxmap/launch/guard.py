@@ -123,7 +123,8 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     report("started", group)
     reaper.start()
     while not readable(lifeline, signalled, seconds=BEAT_SECONDS):
-        files = files if statuses else shared_files.mapped_by(pid)
+        if not statuses:  # a dying rank has no maps, so keep what earlier rounds found
+            files |= shared_files.mapped_by(pid)
         # Writing also makes mpiexec notice if the supervisor is gone.
         if remote and not (report("alive") if reaper.is_alive() else report("ended", *statuses)):
             break
@@ -131,7 +132,7 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     if not statuses:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGSTOP)  # so that it maps nothing more
-        files = shared_files.mapped_by(pid)
+        files |= shared_files.mapped_by(pid)
     shared_files.unlink(files)
     with contextlib.suppress(OSError):
         os.killpg(group, signal.SIGKILL)  # the rank and its children
