@@ -49,6 +49,8 @@ def test_bad_arguments():
         for call, message in [
             (lambda: px.psum({"a": object()}, "dp"), r'tree\["a"\] is a object'),
             (lambda: px.psum(np.array(["a"]), "dp"), "not a number type"),
+            (lambda: px.psum([np.ma.array(x)], "dp"), r"tree\[0\] is a masked array"),
+            (lambda: px.scatter([np.ma.array(x)]), r"tree\[0\] is a masked array"),
             (lambda: px.psum(x, "tp"), 'no axis "tp"'),
             (lambda: px.pmax(1j, "dp"), "no order"),
             (lambda: px.pmean(x, "dp", weight=-1), "0 or more"),

@@ -37,7 +37,10 @@ class Mean:
 
 
 class Sum:
-    """A result whose parts are added up. Transforms hand back the plain total."""
+    """A result whose parts are added up. Transforms hand back the plain total.
+
+    All of `value` is added, so a regulariser in it counts once for each rank and microbatch.
+    """
 
     __slots__ = ("value",)
 
