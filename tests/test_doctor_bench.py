@@ -16,7 +16,8 @@ MLX = {"version": "0.32.5", "devices": ["mlx:cpu"], "blas": None, "needs_blas": 
 
 
 def test_doctor_finds_this_installation_healthy():
-    job = run_command([*PXMAP, "doctor", "--json"], timeout=150, check=True)
+    command = [*PXMAP, "doctor", "--json", "--hostfile", "/dev/stdin"]  # it can be read only once
+    job = run_command(command, input="localhost:2", timeout=150, check=True)
     texts = {finding["topic"]: finding["text"] for finding in json.loads(job.stdout)}
     assert texts["sum"] == 'right, with 2 rank(s) on 1 host(s), transport "shm"'
     assert "MPICH" in texts["MPI"]

@@ -19,6 +19,7 @@ from pxmap.cli.run import add_placement, placement
 from pxmap.errors import UsageError
 from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.environment import THREAD_VARIABLES
+from pxmap.launch.hosts import is_here
 from pxmap.launch.mpiexec import GFORKER, portless_command
 from pxmap.mesh.cores import usable_cores
 from pxmap.transports import shared_files
@@ -44,20 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     try:
-        hosts, _ = placement(options, default_ranks=2)
+        hosts, settings = placement(options, default_ranks=2)
     except UsageError as error:
         parser.error(str(error))
-    where = [f"--{n}={getattr(options, n)}" for n in ("hosts", "hostfile") if getattr(options, n)]
-    job = ["-m", "pxmap", "run", "-n", str(sum(host.ranks or 1 for host in hosts)), *where]
+    # A host file may be a pipe, which can be read only once.
+    job = ["-m", "pxmap", "run", "--hosts", ",".join(map(str, hosts))]
     with ThreadPoolExecutor() as threads:
         probes = {name: threads.submit(probe, name) for name in _OLDEST if _is_installed(name)}
-        summed = threads.submit(probe, "ranks", job)
+        summed = threads.submit(probe, "ranks", job, settings)
     findings = [
         *check_python(),
         *check_frameworks({name: future.result() for name, future in probes.items()}),
         *check_launcher(),
         *check_shared_memory(Path("/dev/shm")),
-        *check_sum(summed.result(), across_hosts=bool(where)),
+        *check_sum(summed.result(), across_hosts=not all(map(is_here, hosts))),
     ]
     if options.json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
@@ -70,12 +71,15 @@ def _is_installed(name: str) -> bool:
     return importlib.util.find_spec(name) is not None
 
 
-def probe(name: str, launcher: Sequence[str] = ()) -> dict[str, Any] | str:
+def probe(
+    name: str, launcher: Sequence[str] = (), settings: dict[str, str] | None = None
+) -> dict[str, Any] | str:
     """The facts that a function of `probes.py` found, or what went wrong."""
     command = [sys.executable, *launcher, "-m", "pxmap.cli.probes", name]
     try:
         done = subprocess.run(
             command,
+            env=os.environ | (settings or {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

@@ -28,6 +28,14 @@ class Host:
     ranks: int | None = None  # None if the user gave no count
     user: str | None = None
 
+    def __str__(self) -> str:
+        """As `--hosts` takes it.
+
+        >>> str(Host("a", 2, "me")), str(Host("b"))
+        ('me@a:2', 'b:1')
+        """
+        return f"{self.user + '@' if self.user else ''}{self.name}:{self.ranks or 1}"
+
 
 def parse_hosts(text: str) -> list[Host]:
     """
