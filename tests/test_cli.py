@@ -88,6 +88,15 @@ def test_a_script_imports_from_its_own_folder_and_only_rank_0_gets_input(script)
     assert lines(run_job(path, input="hello", check=True)) == ["0 5 ['hello']", "1 5 []"]
 
 
+@side_by_side(("<&-", True), (">&- 2>&-", True), ("<&- >&- 2>&-", False))
+def test_standard_streams_may_be_closed(folder, closing, launched):
+    (path := folder / "job.py").write_text(
+        "import os, pxmap as px\npx.launch(lambda: os.write(1, os.read(0, 1)), mesh=px.Mesh(dp=2))"
+    )
+    command = job_command(path, launcher="pxmap" if launched else None)
+    run_command(["sh", "-c", f'exec "$@" {closing}', "sh", *command], check=True)
+
+
 def test_ranks_write_to_the_users_terminal(script):
     path = script("sys.exit(0 if sys.stdout.isatty() and sys.stderr.isatty() else 3)")
     ours, terminal = pty.openpty()
@@ -103,6 +112,7 @@ def test_ranks_write_to_the_users_terminal(script):
         (["-n", "0", __file__], "1 or more, not '0'"),
         (["-n", "two", __file__], "1 or more, not 'two'"),
         ([__file__], "say how many ranks with -n"),
+        ([__file__, "-n", "2"], "before the script"),
         (["-n", "2"], "name a script or a module"),
         (["-n", "2", "-m"], "name a script or a module"),
         (["-n", "2", "absent.py"], "there is no script 'absent.py'"),

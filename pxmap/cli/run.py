@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_placement(parser: argparse.ArgumentParser) -> None:
     """The options that say how many ranks run, and where."""
     parser.add_argument(
-        "-n", "--ranks", type=_rank_count, metavar="N", help="how many ranks, over all hosts"
+        "-n", dest="ranks", type=_rank_count, metavar="N", help="how many ranks, over all hosts"
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--hosts", metavar="A:2,B:2", help="hosts to reach by ssh, and their ranks")
@@ -89,7 +89,9 @@ def placement(
     if options.hosts is not None:
         return place(parse_hosts(options.hosts), options.ranks), {}
     if (ranks := options.ranks or default_ranks) is None:
-        raise UsageError("say how many ranks with -n, or where with --hosts or --hostfile")
+        raise UsageError(
+            "say how many ranks with -n, or where with --hosts or --hostfile, before the script"
+        )
     return [Host("localhost", ranks)], {}
 
 

@@ -38,6 +38,13 @@ class Job:
     log: Callable[[], str] = str
 
 
+def fill_standard_streams() -> None:
+    """Open those that are closed, or one of the job's own descriptors would be taken for one."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
 @contextlib.contextmanager
 def start_here(
     ranks: int,

@@ -15,7 +15,7 @@ from typing import Any
 from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.guard import PASSED_SIGNALS
 from pxmap.launch.reports import Reader, ending, readable
-from pxmap.launch.starting import Job
+from pxmap.launch.starting import Job, fill_standard_streams
 from pxmap.mesh.joining import SLOW_START, start_timeout
 from pxmap.transports.waiting import name_ranks
 
@@ -33,6 +33,8 @@ _MPIEXEC_STACK = re.compile(rb"^\[mpiexec@\S+\] \w+ \(\S+\.c:\d+\): .*error.*\n"
 def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int = 0) -> int:
     """Run the job that `start(restart)` gives until it succeeds, and return the exit status."""
     join_seconds = start_timeout()
+    fill_standard_streams()
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
     with _catching_signals() as signals:
         for restart in range(restarts + 1):
             if restart:

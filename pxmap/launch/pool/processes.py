@@ -26,7 +26,7 @@ from pxmap.launch import reports
 from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.pool.memory import Mailbox, Recycler, nameless_file
 from pxmap.launch.pool.messages import Rejoin, Reply, Request
-from pxmap.launch.starting import start_here
+from pxmap.launch.starting import fill_standard_streams, start_here
 
 _START_SECONDS = 300
 _PIPE_BYTES = 2**16
@@ -60,6 +60,7 @@ class Pool:
             raise
 
     def _start(self) -> None:
+        fill_standard_streams()
         keep = self._files.enter_context
         self._selector = keep(selectors.DefaultSelector())
         with contextlib.ExitStack() as theirs:
