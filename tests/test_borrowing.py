@@ -1,5 +1,9 @@
 """Under `shard`, large parts that stay put are read in place. Nobody may be able to tell."""
 
+import gc
+import itertools
+import os
+import pathlib
 import sys
 
 import pytest
@@ -7,9 +11,13 @@ import torch
 from frameworks import DEVICE, assert_close, assert_same
 
 import pxmap as px
+from pxmap.errors import UsageError
+from pxmap.sharded import borrowing
+from pxmap.transports import common
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or DEVICE != "cpu", reason="Linux, on CPU")
 STEPS = 8
+RUNS = itertools.count()
 
 
 def start():
@@ -23,7 +31,9 @@ def loss(p, x):
 
 def train(transform, loss=loss, between=lambda n, params: params, mesh=None):
     """The last parameters, and the bytes that the last step gathered."""
-    opt, params, mesh = px.optimizer(torch.optim.SGD, lr=0.5), start(), mesh or px.Mesh(dp=-1)
+    opt, params = px.optimizer(torch.optim.SGD, lr=0.5), start()
+    # On an equal mesh, what earlier tests did would decide whether the parts move.
+    mesh = mesh or px.Mesh(dp=-1, **{f"run{next(RUNS)}": 1})
 
     @transform
     def step(params, state, x):
@@ -48,6 +58,23 @@ def test_training_matches_one_device_and_only_the_bias_travels(steps):
     found, gathered = train(lambda f: px.shard(px.accumulate(f, steps)))
     assert_close(found, train(alone)[0])
     assert 0 < gathered <= 331 * 4
+
+
+@pytest.mark.ranks(2)
+def test_one_model_after_another_is_read_in_place():
+    for _ in range(4):
+        assert train(px.shard, mesh=px.Mesh(dp=2))[1] <= 331 * 4
+
+
+@pytest.mark.ranks(2)
+def test_many_live_models_hold_few_descriptors():
+    before, step = mappings(), px.shard(px.grad(loss))
+    with px.Mesh(dp=2, many=1), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(borrowing, "_MOST_HOMES", 2)
+        for params in (models := [px.scatter(start(), "dp") for _ in range(3)]):
+            for _ in range(STEPS):
+                step(params, torch.ones(2, 331))
+        assert mappings() - before == 2 * (len(models) - 1)
 
 
 @pytest.mark.ranks(4)
@@ -119,3 +146,75 @@ def test_a_part_may_be_changed_or_replaced_between_steps():
         return params
 
     assert_close(train(px.shard, between=change)[0], train(alone, between=change)[0])
+
+
+@pytest.mark.ranks(2)
+def test_a_part_stays_in_memory_that_torch_shares_between_processes():
+    def share(n, params):
+        if n == 1:
+            params["a"].local.share_memory_()
+        assert n < 1 or params["a"].local.is_shared()
+        return params
+
+    train(px.shard, between=share)
+
+
+def with_changes(first, step):
+    """Changes a weight and changes it back, in each microbatch from step `first` on."""
+    calls = iter(range(2 * STEPS))
+
+    def changing(params, state, x):
+        if next(calls) >= 2 * first:
+            for factor in 4, 0.25:
+                params["a"] *= factor
+        return step(params, state, x)
+
+    return px.shard(px.accumulate(changing, 2))
+
+
+@pytest.mark.ranks(2)
+def test_a_part_that_changes_between_microbatches_is_copied_or_refused():
+    found, gathered = train(lambda f: with_changes(0, f))
+    assert_close(found, train(alone)[0])
+    assert gathered > 331 * 331
+    with pytest.raises(UsageError, match="changed in place while other ranks"):
+        train(lambda f: with_changes(5, f))
+
+
+def mappings():
+    gc.collect()
+    return pathlib.Path("/proc/self/maps").read_text().count("memfd:pxmap")
+
+
+@pytest.mark.ranks(2)
+def test_a_loss_that_raises_leaves_no_memory_behind():
+    before, calls = mappings(), iter(range(STEPS))
+
+    def failing(p, x):
+        if next(calls) == 5:
+            assert mappings() > before
+            raise MemoryError
+        return loss(p, x)
+
+    with pytest.raises(MemoryError):
+        train(px.shard, failing)
+    assert mappings() == before
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("table", "first"), [("/dev/zero", 0), (f"{os.devnull}/unreadable", 4)])
+def test_without_a_true_page_table_a_write_still_lasts_for_one_step(table, first):
+    calls = iter(range(STEPS))
+
+    def spoiling(p, x):
+        n = next(calls)
+        if n >= first and px.axis_index("dp") == 1:
+            patch.setattr(common, "_PAGE_TABLE", table)
+        value = loss({key: w.clone() for key, w in p.items()}, x)
+        if n == 5:
+            p["a"].data.zero_()
+        return value
+
+    with pytest.MonkeyPatch.context() as patch:
+        found, _ = train(px.shard, spoiling)
+    assert_close(found, train(alone)[0])

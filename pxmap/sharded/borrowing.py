@@ -16,13 +16,19 @@ from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.protocol import FUSED_BELOW_BYTES
 from pxmap.collectives.plan import Plan, picker, placed
+from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.sharded.layout import Layout
 from pxmap.sharded.parts import Layouts, Parts
 from pxmap.transports.common import Common
 
 _ALIGNMENT = 64
+_MOST_HOMES = 16  # each holds two descriptors
 _READY = b"ready"
+_CHANGED = (
+    "shard: a parameter was changed in place while other ranks were reading it, in the loss or "
+    "between the microbatches of accumulate. Change it before the step, or after the gradient."
+)
 
 
 def _qualifies(layout: Layout, itemsize: int, data_axes: tuple[str, ...]) -> bool:
@@ -37,7 +43,12 @@ class Borrower:
     """Gathers trees of one plan for `value_and_grad`, which must `give_back` before it reduces."""
 
     def __init__(self, plan: Plan, layouts: Layouts, data_axes: tuple[str, ...]) -> None:
-        self.specs, self.lent = plan.specs, list[Common]()
+        self.specs = plan.specs
+        # Weak, because a loss that raises gives nothing back, and plans outlive their models.
+        self.lent = weakref.WeakSet[Common]()
+        #: The parts of the running gradient, and their versions when they were gathered.
+        self.watched: list[weakref.ref[Array]] = []
+        self.versions: list[int] = []
         self.wholes = {
             k: layout
             for k, (spec, layout) in enumerate(zip(plan.specs, layouts, strict=True))
@@ -62,17 +73,30 @@ class Borrower:
     def gather(self, parts: Parts) -> list[Array]:
         gathering, arrays = parts.gathering(only_flat=True), parts.flat.arrays
         own = self.pick(arrays)
+        self._recall()
         common = self._home(own) if own else None
+        self.versions = _torch().versions(own) if own and self.movable else []
+        self.watched = list(map(weakref.ref, own)) if self.versions else []
         if common is None:
             return gathering.gather(arrays)
         rest = gathering.of_some(self.others).gather([arrays[k] for k in self.others])
-        self.lent[:], memory = [common], common.lend()
+        self.patience = max(self.patience - 0.5, 2)  # each loan repays some of a move
+        self.lent.add(common)
+        memory = common.lend()
         wholes = [
             backends.like(x, self._whole(memory, k)) for k, x in zip(self.wholes, own, strict=True)
         ]
         return placed(arrays, (*self.others, *self.wholes), rest + wholes)
 
     def give_back(self) -> None:
+        own, lent = [x for part in self.watched if (x := part()) is not None], bool(self.lent)
+        self._recall()
+        if own and _torch().versions(own) != self.versions:
+            self.movable = False  # a step that always does this is found out before any loan
+            if lent:
+                raise UsageError(_CHANGED)
+
+    def _recall(self) -> None:
         while self.lent:
             self.lent.pop().recall()
 
@@ -92,7 +116,7 @@ class Borrower:
         return common or self._move_in(group, own)
 
     def _stay_put(self, own: Sequence[Array]) -> bool:
-        if not self.movable:
+        if not self.movable or len(self.homes) >= _MOST_HOMES:
             return False
         first = id(own[0])
         if first not in self.visits:

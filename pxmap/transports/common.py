@@ -40,7 +40,7 @@ class Common(mmap.mmap):
             name, path = note.decode().split()
             with contextlib.suppress(OSError, ValueError):
                 # In another container that number is another process.
-                if name in os.readlink(path) and os.access(_PAGE_TABLE, os.R_OK):
+                if name in os.readlink(path) and _writes_show():
                     cleanup.callback(os.close, fd := os.open(path, os.O_RDWR))
                     made = cls(fd, nbytes)
                     made.name, made._for_reading = note, mmap.mmap(fd, nbytes, mmap.MAP_PRIVATE)
@@ -67,11 +67,22 @@ class Common(mmap.mmap):
             self._for_reading = None
 
 
+def _writes_show() -> bool:
+    """Whether the page table is readable and true: under an emulator it may be neither."""
+    with mmap.mmap(-1, 1, mmap.MAP_PRIVATE) as page:
+        before = _was_written(page)
+        page[0] = 1
+        return not before and _was_written(page)
+
+
 def _was_written(mapping: mmap.mmap) -> bool:
-    """Whether some page has become a copy. Only the kernel sees every kind of write."""
+    """Whether some page may have become a copy. Only the kernel sees every kind of write."""
     first = np.frombuffer(mapping, np.uint8).ctypes.data // mmap.PAGESIZE
     count = -(-len(mapping) // mmap.PAGESIZE)
-    with open(_PAGE_TABLE, "rb", buffering=0) as table:
-        pages = np.frombuffer(os.pread(table.fileno(), 8 * count, 8 * first), np.uint64)
+    try:
+        with open(_PAGE_TABLE, "rb", buffering=0) as table:
+            pages = np.frombuffer(os.pread(table.fileno(), 8 * count, 8 * first), np.uint64)
+    except OSError:
+        return True
     copied = (pages & _PRESENT_OR_SWAPPED != 0) & (pages & _FROM_A_FILE == 0)
     return len(pages) < count or bool(copied.any())

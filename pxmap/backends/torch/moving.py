@@ -14,11 +14,16 @@ def places(xs: Sequence[Array]) -> Hashable:
     return *map(torch.Tensor.data_ptr, xs), all(map(torch.Tensor.is_contiguous, xs))
 
 
+def versions(xs: Sequence[Array]) -> list[int]:
+    """Counts of the changes in place. An inference tensor has none, but never moves."""
+    return [private.version(x) for x in xs if not x.is_inference()]
+
+
 def can_move(xs: Sequence[Array]) -> bool:
-    """Whether these are distinct plain tensors, whose memory nothing else refers to."""
+    """Whether these are distinct plain tensors, whose memory no view or other process uses."""
     return len(set(map(id, xs))) == len(xs) and all(
         type(x) is torch.Tensor
-        and not (x.requires_grad or x.is_inference())
+        and not (x.requires_grad or x.is_inference() or x.is_shared())
         and private.owns_its_memory(x)
         for x in xs
     )
