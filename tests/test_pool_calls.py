@@ -315,12 +315,21 @@ def test_buffers_are_copied_back_from_every_stage(fw):
     ours, theirs = fw.nn.Sequential(*modules), fw.nn.Sequential(batchnorm(fw), batchnorm(fw))
     layers, params = zip(*(px.functional(m, sync_batchnorm=False) for m in modules), strict=True)
     with px.Mesh(pp=2):
+        loss = px.pipeline(list(layers), microbatches=2, loss=lambda y, _: y.mean())
         for seed in 0, 1:
-            loss = px.pipeline(list(layers), microbatches=2, loss=lambda y, _: y.mean())
             x = fw.normal(seed, 6, 3)
             px.value_and_grad(loss)(list(params), (x, x))
             theirs(x[:3]), theirs(x[3:])
     assert_close(module_state(ours), module_state(theirs))
+
+
+def test_a_pipeline_sees_the_present_values_of_what_its_layers_capture():
+    with px.Mesh(pp=2):
+        scale = 2
+        f = px.pipeline([lambda _, x: x * scale] * 2, microbatches=1)
+        assert f([{}, {}], torch.ones(1)).item() == 4
+        scale = 3
+        assert f([{}, {}], torch.ones(1)).item() == 9
 
 
 def test_a_buffer_that_two_stages_change_is_an_error(fw):
@@ -346,8 +355,8 @@ def test_generators_are_copied_back_from_every_stage():
             lambda _, x: x + torch.rand((), generator=second),
         ]
         with px.Mesh(pp=stages):
-            pipelines = [px.pipeline(layers, microbatches=1) for _ in range(3)]
-            return [f([{}, {}], torch.zeros(1)).item() for f in pipelines]
+            f = px.pipeline(layers, microbatches=1)
+            return [f([{}, {}], torch.zeros(1)).item() for _ in range(3)]
 
     assert draws(2) == draws(1)
 

@@ -81,6 +81,8 @@ class Pipeline:
         self.microbatches = self.layers.check_count("microbatches", microbatches)
         self.finder = MeshFinder(self.where, (axis,), mesh)
         self.cache = direct.Cache()
+        # They hold the layers, so those that the pool's ranks kept would be an earlier call's.
+        self.placements = direct.Cache(kept=False)
         self._check_closures()
 
     def _check_closures(self) -> None:
@@ -99,7 +101,7 @@ class Pipeline:
         return self.layers.runs(stages, self.split, self.schedule == "interleaved")
 
     def _placement(self, group: Group, parts: Parts) -> Placement:
-        known = self.cache.setdefault("placements", {})
+        known = self.placements
         key = group, parts.flat.plan, parts.layouts
         if key not in known:
             if len(known) >= _PLACEMENTS_KEPT:
