@@ -1,8 +1,12 @@
 """Ranks of one host, through an MPI-3 shared window.
 
-Work goes in rounds. A rank writes into its own segment, raises its round counter, waits for the
-others' counters, and reads their segments. Segments have two halves, used in turn: to write a
-half again a rank must have passed the round between, which its readers entered only when done.
+Work goes in rounds. A rank writes, raises its round counter, waits for the others' counters, and
+reads. Two ranks share two slots, and each writes into the one that it has just read. Notes and
+boards are read by all, so there are two sets, used in turn: to write a set again a rank must have
+passed a round between, which its readers entered only when done.
+
+No rank writes the same slot or board twice in a row. Between cores that share no cache, as on most
+servers, that takes five times as long as writing over what it has read.
 """
 
 import ctypes
@@ -19,27 +23,34 @@ from pxmap.transports.mpi import MpiTransport
 
 _HEADER_BYTES = 128  # the counter has cache lines to itself
 _NOTE_BYTES = 4096
-_HALF_BYTES = 2**20  # small enough to stay in cache between the write and the read
+# Small enough to stay in cache between the write and the read.
+_BOARD_BYTES, _ALL_SLOTS_BYTES = 2**19, 2**20
 _QUICK_LOOKS = 200
 _MADV_POPULATE_WRITE = 23
+
+
+def _regions(size: int) -> list[int]:
+    """The lengths in a rank's segment: the header, two notes, two boards, a slot for each peer."""
+    slot = max(_ALL_SLOTS_BYTES // (size - 1) // _NOTE_BYTES, 1) * _NOTE_BYTES
+    return [_HEADER_BYTES, *[_NOTE_BYTES] * 2, *[_BOARD_BYTES] * 2, *[slot] * (size - 1)]
 
 
 class WindowTransport(Transport):
     name = "shm"
     in_place_bytes = 128 * 1024
 
-    def __init__(self, messages: MpiTransport, window: MPI.Win, piece_bytes: int) -> None:
-        self.messages, self.window, self.piece_bytes = messages, window, piece_bytes
+    def __init__(self, messages: MpiTransport, window: MPI.Win) -> None:
+        self.messages, self.window, self.peers = messages, window, messages.peers
         self.index, self.size, self.timeout = messages.index, messages.size, messages.timeout
-        self.peers = messages.peers
-        self.round = 0
-        segments = [np.asarray(window.Shared_query(r)[0]) for r in range(self.size)]
-        self.counters = [segment[:8].data.cast("q") for segment in segments]
-        half = piece_bytes * self.size
-        # halves[round % 2][writer], and slots[round % 2][writer][reader] within them
-        self.halves = [[s[_HEADER_BYTES + h * half :][:half] for s in segments] for h in (0, 1)]
-        self.slots = [[np.split(x, self.size) for x in halves] for halves in self.halves]
-        self.notes = [[x[:_NOTE_BYTES].data for x in halves] for halves in self.halves]
+        self.round = self.gathers = 0
+        lengths, me = _regions(self.size), self.index
+        self.piece_bytes, ends = lengths[-1], np.cumsum(lengths)
+        ranks = [np.split(np.asarray(window.Shared_query(r)[0]), ends) for r in range(self.size)]
+        self.counters = [regions[0].data.cast("q") for regions in ranks]
+        self.notes = [[regions[k].data for regions in ranks] for k in (1, 2)]
+        self.boards = [[regions[k] for regions in ranks] for k in (3, 4)]
+        self.to_write = {r: ranks[me][4 + (r - me) % self.size] for r in self.peers}
+        self.to_read = {r: ranks[r][4 + (me - r) % self.size] for r in self.peers}
 
     def _next_round(self) -> None:
         self.round = now = self.round + 1
@@ -68,44 +79,45 @@ class WindowTransport(Transport):
         self.all_gather(np.frombuffer(note, np.uint8), recvs)
         return [x.tobytes() for x in recvs]
 
-    def _post(self, sends: Buffers) -> list[list[np.ndarray]]:
-        slots = self.slots[self.round % 2]
-        for peer in self.peers:
-            slots[self.index][peer][: sends[peer].nbytes] = sends[peer].view(np.uint8)
+    def _post(self, sends: Buffers) -> dict[int, np.ndarray]:
+        """Send at most a piece to each peer, and return the slots that they have filled."""
+        for peer, slot in self.to_write.items():
+            slot[: sends[peer].nbytes] = sends[peer].view(np.uint8)
         self._next_round()
-        return slots
+        self.to_write, self.to_read = self.to_read, self.to_write
+        return self.to_write
 
     def swap(self, sends: Buffers) -> list[np.ndarray]:
-        slots, own = self._post(sends), sends[self.index]
-        return [
-            own if r == self.index else slots[r][self.index][: own.nbytes].view(own.dtype)
-            for r in range(self.size)
-        ]
+        recvs, own = list(sends), sends[self.index]
+        for peer, slot in self._post(sends).items():
+            recvs[peer] = slot[: own.nbytes].view(own.dtype)
+        return recvs
 
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
         sends, recvs = ([x.view(np.uint8) for x in xs] for xs in (sends, recvs))
         longest = max(self.share(max(x.size for x in sends).to_bytes(8)))
         for start in range(0, int.from_bytes(longest), self.piece_bytes):
             piece = slice(start, start + self.piece_bytes)
-            slots = self._post([x[piece] for x in sends])
-            for peer in self.peers:
+            for peer, slot in self._post([x[piece] for x in sends]).items():
                 target = recvs[peer][piece]
-                target[:] = slots[peer][self.index][: target.size]
+                target[:] = slot[: target.size]
         recvs[self.index][:] = sends[self.index]
 
     def all_gather(self, own: np.ndarray, recvs: Buffers) -> None:
         placed, own = recvs[self.index] is own, own.view(np.uint8)
-        recvs, step = [x.view(np.uint8) for x in recvs], self.piece_bytes * self.size
+        recvs, step = [x.view(np.uint8) for x in recvs], _BOARD_BYTES
         for start in range(0, max(x.size for x in recvs), step):
-            halves = self.halves[self.round % 2]
+            self.gathers += 1
+            boards = self.boards[self.gathers % 2]
+            boards.append(boards.pop(0))  # each rank takes over its neighbour's
             piece = own[start : start + step]
-            halves[self.index][: piece.size] = piece
+            boards[self.index][: piece.size] = piece
             if not placed:  # piece by piece, while it is in cache
                 recvs[self.index][start : start + step] = piece
             self._next_round()
             for peer in self.peers:
                 piece = recvs[peer][start : start + step]
-                piece[:] = halves[peer][: piece.size]
+                piece[:] = boards[peer][: piece.size]
 
 
 def _communicator(messages: MpiTransport) -> MPI.Intracomm:
@@ -130,8 +142,7 @@ def find_hosts(messages: MpiTransport) -> list[list[int]]:
 
 def open_window(messages: MpiTransport) -> WindowTransport | None:
     """A window among ranks of one host, if shared memory has room. All of them call it."""
-    piece_bytes = max(_HALF_BYTES // messages.size // _NOTE_BYTES, 1) * _NOTE_BYTES
-    own_bytes = _HEADER_BYTES + 2 * piece_bytes * messages.size
+    own_bytes = sum(_regions(messages.size))
     if not _all(messages, _free_bytes() >= own_bytes * messages.size):
         return None
     host = _communicator(messages)
@@ -146,7 +157,7 @@ def open_window(messages: MpiTransport) -> WindowTransport | None:
     memory[:_HEADER_BYTES] = bytes(_HEADER_BYTES)
     window.Sync()
     messages.share(b"")
-    return WindowTransport(messages, window, piece_bytes)
+    return WindowTransport(messages, window)
 
 
 def _all(messages: MpiTransport, condition: bool) -> bool:
