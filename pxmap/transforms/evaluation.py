@@ -213,8 +213,8 @@ class Evaluation:
         with scope.entered(self.scope._replace(tape=tape)), contextlib.ExitStack() as cleanup:
             token = framework.cast(framework.zeros((), self.params.arrays[0]), dtypes.FLOAT32)
             grads = framework.gradients(objective, [*arrays, token], self._only_copied())
-        if not early:
-            framework.evaluate(grads)
+        if not early:  # with the loss, which would cost MLX another trip to its thread
+            framework.evaluate([*grads, self.report.leaves[0].value])
         for module, _ in tape.modules.values():
             framework.evaluate(list(module.weights.buffers(batchnorm=True).values()))
         tape.token, tape.modules, tape.constants = None, {}, None

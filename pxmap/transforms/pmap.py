@@ -208,7 +208,7 @@ class DataParallel(Splitter):
                 leaves = [leaves[i] if i in rules else x for i, x in enumerate(agreed)]
             tallies = self._compare(
                 group,
-                Parts.of_leaves(same.leaves, same.treedef),
+                parts if same is flat else Parts.of_leaves(same.leaves, same.treedef),
                 results.describe_rules(flat, rules, "result"),
                 [results.tally(leaves[i], scope.current().placeholder) for i in marked],
                 streams,

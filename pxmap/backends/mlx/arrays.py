@@ -120,7 +120,7 @@ def pack(xs: Sequence[Array]) -> np.ndarray:
     if xs[0].dtype == mx.bfloat16:
         return pack([x.view(mx.uint16) for x in xs]).view(dtype(xs[0]))
     evaluate(xs)
-    return np.concatenate([np.asarray(x) for x in xs], axis=None)
+    return np.concatenate(list(map(np.asarray, xs)), axis=None)
 
 
 def bytes_of(xs: Sequence[Array]) -> Any:
@@ -128,7 +128,10 @@ def bytes_of(xs: Sequence[Array]) -> Any:
 
 
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
-    return [from_host(part, "mlx") for part in numpy_backend.unpack(flat, like)]
+    parts = numpy_backend.unpack(flat, like)
+    if flat.dtype == dtypes.FLOAT32:
+        return list(map(mx.array, parts))
+    return [from_host(part, name) for part in parts]
 
 
 def copy(x: Array) -> Array:

@@ -118,7 +118,7 @@ class Weights:
             # A checkpointed layer runs again during the backward pass, and must see these
             # weights then. Autograd undoes calls in reverse order, so the latest hook is right.
             hook = functools.partial(self._rebind, binding)
-            for y in tree.leaves(result):
+            for y in [result] if type(result) is torch.Tensor else tree.leaves(result):
                 if isinstance(y, torch.Tensor) and y.grad_fn is not None:
                     y.register_hook(hook)
         return result
