@@ -11,7 +11,7 @@ from benchmarks import tables, timing, world
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
-FULL = {"rounds": 9, "turn_seconds": 0.2, "min_calls": 2}
+FULL = {"rounds": 21, "turn_seconds": 0.2, "min_calls": 2}
 QUICK = {"rounds": 3, "turn_seconds": 0.1, "min_calls": 2}
 CHECK_INTERVAL = 128  # calls between pxmap's sameness checks of large arrays
 

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import pickle
+import random
 import re
 import textwrap
+import time
 
 import numpy as np
 import pytest
@@ -58,6 +60,31 @@ def test_the_documented_transport_overlaps_gradients(fw):
     mesh = px.Mesh(dp=3, config=px.Config(transport=documented(), bucket_mb=0.001))
     for _ in range(2):
         assert_close(px.pmap(px.grad(loss), mesh=mesh)(params, x), fw.grad(loss, params, x))
+
+
+@pytest.mark.ranks(2, 3, 4)
+def test_a_slow_reader_of_the_window_is_never_overtaken(ranks):
+    with on("shm") as mesh:
+        link, me = group_of(mesh, ("dp",)).transport, mesh.rank
+        alike, own = random.Random(0), random.Random(me)
+
+        def values(call, writer, reader, count):
+            return np.arange(count, dtype=np.int32) + 100 * call + 10 * writer + reader
+
+        for n in range(60):
+            kind = alike.choice(["swap", "exchange", "all_gather", "share"])
+            count = alike.choice([1, 2000, link.piece_bytes // 4 if kind == "swap" else 300_001])
+            readers = range(ranks) if kind in ("swap", "exchange") else [0] * ranks
+            sends = [values(n, me, r, count) for r in readers]
+            found = [np.empty_like(x) for x in sends]
+            if kind == "swap":
+                found = link.swap(sends)
+            elif kind == "share":
+                found = [np.frombuffer(x, np.int32) for x in link.share(sends[0].tobytes())]
+            else:
+                getattr(link, kind)(sends if kind == "exchange" else sends[0], found)
+            time.sleep(own.choice([0, 0, 0.003]))  # the others go on to their next call
+            assert_same(found, [values(n, r, readers[me], count) for r in range(ranks)])
 
 
 def test_a_transport_is_part_of_a_mesh_s_description():

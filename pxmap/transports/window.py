@@ -5,8 +5,8 @@ reads. Two ranks share two slots, and each writes into the one that it has just 
 boards are read by all, so there are two sets, used in turn: to write a set again a rank must have
 passed a round between, which its readers entered only when done.
 
-No rank writes the same slot or board twice in a row. Between cores that share no cache, as on most
-servers, that takes five times as long as writing over what it has read.
+No rank writes the same slot or board twice in a row. On an AMD EPYC that can take five times as
+long as writing over what it has read, probably when the two cores share no cache.
 """
 
 import ctypes
