@@ -20,7 +20,7 @@ from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.sharded.layout import Layout
 from pxmap.sharded.parts import Layouts, Parts
-from pxmap.transports.common import Common
+from pxmap.transports.common import Common, trim_heap
 
 _ALIGNMENT = 64
 _MOST_HOMES = 16  # each holds two descriptors
@@ -133,6 +133,7 @@ class Borrower:
                 whole = self._whole(np.frombuffer(common, np.uint8), k)
                 _torch().move(x, self.wholes[k].splits[-1].cut(whole, group.index, group.size))
             self.homes[_torch().places(own)] = common
+            trim_heap()  # it still holds the earlier gathers' room, which nothing needs now
             group.share("gather", None)  # all have written
         return common
 

@@ -1,6 +1,7 @@
 """Memory that the ranks of one Linux host all map: each writes its own runs, and reads all."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -73,6 +74,12 @@ def _writes_show() -> bool:
         before = _was_written(page)
         page[0] = 1
         return not before and _was_written(page)
+
+
+def trim_heap() -> None:
+    """Give the system the free memory in the middle of glibc's heap."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _was_written(mapping: mmap.mmap) -> bool:
