@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -69,7 +70,8 @@ def gathering_binding(weights: Weights, values: dict[str, Any], overrides: list[
                 now.append(places)
                 continue
             if chain:
-                chain[-1].after, layer.before = layer, chain[-1]
+                # Weak, or a cycle would keep this step's gradient until Python's collector ran.
+                chain[-1].after, layer.before = weakref.ref(layer), chain[-1]
             chain.append(layer)
             wrappers.append(weights.around(module, layer.call_module))
     binding.overrides += wrappers
@@ -90,7 +92,7 @@ class _Layer:
         self.parts, self.bind = parts, bind
         self.gathering = parts.gathering(kept=_kept_axes())
         self.before: _Layer | None = None
-        self.after: _Layer | None = None
+        self.after: Callable[[], _Layer | None] = lambda: None
         #: A gather that has begun, and the arrays while the backward pass is in this layer.
         self.started: Callable[[], list[Array]] | None = None
         self.wholes: list[Array] | None = None
@@ -124,12 +126,12 @@ class _Layer:
             return run(self.parts.flat.arrays, *args, **kwargs)
         if tape and tape.framework.name == "mlx":
             refuse_mlx_checkpoint(tape)
-            fetches = functools.partial(self.fetch, self.after), lambda: self.fetch(self.before)
+            fetches = functools.partial(self.fetch, self.after()), lambda: self.fetch(self.before)
             return recomputing(self.parts, self.gathering, fetches, run, (args, kwargs))
         if tape and not tape.backward and tape.framework.recording():
             return self._recording(tape, run, args, kwargs)
         # With no gradient, or in a checkpoint's second run, which can use the backward's arrays.
-        then = None if tape and tape.backward else self.after
+        then = None if tape and tape.backward else self.after()
         wholes = gathered_arrays(
             self.parts, self.gathering, lambda: self.wholes or self.fetch(then)
         )
@@ -154,7 +156,7 @@ class _Layer:
             again()
 
         tape.token = torch.signal(tape.token, stack.close)
-        wholes = gathered_arrays(self.parts, self.gathering, lambda: self.fetch(self.after))
+        wholes = gathered_arrays(self.parts, self.gathering, lambda: self.fetch(self.after()))
         tracked = [x.requires_grad for x in wholes]
         with torch.unsaved(wholes, again):
             result = run(wholes, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -39,25 +40,24 @@ def replica(x: Array) -> Array:
 
 def snapshot(value: T, duplicate: Callable[[Array], Array] = replica) -> T:
     """A copy that a run may change. It reaches into objects, such as a cache of keys and values."""
-    seen: dict[int, Any] = {}
+    return tree.map(functools.partial(_copied, duplicate, {}), value)
 
-    def visit(x: Any) -> Any:
-        if isinstance(x, Sharded):
-            return Sharded(duplicate(x.local), x._layout)
-        if backends.is_array(x):
-            return duplicate(x)
-        if callable(x) or not hasattr(x, "__dict__"):
+
+def _copied(duplicate: Callable[[Array], Array], seen: dict[int, Any], x: Any) -> Any:
+    if isinstance(x, Sharded):
+        return Sharded(duplicate(x.local), x._layout)
+    if backends.is_array(x):
+        return duplicate(x)
+    if callable(x) or not hasattr(x, "__dict__"):
+        return x
+    if id(x) not in seen:
+        try:
+            seen[id(x)] = other = copy.copy(x)
+        except TypeError:  # such as an open file
             return x
-        if id(x) not in seen:
-            try:
-                seen[id(x)] = other = copy.copy(x)
-            except TypeError:  # such as an open file
-                return x
-            if other is not x:
-                vars(other).update(tree.map(visit, vars(x)))
-        return seen[id(x)]
-
-    return tree.map(visit, value)
+        if other is not x:
+            vars(other).update(tree.map(functools.partial(_copied, duplicate, seen), vars(x)))
+    return seen[id(x)]
 
 
 def _values(x: Array) -> np.ndarray:
