@@ -116,6 +116,8 @@ class BlockCheck:
                 if not isinstance(error, PxmapError):
                     error.add_note(f"This was {self.blueprint.plan.where}'s first call. {_DIRECT}")
                 raise
+            finally:
+                wide.fixed = None  # its overrides refer to `wide`, and the cycle would keep weights
             name = f"the result of {model.outline.cls}"
             check_same(self.group, "tensor_parallel", [Claim(name, result, _DIRECT)], True, None)
 
