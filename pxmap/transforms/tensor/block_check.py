@@ -90,6 +90,7 @@ class BlockCheck:
         summed: set[str] = set()
         for path, (args, kwargs) in self.inputs.items():
             summed |= self._compare(path, args, kwargs)
+        self.examples, self.inputs = {}, {}  # on MLX, a class made for the check keeps `self`
         return frozenset(summed)
 
     def _find_inputs(
