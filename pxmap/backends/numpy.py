@@ -1,6 +1,7 @@
 """numpy arrays: collectives and data parallelism, without autodiff."""
 
 import pickle
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -16,6 +17,15 @@ concatenate = np.concatenate
 maximum = np.maximum
 minimum = np.minimum
 set_random_state = np.random.set_state
+
+MASK_LOST = (
+    "is a masked array, and its mask would be lost. Pass its .data and np.ma.getmaskarray() of it "
+    "as two leaves, or its .filled()"
+)
+
+
+def is_masked(cls: type) -> bool:
+    return "numpy.ma" in sys.modules and issubclass(cls, np.ma.MaskedArray)  # it is slow to import
 
 
 def signature(xs: Sequence[Array]) -> Hashable:

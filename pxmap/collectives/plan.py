@@ -5,7 +5,6 @@ import functools
 import math
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -14,6 +13,7 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend
+from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
 from pxmap.tree import Path, Tree, TreeDef
@@ -91,11 +91,8 @@ class Structure:
         self.others: list[int] = []
         self.by_backend: dict[Backend, list[int]] = {}
         for i in sorted(range(len(types)), key=self.names.__getitem__):
-            if "numpy.ma" in sys.modules and issubclass(types[i], np.ma.MaskedArray):
-                raise UsageError(
-                    f"tree{self.names[i]} is a masked array, and its mask would be lost. Pass its "
-                    ".data and np.ma.getmaskarray() of it as two leaves, or its .filled()."
-                )
+            if is_masked(types[i]):
+                raise UsageError(f"tree{self.names[i]} {MASK_LOST}.")
             if backend := backends.of_type(types[i]):
                 self.arrays.append(i)
                 self.by_backend.setdefault(backend, []).append(i)

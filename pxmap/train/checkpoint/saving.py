@@ -12,6 +12,7 @@ import numpy as np
 
 from pxmap import tree as trees
 from pxmap.backends import dtypes, eager
+from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import direct
 from pxmap.sharded.array import Sharded
@@ -62,11 +63,8 @@ def _nodes(tree: Tree) -> list[Node]:
         elif node.blank:
             problem = "has no values: it is on the meta device, or has been sharded away"
             problem += ". Save the module's params beside it" if node.names else ""
-        elif isinstance(node.local, np.ma.MaskedArray):
-            problem = (
-                "is a masked array, and its mask would be lost. Save its .data and "
-                "np.ma.getmaskarray() of it as two leaves, or its .filled()"
-            )
+        elif is_masked(type(node.local)):
+            problem = MASK_LOST
         elif entry.dtype not in tensorfile.CODES:
             problem = f"is {entry}, but a checkpoint's dtypes are {', '.join(tensorfile.CODES)}"
         elif math.prod(node.local.shape) != node.region.size:
