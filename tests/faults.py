@@ -61,10 +61,12 @@ def fork_gloo_jobs(faults):
     import pxmap.transports.gloo  # noqa: F401
 
     firsts, others = {}, []
-    holders = {fault: socket.create_server(("127.0.0.1", 0)) for fault in faults}
-    ports = {fault: holder.getsockname()[1] for fault, holder in holders.items()}
+    # Bound but not listening: a job's store can take its port, but no other socket is given it.
+    holders = {fault: socket.socket() for fault in faults}
     for holder in holders.values():
-        holder.close()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+    ports = {fault: holder.getsockname()[1] for fault, holder in holders.items()}
     for fault in faults:
         for rank in 0, 1:
             if pid := os.fork():
