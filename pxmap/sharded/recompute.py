@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pxmap import tree
-from pxmap.backends import Array, Framework, dtypes
+from pxmap.backends import Array, Framework, dtypes, generators
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.plan import PLAIN_VALUES, Flat, placed
 from pxmap.errors import UsageError
@@ -47,7 +47,7 @@ def recomputing(
     inputs = Flat.of(arguments)
     _check_transparent(inputs, "(args, kwargs)")
     at, own = _floats(inputs, framework), _floats(parts.flat, framework)
-    state = framework.random_state()
+    draws = generators.Snapshot()
 
     def forward(wholes: list[Array], xs: Sequence[Array]) -> Flat:
         args, kwargs = inputs.rebuild(placed(inputs.arrays, at, xs))
@@ -84,8 +84,7 @@ def recomputing(
         xs = [wholes[k] for k in own] + [framework.compact(inputs.arrays[k]) for k in at]
         with contextlib.ExitStack() as stack:
             stack.enter_context(scope.entered(here._replace(tape=inner)))
-            stack.callback(framework.set_random_state, framework.random_state())
-            framework.set_random_state(state)
+            stack.enter_context(draws.replayed())
             for module in here.call.modules.values() if here.call else ():
                 stack.enter_context(module.weights.keeping_buffers())
             grads = framework.gradients(objective, [*xs, framework.compact(cotangents[-1])])

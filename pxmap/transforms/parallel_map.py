@@ -4,7 +4,6 @@ import contextlib
 import functools
 import pkgutil
 import queue
-import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pxmap import backends
+from pxmap.backends import generators
 from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.launch.pool import calls
@@ -101,32 +101,36 @@ def _work(
     group, results = _everyone(mesh), {}
     _ = mesh and mesh.device  # imports its framework, whose generator is then among these
     sources: list[Any] = [backends.named("numpy"), *backends.loaded()]
-    seed, python_state = random.getrandbits(64), random.getstate()
+    # Every rank has a copy of a captured generator, so without a stream items would repeat draws.
+    captured = generators.held_by(fn, skip=functools.partial(_one_for_each, len(items)))
+    drawn = set[str]()
 
     def run(index: int) -> T:
-        random.seed(seed + index)
-        with Streams(sources, f"item {index}"), watching.watched(_Alone()):
+        with Streams(sources, f"item {index}", captured) as streams, watching.watched(_Alone()):
             result = fn(on_device(mesh, items[index]()))
             Flat.of(result).evaluate()  # or a lazy result would be computed by whoever reads it
+        drawn.update(streams.drawn)
         return result
 
     dealer = _Dealer(group, len(items), places)
-    try:
-        for index in dealer:
-            try:
-                results[index] = watching.compute(f"item {index}", functools.partial(run, index))
-            except BaseException as error:
-                error.add_note(f"parallel_map was at item {index}.")
-                dealer.give_up(Failure.of(error, group.index, _dumps_whole))
-                raise
-    finally:
-        random.setstate(python_state)
-        with Streams(sources, "") as streams:
-            pass
-        streams.advance({source.name for source in sources})
-    if dealer.failure and not pooled:  # the pool's caller hears of it from the rank that failed
+    for index in dealer:
+        try:
+            results[index] = watching.compute(f"item {index}", functools.partial(run, index))
+        except BaseException as error:
+            error.add_note(f"parallel_map was at item {index}.")
+            dealer.give_up(Failure.of(error, group.index, _dumps_whole))
+            raise
+    if not dealer.failure:
+        Streams(sources, "", captured).advance(drawn.union(*group.share(_NAME, drawn)))
+    elif not pooled:  # the pool's caller hears of it from the rank that failed
         raise dealer.failure.exception(group.size, _loads_whole)
     return results
+
+
+def _one_for_each(count: int, x: Any) -> bool:
+    """Whether `x` lists a generator for each item. Those keep the seeds that they were given."""
+    listed = type(x) in (list, tuple) and len(x) == count
+    return listed and all(generators.is_generator(type(each)) for each in x)
 
 
 class _Alone(watching.Watcher):

@@ -1,43 +1,131 @@
-"""Giving each rank its own random stream for the length of a call."""
+"""Giving each rank its own random stream for the length of a call, or all ranks the same one."""
 
-from collections.abc import Sequence
-from typing import Self
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import xxhash
 
-from pxmap.backends import Backend
+from pxmap.backends import generators
+from pxmap.backends.generators import Source
+from pxmap.mesh import direct, scope
+from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.group import Group, group_of
+
+#: What to add to the error for a result that differs between ranks, if the step drew numbers.
+DREW = (
+    "The step drew random numbers, which differ between ranks. If they must not, as for noise "
+    "that is added to the weights or the gradient, draw them inside `with px.same_random():`."
+)
+
+# By generator and label: the last state's bytes, then the state derived from it and its bytes.
+# A generator that the program never uses is in the same state at every step.
+_derived: dict[tuple[str, str], tuple[bytes, Any, bytes]] = {}
+_MOST_LABELS = 64
 
 
 def _derived_seed(state: bytes, label: str) -> int:
     return xxhash.xxh3_64_intdigest(state + label.encode())
 
 
-class Streams:
-    """Inside, global generators run from a seed made of their own state and `label`.
+def _bytes(source: Source) -> bytes:
+    return source.random_bytes(source.random_state())
 
-    On leaving they are put back, so a call that draws nothing leaves them as one device would.
+
+def _move_on(source: Source) -> None:
+    source.seed(_derived_seed(_bytes(source), "next"))
+
+
+class Streams:
+    """Inside, generators run from a seed made of their own state and `label`.
+
+    They are the global ones of `sources`, numpy and Python, and those among `objects`. With no
+    `sources` nothing changes. On leaving they are put back, so a call that draws nothing leaves
+    them as one device would.
     """
 
-    def __init__(self, sources: Sequence[Backend], label: str) -> None:
-        self.sources, self.label = sources, label
+    def __init__(self, sources: Sequence[Source], label: str, objects: Iterable[Any] = ()) -> None:
+        self.label, self.given = label, generators.among(objects) if sources and objects else []
+        frameworks = [source for source in sources if source.name != "numpy"]
+        self.sources = [*frameworks, *generators.HOST, *self.given] if sources else []
         #: The names of the generators that were used inside.
         self.drawn: list[str] = []
 
     def __enter__(self) -> Self:
-        self.saved = [source.random_state() for source in self.sources]
-        for source, state in zip(self.sources, self.saved, strict=True):
-            source.seed(_derived_seed(source.random_bytes(state), self.label))
-        self.fresh = [source.random_bytes(source.random_state()) for source in self.sources]
+        self.saved = []
+        for source in self.sources:
+            state = source.random_state()
+            self.saved.append((source, state, self._start(source, source.random_bytes(state))))
+        self.depth = len(generators.given)
+        generators.given += self.given
         return self
 
+    def _start(self, source: Source, before: bytes) -> bytes:
+        """Put a generator at the start of its stream, and return the bytes of that state."""
+        key = source.name, self.label
+        last = _derived.get(key)
+        if last and last[0] == before:
+            source.set_random_state(last[1])
+            return last[2]
+        source.seed(_derived_seed(before, self.label))
+        state = source.random_state()
+        if len(_derived) >= _MOST_LABELS:
+            _derived.clear()
+        _derived[key] = before, state, source.random_bytes(state)
+        return _derived[key][2]
+
     def __exit__(self, *_: object) -> None:
-        for source, state, fresh in zip(self.sources, self.saved, self.fresh, strict=True):
-            if source.random_bytes(source.random_state()) != fresh:
+        del generators.given[self.depth :]
+        for source, state, start in reversed(self.saved):  # one generator may be listed twice
+            if _bytes(source) != start:
                 self.drawn.append(source.name)
             source.set_random_state(state)
 
     def advance(self, names: set[str]) -> None:
         """Move on the generators that any rank used, alike on all, so the next call differs."""
-        for source, state in zip(self.sources, self.saved, strict=True):
+        for source in self.sources if names else ():
             if source.name in names:
-                source.seed(_derived_seed(source.random_bytes(state), "next"))
+                _move_on(source)
+
+
+def _ranks_here() -> Group:
+    """The ranks that run this line together, and whose generators may differ."""
+    here = scope.current()
+    if here.call or here.microbatch or here.adapter:
+        return group_of(here.mesh, here.data_axes)
+    mesh = MeshFinder("px.same_random", ("dp",), None).find(here)
+    if direct.wanted(mesh):  # this process is alone
+        mesh = None
+    return group_of(mesh, tuple(mesh.shape) if mesh else ())
+
+
+@contextlib.contextmanager
+def same_random() -> Iterator[None]:
+    """Inside, every rank draws the same random numbers, as noise for replicated weights needs.
+
+    It covers the global generators of torch, MLX, numpy and Python, and a generator that was
+    passed to the step. The draws follow from the first rank's seed, and are new at each use.
+    Every rank must enter it, as with a collective.
+
+    >>> import random
+    >>> with same_random():
+    ...     noise = random.gauss(0, 1)
+    """
+    group = _ranks_here()
+    if group.size == 1:
+        yield
+        return
+    saved = [(source, source.random_state()) for source in generators.in_use()]
+    own = {s.name: _derived_seed(s.random_bytes(state), "same") for s, state in saved}
+    shared = group.agree("px.same_random", None, dict, own)
+    for source, _ in saved:
+        source.seed(next(seeds[source.name] for seeds in shared if source.name in seeds))
+    starts = [_bytes(source) for source, _ in saved]
+    try:
+        yield
+    finally:
+        drawn = [s for (s, _), start in zip(saved, starts, strict=True) if _bytes(s) != start]
+        for source, state in saved:
+            source.set_random_state(state)
+        for source in drawn:
+            _move_on(source)

@@ -1,0 +1,236 @@
+"""Random generators, global or held in an object, behind the names that a backend gives its own."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from pxmap import backends
+
+_TWISTER_BYTES = 625 * 4  # a Mersenne Twister's key and position
+_NUMPY_RANDOM: Any = np.random
+_PYTHON_TWISTER = random.Random.__mro__[1]  # the part that is written in C
+
+
+class Source(Protocol):
+    """A generator. Every backend is one, for its framework's global generator."""
+
+    name: str
+
+    def random_state(self) -> Any: ...
+
+    def set_random_state(self, state: Any) -> None: ...
+
+    def random_bytes(self, state: Any) -> bytes: ...
+
+    def seed(self, seed: int) -> None: ...
+
+
+def _fields(x: Any, cls: type) -> bytes:
+    """The memory of the fields that a class written in C gives `x`.
+
+    numpy and Python take tens of microseconds to list a generator's state, and every step needs
+    to know whether it has changed. The bytes are only ever compared and hashed.
+    """
+    header = object.__basicsize__
+    return ctypes.string_at(id(x) + header, cls.__basicsize__ - header)
+
+
+class _Python:
+    """A `random.Random`. Its state is the generator's bytes, and what `setstate` takes."""
+
+    def __init__(self, name: str, generator: Any) -> None:
+        self.name, self.generator = name, generator
+        self.listed = functools.lru_cache(8)(lambda _: generator.getstate())
+
+    def random_state(self) -> Any:
+        data = _fields(self.generator, _PYTHON_TWISTER)
+        data += repr(self.generator.gauss_next).encode()
+        return data, self.listed(data)
+
+    def set_random_state(self, state: Any) -> None:
+        self.generator.setstate(state[1])
+
+    def random_bytes(self, state: Any) -> bytes:
+        return state[0]
+
+    def seed(self, seed: int) -> None:
+        self.generator.seed(seed)
+
+
+class _Numpy:
+    """A `RandomState`, or the `BitGenerator` behind a `Generator`."""
+
+    def __init__(self, name: str, generator: Any) -> None:
+        self.name, self.generator = name, generator
+        self.legacy = isinstance(generator, np.random.RandomState)
+
+    def random_state(self) -> Any:
+        return self.generator.get_state(legacy=False) if self.legacy else self.generator.state
+
+    def set_random_state(self, state: Any) -> None:
+        if self.legacy:
+            self.generator.set_state(state)
+        else:
+            self.generator.state = state
+
+    def random_bytes(self, state: Any) -> bytes:
+        return repr(_listed(state)).encode()
+
+    def seed(self, seed: int) -> None:
+        bits = self.generator._bit_generator if self.legacy else self.generator
+        self.set_random_state(type(bits)(seed).state)
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _listed(x) for key, x in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+class _GlobalNumpy(_Numpy):
+    """The generator behind `np.random.rand`. The usual kind is saved by copying its memory."""
+
+    def __init__(self) -> None:
+        super().__init__("numpy", _NUMPY_RANDOM.normal.__self__)
+        # The fields hold the spare draw that `normal` keeps for its next call.
+        self.fields = functools.partial(_fields, self.generator, np.random.RandomState)
+        self.listed = functools.lru_cache(8)(lambda _: _listed(_Numpy.random_state(self)))
+
+    def random_state(self) -> Any:
+        bits = _NUMPY_RANDOM.get_bit_generator()
+        if type(bits) is not np.random.MT19937:
+            return None, None, super().random_state()
+        fields = self.fields()
+        twister = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+        return twister, fields, self.listed(fields)
+
+    def set_random_state(self, state: Any) -> None:
+        twister, fields, rest = state
+        if fields != self.fields():
+            super().set_random_state(rest)  # it raises if the kind of generator has changed
+        bits = _NUMPY_RANDOM.get_bit_generator()
+        if twister and type(bits) is np.random.MT19937:
+            ctypes.memmove(bits.ctypes.state_address, twister, _TWISTER_BYTES)
+
+    def random_bytes(self, state: Any) -> bytes:
+        twister, _, rest = state
+        return twister + rest["gauss"].hex().encode() if twister else super().random_bytes(rest)
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(divmod(seed, 2**32))
+
+
+class _Torch:
+    """A `torch.Generator`."""
+
+    def __init__(self, name: str, generator: Any) -> None:
+        self.name, self.seed = name, generator.manual_seed
+        self.random_state, self.set_random_state = generator.get_state, generator.set_state
+
+    def random_bytes(self, state: Any) -> bytes:
+        return backends.of(state).bytes_of([state])
+
+
+#: The global generators of numpy and of Python.
+HOST: list[Source] = [_GlobalNumpy(), _Python("random", random.random.__self__)]  # type: ignore[attr-defined]
+
+#: The generator objects that the running transforms were given.
+given: list[Source] = []
+
+
+@functools.cache
+def _adapter(cls: Any) -> Callable[[str, Any], Any] | None:
+    if issubclass(cls, np.random.Generator):
+        return lambda name, x: _Numpy(name, x.bit_generator)
+    if issubclass(cls, np.random.RandomState | np.random.BitGenerator):
+        return _Numpy
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
+        return _Python
+    if "torch" in sys.modules and issubclass(cls, sys.modules["torch"].Generator):
+        return _Torch
+    return None
+
+
+def is_generator(cls: type) -> bool:
+    return _adapter(cls) is not None
+
+
+def among(objects: Iterable[Any]) -> list[Source]:
+    """The generators among these objects, named by their order."""
+    found: list[Source] = []
+    for x in objects:
+        cls: type = type(x)
+        if adapter := _adapter(cls):
+            found.append(adapter(f"generator {len(found)}", x))
+    return found
+
+
+def in_use() -> list[Source]:
+    return [*backends.loaded(), *HOST, *given]
+
+
+class Snapshot:
+    """The state of every generator in use, for a function that is to run a second time."""
+
+    def __init__(self) -> None:
+        self.states = [(source, source.random_state()) for source in in_use()]
+
+    def restore(self) -> None:
+        for source, state in self.states:
+            source.set_random_state(state)
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Inside, the draws that followed the snapshot come again."""
+        now = Snapshot()
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
+
+def held_by(root: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[Any]:
+    """The generator objects in a function's closure, defaults and globals, or in what those hold.
+
+    Ranks that built `root` alike find them in the same order. It takes time, so keep the answer.
+    """
+    found, seen, stack = [], set(), [root]
+    while stack:
+        x = stack.pop()
+        cls: Any = type(x)
+        if id(x) in seen or issubclass(cls, _CLOSED) or backends.of_type(cls) or skip(x):
+            continue
+        seen.add(id(x))
+        if is_generator(cls):
+            found.append(x)
+        elif cls is types.FunctionType:
+            stack += [x.__closure__, x.__defaults__, x.__kwdefaults__, vars(x)]
+            if _is_users(x.__globals__):
+                stack += [x.__globals__.get(name) for name in _names(x.__code__)]
+        else:
+            stack += gc.get_referents(x)
+    return found
+
+
+# Modules and frames lead to everything, and the order of a set differs between processes.
+_CLOSED = (str, int, float, type, set, frozenset, types.ModuleType, types.FrameType)
+
+
+def _is_users(namespace: dict[str, Any]) -> bool:
+    package = str(namespace.get("__name__")).partition(".")[0]
+    installed = "-packages" in str(namespace.get("__file__"))
+    return not installed and package != "pxmap" and package not in sys.stdlib_module_names
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
