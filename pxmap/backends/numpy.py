@@ -1,5 +1,6 @@
 """numpy arrays: collectives and data parallelism, without autodiff."""
 
+import operator
 import pickle
 import sys
 from collections.abc import Hashable, Sequence
@@ -71,6 +72,12 @@ def pack(xs: Sequence[Array]) -> np.ndarray:
 
 def bytes_of(xs: Sequence[Array]) -> Any:
     return pack(xs).tobytes()
+
+
+def sample(xs: Sequence[Array], positions: np.ndarray) -> bytes:
+    """The bytes of each array's entries at its row of flat `positions`."""
+    taken = map(operator.getitem, map(operator.attrgetter("flat"), xs), positions)
+    return np.concatenate(list(taken), axis=None).tobytes()
 
 
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:

@@ -1,5 +1,6 @@
 """Checking, bit for bit, that ranks hold the same values."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -7,19 +8,21 @@ import numpy as np
 import xxhash
 
 from pxmap import backends
-from pxmap.backends import Backend, devices, dtypes
+from pxmap.backends import devices, dtypes
 from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, picker
 from pxmap.errors import MismatchError
+from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 
 T = TypeVar("T")
 
 SMALL_BYTES = 4096
 _FIRST_CALLS, _INTERVAL = 2, 128
+_SAMPLE = 16  # entries of each large array
 
 
 def is_thorough(call_number: int) -> bool:
-    """Whether a function's large arrays are compared on this call, counted from 0."""
+    """Whether a function's large arrays are compared in full on this call, counted from 0."""
     return call_number < _FIRST_CALLS or call_number % _INTERVAL == 0
 
 
@@ -46,31 +49,60 @@ class Claim(NamedTuple):
     #: Ranks that do not make this claim at all are left out.
     optional: bool = False
     cuts: Cuts | None = None
+    #: All that is on the host is compared on every call, as a batch must be: it is new each time.
+    always: bool = False
 
     def digest(self, thorough: bool) -> int:
         if self.compared:
             return (self.cuts or self.flat.plan).digest
-        return fingerprint(self.flat, thorough, self.cuts)
+        return fingerprint(self.flat, thorough, self.cuts, self.always)
+
+    def sample(self, evaluated: bool) -> bytes:
+        """A few entries of each large array. Drift in training soon reaches nearly all of them."""
+        if self.compared or self.always:
+            return b""
+        found = b""
+        for backend, pick, positions in self.flat.plan.memo(_Sizes, self.cuts).samples:
+            if evaluated or backend not in self.flat.structure.lazy:
+                found += backend.sample(pick(self.flat.arrays), positions)
+        return found
 
 
-def _by_size(
-    plan: Plan, cuts: Cuts | None
-) -> tuple[list[tuple[Backend, Any]], list[int], list[int]]:
-    """Small arrays in sets that can be packed, small ones that cannot, and large ones."""
-    packs: dict[Any, list[int]] = {}
-    odd, large = [], []
-    for k, spec in enumerate(plan.specs):
-        if spec.device == "meta" or (cuts and k in cuts.hidden):
-            continue
-        if spec.nbytes > SMALL_BYTES or devices.is_queued(spec.device):
-            large.append(k)
-        elif dtypes.is_number(spec.dtype):
-            packs.setdefault(
-                (spec.backend, spec.dtype, len(spec.shape) == 1, spec.device), []
-            ).append(k)
-        else:
-            odd.append(k)
-    return [(key[0], picker(members)) for key, members in packs.items()], odd, large
+class _Sizes:
+    """A tree's arrays, sorted by how often they are worth reading."""
+
+    def __init__(self, plan: Plan, cuts: Cuts | None) -> None:
+        packs: dict[Any, list[int]] = {}
+        samples: dict[Any, list[int]] = {}
+        #: Small arrays that cannot be packed, large ones, and those for which the host would wait.
+        self.odd, self.large, self.queued = list[int](), list[int](), list[int]()
+        for k, spec in enumerate(plan.specs):
+            if spec.device == "meta" or (cuts and k in cuts.hidden):
+                continue
+            kind, number = (spec.backend, spec.dtype, spec.device), dtypes.is_number(spec.dtype)
+            if devices.is_queued(spec.device):
+                self.queued.append(k)
+            elif spec.nbytes > SMALL_BYTES:
+                self.large.append(k)
+                if number:
+                    samples.setdefault(kind, []).append(k)
+            elif number:
+                packs.setdefault((*kind, len(spec.shape) == 1), []).append(k)
+            else:
+                self.odd.append(k)
+        #: Small arrays, in sets that can be packed.
+        self.packs = [(key[0], picker(members)) for key, members in packs.items()]
+        #: Large arrays of one dtype, and the positions that stand for each.
+        self.samples = [
+            (key[0], picker(members), _spread([math.prod(plan.specs[k].shape) for k in members]))
+            for key, members in samples.items()
+        ]
+
+
+def _spread(sizes: list[int]) -> np.ndarray:
+    """A row of positions for each size. Irrational steps keep them out of any one column."""
+    fractions = np.sort(np.arange(_SAMPLE - 1) * (5**0.5 - 1) / 2 % 1)
+    return np.outer(np.array(sizes) - 1, [*fractions, 1]).astype(np.intp)
 
 
 def _bytes(x: Any) -> Any:
@@ -82,13 +114,17 @@ def _bytes(x: Any) -> Any:
     return repr(values.tolist()).encode() if values.dtype.hasobject else values.view(np.uint8)
 
 
-def fingerprint(flat: Flat, thorough: bool, cuts: Cuts | None = None) -> int:
-    """A hash of the tree's structure and values, without the large arrays unless `thorough`."""
+def fingerprint(flat: Flat, thorough: bool, cuts: Cuts | None = None, large: bool = False) -> int:
+    """A hash of the tree's structure and small values.
+
+    `large` adds the large arrays on the host, and `thorough` adds every array.
+    """
     state, arrays = xxhash.xxh3_64(seed=(cuts or flat.plan).digest), flat.arrays
-    packs, odd, large = flat.plan.memo(_by_size, cuts)
-    for backend, pick in packs:
+    sizes = flat.plan.memo(_Sizes, cuts)
+    for backend, pick in sizes.packs:
         state.update(backend.bytes_of(pick(arrays)))
-    for k in odd + large if thorough else odd:
+    rest = sizes.odd + sizes.large if thorough or large else sizes.odd
+    for k in sorted(rest + sizes.queued) if thorough else rest:
         state.update(_bytes(arrays[k]))
     for i in flat.structure.values:
         state.update(_bytes(flat.leaves[i]))
@@ -121,6 +157,13 @@ def check_same(
         return [value]
     own = {claim.name: claim.digest(thorough) for claim in claims if claim.optional}
     own[""] = hash(tuple([claim.digest(thorough) for claim in claims if not claim.optional]))
+    if not thorough:
+        # Inside a call, computing a lazy result would keep it from reusing its arguments' memory.
+        # It is sampled when it comes back as an argument.
+        evaluated = scope.current().call is None
+        for claim in claims:
+            if sample := claim.sample(evaluated):
+                own[f"sample of {claim.name}"] = xxhash.xxh3_64_intdigest(sample)
     shared = group.agree(operation, digest, describe, (own, value))
     # Hashes also differ when only some ranks were thorough; then the closer look finds nothing.
     first: dict[str, int] = {}

@@ -127,6 +127,13 @@ def bytes_of(xs: Sequence[Array]) -> Any:
     return pack(xs).tobytes()
 
 
+def sample(xs: Sequence[Array], positions: np.ndarray) -> bytes:
+    if xs[0].dtype == mx.bfloat16:
+        xs = [x.view(mx.uint16) for x in xs]
+    evaluate(xs)
+    return numpy_backend.sample(list(map(np.asarray, xs)), positions)
+
+
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
     parts = numpy_backend.unpack(flat, like)
     if flat.dtype == dtypes.FLOAT32:

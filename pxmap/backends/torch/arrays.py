@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import operator
+import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ minimum = torch.minimum
 limit_threads = torch.set_num_threads
 
 _describe = operator.attrgetter("shape", "dtype", "device")
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 _BITS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -110,6 +112,24 @@ def bytes_of(xs: Sequence[Array]) -> Any:
     if plain and x.is_contiguous() and (address := x.data_ptr()):
         return ctypes.string_at(address, x.nbytes)  # far quicker than a numpy view
     return host(x).tobytes()
+
+
+@functools.cache
+def _memory(itemsize: int) -> np.ndarray:
+    """The process's memory: entry `n` is the item that starts at address `n + 1`."""
+    layout = {"data": (1, True), "shape": (2**57,), "strides": (1,), "typestr": f"=u{itemsize}"}
+    return np.asarray(types.SimpleNamespace(__array_interface__=layout | {"version": 3}))
+
+
+def sample(xs: Sequence[Array], positions: np.ndarray) -> bytes:
+    plain = _PLAIN.issuperset(map(type, xs)) and all(map(torch.Tensor.is_contiguous, xs))
+    if plain and xs[0].is_cpu and (size := xs[0].itemsize) <= 8:
+        # One lookup by address serves all the tensors. A torch call for each is far slower.
+        addresses = list(map(torch.Tensor.data_ptr, xs))
+        if all(addresses):
+            return _memory(size)[positions * size + (np.array(addresses)[:, None] - 1)].tobytes()
+    with torch.no_grad():
+        return bytes_of(list(map(torch.take, xs, torch.from_numpy(positions))))
 
 
 def unpack(flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
