@@ -240,3 +240,28 @@ def test_a_buffer_with_no_values_is_refused_until_it_has_some():
     for name, buffer in torch.nn.BatchNorm1d(2).named_buffers():
         setattr(model, name, buffer)
     assert_close(apply(params, x), 2 * x, 1e-4)
+
+
+def test_a_snapshot_undoes_a_forward_pass(fw):
+    class Counting(fw.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = (fw.nn.BatchNorm1d if fw is TORCH else fw.nn.BatchNorm)(3)
+            self._calls, self.ready = fw.array(0.0), False
+
+        def forward(self, x):
+            self._calls += 1
+            self._late, self.ready = x, True
+            return self.norm(x)
+
+        if fw is MLX:
+            __call__ = forward
+
+    model = Counting()
+    apply, params = px.functional(model)
+    before, restore = px.tree.map(to_numpy, module_state(model)), apply.snapshot()
+    for _ in range(2):
+        apply(params, fw.normal(0, 4, 3))
+        restore()
+        assert_same(module_state(model), before)
+        assert (model._calls.item(), model.ready, hasattr(model, "_late")) == (0, False, False)

@@ -117,6 +117,9 @@ class Weights(Protocol):
     def buffers(self, batchnorm: bool) -> dict[str, Array]:
         """The other arrays, with or without BatchNorm's statistics."""
 
+    def snapshot(self) -> Callable[[], None]:
+        """Copy what a forward pass may change, and return the function that puts it back."""
+
     def write(self, values: dict[str, Array]) -> None: ...
 
     def release(self, name: str) -> None:

@@ -4,7 +4,7 @@ import difflib
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pxmap import backends
@@ -124,6 +124,8 @@ class Apply:
         here = scope.current()
         if here.mesh and (device := here.mesh.device) and device != self.device:
             self._move(device)
+        if (trial := getattr(here, "trial", None)) is not None:
+            trial.enter(self)
         if here.call is not None:
             here.call.modules[self.serial] = self
         if here.adapter or Sharded in map(type, values.values()):
@@ -177,6 +179,10 @@ class Apply:
                     "to apply with px.functional(module, frozen=True)."
                 )
 
+    def snapshot(self) -> Callable[[], None]:
+        """Copy what a forward pass may change, and return the function that puts it back."""
+        return self.weights.snapshot()
+
     def state(self) -> Flat:
         """The arrays that stay in the module, which every rank must hold alike."""
         state = self.weights.buffers(batchnorm=self.sync)
@@ -192,6 +198,11 @@ def _is_meta(x: Any) -> bool:
 
 def _statistics(sync: bool, path: str, x: Array, axes: Shape) -> tuple[Array, Array, float] | None:
     here = scope.current()
+    if (trial := getattr(here, "trial", None)) is not None and trial.freezes_statistics:
+        # Fixed statistics keep the rows apart, and a count of 0 keeps the running ones still.
+        shape = tuple(1 if dim in axes else length for dim, length in enumerate(x.shape))
+        mean = backends.of(x).zeros(shape, x)
+        return mean, mean + 1, 0
     if sync and here.microbatch and here.microbatch.partial:
         raise UsageError(
             f'the BatchNorm layer "{path}" is training inside a microbatch, so it would see only '

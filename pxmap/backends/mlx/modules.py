@@ -73,6 +73,25 @@ class Weights:
     def buffers(self, batchnorm: bool) -> dict[str, Array]:
         return {name: table[key] for name, (table, key) in self.running.items() if batchnorm}
 
+    def snapshot(self) -> Callable[[], None]:
+        nodes = [self.module]
+        for node in nodes:
+            nodes += _children(node)
+        # Plain attributes too: a cached table and the length that it is good for go together.
+        nodes += [vars(node) for node in nodes if isinstance(node, nn.Module)]
+        tables = [(node, node.copy()) for node in nodes]
+        arrays = [table[key] for _, (table, key) in _walk(self.module, "", private=True)]
+        copies = list(map(copy, arrays))
+
+        def restore() -> None:
+            for table, saved in tables:
+                table.clear()
+                (dict.update if isinstance(table, dict) else list.extend)(table, saved)
+            for x, values in zip(arrays, copies, strict=True):
+                x[...] = values  # `+=` changes the handle itself
+
+        return restore
+
     def write(self, values: dict[str, Array]) -> None:
         for name, value in values.items():
             value = copy(value)

@@ -67,6 +67,33 @@ class Weights:
             if batchnorm or not isinstance(layer, private.BatchNorm)
         }
 
+    def snapshot(self) -> Callable[[], None]:
+        # Plain attributes too: a cached table and the length that it is good for go together.
+        tables = [
+            (table, {key: x for key, x in table.items() if key != "forward"})
+            for layer in self.module.modules()
+            for table in (vars(layer), private.buffer_table(layer))
+        ]
+        copies = [
+            (x, x.detach().clone())
+            for _, saved in tables
+            for x in saved.values()
+            if isinstance(x, torch.Tensor)
+        ]
+
+        def restore() -> None:
+            for table, saved in tables:
+                for key in table.keys() - saved.keys() - {"forward"}:
+                    del table[key]
+                table.update(saved)
+            for x, copy in copies:
+                if (x.shape, x.dtype, x.device) != (copy.shape, copy.dtype, copy.device):
+                    x.data = copy.clone()
+                elif x.layout is torch.strided and 0 not in x.stride() and not x.is_inference():
+                    x.data.copy_(copy)
+
+        return restore
+
     def write(self, values: dict[str, Array]) -> None:
         own = self._own()
         for name, value in values.items():
