@@ -24,6 +24,8 @@ class Call:
     modules: dict[int, Any]
     #: The scalars that were applied to `Sharded` arrays.
     scalars: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    #: What `px.value_and_grad` has reduced already. See `collectives/provenance.py`.
+    reduced: list[Any] = dataclasses.field(default_factory=list)
 
 
 class Scope(NamedTuple):
@@ -43,6 +45,8 @@ class Scope(NamedTuple):
     gather: str = "step"
     #: What the enclosing `tensor_parallel` changes in the modules that are applied.
     adapter: Any = None
+    #: The enclosing trial run, which must leave no trace. See `transforms/trials.py`.
+    trial: Any = None
 
     @property
     def placeholder(self) -> bool:
