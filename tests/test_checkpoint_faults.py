@@ -4,7 +4,9 @@ import errno
 import json
 import os
 import resource
+import stat
 import threading
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from frameworks import assert_same
 from jobs import run_job
 
 import pxmap as px
-from pxmap.train.checkpoint import disk, tensorfile
+from pxmap.train.checkpoint import disk, index, tensorfile
 
 each_form = pytest.mark.parametrize("name", ["folder", "file.safetensors"])
 
@@ -144,12 +146,27 @@ def test_a_missing_index_is_damage_unless_no_save_was_finished(saved):
     with pytest.raises(px.PxmapError, match=r"index\.json is missing") as error:
         px.load(saved)
     assert not isinstance(error.value, FileNotFoundError)
-    with disk.Draft() as draft:
-        folder, token, _ = draft.begin(saved, 1)
-        (folder / disk.part_name(token, 0)).write_bytes(b"half")
-        killed = copied(folder, saved.parent)
+    folder = saved.parent / "made by the user"
+    folder.mkdir()
+    for path, absent in (saved, False), (folder, True):
+        with disk.Draft() as draft:
+            (path / disk.part_name(draft.begin(path, 1).token, 0)).write_bytes(b"")
+            killed = copied(path, path.parent / str(absent))
+        with pytest.raises(px.PxmapError) as error:
+            px.load(killed)
+        assert isinstance(error.value, FileNotFoundError) == absent
+
+
+def test_a_lost_file_or_a_broken_link_is_not_a_fresh_start(tmp_path):
+    here, lost, link = (tmp_path / f"{name}.safetensors" for name in ("here", "lost", "link"))
+    px.save(here, {"w": np.ones(2)})
+    link.symlink_to(lost)
+    for path in [here, lost], [lost, here], link, link / "checkpoint":
+        with pytest.raises(px.PxmapError, match=r"lost\.safetensors.* is missing") as error:
+            px.load(path)
+        assert not isinstance(error.value, FileNotFoundError)
     with pytest.raises(FileNotFoundError):
-        px.load(killed)
+        px.load([lost, tmp_path / "other.safetensors"])
 
 
 @pytest.mark.ranks(2)
@@ -214,6 +231,8 @@ def test_a_newer_version_asks_for_an_upgrade(saved):
         ('"shape": [3]', '"shape": [-3]'),
         ("3]", "3000000000000]"),
         ('"run": [0, 3]', '"run": [1, 4]'),
+        ("[[[0, 3]]]", "[[[0, 2], [1, 2]]]"),
+        ('"kind": "int"', '"kind": "int", "kind": "bool"'),
         ('"tensor": "w"', '"tensor": "v"'),
         ('"checksums": [', '"checksums": ["0", '),
         ('"path": ["step"]', '"path": ["w"]'),
@@ -314,14 +333,155 @@ def test_ranks_that_disagree_are_all_told(tmp_path):
     assert not listing(tmp_path)
 
 
-def test_a_save_waits_for_another_jobs_load_but_not_for_ever(saved):
+def test_only_parts_that_pxmap_wrote_are_removed(tmp_path):
+    folder = tmp_path / "run"
+    theirs = folder / "part-202612291030-1.safetensors"
+    px.save(theirs, {"w": np.ones(2)})
+    with pytest.raises(FileNotFoundError):
+        px.load(folder)
+    for value in 1, 2:
+        px.save(folder, {"w": np.ones(value), "export": theirs.name})
+    assert_same(px.load(theirs), {"w": np.ones(2)})
+    assert len(listing(folder)) == 3
+
+
+def test_a_failed_save_keeps_the_parts_of_a_damaged_checkpoint(saved, monkeypatch):
+    (saved / "index.json").write_bytes(b"")
+    before = listing(saved)
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "LIMITS", index.LIMITS._replace(values=5))
+        with pytest.raises(px.PxmapError, match=r"could not be loaded again.*limit of 5 values"):
+            px.save(saved, np.ones(2))
+    assert listing(saved) == before
+    px.save(saved, 1)
+    assert px.load(saved) == 1
+
+
+@each_form
+def test_a_link_under_the_drafts_name_leads_nowhere(saved, name):
+    saved.with_name(f".{name}.pxmap-draft").symlink_to(saved)
+    px.save(saved.with_name(name), {"w": np.ones(1)})
+    assert px.load(saved)["step"] == 100
+
+
+@pytest.mark.ranks(1, 2)
+@each_form
+def test_a_save_keeps_links_and_modes(tmp_path, name):
+    link, target = tmp_path / name, tmp_path / "disk" / name
+
+    def files():
+        return [file for file in target.parent.rglob("*") if file.is_file()]
+
+    with px.Mesh(dp=-1) as mesh:
+        if mesh.rank == 0:
+            link.symlink_to(target)
+        px.save(link, px.scatter({"w": np.zeros(4)}))
+        for mode in 0o600, 0o444, 0o664:
+            px.psum(1, "dp")  # every rank has looked
+            for file in files() if mesh.rank == 0 else ():
+                file.chmod(mode)
+            px.save(link, px.scatter({"w": np.full(4, mode)}))
+            assert link.is_symlink()
+            assert_same(px.load(target), {"w": np.full(4, mode)})
+            assert {stat.S_IMODE(file.stat().st_mode) for file in files()} == {mode}
+
+
+def test_a_plain_save_replaces_only_a_regular_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "m.safetensors").symlink_to("pipe")
+    with pytest.raises(px.PxmapError, match="pipe is not a regular file"):
+        px.save(tmp_path / "m.safetensors", {"w": np.ones(1)})
+
+
+@each_form
+def test_a_disk_error_at_any_sync_is_reported_truthfully(tmp_path, monkeypatch, name):
+    path, left = tmp_path / name, [-1]
+
+    def fsync(_):
+        left[0] -= 1
+        if left[0] == 0:
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    px.save(path, {"w": np.zeros(1)})
+    left[0] = -1
+    px.save(path, {"w": np.zeros(1)})
+    for failing in range(1, -left[0]):
+        left[0] = failing
+        with pytest.raises(OSError, match="cannot save") as error:
+            px.save(path, {"w": np.ones(1)})
+        assert px.load(path)["w"] == ("unchanged" not in str(error.value))
+    assert failing > 1
+
+
+def test_integers_of_any_length(tmp_path):
+    tree = [10**5000, -(2**2048), 2**2048 - 1]
+    px.save(tmp_path, tree)
+    assert px.load(tmp_path, like=[0, 0, 0]) == tree
+
+
+@pytest.mark.ranks(2)
+def test_pieces_that_overlap_are_damage(tmp_path):
+    with px.Mesh(dp=2) as mesh:
+        px.save(tmp_path, px.scatter(np.ones((2, 4))))
+        if mesh.rank == 0:
+            rewrite_index(tmp_path, '"run": [4, 8]', '"run": [3, 7]')
+        with pytest.raises(px.PxmapError, match="do not hold each element once"):
+            px.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "times", "message"),
+    [(b"[],", 2_100_000, "4,000,000 values"), (b"[", 40, "32 levels"), (b"", 0, "96 MiB")],
+)
+def test_a_header_past_a_limit_is_refused_before_it_is_parsed(tmp_path, text, times, message):
+    file, header = tmp_path / "m.safetensors", b'{"w":[' + text * times
+    length = len(header) if text else 2**31
+    file.write_bytes(length.to_bytes(8, "little") + header)
+    os.truncate(file, 8 + length)
+    tracemalloc.start()
+    try:
+        with pytest.raises(px.PxmapError, match=f"is damaged.*limit of {message}"):
+            px.load(file)
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_limits_of_an_index_ignore_what_is_inside_strings(saved):
+    text = '\\"[{,' * 300_000 + "\\"
+    px.save(saved, [text, text])
+    assert px.load(saved) == [text, text]
+    os.truncate(saved / "index.json", 2**32)
+    with pytest.raises(px.PxmapError, match=r"is damaged.*limit of 256 MiB"):
+        px.load(saved)
+
+
+def test_a_load_keeps_its_parts_and_holds_up_neither_a_save_nor_another_load(saved):
+    [part] = saved.glob("part-*")
     with disk.reading(saved, 1), px.Mesh(dp=1, config=px.Config(timeout=0.2)):
-        with pytest.raises(px.PxmapError, match="another process has been saving or loading"):
-            px.save(saved, 1)
-        assert px.load(saved)["step"] == 100
-        saver = threading.Thread(target=px.save, args=(saved, np.ones(2)))
+        px.save(saved, 1)
+        assert px.load(saved) == 1
+        assert part.exists()
+    px.save(saved, np.ones(2))
+    assert len(listing(saved)) == 2
+    saver = threading.Thread(target=px.save, args=(saved, np.zeros(2)))
     with disk.reading(saved, 1):
         saver.start()
-        assert px.load(saved)["step"] == 100
+        while px.load(saved).any() and saver.is_alive():
+            pass
+        later = disk.reading(saved, 1)
+        later.__enter__()  # from here on, some load is always under way
     saver.join(60)
-    assert_same(px.load(saved), np.ones(2))
+    later.__exit__(None, None, None)
+    assert len(listing(saved)) == 2
+    assert_same(px.load(saved), np.zeros(2))
+
+
+@pytest.mark.parametrize("name", ["c", "first"])
+def test_a_save_waits_for_another_jobs_save_but_not_for_ever(saved, name):
+    with disk.Draft() as draft, px.Mesh(dp=1, config=px.Config(timeout=0.2)):
+        draft.begin(saved.with_name(name), 1)
+        with pytest.raises(px.PxmapError, match="another process has been saving"):
+            px.save(saved.with_name(name), 1)
+        assert px.load(saved)["step"] == 100

@@ -6,7 +6,7 @@ from jobs import ROOT
 
 LAYERS = [
     *({"__main__"}, {"cli"}, {"__init__"}, {"train"}, {"transforms"}, {"launch"}, {"sharded"}),
-    *({"collectives"}, {"mesh"}, {"backends", "transports"}, {"tree"}, {"errors"}),
+    *({"collectives"}, {"mesh"}, {"backends", "transports"}, {"tree", "limited_json"}, {"errors"}),
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -2,16 +2,18 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from pxmap import tree
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
+from pxmap.limited_json import Limits
 from pxmap.train.checkpoint.errors import damaged
-from pxmap.train.checkpoint.regions import Region, Span, grid_shape
+from pxmap.train.checkpoint.regions import Region, Span, grid_shape, tile
 from pxmap.train.checkpoint.tensorfile import CODES, MALFORMED, Stamp, checksum, counts, shape_of
 
 NAME = "index.json"
@@ -19,6 +21,10 @@ FORMAT, VERSION = "pxmap checkpoint", 1
 PART_NAME = re.compile(r"part-[0-9a-f]{12}-[0-9]+\.safetensors")
 #: Each run of this many bytes has a checksum, so that a reader can check a part of a tensor.
 CHUNK_BYTES = 4 * 2**20
+#: Room for about 800,000 pieces.
+LIMITS = Limits(mib=256, values=16_000_000)
+#: Python refuses to convert integers of very many decimal digits, so these are in hexadecimal.
+_BIGINT, _INT_BITS = "bigint", 2048
 
 CONTAINERS = ("dict", "list", "tuple", "module")
 #: A module's weight that was sharded away, and that the same tree holds under the same name.
@@ -75,12 +81,22 @@ def encode(index: Index) -> bytes:
     rest = f'"chunk_bytes": {index.chunk_bytes},\n"files": {json.dumps(files)},\n'
     body = f'{rest}"entries": [\n{entries}\n]}}\n'.encode()
     first = f'{{"format": "{FORMAT}", "version": {VERSION}, "checksum": "{checksum(body)}",\n'
-    return first.encode() + body
+    data = first.encode() + body
+    try:
+        LIMITS.check(data)
+    except ValueError as error:
+        raise UsageError(
+            f"save: the checkpoint's {NAME} could not be loaded again, since {error}. Turn long "
+            "lists, strings and bytes into arrays, or save the tree as several checkpoints."
+        ) from None
+    return data
 
 
 def _fields(entry: Entry) -> dict[str, Any]:
     fields: dict[str, Any] = {"path": entry.path, "kind": entry.kind}
-    if entry.kind in VALUES:
+    if entry.kind == "int" and entry.value.bit_length() > _INT_BITS:
+        fields |= {"kind": _BIGINT, "value": hex(entry.value)}
+    elif entry.kind in VALUES:
         fields["value"] = VALUES[entry.kind][1](entry.value)
     elif entry.kind == "array":
         fields |= {"dtype": entry.dtype, "shape": entry.shape, "framework": entry.framework}
@@ -91,12 +107,20 @@ def _fields(entry: Entry) -> dict[str, Any]:
     return fields
 
 
+def read(file: BinaryIO, path: Path) -> bytes:
+    try:
+        LIMITS.check_size(os.fstat(file.fileno()).st_size)
+    except ValueError as error:
+        raise damaged(path, str(error)) from None
+    return file.read()
+
+
 def decode(data: bytes, file: Path) -> Index:
     """Read an index, trusting nothing in it."""
     try:
-        top = json.loads(data)
-    except MALFORMED as error:
-        raise damaged(file, f"it is not JSON ({error})") from None
+        top = LIMITS.loads(data)
+    except ValueError as error:
+        raise damaged(file, f"it cannot be read as JSON ({error})") from None
     if not isinstance(top, dict) or top.get("format") != FORMAT:
         raise UsageError(f"load: {file} is not the index of a pxmap checkpoint")
     if top.get("version") != VERSION:
@@ -128,6 +152,8 @@ def _entry(fields: dict[str, Any], files: dict[str, Stamp]) -> Entry:
         raise ValueError(f"{path!r} is not a path")
     if kind in VALUES:
         return Entry(path, kind, VALUES[kind][2](fields["value"]))
+    if kind == _BIGINT:
+        return Entry(path, "int", int(fields["value"], 16))
     if kind in (*CONTAINERS, ELSEWHERE):
         return Entry(path, kind)
     if kind != "array" or fields["dtype"] not in CODES:
@@ -135,8 +161,8 @@ def _entry(fields: dict[str, Any], files: dict[str, Stamp]) -> Entry:
         raise NotImplementedError(f"{tree.show(path, 'tree')} of the unknown {unknown}")
     shape = shape_of(fields["shape"])
     pieces = tuple([_piece(piece, shape, files) for piece in fields["pieces"]])
-    if sum(region.size for region in {piece.region for piece in pieces}) != math.prod(shape):
-        raise ValueError(f"the pieces of {tree.show(path, 'tree')} do not add up to its shape")
+    if not tile([piece.region for piece in pieces], shape):
+        raise ValueError(f"the pieces of {tree.show(path, 'tree')} do not hold each element once")
     return Entry(path, kind, None, fields["dtype"], shape, str(fields["framework"]), pieces)
 
 

@@ -13,7 +13,7 @@ from pxmap import tree
 from pxmap.backends import dtypes, eager
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
-from pxmap.train.checkpoint import disk, index, nodes, sources, tensorfile
+from pxmap.train.checkpoint import index, nodes, sources, tensorfile
 from pxmap.train.checkpoint.errors import NoCheckpointError
 from pxmap.train.checkpoint.index import Entry
 from pxmap.train.checkpoint.matching import Match, Want
@@ -73,15 +73,12 @@ def _open(team: Team, paths: list[Path], plain: bool, locks: contextlib.ExitStac
     def look() -> Source:
         if plain:
             return sources.from_files(paths)
-        sources.check_folder(paths[0])
-        if team.rank == 0:
-            locks.enter_context(disk.reading(paths[0], team.patience))
-        return sources.from_folder(paths[0])
+        return sources.from_folder(paths[0], locks, team.patience)
 
     try:
         source: Source | None = team.first(look)
     except NoCheckpointError:
-        seen = team.share(all(map(os.path.exists, paths if plain else [paths[0] / index.NAME])))
+        seen = team.share(any(map(os.path.exists, paths if plain else [paths[0] / index.NAME])))
         if any(seen) and not seen[0]:  # the run would start anew, with its save on another host
             raise UsageError(
                 f"load: rank {seen.index(True)} sees {team.where}, but rank 0 does not. Copy it to "

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import xxhash
 
 from pxmap.backends.protocol import Shape
 from pxmap.sharded.layout import Layout, Split
@@ -106,6 +107,37 @@ def _rectangles(grid: Grid, start: int, stop: int) -> Iterator[Grid]:
             for rest in _rectangles(grid[1:], column, end - i * row):
                 yield (_select(grid[0], i, i + 1), *rest)
             start = end
+
+
+def tile(regions: Sequence[Region], shape: Shape) -> bool:
+    """Whether the regions hold each element of an array exactly once.
+
+    Comparing all pairs would take quadratic time, and sizes add up even if one element is there
+    twice and another never. So this adds up volumes with every coordinate replaced by its hash.
+    That gives each element its own arbitrary volume, and no two mistakes cancel.
+
+    >>> halves = [Region((((0, 4),),), run) for run in [(0, 2), (2, 4)]]
+    >>> tile(halves, (4,)), tile(halves[:1] * 2, (4,))
+    (True, False)
+    """
+
+    def length(dim: int, spans: Spans) -> int:
+        ends = [xxhash.xxh3_64_intdigest(b"%d" % end, dim) for span in spans for end in span]
+        return sum(ends[1::2]) - sum(ends[::2])
+
+    def volume(grid: Grid) -> int:
+        return math.prod(itertools.starmap(length, enumerate(grid)))
+
+    # Runs that follow one another are joined first, which leaves little to measure.
+    joined: list[Region] = []
+    for grid, (start, stop) in sorted(regions):
+        if joined and joined[-1].grid == grid and joined[-1].run[1] == start:
+            start = joined.pop().run[0]
+        joined.append(Region(grid, (start, stop)))
+    if joined == [whole(shape)]:
+        return True
+    grids = (grid for region in joined for grid in _rectangles(region.grid, *region.run))
+    return sum(map(volume, grids)) == volume(whole(shape).grid)
 
 
 class View(NamedTuple):

@@ -76,7 +76,8 @@ def _nodes(tree: Tree) -> list[Node]:
 
 def _describe(node: Node) -> str:
     if node.entry.kind in VALUES:
-        text = repr(node.value)
+        long = node.entry.kind == "int" and node.value.bit_length() > 64  # repr refuses the longest
+        text = hex(node.value) if long else repr(node.value)
         return text if len(text) < 80 else f"{text:.40}... ({tensorfile.checksum(text.encode())})"
     split = f", split {node.value._layout}" if isinstance(node.value, Sharded) else ""
     return f"{node.entry}{split}"
@@ -156,8 +157,9 @@ def _on_rank_0(team: Team, write: Callable[[Values], T], values: Values) -> T | 
 
 def _save_folder(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]) -> None:
     with disk.Draft() as draft:
-        folder, token, mark = team.share(team.first(lambda: draft.begin(path, team.patience)))[0]
-        near = team.share(os.path.exists(mark) and os.access(folder, os.W_OK))
+        destination = team.share(team.first(lambda: draft.begin(path, team.patience)))[0]
+        folder, token, like = destination
+        near = team.share(os.path.exists(destination.mark) and os.access(folder, os.W_OK))
         shares, names = _deal(pieces, near), _tensor_names(nodes)
 
         def write(rank: int, values: Values) -> dict[str, Stamp]:
@@ -165,7 +167,7 @@ def _save_folder(team: Team, path: Path, nodes: Sequence[Node], pieces: Sequence
                 Tensor(names[x.node.entry.path], x.dtype, x.region.shape) for x in shares[rank]
             ]
             name = disk.part_name(token, rank)
-            with disk.created(folder / name) as file:
+            with disk.created(folder / name, like) as file:
                 return {name: tensorfile.write(file, tensors, values, {"pxmap": "part"})}
 
         own = (piece.node.host() for piece in shares.get(team.rank, ()))

@@ -1,8 +1,9 @@
 """Reading regions of arrays from a checkpoint's folder, or from plain safetensors files."""
 
+import contextlib
 import functools
 import math
-import stat
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -69,24 +70,35 @@ class Source(NamedTuple):
             raise damaged(reader.path, f"it does not hold {leaf} as {index.NAME} says")
 
 
-def check_folder(folder: Path) -> None:
+def _is_absent(path: Path) -> bool:
     try:  # `exists` may take a failing disk for an empty one
-        status = folder.stat()
+        path.stat()
     except FileNotFoundError:
-        raise NoCheckpointError(f"load: there is no checkpoint at {folder}") from None
-    if not stat.S_ISDIR(status.st_mode):
+        for link in filter(os.path.islink, (path, *path.parents)):
+            if not link.exists():  # such as a disk that is not mounted: the save may still exist
+                raise UsageError(
+                    f"load: {link} is a symbolic link to {link.readlink()}, which is missing. "
+                    "Restore or mount that. To start afresh, remove the link, or make its folder."
+                ) from None
+        return True
+    return False
+
+
+def from_folder(folder: Path, locks: contextlib.ExitStack, seconds: float) -> Source:
+    """Its files stay until `locks` is closed."""
+    if _is_absent(folder):
+        raise NoCheckpointError(f"load: there is no checkpoint at {folder}")
+    if not folder.is_dir():
         raise UsageError(
             f"load: {folder} is a file, but a checkpoint is a folder, or a file whose name ends "
             f"in {tensorfile.SUFFIX}"
         )
-
-
-def from_folder(folder: Path) -> Source:
     try:
-        with tensorfile.open_regular(folder / index.NAME, follow=False) as file:
-            data = file.read()
+        data = index.read(locks.enter_context(disk.reading(folder, seconds)), folder / index.NAME)
     except FileNotFoundError:
         if disk.was_committed(folder):
+            if (folder / index.NAME).exists():  # another job's first save has just ended
+                return from_folder(folder, locks, seconds)
             raise damaged(folder, f"its file {index.NAME} is missing") from None
         names = (file.name for file in folder.glob(f"*{tensorfile.SUFFIX}"))
         plain = any(not index.PART_NAME.fullmatch(name) for name in names)
@@ -118,11 +130,15 @@ def from_files(paths: Sequence[Path]) -> Source:
     """Plain files, seen as one flat dict. The user named each, so links are followed."""
     readers: dict[str, Reader] = {}
     found: dict[str, Entry] = {}
+    if absent := list(filter(_is_absent, paths)):
+        if len(absent) == len(paths):
+            raise NoCheckpointError(f"load: there is no file {absent[0]}")
+        raise UsageError(
+            f"load: {absent[0]} is missing, though {len(paths) - len(absent)} of the "
+            f"{len(paths)} files can be found. Restore it, or leave it out of the list."
+        )
     for path in dict.fromkeys(paths):
-        try:
-            reader = readers[str(path)] = Reader(path, follow=True)
-        except FileNotFoundError:
-            raise NoCheckpointError(f"load: there is no file {path}") from None
+        reader = readers[str(path)] = Reader(path, follow=True)
         if reader.metadata.get("pxmap") == "part":
             raise UsageError(f"load: {path} is only a part of a checkpoint. Load its folder.")
         formats = tensorfile.FORMATS.items()

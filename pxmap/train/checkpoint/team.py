@@ -1,5 +1,6 @@
 """All the ranks of a job, in one save or load. When one of them fails, all raise its error."""
 
+import errno
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -64,8 +65,10 @@ class Team:
         failure: Exception | None = None
         try:
             result = work()
-        except UsageError as error:
+        except (UsageError, DiskError) as error:
             failure = error
+        except MemoryError:
+            failure = self._explained(OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)))
         except OSError as error:
             failure = self._explained(error)
             failure.__cause__ = error

@@ -14,6 +14,7 @@ import xxhash
 from pxmap.backends import dtypes
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
+from pxmap.limited_json import Limits
 from pxmap.train.checkpoint.errors import damaged
 
 SUFFIX = ".safetensors"
@@ -31,10 +32,11 @@ CODES = {
 #: What the metadata's "format" calls each framework. Hugging Face's loaders look for it.
 FORMATS = {"torch": "pt", "mlx": "mlx", "numpy": "np"}
 #: What goes wrong in reading JSON that may hold anything.
-MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError)
 
 _NAMES = {code: name for name, code in CODES.items()}
-_HEADER_LIMIT = 100_000_000  # as in the library
+#: Of a header. The library allows about this size, and a tensor takes about 8 values.
+LIMITS = Limits(mib=96, values=4_000_000)
 
 
 class Tensor(NamedTuple):
@@ -86,6 +88,13 @@ def write(
         table[name] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": [start, size]}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    try:
+        LIMITS.check(text)
+    except ValueError as error:
+        raise UsageError(
+            f"save: the header for {len(tensors):,} arrays could not be loaded again, since "
+            f"{error}. Stack small arrays, or save the tree as several checkpoints."
+        ) from None
     header = len(text).to_bytes(8, "little") + text
     file.write(header)
     for flat in values:
@@ -121,14 +130,16 @@ class Reader:
             self.version = _version(file)
             size, header = self.version[0], file.read(8)
             length = int.from_bytes(header, "little")
-            if length > min(size - 8, _HEADER_LIMIT):
+            if length > size - 8:
                 raise damaged(path, "it is cut short, or is not a safetensors file")
+            if length > LIMITS.nbytes:
+                raise damaged(path, f"its header is larger than the limit of {LIMITS.mib} MiB")
             header += file.read(length)
         self.stamp = Stamp(size, checksum(header))
         self.tensors: dict[str, Tensor] = {}
         self.offsets: dict[str, int] = {}
         try:
-            table = json.loads(header[8:])
+            table = LIMITS.loads(header[8:])
             self.metadata = dict(table.pop(METADATA, None) or {})
             end = self._list(table, len(header))
         except NotImplementedError as error:
