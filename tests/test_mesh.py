@@ -46,6 +46,59 @@ def test_format_1_still_loads():
 
 
 @pytest.mark.parametrize(
+    "description",
+    [
+        {"tp": 2, "dp": 3},
+        {"format": 1, "tp": {"size": 2}, "dp": 3, "config": None},
+        {"axes": {"tp": 2, "dp": 3}},
+        {"format": 1, "axes": [{"name": "tp", "size": 2}, {"name": "dp", "size": 3}]},
+    ],
+)
+def test_a_description_may_be_written_by_hand(description):
+    assert px.Mesh.from_dict(description) == px.Mesh(tp=2, dp=3)
+
+
+def test_a_description_by_hand_takes_every_option():
+    dp = {"size": 2, "shares": [1, 3], "transport": "mpi"}
+    config = {"bucket_mb": 4, "timeout": 30}
+    assert px.Mesh.from_dict({"dp": dp, "tp": -1, "config": config}) == described()
+    assert px.Mesh.from_dict({"dp": ["cpu", "mlx"]}) == px.Mesh(dp=["cpu", "mlx"])
+    assert px.Mesh.from_dict({"dp": 2, "device": "cpu"}) == px.Mesh(dp=2, device="cpu")
+
+
+def holding_itself():
+    description = {}
+    description["dp"] = [description]
+    return description
+
+
+@pytest.mark.parametrize(
+    ("description", "message"),
+    [
+        ('{"dp": 2}', 'it is a str, not a dict. Write it as {"dp": 2'),
+        ({"format": 1}, "no axis"),
+        ({"format": "1", "dp": 2}, "\"format\" is '1'"),
+        ({"dp": "2"}, '"dp".*positive integer'),
+        ({"dp": 2, "timeout": 60}, "'timeout' belongs inside \"config\""),
+        ({"dp": 2, "devices": ["cpu", "cpu"]}, "'devices' belongs inside an axis"),
+        ({"dp": 2, "config": {"timeot": 60}}, "unknown key 'timeot'"),
+        ({"dp": {"size": 2, "share": [1, 3]}}, "unknown key 'share'"),
+        ({"axes": {"dp": 2}, "devise": "cpu"}, "unknown key 'devise'"),
+        ({"dp": {"size": 4, "devices": ["cpu", "cpu"]}}, '"size" 4 but 2 "devices"'),
+        ({"axes": [{"name": "dp", "size": 2}] * 2}, "'dp' is named twice"),
+        ({"axes": {"config": 2}}, "'config' cannot be the name of an axis"),
+        ({"dp": 2, "config": {"timeout": 10**400}}, "more than 64 bits"),
+        ({f"a{n}": 1 for n in range(65)}, "limit of 64 axes"),
+        ({"dp": [["cpu"] * 2000] * 2000}, "limit of 1,000,000 values"),
+        (holding_itself(), "limit of 8 levels"),
+    ],
+)
+def test_a_wrong_description_is_explained(description, message):
+    with pytest.raises(px.PxmapError, match=message):
+        px.Mesh.from_dict(description)
+
+
+@pytest.mark.parametrize(
     ("build", "message"),
     [
         (px.Mesh, "at least one axis"),

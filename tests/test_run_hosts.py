@@ -28,11 +28,23 @@ def read(tmp_path, text, encoding="utf-8"):
     return read_hostfile(str(tmp_path / "hosts"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("text", [MPI_FILE, "# the lab\n" + json.dumps(MLX_HOSTS, indent=1)])
 def test_host_files_are_read_however_they_were_saved(tmp_path, text, newline, encoding):
     assert read(tmp_path, text.replace("\n", newline), encoding) == (HOSTS, {})
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1)])
+def test_another_encoding_is_refused_rather_than_garbled(tmp_path, encoding, line):
+    with pytest.raises(UsageError, match=f"line {line}: this is not UTF-8"):
+        read(tmp_path, '{"hosts": [{"ssh": "a"}],\n"envs": ["D=/data/José"]}', encoding)
+
+
+def test_long_and_endless_host_files(tmp_path):
+    assert read(tmp_path, "a" + " " * 4_000_000 + "slots=2") == ([Host("a", 2)], {})
+    with pytest.raises(UsageError, match="limit of 4 MiB"):
+        read_hostfile("/dev/zero")
 
 
 def test_mlx_files_may_set_variables(tmp_path):
@@ -45,7 +57,18 @@ def test_mlx_files_may_set_variables(tmp_path):
     [
         ("a\n\n# c\nb slots=two", "line 4: a host's ranks are a number from 1 to 9999, not 'two'"),
         ("a:0", "line 1: a host's ranks"),
-        ("a:2 slots=3", "'slots=3' is not understood"),
+        ("a:2 slots=3", "'slots=3' contradicts the slots given before it, 2"),
+        ("a max_slots=2 max-slots=3", "'max-slots=3' contradicts"),
+        ("a slots=4 max_slots=2", "4 slots contradict max_slots=2"),
+        ("me@a user=you", "'user=you' contradicts the user given before it, 'me'"),
+        ("a slot=2", "'slot=2' is not understood"),
+        ('[{"ssh": "a", "slots": 4}]', "host 1: the key 'slots' is not one of.*repeat it"),
+        ('{"hosts": [{"ssh": "a"}], "env": ["A=1"]}', "the key 'env' is not one of"),
+        ('[{"ssh": "a", "ssh": "b"}]', "the key 'ssh' is given twice"),
+        ('{"hosts": [{"ssh": "a"}], "envs": ["TOKEN"]}', "not 'TOKEN'. Leave out"),
+        ('{"hosts": [{"ssh": "a"}], "envs": ["A=1", "A=2"]}', "gives A two different values"),
+        pytest.param("[" * 200_000, "limit of 32 levels", id="deep"),
+        pytest.param("a\n" * 2**21 + "a", "limit of 4 MiB", id="large"),
         ("a b", "line 1: 'b' is not understood"),
         ("a\r\nb;reboot", "line 2: 'b;reboot' is not a host"),
         ("$(id)", r"'\$\(id\)' is not a host"),

@@ -1,24 +1,26 @@
 """Lists of hosts: `--hosts`, MPI's host files, and MLX's JSON."""
 
-import codecs
 import dataclasses
 import ipaddress
+import itertools
 import json
 import re
 import shutil
 import socket
 import subprocess
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from pxmap.errors import UsageError
+from pxmap.limited_json import Limits
 
 # Names reach ssh's command line and mpiexec's host file, so they hold nothing with a meaning there.
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _HOST = re.compile(rf"(?:(?P<user>{_NAME})@)?(?P<name>{_NAME})(?::(?P<ranks>[^:]*))?")
+_SETTING = re.compile(r"[A-Za-z_]\w*=[^\0\ud800-\udfff]*")
 _COUNTS = ("slots", "cpu", "count")
-_LIMITS = ("max_slots", "max-slots")
+_MAXIMA = ("max_slots", "max-slots")
+_LIMITS = Limits(mib=4, values=1_000_000)
 _FORMS = "Write `name`, `name:2` or `name slots=2`, with `user@` before the name if need be."
 
 
@@ -50,12 +52,17 @@ def parse_hosts(text: str) -> list[Host]:
 def read_hostfile(path: str) -> tuple[list[Host], dict[str, str]]:
     """The hosts, and the environment variables that an MLX file asks for."""
     try:
-        data = Path(path).read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        # Names are ASCII, so another encoding can only show in a comment or in a bad name.
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+        with open(path, "rb") as file:
+            data = file.read(_LIMITS.nbytes + 1)
+        _LIMITS.check_size(len(data))
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise UsageError(f"cannot read the host file {path!r}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise UsageError(f"cannot read the host file {path!r}: {error}") from None
     lines = re.split(r"\r\n|\r|\n", text)
     # Comments are blanked, not dropped, so that line numbers stay right.
     text = "\n".join("" if line.lstrip().startswith(("#", "//")) else line for line in lines)
@@ -66,58 +73,86 @@ def read_hostfile(path: str) -> tuple[list[Host], dict[str, str]]:
 
 
 def _line(line: str, where: str) -> Host:
-    first, *options = re.sub(r"\s*([=:])\s*", r"\1", line).split()
-    host, limit = _host(first, where), None
+    first, *options = re.sub(" ?([=:]) ?", r"\1", " ".join(line.split())).split()
+    host = _host(first, where)
+    given: dict[str, Any] = {"slots": host.ranks, "max_slots": None, "user": host.user}
     for option in options:
-        key, equals, value = option.partition("=")
-        if key.lower() in _COUNTS and equals and host.ranks is None:
-            host = dataclasses.replace(host, ranks=_count(value, where))
-        elif key.lower() in _LIMITS and equals:
-            limit = _count(value, where)
-        elif key.lower() == "user" and re.fullmatch(_NAME, value):
-            host = dataclasses.replace(host, user=value)
-        else:
-            raise UsageError(f"{where}: {option!r} is not understood in {line!r}. {_FORMS}")
-    return dataclasses.replace(host, ranks=host.ranks or limit)
+        key, equals, text = option.partition("=")
+        key = key.lower()
+        key = "slots" if key in _COUNTS else "max_slots" if key in _MAXIMA else key
+        if not equals or key not in given or (key == "user" and not re.fullmatch(_NAME, text)):
+            raise UsageError(f"{where}: {option!r:.80} is not understood in {line!r:.80}. {_FORMS}")
+        value = text if key == "user" else _count(text, where)
+        if given[key] not in (None, value):
+            raise UsageError(
+                f"{where}: {option!r:.80} contradicts the {key} given before it, "
+                f"{given[key]!r:.80}. Keep one of them."
+            )
+        given[key] = value
+    ranks, most = given["slots"] or given["max_slots"], given["max_slots"]
+    if most and ranks > most:
+        raise UsageError(f"{where}: {ranks} slots contradict max_slots={most}. Change one of them.")
+    return Host(host.name, ranks, given["user"])
 
 
 def _host(word: str, where: str) -> Host:
     if not (match := _HOST.fullmatch(word)):
         remedy = "For an IPv6 address, give the host's name." if word.count(":") > 1 else _FORMS
-        raise UsageError(f"{where}: {word!r} is not a host. {remedy}")
+        raise UsageError(f"{where}: {word!r:.80} is not a host. {remedy}")
     ranks = None if match["ranks"] is None else _count(match["ranks"], where)
     return Host(match["name"], ranks, match["user"])
 
 
 def _count(text: str, where: str) -> int:
     if not re.fullmatch("[0-9]{1,4}", text) or int(text) < 1:
-        raise UsageError(f"{where}: a host's ranks are a number from 1 to 9999, not {text!r}")
+        raise UsageError(f"{where}: a host's ranks are a number from 1 to 9999, not {text!r:.80}")
     return int(text)
 
 
 def _read_json(text: str, path: str) -> tuple[list[Host], dict[str, str]]:
     try:
-        data = json.loads(text)
+        data = _LIMITS.loads(text.encode())
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}, line {error.lineno}: this is not JSON: {error.msg}") from None
-    entries, settings = (data.get("hosts"), data.get("envs")) if type(data) is dict else (data, [])
-    if not isinstance(entries, list):
-        raise UsageError(f'{path} needs a list of hosts, as in {{"hosts": [{{"ssh": "name"}}]}}')
-    if not isinstance(settings := settings or [], list):
-        settings = [settings]
-    env = {}
-    for setting in settings:
-        if not isinstance(setting, str) or not re.fullmatch(r"[A-Za-z_]\w*(=[^\0]*)?", setting):
-            raise UsageError(f'{path}: "envs" holds text like "NAME=value", not {setting!r}')
-        name, _, env[name] = setting.partition("=")
+    except ValueError as error:
+        raise UsageError(f"cannot read the host file {path!r}: {error}") from None
+    data = data if isinstance(data, dict) else {"hosts": data}
+    needs = 'The file needs a list of hosts, as in {"hosts": [{"ssh": "name"}]}.'
+    _check_keys(data, ("hosts", "envs", "backend"), path, needs)
+    if not isinstance(entries := data.get("hosts"), list):
+        raise UsageError(f"{path}: {needs}")
     hosts = [_entry(entry, f"{path}, host {n}") for n, entry in enumerate(entries, 1)]
-    return _merged(hosts, path), env
+    return _merged(hosts, path), _environment(data.get("envs") or [], path)
+
+
+def _check_keys(found: dict[str, Any], known: Sequence[str], where: str, remedy: str) -> None:
+    for key in found:
+        if key not in known:
+            raise UsageError(f"{where}: the key {key!r:.80} is not one of {known}. {remedy}")
+
+
+def _environment(settings: Any, path: str) -> dict[str, str]:
+    env: dict[str, str] = {}
+    for setting in settings if isinstance(settings, list) else [settings]:
+        if not isinstance(setting, str) or not _SETTING.fullmatch(setting):
+            raise UsageError(
+                f'{path}: "envs" holds text like "NAME=value", not {setting!r:.80}. Leave out a '
+                "variable that is to keep its value: the ranks get your environment."
+            )
+        name, _, value = setting.partition("=")
+        if env.setdefault(name, value) != value:
+            raise UsageError(f'{path}: "envs" gives {name:.80} two different values. Keep one.')
+    return env
 
 
 def _entry(entry: Any, where: str) -> Host:
-    name = entry.get("ssh") if isinstance(entry, dict) else None
+    name = None
+    if isinstance(entry, dict):
+        remedy = "An entry is one rank, so repeat it for more."
+        _check_keys(entry, ("ssh", "ips", "rdma"), where, remedy)
+        name = entry.get("ssh")
     if not isinstance(name, str) or ":" in name:
-        raise UsageError(f'{where}: expected {{"ssh": "name"}}, but found {json.dumps(entry)}')
+        raise UsageError(f'{where}: expected {{"ssh": "name"}}, but found {json.dumps(entry):.200}')
     return _host(name.strip(), where)
 
 
@@ -152,7 +187,8 @@ def place(hosts: Sequence[Host], ranks: int | None) -> list[Host]:
             "Leave out -n, or raise the hosts' counts."
         )
     elif ranks is not None:
-        counts = [min(count, ranks - sum(counts[:i])) for i, count in enumerate(counts)]
+        taken = itertools.accumulate(counts, initial=0)
+        counts = [min(count, ranks - before) for count, before in zip(counts, taken, strict=False)]
     return [dataclasses.replace(h, ranks=n) for h, n in zip(hosts, counts, strict=True) if n > 0]
 
 

@@ -10,12 +10,10 @@ from typing import Any, Self, TypeAlias, cast
 from pxmap import backends
 from pxmap.backends import Framework, devices
 from pxmap.errors import UsageError
-from pxmap.mesh import counters, job, scope
+from pxmap.mesh import counters, descriptions, job, scope
 from pxmap.mesh.options import Axis, Config
 
 AxisName: TypeAlias = str | tuple[str, ...]
-
-_FORMAT = 1
 
 
 class Mesh:
@@ -136,29 +134,13 @@ class Mesh:
             for name, axis in self.axes
         ]
         config = dataclasses.asdict(self.config)
-        return {"format": _FORMAT, "axes": axes, "device": self._named_device, "config": config}
+        version = descriptions.FORMAT
+        return {"format": version, "axes": axes, "device": self._named_device, "config": config}
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Self:
-        """The mesh that `to_dict` described."""
-        try:
-            if description["format"] != _FORMAT:
-                raise UsageError(
-                    f"this mesh has format {description['format']!r}, but this pxmap reads "
-                    f"format {_FORMAT}. Upgrade pxmap."
-                )
-            entries = [dict(entry) for entry in description["axes"]]
-            for entry in entries:
-                entry["size"] = entry.pop("devices", None) or entry["size"]
-            axes = {entry.pop("name"): Axis(**entry) for entry in entries}
-            if len(axes) < len(entries):
-                raise UsageError(f"an axis is named twice in {description['axes']!r}")
-            config = Config(**description.get("config", {}))
-            return cls(device=description.get("device"), config=config, **axes)
-        except UsageError:
-            raise
-        except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"not a description from Mesh.to_dict: {error!r}") from None
+        """The mesh that `to_dict` described, or one written by hand, as `{"dp": 2, "tp": 2}`."""
+        return cls(**descriptions.keywords(description))
 
     def _check_job(self) -> None:
         if self.size != job.size():
