@@ -181,3 +181,85 @@ def test_collectives_work_under_torch_compile(backend):
             loss = f(x)
             loss.backward()
             assert_close([loss, x.grad], [step**2 + (step + 1) ** 2 + 1, 4 * x])
+
+
+@pytest.mark.ranks(2)
+def test_with_no_mesh_a_collective_spans_the_job(fw):
+    rank = px.Mesh(dp=-1).rank
+    assert (px.axis_size("dp"), px.axis_index("batch"), px.psum(1, "dp")) == (2, rank, 2)
+    assert_close(px.pmean(fw.array([rank * 1.0]), "dp"), fw.array([0.5]))
+    px.barrier()
+    with pytest.raises(px.PxmapError, match="needs a mesh"):
+        px.psum(1, ("dp", "tp"))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("rows", [1, 3, 5, 7])
+def test_reductions_along_one_data_axis_after_another(fw, rows):
+    def statistics(x):
+        mean = px.pmean(2 * px.pmean(x.mean(), "a"), "b") / 2
+        variance = px.pmean(px.pmean(((x - mean) ** 2).mean(), "b"), "a")
+        return mean, variance, px.psum(px.psum(x.sum(), "a"), "b")
+
+    def loss(w, x):
+        return px.pmean(px.pmean((w * x).mean(), "a"), "b") ** 2
+
+    x, w = fw.normal(0, rows), fw.array(2.0)
+    with px.Mesh(a=2, b=2):
+        found = px.pmap(statistics, ("a", "b"))(x)
+        grad = px.pmap(px.grad(loss), ("a", "b"))(w, x)
+    assert_close(found, (x.mean(), ((x - x.mean()) ** 2).mean(), x.sum()))
+    assert_close(grad, fw.grad(lambda w: (w * x).mean() ** 2, w))
+
+
+@pytest.mark.ranks(4)
+def test_a_mean_along_one_of_two_data_axes_weighs_the_ranks_own_rows():
+    def means(x):
+        return np.array([[px.pmean(x.mean(), "a"), px.pmean(x.mean(), "b")]])
+
+    def mixed(x):
+        return px.pmean([px.pmean(x.mean(), "a"), x.mean()], "b")
+
+    x = np.array([1.0, 2, 6, 9, 20])  # the ranks hold 2, 1, 1 and 1
+    with px.Mesh(a=2, b=2):
+        found = px.pmap(means, ("a", "b"), out_axes=0)(x)
+        with pytest.raises(px.PxmapError, match="separate calls"):
+            px.pmap(mixed, ("a", "b"))(x)
+    assert_close(found, np.array([[4, 3], [13, 3], [4, 14.5], [13, 14.5]]))
+
+
+@pytest.mark.ranks(2)
+def test_all_gather_joins_lists(fw):
+    with px.Mesh(dp=2) as mesh:
+        texts = [["a", "b"], []][mesh.rank]
+        own = {"x": fw.array([mesh.rank]), "text": texts, "n": (mesh.rank, 5), "name": "set"}
+        for found in (
+            px.all_gather(own, "dp", tiled=True),
+            px.all_gather(own, "dp", tiled=True, wait=False).wait(),
+        ):
+            assert found.pop("x").tolist() == [0, 1]
+            assert found == {"text": ["a", "b"], "n": (0, 5, 1, 5), "name": "set"}
+        assert px.all_gather(texts, "dp") == [["a", "b"], []]
+        with pytest.raises(px.PxmapError, match="string that differs between ranks"):
+            px.all_gather(f"rank {mesh.rank}", "dp")
+        one_row = px.pmap(lambda x: px.all_gather([str(x[0])], "dp", tiled=True))
+        assert one_row(np.array([7])) == ["7"]
+
+
+@pytest.mark.ranks(4)
+def test_pmean_of_sharded_values(fw):
+    def loss(params, x):
+        return (x @ params["w"] + params["b"]).square().mean()
+
+    def step(params, x):
+        return px.pmean(px.tree.map(lambda g: g * 2, px.grad(loss)(params, x)), "dp")
+
+    params, x = {"w": fw.normal(0, 3, 5), "b": fw.normal(1, 5)}, fw.normal(2, 6, 3)
+    with px.Mesh(dp=4):
+        found = px.gather(px.shard(step)(params, x))
+    assert_close(found, px.tree.map(lambda g: g * 2, fw.grad(loss, params, x)))
+    with px.Mesh(dp=2, other=2) as mesh:
+        parts = px.scatter(x + mesh.index("other"), "dp")
+        assert_close(px.gather(px.pmean(parts, "other")), x + 0.5)
+        with pytest.raises(px.PxmapError, match="different parts of one array"):
+            px.psum(parts, "dp")

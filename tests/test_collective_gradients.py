@@ -168,7 +168,8 @@ def test_losses_that_cross_rows_obey_the_law(transport, checkpointed, fw):
             return (run(w, run(w, x)) ** 2).mean()
 
         w, x = fw.normal(0, 2, 2), fw.normal(1, rows, 2)
-        expected = fw.value_and_grad(loss, w, x)  # with no mesh, so on one device
+        with px.Mesh(dp=1, copies=-1):  # each rank is one device
+            expected = fw.value_and_grad(loss, w, x)
         with on(transport):
             assert_close(px.pmap(px.value_and_grad(loss))(w, x), expected)
 

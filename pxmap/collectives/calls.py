@@ -1,6 +1,7 @@
 """What every collective does: find its group, check its tree, run now or in the background."""
 
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
+from pxmap.collectives import coverage
 from pxmap.collectives.autodiff import Op, differentiable, framework_of
-from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, Spec
+from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, Spec, placed
 from pxmap.errors import UsageError
-from pxmap.mesh import background, scope
-from pxmap.mesh.group import group_of
+from pxmap.mesh import background, job, scope
+from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, names
 from pxmap.mesh.options import is_integer
 from pxmap.tree import Path, Tree
+
+_PAIRWISE = ("send", "recv", "ppermute", "all_to_all")  # no rank weighs in these
 
 
 class Handle:
@@ -48,14 +53,38 @@ def _hidden(flat: Flat) -> bool:
     return framework.tracked(flat.leaves[flat.structure.by_backend[framework][0]]) is None
 
 
-def axes_named(axis: AxisName) -> tuple[str, ...]:
-    """The axes that a user's name stands for here: `tensor_parallel` may hide its own."""
-    adapter = scope.current().adapter
-    return adapter.visible(names(axis)) if adapter else names(axis)
+def group_named(axis: AxisName, index_groups: Sequence[Sequence[int]] | None = None) -> Group:
+    """The ranks that a user's name stands for here. With no mesh, they are the whole job's."""
+    here = scope.current()
+    axes = here.adapter.visible(names(axis)) if here.adapter else names(axis)  # it may hide its own
+    mesh = here.mesh
+    if mesh is None and axes and job.size() > 1:
+        mesh = MeshFinder("a collective", axes, None).find(here)
+    return group_of(mesh, axes, index_groups)
+
+
+class History:
+    """What the collectives have done so far in one call of a transform."""
+
+    latest: "History | None" = None
+
+    def __init__(self, call: scope.Call) -> None:
+        self.call = weakref.ref(call)
+        #: The data axes along which any has run.
+        self.axes: set[str] = set()
+
+    @classmethod
+    def of(cls, call: scope.Call) -> "History":
+        if cls.latest is None or cls.latest.call() is not call:
+            cls.latest = cls(call)
+        return cls.latest
 
 
 class Call:
-    """One call of a collective. Python numbers travel as numpy arrays."""
+    """One call of a collective. Python numbers travel as numpy arrays.
+
+    A `px.Sharded` is refused, unless the collective is `elementwise`.
+    """
 
     def __init__(
         self,
@@ -63,9 +92,10 @@ class Call:
         value: Tree,
         axis: AxisName,
         index_groups: Sequence[Sequence[int]] | None = None,
+        elementwise: bool = False,
     ) -> None:
         self.operation, self.scope = operation, scope.current()
-        self.group = group_of(self.scope.mesh, axes_named(axis), index_groups)
+        self.group = group_named(axis, index_groups)
         self.along_data = not set(self.group.axes).isdisjoint(self.scope.data_axes)
         window = self.scope.microbatch
         if window and window.partial and (self.along_data or self.scope.mesh is None):
@@ -73,7 +103,36 @@ class Call:
                 f'{operation} along "{self.group.name}" is inside a microbatch, so it would see '
                 "only part of the batch. Return a px.Mean or px.Sum instead, or do not accumulate."
             )
-        self.flat = self._checked(Flat.of(value))
+        #: By leaf position: values that go to the result as they are, and `px.Sharded` values
+        #: whose parts stand in for them.
+        self.kept: dict[int, Any] = {}
+        self.sharded: dict[int, Any] = {}
+        flat = Flat.of(value)
+        self.flat = self._checked(self._parts(flat) if elementwise else flat)
+        #: The rows of the batch that this rank's values stand for.
+        self.rows = self.scope.rows
+        if self.along_data and self.scope.call and len(self.scope.data_axes) > 1:
+            earlier = History.of(self.scope.call).axes
+            if operation not in _PAIRWISE and not _hidden(self.flat):
+                self.rows = coverage.rows(operation, self.scope, self.group, self.flat, earlier)
+                earlier.update(self.group.axes)
+
+    def _parts(self, flat: Flat) -> Flat:
+        leaves = flat.leaves
+        # The class belongs to a layer above this one.
+        self.sharded = {
+            i: leaves[i] for i in flat.structure.others if hasattr(type(leaves[i]), "_layout")
+        }
+        for i, x in self.sharded.items():
+            leaves[i] = x.local
+        return Flat(leaves, flat.treedef) if self.sharded else flat
+
+    def keep(self, positions: Sequence[int]) -> None:
+        """Leave the arrays at these leaf positions out of the collective."""
+        for i in positions:
+            x = self.flat.leaves[i]
+            self.kept[i] = x.item() if i in self.numbers else backends.of(x).copy(x)
+        self.flat = self.flat.without(positions) if positions else self.flat
 
     def _checked(self, flat: Flat) -> Flat:
         structure, leaves = flat.structure, flat.leaves
@@ -104,7 +163,7 @@ class Call:
     @property
     def absent(self) -> bool:
         """Whether this rank holds only a placeholder row, which must count for nothing."""
-        return self.along_data and self.scope.placeholder
+        return self.along_data and self.rows == 0
 
     def map(self, change: Callable[[Spec, Array], Array]) -> None:
         """Change the arrays with their framework's own operations, which it can differentiate."""
@@ -139,7 +198,7 @@ class Call:
             arrays = differentiable(group, self.operation, flat, compute, backward, linear=linear)
             return self.result(arrays, after)
 
-        if group.size == 1:
+        if group.size == 1 or (self.kept and not flat.arrays):
             flat.evaluate()  # raises under mx.compile, as it would with more ranks
             result = self.result([backends.of(x).copy(x) for x in flat.arrays], after)
         elif wait or self.scope.tape or not background.available() or _hidden(flat):
@@ -171,4 +230,11 @@ class Call:
                 x.item() if i in self.numbers and not x.ndim else x
                 for i, x in zip(flat.structure.arrays, arrays, strict=True)
             ]
-        return flat.rebuild(arrays)
+        if not self.kept and not self.sharded:
+            return flat.rebuild(arrays)
+        leaves = placed(
+            flat.leaves, [*flat.structure.arrays, *self.kept], [*arrays, *self.kept.values()]
+        )
+        for i, x in self.sharded.items():
+            leaves[i] = type(x)(leaves[i], x._layout)
+        return flat.treedef.unflatten(leaves)

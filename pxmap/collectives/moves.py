@@ -1,37 +1,41 @@
 """The collectives that move arrays without arithmetic, and those that tell a rank where it is."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from pxmap.backends import Array, eager
+import optree
+
+from pxmap.backends import Array, eager, is_array
 from pxmap.backends.protocol import Shape
 from pxmap.collectives import ops
-from pxmap.collectives.calls import Call, Handle, axes_named
-from pxmap.collectives.plan import Flat, Spec
+from pxmap.collectives.calls import Call, Handle, group_named
+from pxmap.collectives.plan import PLAIN_VALUES, Flat, Spec, placed
 from pxmap.collectives.reductions import IndexGroups
 from pxmap.errors import UsageError
 from pxmap.mesh import background, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import AxisName, names
-from pxmap.tree import Tree
+from pxmap.tree import Tree, flatten, show
 
 
 def axis_index(axis_name: AxisName) -> int:
-    """This rank's position along an axis of the enclosing mesh; 0 with no mesh."""
-    return group_of(scope.current().mesh, axes_named(axis_name)).index
+    """This rank's position along an axis of the enclosing mesh, or else in the whole job."""
+    return group_named(axis_name).index
 
 
 def axis_size(axis_name: AxisName) -> int:
-    """The number of ranks along an axis of the enclosing mesh; 1 with no mesh."""
-    return group_of(scope.current().mesh, axes_named(axis_name)).size
+    """The number of ranks along an axis of the enclosing mesh, or else in the whole job."""
+    return group_named(axis_name).size
 
 
 @eager
 def barrier(axis_name: AxisName | None = None, *, wait: bool = True) -> Any:
     """Return once every rank along the axis, or by default of the whole mesh, has called it."""
-    mesh = scope.current().mesh
-    every_axis = tuple(mesh.shape) if mesh else ()
-    group = group_of(mesh, every_axis if axis_name is None else names(axis_name))
+    if mesh := scope.current().mesh:
+        group = group_of(mesh, tuple(mesh.shape) if axis_name is None else names(axis_name))
+    else:
+        group = group_named("dp" if axis_name is None else axis_name)
 
     def meet() -> None:
         group.agree("barrier", None, dict, None)
@@ -52,6 +56,39 @@ def _with_new_dim(shape: Shape, dim: int) -> Shape:
     return (*shape[:dim], 1, *shape[dim:])
 
 
+def _without_lists(tree: Tree, kinds: Any) -> tuple[list[Any], dict[int, Any], Any]:
+    """The leaves with None for strings and for lists of `kinds`; those, by position; the tree."""
+    if is_array(tree):
+        return [], {}, None
+
+    def is_list(x: Any) -> bool:
+        return type(x) in (list, tuple) and all(isinstance(each, kinds) for each in x)
+
+    leaves, treedef = optree.tree_flatten(tree, is_list, namespace=flatten(tree)[1].namespace)
+    lists = {i: x for i, x in enumerate(leaves) if isinstance(x, str | bytes) or is_list(x)}
+    return placed(leaves, list(lists), [None] * len(lists)), lists, treedef
+
+
+def _gather_lists(call: Call, lists: dict[int, Any], paths: list[Any], tiled: bool) -> list[Any]:
+    own = {show(paths[i], "tree"): x for i, x in lists.items()}
+    kinds = {
+        name: "a string" if isinstance(x, str | bytes) else "a list" for name, x in own.items()
+    }
+    shared = call.group.agree("all_gather", kinds, lambda: kinds, None if call.absent else own)
+    gathered: list[Any] = []
+    for (i, x), name in zip(lists.items(), own, strict=True):
+        parts = [each[name] for each in shared if each]
+        if isinstance(x, str | bytes):
+            if len(set(parts)) > 1:
+                call.refuse(paths[i], "is a string that differs between ranks. Put it in a list.")
+            gathered.append(x)
+        elif tiled or not any(parts):
+            gathered.append(type(x)(itertools.chain(*parts)))
+        else:
+            gathered.append(parts)
+    return gathered
+
+
 @eager
 def all_gather(
     tree: Tree,
@@ -64,9 +101,14 @@ def all_gather(
 ) -> Any:
     """Every rank's arrays, in rank order, stacked along a new dimension `axis`.
 
-    With `tiled` they are concatenated along `axis` instead, and their lengths may differ.
+    With `tiled` they are concatenated along `axis` instead, and their lengths may differ. A list
+    of strings is gathered like an array with one dimension, and with `tiled` so is one of numbers.
     """
-    call = Call("all_gather", tree, axis_name, axis_index_groups)
+    leaves, lists, treedef = _without_lists(tree, PLAIN_VALUES if tiled else (str, bytes))
+    call = Call(
+        "all_gather", treedef.unflatten(leaves) if lists else tree, axis_name, axis_index_groups
+    )
+    gathered = _gather_lists(call, lists, treedef.paths(), tiled) if lists else []
     group, dims = call.group, call.dims(axis, "axis", extra=not tiled)
     if not tiled:
         call.map(lambda spec, x: x.reshape(_with_new_dim(spec.shape, dims[spec.path])))
@@ -80,11 +122,18 @@ def all_gather(
         lengths.update(found)
         return results
 
-    return call.run(
+    result = call.run(
         forward,
         lambda flat: ops.reduce_scatter(group, "all_gather's gradient", flat, dims, lengths),
         wait,
     )
+    if not lists:
+        return result
+
+    def with_lists(arrays: Tree) -> Tree:
+        return treedef.unflatten(placed(treedef.flatten_up_to(arrays), list(lists), gathered))
+
+    return with_lists(result) if wait else Handle(result.done, lambda: with_lists(result.wait()))
 
 
 @eager

@@ -33,6 +33,26 @@ def _dtypes(plan: Plan) -> set[np.dtype]:
     return {spec.dtype for spec in plan.specs}
 
 
+def _reduction(operation: str, tree: Tree, axis_name: AxisName, groups: IndexGroups) -> Call:
+    """A call that leaves out what is already one value for all of its ranks."""
+    call = Call(operation, tree, axis_name, groups, elementwise=True)
+    if call.group.size == 1:
+        return call
+    axes, whole = set(call.group.axes), []
+    for i, x in call.sharded.items():
+        if axes.isdisjoint(x._layout.axes):
+            continue  # the ranks hold the same part
+        if operation == "psum" or not axes.issubset(x._layout.axes):
+            call.refuse(
+                call.flat.structure.paths[i],
+                f"is split {x._layout}, so the ranks hold different parts of one array. A gradient "
+                "from px.grad is already the whole batch's. Otherwise call px.gather first.",
+            )
+        whole.append(i)
+    call.keep(whole)
+    return call
+
+
 def _count_bools(call: Call) -> None:
     if np.dtype(bool) in call.flat.plan.memo(_dtypes):
         call.map(lambda s, x: s.backend.cast(x, np.dtype(np.int32)) if s.dtype.kind == "b" else x)
@@ -44,10 +64,10 @@ def psum(
 ) -> Any:
     """The sum of each array over the ranks along an axis. Booleans are counted, as int32.
 
-    >>> psum({"n": 3}, "dp")  # with no mesh, every axis has size one
+    >>> psum({"n": 3}, "dp")  # in a single process, every axis has size one
     {'n': 3}
     """
-    call = Call("psum", tree, axis_name, axis_index_groups)
+    call = _reduction("psum", tree, axis_name, axis_index_groups)
     _count_bools(call)
     call.cut_if_absent()
     group, weight = call.group, int(not call.absent)
@@ -72,11 +92,11 @@ def pmean(
     Along a data axis, a rank weighs as many rows as it holds; elsewhere ranks weigh equally.
     `weight` overrides both. A rank of weight 0 is left out, even if it holds NaN.
     """
-    call = Call("pmean", tree, axis_name, axis_index_groups)
+    call = _reduction("pmean", tree, axis_name, axis_index_groups)
     if not all(map(dtypes.is_inexact, call.flat.plan.memo(_dtypes))):
         call.map(lambda spec, x: x if dtypes.is_inexact(spec.dtype) else x / 1)
     if weight is None:
-        weight = call.scope.rows if call.along_data else 1
+        weight = call.rows if call.along_data else 1
     weight = None if call.absent else as_weight(weight, "pmean's weight")
     if not weight:
         call.map(lambda spec, x: spec.backend.detach(x))
@@ -95,7 +115,7 @@ def pmean(
 
 
 def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait: bool) -> Any:
-    call = Call(f"p{op}", tree, axis_name, groups)
+    call = _reduction(f"p{op}", tree, axis_name, groups)
     for spec in call.flat.plan.specs:
         if spec.dtype.kind == "c":
             call.refuse(spec.path, "is complex, and complex numbers have no order")
