@@ -124,7 +124,8 @@ def test_contrastive_loss_with_masked_ranks(fw, rows):
     batch = fw.tree(
         {"x": to_numpy(fw.normal(1, rows, 3)), "label": labels, "mask": 1.0 * (labels < 1)}
     )
-    expected = fw.value_and_grad(lambda *args: loss(*args).value, w, batch)
+    with px.Mesh(dp=1, copies=-1):  # each rank is one device
+        expected = fw.value_and_grad(lambda *args: loss(*args).value, w, batch)
     assert_close(px.pmap(px.value_and_grad(loss))(w, batch), expected)
 
 

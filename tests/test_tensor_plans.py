@@ -125,7 +125,9 @@ def test_hand_written_heads(fw):
     with refused(r'ends at "blocks.0.out.w" is [\d.]+% off.*px\.axis_size'):
         px.tensor_parallel(px.grad(loss), tm.BY_HAND)(params, x)
     loss, params, x = tm.by_hand(fw, heads=lambda: 12 // px.axis_size("tp"))
-    assert_close(px.tensor_parallel(loss, tm.BY_HAND)(params, x), loss(params, x), 1e-4)
+    with px.Mesh(tp=1, copies=-1):  # each rank is one device
+        expected = loss(params, x)
+    assert_close(px.tensor_parallel(loss, tm.BY_HAND)(params, x), expected, 1e-4)
     with refused("blocks.0.out.w"):
         px.tensor_parallel(loss, tm.BY_HAND | {"blocks.*.qkv": "column"})(params, x)
 
@@ -189,7 +191,9 @@ def test_hand_written_mistakes_in_the_gradient(fw):
     with refused(r'result\["scale"\] differs.*px\.psum'):
         tp(px.grad(scaled))(params, x)
     assert_close(tp(repaired)(params, x), fw.grad(scaled, params, x)["scale"])
-    assert_close(tp(summed)(params, x), summed(params, x))
+    with px.Mesh(tp=1, copies=-1):  # each rank is one device
+        expected = summed(params, x)
+    assert_close(tp(summed)(params, x), expected)
     with refused('the loss depends on psum along "tp"'):
         tp(px.grad(summed))(params, x)
 

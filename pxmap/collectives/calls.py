@@ -72,6 +72,18 @@ class History:
         self.call = weakref.ref(call)
         #: The data axes along which any has run.
         self.axes: set[str] = set()
+        self.counted = self.skipped = False
+
+    def note(self, *, counted: bool = False, skipped: bool = False) -> None:
+        """Note that the step has counted the data ranks, or that a `psum` added nothing up."""
+        self.counted, self.skipped = self.counted or counted, self.skipped or skipped
+        if self.counted and self.skipped:
+            raise UsageError(
+                "this step takes the psum of a result of px.value_and_grad, and also the number "
+                "of ranks. That result is the whole batch's already, so psum leaves it as it is, "
+                "and dividing it by the number of ranks would be wrong. Remove the psum, and any "
+                "such division."
+            )
 
     @classmethod
     def of(cls, call: scope.Call) -> "History":
@@ -129,10 +141,9 @@ class Call:
 
     def keep(self, positions: Sequence[int]) -> None:
         """Leave the arrays at these leaf positions out of the collective."""
-        for i in positions:
-            x = self.flat.leaves[i]
-            self.kept[i] = x.item() if i in self.numbers else backends.of(x).copy(x)
-        self.flat = self.flat.without(positions) if positions else self.flat
+        if positions:
+            self.kept = {i: self.flat.leaves[i] for i in positions}
+            self.flat = self.flat.without(positions)
 
     def _checked(self, flat: Flat) -> Flat:
         structure, leaves = flat.structure, flat.leaves

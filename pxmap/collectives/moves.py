@@ -9,7 +9,7 @@ import optree
 from pxmap.backends import Array, eager, is_array
 from pxmap.backends.protocol import Shape
 from pxmap.collectives import ops
-from pxmap.collectives.calls import Call, Handle, group_named
+from pxmap.collectives.calls import Call, Handle, History, group_named
 from pxmap.collectives.plan import PLAIN_VALUES, Flat, Spec, placed
 from pxmap.collectives.reductions import IndexGroups
 from pxmap.errors import UsageError
@@ -26,7 +26,10 @@ def axis_index(axis_name: AxisName) -> int:
 
 def axis_size(axis_name: AxisName) -> int:
     """The number of ranks along an axis of the enclosing mesh, or else in the whole job."""
-    return group_named(axis_name).size
+    group, here = group_named(axis_name), scope.current()
+    if here.call and group.size > 1 and not set(group.axes).isdisjoint(here.data_axes):
+        History.of(here.call).note(counted=True)
+    return group.size
 
 
 @eager

@@ -188,6 +188,13 @@ def permute(group: Group, operation: str, flat: Flat, pairs: list[tuple[int, int
 def broadcast(group: Group, operation: str, flat: Flat, root: int) -> list[Array]:
     """The arrays of the rank at position `root`."""
     transport, _ = _agree(group, operation, flat, root)
+    return agreed_broadcast(group, transport, operation, flat, root)
+
+
+def agreed_broadcast(
+    group: Group, transport: Transport, operation: str, flat: Flat, root: int
+) -> list[Array]:
+    """`broadcast`, for ranks that have just compared their trees and the root."""
     outputs = [_output(transport, spec, spec.shape) for spec in flat.plan.specs]
     own = _buffers(transport, flat) if group.index == root else [empty(o.host, 0) for o in outputs]
     recvs = [_only(group, output.host, root) for output in outputs]

@@ -10,8 +10,8 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, dtypes, eager
-from pxmap.collectives import ops
-from pxmap.collectives.calls import Call
+from pxmap.collectives import ops, provenance
+from pxmap.collectives.calls import Call, History
 from pxmap.collectives.plan import Flat, Plan, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.mesh import AxisName
@@ -33,23 +33,44 @@ def _dtypes(plan: Plan) -> set[np.dtype]:
     return {spec.dtype for spec in plan.specs}
 
 
+def _reduced(call: Call) -> set[int]:
+    """The leaf positions of what `px.value_and_grad` has reduced along the call's axes."""
+    step, flat, found = call.scope.call, call.flat, set[int]()
+    if step is None or not step.reduced:
+        return found
+    known = provenance.already_reduced(flat.arrays, call.group.axes)
+    for i, spec, how in zip(flat.structure.arrays, flat.plan.specs, known, strict=True):
+        if how == "mean" and not spec.shape and call.operation != "pmean":
+            call.refuse(
+                spec.path,
+                "has been averaged over the batch by px.value_and_grad, so the ranks' own values "
+                f"are gone. Remove the {call.operation} from a loss or a gradient. In aux, return "
+                "a total as px.Sum, and per-row values for a maximum or a minimum.",
+            )
+        if how:
+            found.add(i)
+    if found and call.operation == "psum":
+        History.of(step).note(skipped=True)
+    return found
+
+
 def _reduction(operation: str, tree: Tree, axis_name: AxisName, groups: IndexGroups) -> Call:
     """A call that leaves out what is already one value for all of its ranks."""
     call = Call(operation, tree, axis_name, groups, elementwise=True)
     if call.group.size == 1:
         return call
-    axes, whole = set(call.group.axes), []
+    axes, whole = set(call.group.axes), _reduced(call)
     for i, x in call.sharded.items():
-        if axes.isdisjoint(x._layout.axes):
-            continue  # the ranks hold the same part
+        if i in whole or axes.isdisjoint(x._layout.axes):
+            continue  # or the ranks hold the same part
         if operation == "psum" or not axes.issubset(x._layout.axes):
             call.refuse(
                 call.flat.structure.paths[i],
                 f"is split {x._layout}, so the ranks hold different parts of one array. A gradient "
                 "from px.grad is already the whole batch's. Otherwise call px.gather first.",
             )
-        whole.append(i)
-    call.keep(whole)
+        whole.add(i)
+    call.keep(sorted(whole))
     return call
 
 
@@ -64,10 +85,16 @@ def psum(
 ) -> Any:
     """The sum of each array over the ranks along an axis. Booleans are counted, as int32.
 
+    A gradient or a `px.Sum` from `px.value_and_grad` is the whole batch's, and stays as it is.
+
     >>> psum({"n": 3}, "dp")  # in a single process, every axis has size one
     {'n': 3}
     """
     call = _reduction("psum", tree, axis_name, axis_index_groups)
+    # `psum(1)` counts the ranks, unless the 1 may be a rank's count of rows.
+    here = call.scope
+    if type(tree) is int and tree == 1 and call.along_data and here.call and min(here.counts) > 1:
+        History.of(here.call).note(counted=call.group.size > 1)
     _count_bools(call)
     call.cut_if_absent()
     group, weight = call.group, int(not call.absent)
