@@ -30,6 +30,8 @@ TENSOR_PLAN = {
 
 
 def main(args, mesh):
+    if args.checkpoint:
+        px.should_stop()  # from here on, SIGTERM and Ctrl-C wait for the end of a step
     train_data, held_out = corpus.load(args.text, args.context)
     framework = import_framework(args.framework)
     say = print if mesh.rank == 0 else lambda *_: None
@@ -97,8 +99,11 @@ def main(args, mesh):
             batch = corpus.random_batch(train_data, args.batch, args.context, rng)
             params, opt_state, loss = step(params, opt_state, batch)
             report(loss.item())
-            if args.checkpoint and (i % args.save_every == 0 or i == args.stop):
+            stopping = args.checkpoint and px.should_stop()
+            if args.checkpoint and (i % args.save_every == 0 or i == args.stop or stopping):
                 px.save(args.checkpoint, {"params": params, "opt_state": opt_state, "step": i})
+            if stopping:
+                return say(f"asked to stop: saved {args.checkpoint} after step {i}")
     if args.export:
         px.save(args.export, params)
 

@@ -17,6 +17,7 @@ from pxmap.launch.blas import load_fast_blas
 from pxmap.launch.pool.calls import launch
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
+from pxmap.mesh.stopping import should_stop
 from pxmap.mesh.tracing import trace
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.converting import convert, dispatch
@@ -90,6 +91,7 @@ __all__ = [
     "scatter",
     "send",
     "shard",
+    "should_stop",
     "tensor_parallel",
     "trace",
     "tree",

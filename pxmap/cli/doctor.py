@@ -173,7 +173,10 @@ def check_shared_memory(folder: Path) -> Iterator[Finding]:
         return
     usage = shutil.disk_usage(folder)
     text = f"{usage.free / 2**20:,.0f} MiB free in {folder}"
-    if usage.total and usage.free < 256 * 2**20:
+    if usage.total and usage.free < 2 * shared_files.QUEUE_BYTES:
+        remedy = f"MPI cannot start. Remove files from {folder}. With Docker, pass --shm-size=1g."
+        yield Finding("shared memory", PROBLEM, f"only {text}", remedy)
+    elif usage.total and usage.free < 256 * 2**20:
         remedy = "Many ranks may fall back to slower plain MPI. With Docker, pass --shm-size=1g."
         yield Finding("shared memory", NOTE, f"only {text}", remedy)
     else:
@@ -203,7 +206,9 @@ def check_sum(facts: dict[str, Any] | str, across_hosts: bool) -> Iterator[Findi
         f"{_PIP} --force-reinstall mpi4py mpich"
     )
     if isinstance(facts, str):
-        if across_hosts:
+        if "/dev/shm" in facts:  # the error has its own remedy
+            remedy = ""
+        elif across_hosts:
             remedy = "Run `pxmap doctor` on each host, and see docs/clusters.md."
         yield Finding("sum", PROBLEM, f"failed: {facts}", remedy)
         return

@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -16,6 +17,7 @@ from pxmap.backends import Array, Backend
 from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
+from pxmap.mesh.mesh import Mesh
 from pxmap.tree import Path, Tree, TreeDef
 
 T = TypeVar("T")
@@ -25,6 +27,7 @@ PLAIN_VALUES = (numbers.Number, str, bytes)
 
 _PLANS_PER_STRUCTURE = 32  # batch shapes may change forever
 _MANY_LEAVES = 8
+_MISSING: Any = object()
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
@@ -152,12 +155,33 @@ class Plan:
         return arrays | {root + s.names[i]: f"a {s.types[i].__name__}" for i in s.others}
 
     def memo(self, compute: Callable[..., T], *args: Hashable) -> T:
-        """`compute(self, *args)`, once."""
-        try:
-            return self._memos[compute, args]
-        except KeyError:
-            pass
-        return self._memos.setdefault((compute, args), compute(self, *args))
+        """`compute(self, *args)`, once. The result must not refer to this plan.
+
+        Plans outlive meshes. So where `args` has a mesh, or layouts on one, the mesh keeps the
+        result, which then goes with whichever of the two goes first.
+        """
+        key = compute, args
+        if (found := self._memos.get(key, _MISSING)) is _MISSING:
+            memos = _memos_on(mesh, self) if (mesh := _mesh_in(args)) else self._memos
+            if (found := memos.get(key, _MISSING)) is _MISSING:
+                found = memos.setdefault(key, compute(self, *args))
+        return found
+
+
+def _mesh_in(args: tuple[Any, ...]) -> Mesh | None:
+    for x in reversed(args):
+        if type(x) is tuple:
+            x = getattr(next(filter(None, x), None), "mesh", None)
+        if isinstance(x, Mesh):
+            return x
+    return None
+
+
+def _memos_on(mesh: Mesh, plan: Plan) -> dict[Hashable, Any]:
+    try:
+        return vars(mesh)["_memos"][plan]
+    except KeyError:
+        return vars(mesh).setdefault("_memos", weakref.WeakKeyDictionary()).setdefault(plan, {})
 
 
 class Flat:

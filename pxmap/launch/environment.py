@@ -12,7 +12,15 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
 )
 # An enclosing job's variables would make the ranks take themselves for part of that job.
-_LAUNCHERS = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "TORCHELASTIC_", "MLX_RANK")
+_LAUNCHERS = (
+    "PMI_",
+    "PMIX_",
+    "OMPI_COMM_WORLD_",
+    "MPI_LOCAL",
+    "TORCHELASTIC_",
+    "MLX_RANK",
+    "PXMAP_RANK_",
+)
 
 
 def rank_environment(ranks: int, base: Mapping[str, str]) -> dict[str, str]:

@@ -31,6 +31,8 @@ from pxmap.transports import shared_files
 JOB_VARIABLE = "PXMAP_JOB"
 BEAT_SECONDS = 1.0
 PASSED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+#: With those that pause a job and resume it.
+JOB_SIGNALS = (*PASSED_SIGNALS, signal.SIGTSTP, signal.SIGCONT)
 
 
 def pack(job: Mapping[str, object]) -> str:
@@ -39,8 +41,9 @@ def pack(job: Mapping[str, object]) -> str:
 
 
 def main(arguments: list[str]) -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, JOB_SIGNALS)  # a thread waits for them
+    for number in *JOB_SIGNALS, signal.SIGCHLD:
+        signal.signal(number, signal.SIG_DFL)
     rank, env = int(os.environ["PMI_RANK"]), dict(os.environ)
     if arguments:  # on the supervisor's host. All guards share this descriptor's position.
         spec = int(arguments[0])
@@ -62,10 +65,8 @@ def main(arguments: list[str]) -> None:
         env |= thread_environment(int(env["MPI_LOCALNRANKS"]), env)
     with contextlib.suppress(PermissionError):  # it leads a session already
         os.setpgid(0, 0)
-    for number in PASSED_SIGNALS:  # they come to the whole group, and are the rank's to handle
-        signal.signal(number, lambda *_: None)
     program = [sys.executable, "-P", "-m", "pxmap.launch.rank", str(reports), *job["program"]]
-    pid = os.posix_spawn(program[0], program, env)
+    pid = os.posix_spawn(program[0], program, env, setsigmask=())
     watch(pid, lifeline, Reporter(reports, rank), job.get("linger", True))
 
 
@@ -90,27 +91,44 @@ def leave_a_stand_in() -> int:
     if (guard := os.fork()) == 0:
         os.close(held)
         return lifeline
-    for number in PASSED_SIGNALS:
-        signal.signal(number, lambda number, _: os.killpg(guard, number))
+    for number in JOB_SIGNALS:
+        signal.signal(number, lambda number, _: os.kill(guard, number))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.waitpid(guard, 0)
     os._exit(1)
 
 
 def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     """Report until the job ends. Staying keeps mpiexec from ending it before the rest can speak."""
-    remote, group = report.fd != lifeline, os.getpid()
+    remote, group, launcher = report.fd != lifeline, os.getpid(), os.getppid()
     statuses: list[int] = []
-    files: set[str] = set()
+    files = set() if remote else {shared_files.of_launcher(launcher)}
     ending, (signalled, alarm) = threading.Event(), os.pipe()
-    # Outside the rank's group, SIGINT can only be the launcher's answer to MPI_Abort. This process
-    # also survives the group's end then, which is as well: the launcher is slow after a kill.
+    # Outside the rank's group, this process survives that group's end, which is as well: the
+    # launcher is slow after a kill.
     with contextlib.suppress(OSError):
         if not remote and os.getsid(0) != group:
             os.setpgid(0, os.getsid(0))
-            signal.signal(signal.SIGINT, lambda *_: os.write(alarm, b"!"))
+
+    def listen() -> None:
+        while True:
+            number, sender = _next_signal()
+            if remote:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)
+            elif number == signal.SIGINT and sender in (launcher, None):  # its answer to MPI_Abort
+                os.write(alarm, b"!")
+            else:  # a scheduler has signalled every process, so the rank needs no second signal
+                report("signalled", number)
 
     def reap() -> None:
-        statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        while True:
+            status = os.waitpid(pid, os.WUNTRACED | os.WCONTINUED)[1]
+            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                break
+            if not ending.is_set():
+                report("stopped", os.WIFSTOPPED(status))
+        statuses.append(os.waitstatus_to_exitcode(status))
         while remote and _unread(1):  # the supervisor ends mpiexec on the last report
             time.sleep(0.01)
         if not ending.is_set():
@@ -120,7 +138,8 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
                 shared.shutdown(socket.SHUT_RDWR)  # every guard's lifeline
 
     reaper = threading.Thread(target=reap, daemon=True)
-    report("started", group)
+    report("started", group, pid)
+    threading.Thread(target=listen, daemon=True).start()
     reaper.start()
     while not readable(lifeline, signalled, seconds=BEAT_SECONDS):
         if not statuses:  # a dying rank has no maps, so keep what earlier rounds found
@@ -137,6 +156,14 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     with contextlib.suppress(OSError):
         os.killpg(group, signal.SIGKILL)  # the rank and its children
     reaper.join(BEAT_SECONDS)
+
+
+def _next_signal() -> tuple[int, int | None]:
+    """Its number, and the process that sent it, where the system tells."""
+    if sys.platform == "darwin":
+        return signal.sigwait(JOB_SIGNALS), None
+    info = signal.sigwaitinfo(JOB_SIGNALS)
+    return info.si_signo, info.si_pid
 
 
 def _unread(pipe: int) -> bool:

@@ -4,6 +4,7 @@ Ranks often fail alike, on a typo or a missing file, so a traceback goes to the 
 prints only the first.
 """
 
+import atexit
 import faulthandler
 import os
 import runpy
@@ -18,6 +19,7 @@ from typing import NoReturn
 from pxmap.errors import RankError
 from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 from pxmap.launch.reports import Reporter
+from pxmap.mesh.joining import Stage
 from pxmap.transports import whereabouts
 from pxmap.transports.base_world import BaseWorld
 
@@ -47,14 +49,24 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
         if load_fast_blas() is None and mlx_needs_blas():
             report("slow_blas")
 
-    def fail(status: int, text: str, at_fault: bool = True) -> NoReturn:
+    @atexit.register  # first, so that it runs last
+    def leave() -> None:
+        report("exiting")
+        try:
+            sys.stderr.flush()
+        except (OSError, ValueError, AttributeError):
+            sys.stderr = None  # or a warning that the log had no room for would give status 120
+
+    def fail(status: int, text: str, kind: str = "error") -> NoReturn:
         if os.getpid() != report.pid:  # a forked child
             sys.stderr.write(text)
         report.text(text)
-        report("failed", status, at_fault)
+        report("failed", status, kind)
         sys.exit(status)
 
-    hook = BeforeImport({"mlx.core": prepare_mlx, "mpi4py.MPI": lambda: report("joined")})
+    hook = BeforeImport(
+        {"mlx.core": prepare_mlx, "mpi4py.MPI": lambda: report("reached", Stage.LOADING_MPI)}
+    )
     sys.meta_path.insert(0, hook)
     try:
         run_script(argv, is_module=kind == "module")
@@ -64,18 +76,19 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
         if status and os.getpid() == report.pid:
             line = whereabouts.user_line(traceback.extract_tb(stop.__traceback__))
             said = "" if has_status else f"{stop.code}\n"
-            fail(status, f"{said}pxmap: rank {rank} exited with status {status}, at {line}.\n")
+            text = f"{said}pxmap: rank {rank} exited with status {status}, at {line}.\n"
+            fail(status, text, "exit" if has_status else "error")
         report("finished")
         raise
     except KeyboardInterrupt:
-        fail(128 + signal.SIGINT, f"pxmap: rank {rank} was interrupted.\n")
+        fail(128 + signal.SIGINT, f"pxmap: rank {rank} was interrupted.\n", "exit")
     except BaseException as error:
         text = whereabouts.headline(rank, size, error)
         if sys.excepthook is sys.__excepthook__:
             text += whereabouts.traceback_text(error)
         else:
             sys.excepthook(type(error), error, error.__traceback__)
-        fail(1, text, at_fault=not isinstance(error, RankError))
+        fail(1, text, "waited" if isinstance(error, RankError) else "error")
     report("finished")
 
 

@@ -14,6 +14,10 @@ from typing import Any
 _MARK = b"\0pxmap:"
 _REPORT = re.compile(re.escape(_MARK) + rb"([^\0\n]*)\n")
 _PIECE = 300  # characters; JSON may need 12 bytes for one, and a pipe takes 4,096 at once
+_USUAL_CAUSES: dict[int, str] = {
+    signal.SIGKILL: ", as happens when memory runs out",
+    signal.SIGBUS: ", as happens when /dev/shm is full",
+}
 
 
 def readable(*fds: int, seconds: float) -> bool:
@@ -33,7 +37,7 @@ def ending(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     names = {number.value: number.name for number in signal.Signals}
-    hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+    hint = _USUAL_CAUSES.get(-status, "")
     return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
 
 

@@ -18,6 +18,7 @@ from pxmap.launch.environment import rank_environment, without_launchers
 from pxmap.launch.hosts import Host, own_address
 from pxmap.launch.mpiexec import find_mpiexec, launcher_environment, portless_command
 from pxmap.launch.reports import readable
+from pxmap.transports.shared_files import check_room
 
 _GUARD = [sys.executable, "-S", "-P", guard.__file__]
 # With no terminal, ssh could only hang on a question.
@@ -61,6 +62,8 @@ def start_here(
     mpiexec when a job dies. They inherit `pass_fds`, and the socket of their reports, whose closing
     ends them. Without `linger`, so does the end of any one rank.
     """
+    if ranks > 1:
+        check_room(ranks)
     owner, env = os.getpid(), rank_environment(ranks, env)
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile() as log:
@@ -71,6 +74,10 @@ def start_here(
             job = {"program": program, "env": env, "linger": linger}
             spec.write(guard.pack(job | {"streams": streams, "socket": theirs.fileno()}).encode())
             spec.flush()
+            # A scheduler may signal every process. The launcher would end the job on that, so it
+            # inherits those signals blocked.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, guard.JOB_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             launcher = subprocess.Popen(
                 portless_command(ranks, [*_GUARD, str(spec.fileno())]),
                 env=launcher_environment(env),

@@ -13,16 +13,21 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from pxmap.launch.blas import NONE_FOUND
-from pxmap.launch.guard import PASSED_SIGNALS
+from pxmap.launch.guard import JOB_SIGNALS
 from pxmap.launch.reports import Reader, ending, readable
 from pxmap.launch.starting import Job, fill_standard_streams
-from pxmap.mesh.joining import SLOW_START, start_timeout
-from pxmap.transports.waiting import name_ranks
+from pxmap.mesh.joining import SLOW_START, Stage, start_timeout
+from pxmap.transports.waiting import Stopwatch, name_ranks
+from pxmap.transports.whereabouts import say
 
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # After one rank fails, the others may tidy up, and say where they were waiting for it.
 FAILURE_GRACE_SECONDS = 2.0
-# After Ctrl-C or SIGTERM, a script may want to save its work.
-SIGNAL_GRACE_SECONDS = 10.0
+# `timeout` and some schedulers send one signal twice, or to every process. Copies that come within
+# this time count as one.
+REPEAT_SECONDS = 0.1
+REMINDER_SECONDS = 10.0
 SILENCE_SECONDS = 4.0
 LAUNCH_SECONDS = 60.0
 SHOW_CURSOR = "\x1b[?25h"
@@ -34,37 +39,32 @@ def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int
     """Run the job that `start(restart)` gives until it succeeds, and return the exit status."""
     join_seconds = start_timeout()
     fill_standard_streams()
-    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
     with _catching_signals() as signals:
         for restart in range(restarts + 1):
             if restart:
-                _say(f"restart {restart} of {restarts}.")
+                say(f"pxmap: restart {restart} of {restarts}.\n")
             with start(restart) as job:
                 watch = Watch(job, signals, join_seconds)
                 watch.run()
-            if watch.status and sys.stderr.isatty():
-                sys.stderr.write(SHOW_CURSOR)  # a killed progress bar leaves it hidden
-            sys.stderr.write(watch.report())
-            sys.stderr.flush()
-            if not watch.status or watch.interrupted or signals:
+            status = watch.status or (128 + watch.request if watch.request in ENDING_SIGNALS else 0)
+            if status and os.isatty(2):
+                say(SHOW_CURSOR)  # a killed progress bar leaves it hidden
+            say(watch.report())
+            if not status or watch.request or set(signals) & set(ENDING_SIGNALS):
                 break
-    return watch.status
+    return status
 
 
 @contextlib.contextmanager
 def _catching_signals() -> Iterator[list[int]]:
     signals: list[int] = []
-    heeded = [n for n in PASSED_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]  # nohup ignores
+    heeded = [n for n in JOB_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]  # nohup ignores
     earlier = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in heeded}
     try:
         yield signals
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-
-
-def _say(text: str) -> None:
-    print(f"pxmap: {text}", file=sys.stderr, flush=True)
 
 
 def _exists(pid: int) -> bool:
@@ -77,13 +77,22 @@ def _exists(pid: int) -> bool:
 
 @dataclasses.dataclass
 class Rank:
-    guard: int | None = None  # the process that leads its group
+    guard: int = 0  # the process that leads its group
+    pid: int = 0
     heard: float = math.inf
-    joined: float | None = None  # when it loaded MPI
-    finished: bool = False  # whether its script returned
+    stage: int = Stage.STARTED
+    stopped: bool = False  # by SIGSTOP or the like
+    finished: bool = False  # whether its script has returned or raised
+    exiting: bool = False  # whether its threads and `atexit` functions are done too
     ended: float | None = None
     text: str = ""
     awaits: tuple[list[int], str] = ([], "")
+    #: When it last got each signal from someone else.
+    signalled: dict[int, float] = dataclasses.field(default_factory=dict)
+
+    def is_working(self) -> bool:
+        joining = Stage.JOINING <= self.stage < Stage.JOINED
+        return not (self.ended or self.finished or self.awaits[0] or joining)
 
 
 class Watch:
@@ -91,34 +100,43 @@ class Watch:
 
     def __init__(self, job: Job, signals: list[int], join_seconds: float) -> None:
         self.job, self.signals, self.join_seconds = job, signals, join_seconds
-        self.ranks = [Rank() for _ in job.hosts]
-        self.began, self.deadline = time.monotonic(), math.inf
-        self.status, self.interrupted = 0, False
-        self.reason, self.failed_at = "", math.inf
+        self.ranks, self.remote = [Rank() for _ in job.hosts], bool(job.hosts[0])
+        self.clock, self.deadline = Stopwatch(), math.inf
+        self.status, self.reason, self.failed_at = 0, "", math.inf
         self.culprit: int | None = None
         self.waiters: dict[int, str] = {}
+        #: When the first rank reached each stage.
+        self.reached: dict[int, float] = {}
+        #: Whether the script calls `px.should_stop`.
+        self.listening = False
+        #: The signal that asked the job to stop. The deadline is then its sender's to set.
+        self.request, self.remind_at = 0, math.inf
+        #: When each signal came that the ranks have yet to get.
+        self.unsent: dict[int, float] = {}
         self.silent: set[str] = set()
         self.said_slow_blas = False
 
     def run(self) -> None:
         reader = Reader()
-        while time.monotonic() < self.deadline and not all(rank.ended for rank in self.ranks):
-            while self.signals:
-                self.on_signal(self.signals.pop(0))
+        while self.clock() < self.deadline and self.living():
             running = self.job.launcher.poll() is None
             data = b""
             if readable(self.job.reports, seconds=0.05):
                 data = os.read(self.job.reports, 2**16)
                 time.sleep(0 if data else 0.01)
+            self.take_signals()  # first, since they may be the cause of what is reported
             reports, text = reader.feed(data)
             if text:
-                sys.stderr.buffer.write(_MPIEXEC_STACK.sub(b"", text))
-                sys.stderr.flush()
+                say(_MPIEXEC_STACK.sub(b"", text))
             for index, *report in reports:
                 self.on_report(index, report)
             if not data and not running:
                 return self.fail(1, self.explain_launcher())
             self.check(idle=not data)
+            self.pass_signals()
+
+    def living(self) -> list[int]:
+        return [index for index, rank in enumerate(self.ranks) if not rank.ended]
 
     def report(self) -> str:
         if not self.waiters:
@@ -128,83 +146,169 @@ class Watch:
         return f"{self.reason}pxmap: rank {first} was waiting for rank {self.culprit} {where}.\n"
 
     def on_report(self, index: int, report: list[Any]) -> None:
-        rank, now = self.ranks[index], time.monotonic()
+        rank, now = self.ranks[index], self.clock()
         rank.heard = now
         match report:
-            case ["started", pid]:
-                rank.guard = pid
-            case ["joined"]:
-                rank.joined = now
+            case ["started", guard, pid]:
+                rank.guard, rank.pid = guard, pid
+            case ["reached", stage]:
+                rank.stage = max(rank.stage, stage)
+                self.reached.setdefault(stage, now)
+            case ["listening"]:
+                self.listening = True
+            case ["stopped", stopped]:
+                rank.stopped = stopped
+            case ["signalled", number]:
+                rank.signalled[number] = now
             case ["finished"]:
                 rank.finished = True
+            case ["exiting"]:
+                rank.exiting = True
             case ["waiting", late, where]:
                 rank.awaits = late, where
                 self.note_waiters()
             case ["text", text]:
                 rank.text += text
-            case ["failed", status, at_fault]:
-                self.fail(status, rank.text, index if at_fault else None)
+            case ["failed", status, kind]:
+                rank.finished = True
+                # KeyboardInterrupt, or a handler's sys.exit, is how other scripts obey a signal.
+                if not (kind == "exit" and self.request and not self.listening):
+                    self.fail(status, rank.text, None if kind == "waited" else index)
             case ["ended", status] if not rank.ended:
                 rank.ended = now
                 if status:
                     self.on_death(index, status)
             case ["slow_blas"] if not self.said_slow_blas:
                 self.said_slow_blas = True
-                _say(f"{NONE_FOUND}.")
+                say(f"pxmap: {NONE_FOUND}.\n")
 
     def on_death(self, index: int, status: int) -> None:
-        # A killed rank's neighbours may have noticed a broken connection first.
-        just_failed = time.monotonic() < self.failed_at + 0.5 and not self.interrupted
-        if status == -signal.SIGKILL and just_failed:
-            self.status = 0
         reason = f"{self.who(index)} {ending(status)}.\n"
+        if self.request and (status > 0 or -status in ENDING_SIGNALS):
+            # That is what was asked for. Another rank may yet have a real failure to report.
+            if not (self.status or self.reason or self.ranks[index].finished):
+                self.reason, self.culprit = reason, index
+                self.note_waiters()
+            return
+        # A killed rank's neighbours may have noticed a broken connection first.
+        if status == -signal.SIGKILL and self.clock() < self.failed_at + 0.5:
+            self.status = 0
         self.fail(status if status > 0 else 128 - status, reason, index)
 
     def who(self, index: int) -> str:
         host = self.job.hosts[index]
         return f"pxmap: rank {index} on {host}" if host else f"pxmap: rank {index}"
 
-    def on_signal(self, number: int) -> None:
-        if number not in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning ends nothing
-            # A second Ctrl-C does not wait, and nor does one that some ranks would miss.
-            wait = not self.status and all(rank.guard for rank in self.ranks)
-            self.deadline = time.monotonic() + SIGNAL_GRACE_SECONDS * wait
-            self.status, self.interrupted = self.status or 128 + number, True
-            number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        for host, rank in zip(self.job.hosts, self.ranks, strict=True):
-            if rank.guard and not rank.ended and not host:
-                with contextlib.suppress(OSError):
-                    os.killpg(rank.guard, number)
-        if self.job.hosts[0] and number != signal.SIGUSR2:  # mpiexec does not pass that one on
+    def take_signals(self) -> None:
+        while self.signals:
+            number = self.signals.pop(0)
+            passed = signal.SIGTERM if number == signal.SIGHUP else number
+            if passed not in self.unsent:
+                self.unsent[passed] = self.clock()
+                # A scheduler's warning is a request to stop only if the script listens for one.
+                if number in ENDING_SIGNALS or (self.listening and number in WARNING_SIGNALS):
+                    self.on_request(number)
+
+    def on_request(self, number: int) -> None:
+        if number == signal.SIGINT and self.request in ENDING_SIGNALS:
+            self.reason += f"pxmap: a second interrupt killed {name_ranks(self.living())}.\n"
+            self.deadline = 0
+        elif not all(rank.guard for rank in self.ranks):  # there is nothing to save yet
+            self.deadline = 0
+        elif number == signal.SIGINT:
+            self.remind_at = self.clock() + REMINDER_SECONDS
+        if self.request not in ENDING_SIGNALS:
+            self.request = number
+
+    def pass_signals(self) -> None:
+        if self.unsent.pop(signal.SIGCONT, None):
+            self.unsent.pop(signal.SIGTSTP, None)  # that pause is over already
+        for number, came in list(self.unsent.items()):
+            if self.clock() > came + REPEAT_SECONDS and all(rank.guard for rank in self.ranks):
+                del self.unsent[number]
+                if number == signal.SIGTSTP:
+                    self.pause()
+                else:
+                    self.send(number, came)
+
+    def send(self, number: int, came: float) -> None:
+        """Signal the ranks, but not their children: a loader's workers must outlast the step."""
+        if self.remote and number != signal.SIGUSR2:  # mpiexec does not pass that one on
             self.job.launcher.send_signal(number)
+        for rank in () if self.remote else self.ranks:
+            with contextlib.suppress(OSError):
+                if not rank.ended and rank.signalled.get(number, -math.inf) < came - 1:
+                    os.kill(rank.pid, number)
+                if rank.stopped and number in ENDING_SIGNALS:
+                    os.kill(rank.pid, signal.SIGCONT)  # or it would never act on it
+
+    def pause(self) -> None:
+        """Ctrl-Z: stop the ranks with their children, then this process, until it is continued."""
+        groups = [] if self.remote else [self.ranks[index].guard for index in self.living()]
+        if self.remote:
+            self.job.launcher.send_signal(signal.SIGTSTP)
+        for group in groups:
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGSTOP)
+                os.kill(group, signal.SIGCONT)  # the guard must be able to clean up meanwhile
+        if signal.SIGCONT not in self.signals:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if self.remote:
+            self.job.launcher.send_signal(signal.SIGCONT)
+        for group in groups:
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGCONT)
 
     def check(self, idle: bool) -> None:
         """Notice what no rank can: that one will never come."""
+        now = self.clock()
+        if self.request:
+            return self.check_stopping(now)
         if self.status:
             # Ranks that wait for a dead one never learn of it, and have said all that they will.
-            living = {index for index, rank in enumerate(self.ranks) if not rank.ended}
-            if living <= self.waiters.keys():
+            if set(self.living()) <= self.waiters.keys():
                 self.deadline = 0
             return
-        now, ranks = time.monotonic(), dict(enumerate(self.ranks))
-        first_join = min((rank.joined for rank in self.ranks if rank.joined), default=math.inf)
-        for index, rank in ranks.items():
-            if idle and rank.guard and not self.job.hosts[index] and not _exists(rank.guard):
+        for index, rank in enumerate(self.ranks):
+            if idle and rank.guard and not self.remote and not _exists(rank.guard):
                 with contextlib.suppress(OSError):
                     os.killpg(rank.guard, signal.SIGKILL)
                 return self.fail(1, self.explain_launcher())
-            if rank.ended and not rank.joined and first_join < now and idle:
+            if idle and self.left_before_joining(rank):
                 return self.fail(1, f"{self.who(index)} ended before joining the job.\n")
-            if rank.ended and rank.joined and not rank.finished and now > rank.ended + 1:
+            if rank.ended and rank.stage and not rank.finished and now > rank.ended + 1:
                 return self.fail(1, f"{self.who(index)} exited abruptly, with status 0.\n", index)
-        if now > self.began + LAUNCH_SECONDS and not all(rank.guard for rank in self.ranks):
+        if now > LAUNCH_SECONDS and not all(rank.guard for rank in self.ranks):
             self.fail(1, self.explain_launcher())
-        elif now > first_join + self.join_seconds:
-            if late := [index for index, rank in ranks.items() if not rank.joined]:
-                problem = f"{name_ranks(late)} did not join the job within {self.join_seconds:g} s"
-                self.fail(1, f"pxmap: {problem}. {SLOW_START}\n")
+        elif late := self.late_to_join(now):
+            problem = f"{name_ranks(late)} did not join the job within {self.join_seconds:g} s"
+            self.fail(1, f"pxmap: {problem}. {SLOW_START}\n")
         elif idle:
             self.check_links(now)
+
+    def check_stopping(self, now: float) -> None:
+        """Ranks may take any time to save, unless all that is left for them is to wait in vain."""
+        died = any(rank.ended and not rank.exiting for rank in self.ranks)
+        busy = any(rank.is_working() for rank in self.ranks)
+        if (died and not busy) or any(map(self.left_before_joining, self.ranks)):
+            self.deadline = min(self.deadline, now + FAILURE_GRACE_SECONDS)
+        if now > self.remind_at:
+            self.remind_at = math.inf
+            say(f"pxmap: still waiting for {name_ranks(self.living())}. Ctrl-C again kills.\n")
+
+    def left_before_joining(self, rank: Rank) -> bool:
+        """A rank that has started MPI does not end by itself: it waits in MPI_Finalize."""
+        needed = Stage.JOINING if rank.stage else Stage.LOADING_MPI
+        left = bool(rank.ended or rank.exiting) and rank.stage < needed
+        return left and any(other.stage >= needed for other in self.ranks)
+
+    def late_to_join(self, now: float) -> list[int]:
+        last = min(rank.stage for rank in self.ranks)
+        since = self.reached.get(Stage.JOINING if last else Stage.LOADING_MPI, math.inf)
+        if Stage.JOINED in self.reached or now < since + self.join_seconds:
+            return []
+        behind = [index for index, rank in enumerate(self.ranks) if rank.stage == last]
+        return [index for index, rank in enumerate(self.ranks) if rank.stopped] or behind
 
     def explain_launcher(self) -> str:
         pairs = zip(self.job.hosts, self.ranks, strict=True)
@@ -221,19 +325,24 @@ class Watch:
         heard = {host: rank.heard for host, rank in zip(self.job.hosts, self.ranks, strict=True)}
         silent = {host for host, last in heard.items() if host and now > last + SILENCE_SECONDS}
         for host in sorted(silent - self.silent):
-            _say(f"nothing heard from {host} for {SILENCE_SECONDS:g} s. Is its link cut?")
+            say(f"pxmap: nothing heard from {host} for {SILENCE_SECONDS:g} s. Is its link cut?\n")
         for host in sorted(self.silent - silent):
-            _say(f"{host} answers again.")
+            say(f"pxmap: {host} answers again.\n")
         self.silent = silent
 
     def fail(self, status: int, reason: str, culprit: int | None = None) -> None:
-        if not self.status:
-            self.status, self.reason, self.culprit = status, reason, culprit
-            self.failed_at, self.waiters = min(self.failed_at, time.monotonic()), {}
+        if self.status:
+            return
+        self.status, self.reason, self.culprit = status, reason, culprit
+        self.failed_at, self.waiters = min(self.failed_at, self.clock()), {}
+        self.note_waiters()
+        if self.request:  # other ranks may still be saving, and the scheduler may kill us first
+            say(reason)
+            self.reason = ""
+        elif culprit is None and not any(rank.text for rank in self.ranks):
+            self.deadline = 0  # no rank has anything to add
+        else:
             self.deadline = self.failed_at + FAILURE_GRACE_SECONDS
-            if culprit is None and not any(rank.text for rank in self.ranks):
-                self.deadline = 0  # no rank has anything to add
-            self.note_waiters()
 
     def note_waiters(self) -> None:
         for index, rank in enumerate(self.ranks):

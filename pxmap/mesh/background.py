@@ -21,7 +21,7 @@ def lane(key: Hashable) -> concurrent.futures.Executor:
 
 
 def available() -> bool:
-    return job.size() > 1 and job.world().threaded
+    return job.size() > 1 and not job.is_worker() and job.world().threaded
 
 
 def submit(work: Callable[[], T]) -> "concurrent.futures.Future[T]":

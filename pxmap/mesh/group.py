@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import math
+import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -26,10 +27,16 @@ Homes: TypeAlias = Sequence[Any]  # each rank's device, or None where it has mor
 activity = [0]
 # After a stall the ranks are out of step, and a later call could be paired with the wrong one.
 _stalls: list[str] = []
+# A forked child still has its parent's connections, and using them would ruin the parent's calls.
+_forked: list[bool] = []
+os.register_at_fork(after_in_child=lambda: _forked.append(True))
 
 
 class Group:
     """This rank and its peers along some axes. `index` is its position among `ranks`."""
+
+    #: Whether `axis_index_groups` chose these ranks, as it may do anew for every call.
+    is_subgroup = False
 
     def __init__(self, mesh: Mesh | None, axes: tuple[str, ...], ranks: tuple[int, ...]) -> None:
         self.mesh, self.axes, self.ranks = mesh, axes, ranks
@@ -55,7 +62,7 @@ class Group:
         axes = dict(self.mesh.axes) if self.mesh else {}
         kind = preferred([axes[name].transport or self.config.transport for name in self.axes])
         background.drain()
-        return open_links(self.ranks, kind, self.name, self.config.timeout)
+        return open_links(self.ranks, kind, self.name, self.config.timeout, self.is_subgroup)
 
     @functools.cached_property
     def transport(self) -> Transport:
@@ -77,6 +84,8 @@ class Group:
         describe: Describe | None = None,
     ) -> T:
         """Count a call of a transport, and explain it if it stalls."""
+        if _forked and self.size > 1:
+            job.refuse_worker(operation)
         if _stalls:
             raise RankError(f"{operation} cannot run after an earlier failure: {_stalls[0]}")
         waiting.doing.call = operation, self.name, describe
@@ -102,8 +111,8 @@ class Group:
         It takes tensors if it can, where `homes` has the device of each rank's.
         """
         background.drain()
-        transport = self.transport if lane == "collectives" else None
         try:
+            transport = self.transport if lane == "collectives" else None
             if (
                 homes
                 and self.links.devices
@@ -163,21 +172,30 @@ def group_of(
 ) -> Group:
     """The group along `axes`, or its part in `index_groups`. With no mesh it is this rank alone."""
     if mesh is None or not axes:
+        if axes and job.is_worker():
+            raise UsageError(
+                f'this worker process of rank {job.rank()} has no mesh, so "{axes[0]}" would seem '
+                "to have one rank. Start the worker inside `with mesh:`, or use mesh.index(axis)."
+            )
         return _alone(axes)
-    key = axes if index_groups is None else (axes, tuple(map(tuple, index_groups)))
-    if key not in mesh._groups:
+    if axes not in mesh._groups:
         mesh._check_job()
-        ranks = mesh._ranks_along(axes)
-        if index_groups is not None:
-            if sorted(i for part in index_groups for i in part) != list(range(len(ranks))):
-                raise UsageError(
-                    f"axis_index_groups must hold each of the positions 0 to {len(ranks) - 1} "
-                    f"once, but is {index_groups}"
-                )
-            own = next(part for part in index_groups if ranks.index(mesh.rank) in part)
-            ranks = tuple(ranks[i] for i in own)
-        mesh._groups[key] = Group(mesh, axes, ranks)
-    return mesh._groups[key]
+        mesh._groups[axes] = Group(mesh, axes, mesh._ranks_along(axes))
+    whole = mesh._groups[axes]
+    return whole if index_groups is None else _subgroup(whole, index_groups)
+
+
+def _subgroup(whole: Group, index_groups: Sequence[Sequence[int]]) -> Group:
+    """It serves one call. There is no end to the ways of dividing an axis, so none is kept."""
+    if sorted(i for part in index_groups for i in part) != list(range(whole.size)):
+        raise UsageError(
+            f"axis_index_groups must hold each of the positions 0 to {whole.size - 1} "
+            f"once, but is {index_groups}"
+        )
+    own = next(part for part in index_groups if whole.index in part)
+    group = Group(whole.mesh, whole.axes, tuple(whole.ranks[i] for i in own))
+    group.is_subgroup, group.counters = True, whole.counters
+    return group
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pxmap import backends
 from pxmap.errors import UsageError
-from pxmap.mesh import joining, launchers
+from pxmap.mesh import children, joining, launchers
 from pxmap.mesh.cores import usable_cores
 
 if TYPE_CHECKING:
@@ -16,9 +16,14 @@ if TYPE_CHECKING:
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-@functools.cache
+_identity = functools.cache(children.identify)
+# A script may set a launcher's variables after importing pxmap, so this answer is not kept. But
+# processes that it starts before its first mesh must already find the rank's mark.
+children.identify()
+
+
 def launch() -> launchers.Launch:
-    return launchers.detect()
+    return _identity()[0]
 
 
 @functools.cache
@@ -27,8 +32,27 @@ def size() -> int:
     return launch().size
 
 
+def is_worker() -> bool:
+    """Whether this is a rank's child process, such as a loader's worker. See `children.py`."""
+    return _identity()[1]
+
+
+def refuse_worker(what: str) -> None:
+    if is_worker():
+        raise UsageError(
+            f"{what} needs the other ranks, but this is a worker process of rank {rank()}, and "
+            "only the rank itself can reach them. Make the call in the rank's own process. A "
+            "program that is started with `subprocess` is a job of its own, and may use pxmap."
+        )
+
+
+os.register_at_fork(after_in_child=_identity.cache_clear)
+
+
 def rank() -> int:
-    return world().rank if size() > 1 else 0
+    if size() == 1:
+        return 0
+    return launch().rank if is_worker() else world().rank
 
 
 def has_mpi() -> bool:
@@ -60,6 +84,7 @@ def has_gpu() -> bool:
 @functools.cache
 def world() -> "BaseWorld":
     """Join the launched job. The first call waits for every rank."""
+    refuse_worker("this call")
     started, cores = launch(), usable_cores()
     crowded = started.local_size > cores
     joined = launchers.join_mpi(started, crowded) if has_mpi() else _join_gloo(started, crowded)

@@ -1,9 +1,9 @@
 """A deadline for joining a job. MPI has none, and waits for ever for a rank that has died."""
 
 import contextlib
+import enum
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -12,11 +12,21 @@ from pathlib import Path
 from pxmap.errors import UsageError
 from pxmap.transports import shared_files, whereabouts
 from pxmap.transports.base_world import BaseWorld
-from pxmap.transports.waiting import name_ranks
+from pxmap.transports.waiting import Stopwatch, name_ranks
 
 START_VARIABLE = "PXMAP_START_TIMEOUT"
 SLOW_START = f"If that is only slow, set {START_VARIABLE} to more seconds."
 _HYDRA_PROXY = "hydra_pmi_proxy"
+
+
+class Stage(enum.IntEnum):
+    """How far a rank has come. From `LOADING_MPI` on, it needs the others to come as far."""
+
+    STARTED = 0
+    LOADING_MPI = 1  # perhaps by the script's own import, which may also start MPI
+    JOINING = 2
+    MPI_STARTED = 3
+    JOINED = 4
 
 
 def start_timeout() -> float:
@@ -31,12 +41,12 @@ def start_timeout() -> float:
 @contextlib.contextmanager
 def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
     """End this process, and so the job, if the body waits for a rank that will not come."""
-    joined, timeout = threading.Event(), start_timeout()
+    joined, timeout, seconds = threading.Event(), start_timeout(), Stopwatch()
     # `pxmap run` knows which rank is missing, so it goes first.
-    deadline = time.monotonic() + timeout + (30 if BaseWorld.supervisor else 0)
+    deadline = timeout + (30 if BaseWorld.supervisor else 0)
 
     def watch() -> None:
-        while not joined.wait(1):
+        while not joined.wait(0.5):
             siblings = _hydra_siblings()
             if 0 < len(siblings) < local_size:
                 joined.wait(1)  # one may be starting
@@ -46,14 +56,14 @@ def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
                     first = rank - min(siblings)
                     ended = [first + i for i in range(local_size) if i not in siblings]
                     give_up(f"{name_ranks(ended)} ended before joining the job.")
-            elif time.monotonic() > deadline:
+            elif seconds() > deadline:
                 joined.wait(min(rank, 2))
                 give_up(f"not every rank joined the job within {timeout:g} s. {SLOW_START}")
 
     def give_up(reason: str) -> None:
         if not joined.is_set():
             where = f"Rank {rank} was waiting at {whereabouts.user_line()}."
-            print(f"pxmap: {reason} {where}", file=sys.stderr, flush=True)
+            whereabouts.say(f"pxmap: {reason} {where}\n")
             time.sleep(0.1)  # the launcher drops output that it has not yet read
             shared_files.unlink(shared_files.mapped_by(os.getpid()))
             os._exit(1)
@@ -61,8 +71,10 @@ def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
     threading.Thread(target=watch, name="pxmap-joining", daemon=True).start()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    BaseWorld.tell("reached", Stage.JOINING)
     try:
         yield
+        BaseWorld.tell("reached", Stage.JOINED)
     finally:
         joined.set()
 

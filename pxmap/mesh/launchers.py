@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pxmap.errors import UsageError
-from pxmap.mesh.joining import deadline_to_join
-from pxmap.transports.shared_files import local_transports
+from pxmap.mesh.joining import Stage, deadline_to_join
+from pxmap.transports.base_world import BaseWorld
+from pxmap.transports.shared_files import check_room, local_transports
 
 if TYPE_CHECKING:
     from pxmap.transports.world import World
@@ -107,8 +108,11 @@ def join_mpi(launch: Launch, crowded: bool) -> "World":
             os.environ.setdefault(f"OMPI_MCA_{part}", choice)  # the same, for Open MPI
     if "mpi4py.MPI" not in sys.modules:
         _choose_library(launch)
+        if os.environ.get("MPI4PY_MPIABI") != "openmpi":
+            check_room(launch.local_size)
     with deadline_to_join(launch.rank, launch.local_size):
         _start_mpi()
+        BaseWorld.tell("reached", Stage.MPI_STARTED)
         from pxmap.transports.world import MPI, World
 
         if MPI.COMM_WORLD.size != launch.size:

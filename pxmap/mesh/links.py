@@ -1,4 +1,4 @@
-"""Choosing and opening the transports between a set of ranks. Each is opened once and kept."""
+"""Choosing and opening the transports between a set of ranks. Most are opened once and kept."""
 
 import functools
 import warnings
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # Along several axes at once, the first of these that any of them asks for.
 _PRIORITY = ("mpi", "gloo", "nccl", "shm", "auto")
+# Windows and process groups are never closed, since that would need all of their ranks at once.
+_MOST_SUBGROUPS = 4
 
 
 def preferred(kinds: Sequence[Any]) -> Any:
@@ -24,7 +26,13 @@ def preferred(kinds: Sequence[Any]) -> Any:
 
 @functools.cache
 def open_messages(ranks: tuple[int, ...], purpose: str) -> Channel:
-    """A channel on the job's own connection. Opening it involves no other rank."""
+    """A lasting channel on the job's own connection. Opening it involves no other rank."""
+    channel = _new_channel(ranks, purpose)
+    job.world().before_exit.append(channel.flush)
+    return channel
+
+
+def _new_channel(ranks: tuple[int, ...], purpose: str) -> Channel:
     world: Any = job.world()
     if job.has_mpi():
         from pxmap.transports.mpi import MpiTransport
@@ -93,8 +101,13 @@ class Links:
             from pxmap.transports import gloo
 
             store = gloo.open_store(job.world(), self.control, lane, self.one_host)
-            connection = gloo.Connection(store, self.ranks, job.rank(), self.one_host)
-            return gloo.GlooChannel(job.world(), connection, self.ranks, lane)
+            connect = functools.partial(
+                gloo.Connection, store, self.ranks, job.rank(), self.one_host
+            )
+            connection = job.world().with_deadline(connect, self.ranks, self.control.timeout)
+            channel = gloo.GlooChannel(job.world(), connection, self.ranks, lane)
+            job.world().before_exit.append(channel.flush)
+            return channel
         if self.kind == "shm" and not self.one_host:
             self._warn("MPI between hosts", "the ranks are on several hosts")
         if self.kind == "mpi" or len(self.hosts) == len(self.ranks):
@@ -140,10 +153,30 @@ class Links:
         return self._opened[lane, homes]
 
 
+class MessagesOnly(Links):
+    """Links that leave nothing behind: all data goes through one channel of the job's own."""
+
+    def __init__(self, control: Channel) -> None:
+        self.control, self.devices, self.spare_core = control, (), False
+
+    def host(self, lane: str) -> Transport:
+        return self.control
+
+
 _links: dict[Any, Links] = {}
+_subgroups: list[tuple[int, ...]] = []
 
 
-def open_links(ranks: tuple[int, ...], kind: Any, axis: str, timeout: float) -> Links:
+def open_links(
+    ranks: tuple[int, ...], kind: Any, axis: str, timeout: float, is_subgroup: bool
+) -> Links:
     if (ranks, kind) not in _links:
+        if is_subgroup:
+            control = _new_channel(ranks, "collectives")
+            control.set_timeout(timeout)
+            # Each rank has been in other subgroups, so they must agree whether this one is kept.
+            if not all(control.share(b"room" if len(_subgroups) < _MOST_SUBGROUPS else b"")):
+                return MessagesOnly(control)
+            _subgroups.append(ranks)
         _links[ranks, kind] = Links(ranks, kind, axis, timeout)
     return _links[ranks, kind]

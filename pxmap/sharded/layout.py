@@ -1,8 +1,8 @@
 """How an array is divided among ranks. Nothing here communicates."""
 
-import functools
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from pxmap import backends
@@ -117,9 +117,12 @@ class Layout:
         return " then ".join(f'{s.kind} along "{",".join(s.axes)}"' for s in self.splits)
 
 
-@functools.cache
+_living: weakref.WeakValueDictionary[Hashable, Layout] = weakref.WeakValueDictionary()
+
+
 def layout_of(mesh: Mesh | None, shape: Shape, splits: tuple[Split, ...]) -> Layout:
-    return Layout(mesh, shape, splits)
+    key = mesh and mesh._key(), shape, splits  # the mesh itself would be kept alive by the key
+    return _living.get(key) or _living.setdefault(key, Layout(mesh, shape, splits))
 
 
 def with_split(layout: Layout | None, mesh: Mesh | None, shape: Shape, split: Split) -> Layout:

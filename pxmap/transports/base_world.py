@@ -7,6 +7,7 @@ and answers about where a rank is. A watcher thread handles them, so a busy rank
 import abc
 import atexit
 import collections
+import concurrent.futures
 import contextlib
 import itertools
 import json
@@ -17,10 +18,12 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from pxmap.transports import waiting, whereabouts
 from pxmap.transports.waiting import Answer, Stalled, Wait
+
+T = TypeVar("T")
 
 _WATCH_SECONDS = 0.2
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.00015, 0.005
@@ -55,6 +58,12 @@ class BaseWorld(abc.ABC):
         if BaseWorld.supervisor is None:
             sys.excepthook = self._fail
         atexit.register(self._exit)
+
+    @staticmethod
+    def tell(event: str, *details: object) -> None:
+        """Report to `pxmap run`, if that started this rank."""
+        if BaseWorld.supervisor:
+            BaseWorld.supervisor(event, *details)
 
     @abc.abstractmethod
     def post(self, rank: int, notice: bytes) -> None:
@@ -95,7 +104,7 @@ class BaseWorld(abc.ABC):
                 if not (ranks := late()):
                     return
         wait = self._waits[threading.get_ident()] = Wait(next(self._serials), ranks, arrival)
-        vigil = self._vigil(wait, start, timeout)
+        vigil = self._vigil(wait, timeout)
         try:
             for _ in vigil:
                 # Sleeping for a small share of the time waited so far bounds the time wasted.
@@ -106,6 +115,29 @@ class BaseWorld(abc.ABC):
         finally:
             del self._waits[threading.get_ident()]
             vigil.close()
+
+    def with_deadline(self, call: Callable[[], T], ranks: Sequence[int], timeout: float) -> T:
+        """`call()`, which blocks until all of `ranks` make it, and has no deadline of its own."""
+        if not self.threaded:
+            return call()
+        future = concurrent.futures.Future[T]()
+        others = [rank for rank in ranks if rank != self.rank]
+
+        def work() -> None:
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+        thread = threading.Thread(target=work, name="pxmap-connecting", daemon=True)
+        thread.start()
+
+        def late() -> Sequence[int]:
+            thread.join(_LONGEST_SLEEP)
+            return others if thread.is_alive() else ()
+
+        self.wait(late, timeout)
+        return future.result()
 
     def lost(self, ranks: Sequence[int]) -> NoReturn:
         """Raise `Stalled`, because the connection to one of `ranks` broke."""
@@ -120,37 +152,36 @@ class BaseWorld(abc.ABC):
             silent = [rank for rank in ranks if rank not in done.value] or ranks
         raise waiting.departure(self.rank, wait, silent, "died or lost its link")
 
-    def _vigil(self, wait: Wait, start: float, timeout: float) -> Generator[None, None, None]:
+    def _vigil(self, wait: Wait, timeout: float) -> Generator[None, None, None]:
         """Yield between looks for as long as the wait should go on, and then raise."""
-        yield from self._until(wait, start + min(timeout, _LONG_WAIT_SECONDS))
-        tell = BaseWorld.supervisor or (lambda *_: None)
-        tell("waiting", list(wait.late), f"in {wait.call}, at {whereabouts.user_line()}")
+        yield from self._until(wait, min(timeout, _LONG_WAIT_SECONDS))
+        self.tell("waiting", list(wait.late), f"in {wait.call}, at {whereabouts.user_line()}")
         try:
             # The last rank to enter a deadlock finds it at once. Later checks are for bad luck.
             check = 0.5
             while wait.arrival and check < timeout:
-                yield from self._until(wait, start + check)
+                yield from self._until(wait, check)
                 yield from self._check_deadlock(wait)
                 check *= 3
-            yield from self._until(wait, start + timeout)
+            yield from self._until(wait, timeout)
             answers = yield from self._survey(wait)
             raise Stalled(
                 wait.late, False, waiting.explain_stall(self.rank, wait, answers, timeout)
             )
         finally:
-            tell("waiting", [], "")
+            self.tell("waiting", [], "")
 
     def _until(self, wait: Wait, deadline: float) -> Iterator[None]:
-        while time.monotonic() < deadline:
+        while wait.seconds() < deadline:
             yield from self._look(wait)
 
     def _look(self, wait: Wait) -> Iterator[None]:
         yield
         if not self.threaded:
             self._handle_notices()
-        give_up = time.monotonic() + _GRACE_SECONDS
+        give_up = wait.seconds() + _GRACE_SECONDS
         while gone := [rank for rank in wait.late if rank in self._left or waiting.is_absent(rank)]:
-            if time.monotonic() > give_up:
+            if wait.seconds() > give_up:
                 fate = self._left.get(gone[0], "left the call")
                 raise waiting.departure(self.rank, wait, gone, fate)
             yield
@@ -162,8 +193,8 @@ class BaseWorld(abc.ABC):
             asked |= ranks
             for rank in ranks:
                 self._send(rank, "where", serial)
-            deadline = time.monotonic() + _ANSWER_SECONDS
-            while not ranks <= answers.keys() and time.monotonic() < deadline:
+            deadline = wait.seconds() + _ANSWER_SECONDS
+            while not ranks <= answers.keys() and wait.seconds() < deadline:
                 yield from self._look(wait)
                 answers = {r: a for r, (n, a) in self._answers.copy().items() if n >= serial}
         return answers | {self.rank: self._answer()}
@@ -174,7 +205,7 @@ class BaseWorld(abc.ABC):
             return
         # Answers are from different moments, and notes take time. In a deadlock, every rank is
         # still in the same wait later on, although it has looked again.
-        yield from self._until(wait, time.monotonic() + 0.5)
+        yield from self._until(wait, wait.seconds() + 0.5)
         second = yield from self._survey(wait)
         if waiting.find_cycle(second, self.rank) == cycle and all(
             second[r].stuck_in == first[r].stuck_in and second[r].looks > first[r].looks + 3
@@ -279,8 +310,8 @@ class BaseWorld(abc.ABC):
     def _follow(self, reporter: int) -> None:
         """End this rank after another's failure, in case the launcher does not."""
         time.sleep(2.5)
-        with self._ending, contextlib.suppress(OSError):
-            os.write(2, f"pxmap: rank {self.rank} ends too; see rank {reporter}'s log.\n".encode())
+        with self._ending:
+            whereabouts.say(f"pxmap: rank {self.rank} ends too; see rank {reporter}'s log.\n")
             self.abort(1)
 
     def _choose_reporter(self) -> int:

@@ -12,6 +12,7 @@ import queue
 import socket
 import sys
 import threading
+import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -25,6 +26,7 @@ from pxmap.transports.base_world import BaseWorld
 from pxmap.transports.tensor_math import as_tensor
 
 Future: TypeAlias = concurrent.futures.Future[None]
+_Jobs: TypeAlias = queue.SimpleQueue[tuple[Sequence[Any], Future] | None]
 
 _NEVER = datetime.timedelta(days=365)  # pxmap's own deadline must come first: it can explain
 _START = datetime.timedelta(seconds=600)
@@ -57,7 +59,11 @@ def open_store(world: BaseWorld, messages: Channel, name: str, one_host: bool) -
         return dist.PrefixStore(f"{messages.ranks}/{name}", world.store)
     if messages.index:
         host, port = messages.share(b"")[0].decode().split()
-        return dist.TCPStore(host, int(port), timeout=_START)
+        return world.with_deadline(
+            lambda: dist.TCPStore(host, int(port), timeout=_START),
+            messages.ranks[:1],
+            messages.timeout,
+        )
     # Given no socket, the store would listen on every interface.
     listener = socket.create_server(("127.0.0.1" if one_host else "", 0))
     host, port = "127.0.0.1" if one_host else socket.gethostname(), listener.getsockname()[1]
@@ -80,25 +86,29 @@ class Waiter:
     """A thread that waits for Gloo's work, which can neither be polled nor interrupted."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Sequence[Any], Future]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="pxmap-gloo", daemon=True).start()
+        self._jobs: _Jobs = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=[self._jobs], name="pxmap-gloo", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def submit(self, works: Sequence[Any]) -> Future:
         self._jobs.put((works, future := Future()))
         return future
 
-    def _serve(self) -> None:
-        while True:
-            self._finish(*self._jobs.get())
 
-    def _finish(self, works: Sequence[Any], future: Future) -> None:
-        try:
-            for work in works:
-                work.wait()
-        except RuntimeError as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
+def _serve(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        _complete(*job)
+        del job  # it holds the buffers
+
+
+def _complete(works: Sequence[Any], future: Future) -> None:
+    try:
+        for work in works:
+            work.wait()
+    except RuntimeError as error:
+        future.set_exception(error)
+    else:
+        future.set_result(None)
 
 
 def wait(
@@ -151,7 +161,6 @@ class GlooChannel(Channel):
         self._waiters: dict[Any, Waiter] = {}
         self._sending: list[tuple[int, Future]] = []
         self._headers: dict[int, tuple[np.ndarray, Future]] = {}
-        world.before_exit.append(self.flush)
 
     def _start(self, verb: str, peer: int, buffers: Buffers) -> list[Any]:
         start, rank = getattr(self.connection.group, verb), self.ranks[peer]

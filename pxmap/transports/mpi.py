@@ -29,7 +29,6 @@ class MpiTransport(Channel):
         tags = min(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767, 2**22) - FIRST_FREE_TAG
         self.tag = FIRST_FREE_TAG + zlib.crc32(repr((ranks, purpose)).encode()) % tags
         self.pending: list[tuple[int, MPI.Request]] = []
-        world.before_exit.append(self.flush)
 
     def post(self, peer: int, note: bytes | None, buffers: Buffers = ()) -> None:
         rank, parts = self.ranks[peer], messages_of(buffers)

@@ -6,6 +6,7 @@ CUDA, every call only queues work on the current stream: nothing here waits for 
 
 import contextlib
 import datetime
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,7 +47,8 @@ class TensorTransport(Transport):
             world.before_exit.append(self.group.shutdown)
         else:
             self.name, self.piece_bytes = "gloo", 2**22
-            self.group = gloo.gloo_group(store, self.index, self.size, one_host)
+            connect = functools.partial(gloo.gloo_group, store, self.index, self.size, one_host)
+            self.group = world.with_deadline(connect, messages.ranks, self.timeout)
             self._waiter = gloo.Waiter()
         # The CPU has streams too, which do nothing.
         self._streams = torch.get_device_module(self.device)

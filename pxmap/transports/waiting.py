@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,23 @@ from typing import NamedTuple
 doing = threading.local()
 #: Each gives ranks that live on, but have left the work that the others are in.
 absent: list[Callable[[], Collection[int]]] = []
+
+
+class Stopwatch:
+    """Seconds since it was made, less those for which this process was suspended.
+
+    Read it several times a second: a longer gap between two readings is taken for a suspension.
+    """
+
+    _LONGEST_GAP = 1.0
+
+    def __init__(self) -> None:
+        self._last, self._seconds = time.monotonic(), 0.0
+
+    def __call__(self) -> float:
+        last, self._last = self._last, time.monotonic()
+        self._seconds += min(self._last - last, self._LONGEST_GAP)
+        return self._seconds
 
 
 class Stalled(Exception):
@@ -29,6 +47,7 @@ class Wait:
     arrival: bool
     call: str = dataclasses.field(default_factory=lambda: current_call())
     looks: int = 0
+    seconds: Stopwatch = dataclasses.field(default_factory=Stopwatch)
 
 
 class Answer(NamedTuple):

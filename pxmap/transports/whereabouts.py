@@ -1,5 +1,6 @@
 """Where a rank is in the user's code, and how its failure reads."""
 
+import contextlib
 import os
 import sys
 import sysconfig
@@ -14,6 +15,13 @@ from pxmap.errors import PxmapError, RankError
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _SHOWN_FRAMES = 8
+
+
+def say(text: str | bytes) -> None:
+    """Write to standard error. A log that is full or closed must not change how a job goes on."""
+    data = text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
+    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as log:
+        log.write(data)
 
 
 def is_ours(file: str) -> bool:

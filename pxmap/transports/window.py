@@ -12,14 +12,18 @@ long as writing over what it has read, probably when the two cores share no cach
 import ctypes
 import errno
 import mmap
-import os
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from mpi4py import MPI
 
+from pxmap.transports import shared_files
 from pxmap.transports.base import Buffers, Transport
 from pxmap.transports.mpi import MpiTransport
+
+T = TypeVar("T")
 
 _HEADER_BYTES = 128  # the counter has cache lines to itself
 _NOTE_BYTES = 4096
@@ -121,19 +125,28 @@ class WindowTransport(Transport):
 
 
 def _communicator(messages: MpiTransport) -> MPI.Intracomm:
-    """Call it right after a call that has a deadline: MPI's own have none."""
     world = messages.world.comm
     return MPI.Intracomm(world.Create_group(world.group.Incl(list(messages.ranks)), messages.tag))
 
 
+def _together(messages: MpiTransport, call: Callable[[], T]) -> T:
+    """MPI's calls that make communicators and windows would wait for ever for a stopped rank."""
+    return messages.world.with_deadline(call, messages.ranks, messages.timeout)
+
+
 def find_hosts(messages: MpiTransport) -> list[list[int]]:
     """The positions on each host. All ranks call it."""
+
+    def first_of_host() -> int:
+        comm = _communicator(messages)
+        host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        first = host.group.Translate_ranks([0], comm.group)[0]
+        host.Free()
+        comm.Free()
+        return first
+
     messages.share(b"")
-    comm = _communicator(messages)
-    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    first = host.group.Translate_ranks([0], comm.group)[0]
-    host.Free()
-    comm.Free()
+    first = _together(messages, first_of_host)
     hosts: dict[bytes, list[int]] = {}
     for position, name in enumerate(messages.share(first.to_bytes(8))):
         hosts.setdefault(name, []).append(position)
@@ -143,14 +156,14 @@ def find_hosts(messages: MpiTransport) -> list[list[int]]:
 def open_window(messages: MpiTransport) -> WindowTransport | None:
     """A window among ranks of one host, if shared memory has room. All of them call it."""
     own_bytes = sum(_regions(messages.size))
-    if not _all(messages, _free_bytes() >= own_bytes * messages.size):
+    if not _all(messages, shared_files.free_bytes() >= own_bytes * messages.size):
         return None
-    host = _communicator(messages)
-    window = MPI.Win.Allocate_shared(own_bytes, comm=host)
+    host = _together(messages, lambda: _communicator(messages))
+    window = _together(messages, lambda: MPI.Win.Allocate_shared(own_bytes, comm=host))
     memory = window.Shared_query(messages.index)[0]
     fits = _all(messages, _reserve(memory.address, own_bytes))
     if not fits:
-        window.Free()
+        _together(messages, window.Free)
         host.Free()
         return None
     window.Lock_all(MPI.MODE_NOCHECK)
@@ -162,13 +175,6 @@ def open_window(messages: MpiTransport) -> WindowTransport | None:
 
 def _all(messages: MpiTransport, condition: bool) -> bool:
     return all(note == b"\x01" for note in messages.share(bytes([condition])))
-
-
-def _free_bytes() -> float:
-    if not os.path.isdir("/dev/shm"):
-        return float("inf")
-    status = os.statvfs("/dev/shm")
-    return status.f_bavail * status.f_frsize if status.f_blocks else float("inf")
 
 
 def _reserve(address: int, size: int) -> bool:

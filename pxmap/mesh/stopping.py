@@ -1,0 +1,77 @@
+"""`should_stop`: signals become a request, which all ranks see at the same call."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from pxmap.backends import eager
+from pxmap.errors import UsageError
+from pxmap.mesh import job, scope
+from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.group import group_of
+from pxmap.transports.base_world import BaseWorld
+
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+
+#: The signals that have come.
+_received: set[int] = set()
+#: The handlers that pxmap's have replaced.
+_replaced: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
+
+
+@eager
+def should_stop() -> bool:
+    """Whether some rank has been asked to stop. Every rank calls it, and gets the same answer.
+
+    The first call turns SIGTERM, SIGHUP, Ctrl-C and a scheduler's warning (SIGUSR1, SIGUSR2) into
+    that request: from then on they no longer end the process, so the script must. A second Ctrl-C
+    still does. Call it once a step, and when it is true, save and return.
+    """
+    _listen()
+    here = scope.current()
+    mesh = MeshFinder("should_stop", ("all",), None).find(here) if job.size() > 1 else None
+    group = group_of(mesh, tuple(mesh.shape) if mesh else ())
+    return any(group.agree("should_stop", None, dict, bool(_received)))
+
+
+def _listen() -> None:
+    if threading.current_thread() is not threading.main_thread():
+        if not _replaced:
+            raise UsageError(
+                "Python lets only the main thread handle signals, so call px.should_stop() there "
+                "once, before any other thread does."
+            )
+        return
+    # A notebook puts Python's own handler back for each cell. An earlier cell's request is over.
+    if _replaced and signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return
+    _received.discard(signal.SIGINT)
+    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *_WARNINGS:
+        earlier = signal.getsignal(number)
+        ignored = number == signal.SIGHUP and earlier == signal.SIG_IGN  # as under nohup
+        has_other_use = number in _WARNINGS and callable(earlier)
+        if not ignored and not has_other_use and earlier is not _on_signal:
+            _replaced[number] = earlier
+            signal.signal(number, _on_signal)
+    BaseWorld.tell("listening")
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    repeated, earlier = number in _received, _replaced[number]
+    _received.add(number)
+    if earlier is not signal.default_int_handler:
+        if callable(earlier):
+            earlier(number, frame)
+    elif repeated and BaseWorld.supervisor is None:  # `pxmap run` counts the Ctrl-Cs itself
+        raise KeyboardInterrupt
+
+
+def _after_fork() -> None:
+    """A forked child never calls `should_stop`, and `Process.terminate` must still end it."""
+    if signal.getsignal(signal.SIGTERM) is _on_signal:
+        signal.signal(signal.SIGTERM, _replaced[signal.SIGTERM] or signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_after_fork)
