@@ -273,6 +273,110 @@ def test_linear_by_itself(fw):
             px.linear(*wrong)
 
 
+@pytest.mark.ranks(2)
+def test_a_pattern_that_fits_the_batch_too_leaves_it_whole(fw):
+    fw.seed(0)
+    linear, xp = fw.nn.Linear, fw.xp
+    layers = {"0": linear(4, 6), "x": linear(6, 4)}
+    module = tm.module_of(fw, lambda m, x: m.x(xp.tanh(getattr(m, "0")(x))), **layers)
+    apply, params = px.functional(module)
+    x, plan = fw.normal(0, 6, 4), {"0": "column", "x": "row"}
+
+    def by_hand(weights, batch):
+        return px.linear(xp.tanh(px.linear(batch[0], weights[0])), weights[1]) - batch[1]
+
+    weights, listed = [fw.normal(1, 6, 4), fw.normal(2, 4, 6)], {"0": "column", "1": "row"}
+    for f, roles, args in [
+        (lambda p, batch: apply(p, batch[0]) - batch[1], plan, (params, (x, x))),
+        (lambda p, batch: apply(p, batch[0]) * batch[1], plan, (params, (x, x[0]))),
+        (lambda p, batch: apply(p, batch["x"]), plan, (params, {"x": x})),
+        (lambda p, batch: apply(p, batch["y"]), {"*": "column_gather"}, (params, {"y": x})),
+        (lambda batch: apply(params, batch[0]) - batch[1], plan, ((x, x),)),
+        (by_hand, listed, (weights, (x, x))),
+        (lambda batch, weights: by_hand(weights, batch), listed, ((x, x), weights)),
+    ]:
+        assert_close(px.tensor_parallel(f, roles)(*args), f(*args))
+
+
+@pytest.mark.ranks(2)
+def test_an_unrelated_module_does_not_meet_the_plan(fw):
+    fw.seed(0)
+    nn, prefix = fw.nn, "layers." * (fw.name == "mlx")
+    module = nn.Sequential(nn.Linear(4, 6, bias=False), nn.Linear(6, 4, bias=False))
+    apply, params = px.functional(module)
+    others = [
+        px.functional(nn.Embedding(6, 4)),
+        px.functional(nn.Sequential(nn.Embedding(6, 4))),
+        px.functional(nn.Sequential(nn.Embedding(6, 4), nn.Embedding(4, 6))),
+    ]
+    f, x = px.grad(tm.square_loss(apply)), fw.normal(0, 3, 4)
+    grads = px.tensor_parallel(f, {prefix + "0": "column", prefix + "1": "row"})(params, x)
+    assert [x.local.shape for x in grads.values()] == [(3, 4), (4, 3)]
+    assert_close(px.gather(grads), fw.grad(tm.square_loss(apply), params, x))
+    del others
+
+
+@pytest.mark.ranks(2)
+def test_layers_of_a_pipeline_whose_weights_look_alike(fw):
+    fw.seed(0)
+    modules = [fw.nn.Embedding(10, 4), fw.nn.RMSNorm(4), fw.nn.Linear(4, 10, bias=False)]
+    applies, own = zip(*map(px.functional, modules), strict=True)
+    params = {f"{n}.weight": x["weight"] for n, x in enumerate(own)}
+
+    def mean_loss(y, labels):
+        return fw.cross_entropy(y, labels).mean()
+
+    def plain(params, x):
+        y = x
+        for n, apply in enumerate(applies):
+            y = apply({"weight": params[f"{n}.weight"]}, y)
+        return mean_loss(y, x)
+
+    x, plan = fw.array([0, 3, 6, 9]), {"0": "embedding", "2": "column_gather"}
+    with px.Mesh(pp=1, tp=2):
+        layers = [(str(n), apply) for n, apply in enumerate(applies)]
+        loss = px.pipeline(layers, microbatches=2, loss=mean_loss)
+        found = px.tensor_parallel(px.value_and_grad(loss), plan)(params, (x, x))
+        assert_close(px.gather(found), fw.value_and_grad(plain, params, x))
+
+
+@pytest.mark.ranks(2)
+def test_an_empty_weight_and_marked_results(fw):
+    module, plan = tm.mlp(fw)
+    empty = fw.xp.zeros((0, 2))
+    module.marker = torch.nn.Parameter(empty) if fw.name == "torch" else empty
+    apply, params = px.functional(module)
+    loss, x = tm.square_loss(apply), fw.normal(0, 3, 5)
+    marked = px.tensor_parallel(lambda *args: [px.Mean(loss(*args), 3), px.Sum(2)], plan)
+    assert_close(marked(params, x), [loss(params, x), 2])
+    total = px.tensor_parallel(lambda params, x: px.Sum(apply(params, x).sum()), plan)
+    assert_close(px.accumulate(total, 2)(params, x), apply(params, x).sum())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("first_use", [0, 3])
+def test_a_loss_on_a_split_activation_is_refused_or_gathered(fw, first_use):
+    def call(self, x):
+        seen["hidden"] = self.up(x)
+        return self.down(seen["hidden"])
+
+    fw.seed(0)
+    seen, x = {}, fw.normal(0, 2, 3)
+    module = tm.module_of(fw, call, up=fw.nn.Linear(3, 4), down=fw.nn.Linear(4, 3))
+    apply, params = px.functional(module)
+
+    def loss(params, x, penalty):
+        return apply(params, x).mean() + penalty * seen["hidden"].mean()
+
+    step = px.tensor_parallel(px.grad(loss), {"up": "column", "down": "row"})
+    for _ in range(first_use):
+        step(params, x, 0)
+    with refused(r'the loss differs.*"column_gather"'):
+        step(params, x, 1)
+    step = px.tensor_parallel(px.grad(loss), {"up": "column_gather", "down": "row"})
+    assert_close(px.gather(step(params, x, 1)), fw.grad(loss, params, x, 1))
+
+
 def test_torchs_private_hooks_tell_checkpoints_apart():
     seen = []
 

@@ -10,12 +10,14 @@ from pxmap.backends import Array, eager
 from pxmap.backends.linears import Overrides
 from pxmap.collectives.autodiff import Op
 from pxmap.collectives.plan import Flat
-from pxmap.collectives.sameness import fingerprint
+from pxmap.collectives.sameness import Claim, check_same, fingerprint
+from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.layout import Split, check_mesh
 from pxmap.sharded.trees import gather
+from pxmap.transforms.marks import Local, Mean, Sum
 from pxmap.transforms.tensor.block_check import BlockCheck
 from pxmap.transforms.tensor.blueprint import Blueprint
 from pxmap.transforms.tensor.function_check import Watch, check_function
@@ -27,6 +29,17 @@ from pxmap.transforms.tensor.roles import same_cut
 #: The modules that have passed the check, and their whole weights whose gradients need a sum.
 #: Shared by all transforms: a cache that one has filled with split heads cannot run unsplit.
 _checked: dict[Hashable, frozenset[str]] = {}
+
+
+_LOSS = (
+    'It may use an activation from between "column" and "row", of which each rank has only some '
+    'features, as through a hook. Give the layer that makes it the role "column_gather".'
+)
+
+
+def unwrapped(x: Any) -> Any:
+    """What a `px.local`, `px.Mean` or `px.Sum` holds."""
+    return x.tree if isinstance(x, Local) else x.value if isinstance(x, Mean | Sum) else x
 
 
 class _Unchecked(BaseException):
@@ -51,6 +64,8 @@ class Adapter:
         self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
         #: The `apply` functions that ran in this call.
         self.applied: dict[int, Any] = {}
+        #: The losses of this call, which its last exchange compares between the ranks.
+        self.losses: list[Claim] = []
         #: On MLX, the differentiated weights of this call, by id.
         self.watched: dict[int, Sharded] = {}
         #: The functions that need no further check, and whether the running one may.
@@ -70,6 +85,7 @@ class Adapter:
 
     def forget_call(self) -> None:
         self.applied.clear()
+        self.losses.clear()
         self.watched.clear()
         self.products.latest = None
 
@@ -118,6 +134,23 @@ class Adapter:
             )
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
+        """Call a step, a pipeline's layer, or a loss, which has no `label` or the label "loss"."""
+        result = self._checking(fn, args, kwargs, label)
+        if label in (None, "loss") and not self.trial:
+            self._compare_loss(result[0] if isinstance(result, tuple | list) and result else result)
+        return result
+
+    def _compare_loss(self, loss: Any) -> None:
+        """A step need not return its loss, and the gradient of a rank's own loss looks fine."""
+        values = [backends.detach(unwrapped(x)) for x in tree.leaves(loss)]
+        name = f"loss number {len(self.losses) + 1}" if self.losses else "the loss"
+        claim = Claim(name, Flat.of(values[0] if len(values) == 1 else values), _LOSS)
+        if self.products.thorough:  # before any weight has changed
+            check_same(self.group, "tensor_parallel", [claim], True, None)
+        else:
+            self.losses.append(claim)
+
+    def _checking(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable) -> Any:
         """Call `fn`. If it turns out to be hand-written, check it first, once for each `label`."""
         key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", type(fn).__name__), label
         tape = scope.current().tape
@@ -212,11 +245,20 @@ class Adapter:
     def _fit(self, model: Model, given: dict[str, Any]) -> _Fit:
         """Of the places where the module's weights were found, the one that these came from."""
         found = {name: self.split_of(x) for name, x in given.items()}
-        for prefix in dict.fromkeys([*self.prefixes.get(frozenset(model.outline.shapes), []), ""]):
-            blueprint = Blueprint(model.outline, self.plan, prefix)
+        prefixes = self.prefixes.get(frozenset(model.outline.shapes.items()), [])
+        errors = []
+        for prefix in dict.fromkeys([*prefixes, ""]):
+            try:
+                blueprint = Blueprint(model.outline, self.plan, prefix)
+            except UsageError as error:  # the weights there may be another module's
+                errors.append(str(error))
+                continue
             wrong = [k for k in found if not same_cut(found[k], blueprint.splits.get(k))]
             if not wrong:
                 break
+        else:
+            if errors:
+                raise UsageError(errors[0])
         self.matched |= blueprint.matched
         for name, split in blueprint.splits.items():
             self.plan.check_fits(name, model.outline.shapes[name], split, self.group.size)

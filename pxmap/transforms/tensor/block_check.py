@@ -141,7 +141,7 @@ class BlockCheck:
         for seed, name in enumerate(sorted(names)):
             like, shape = self.examples[name], outline.shapes[name]
             if _is_float(like := like.local if isinstance(like, Sharded) else like):
-                scale = math.prod(shape) ** -0.25 if len(shape) > 1 else 0.7
+                scale = max(math.prod(shape), 1) ** -0.25 if len(shape) > 1 else 0.7
                 weights[name] = _noise(seed, shape, like, scale, positive=len(shape) < 2)
         return weights
 

@@ -23,11 +23,12 @@ from pxmap.sharded.layout import with_split
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.trees import gather, relayout
 from pxmap.sharded.unlike import device_kinds
+from pxmap.transforms import marks
 from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.base import Function, Transformed
-from pxmap.transforms.marks import Local, Mean, Sum
+from pxmap.transforms.marks import Local, Mark, Mean, Sum
 from pxmap.transforms.tensor import generators
-from pxmap.transforms.tensor.adapter import Adapter
+from pxmap.transforms.tensor.adapter import Adapter, unwrapped
 from pxmap.transforms.tensor.placement import Placement
 from pxmap.transforms.tensor.roles import Plan
 
@@ -141,10 +142,15 @@ class TensorParallel(Transformed):
             try:
                 with generators.in_step(shared):
                     result = adapter.run(self.fn, args, kwargs, label=self.kind)
-                self._finish(adapter, result, thorough)
+                parts = Parts.of(result)
+                self._finish(adapter, _opened(parts), thorough)
             finally:
                 adapter.forget_call()
-        return result
+        # An enclosing transform still needs the weights of the marks.
+        nested = outer.data_axes or outer.tape or outer.microbatch or outer.rows is not None
+        if nested or parts.flat.structure.kinds.isdisjoint((Mean, Sum)):
+            return result
+        return tree.map(lambda x: marks.plain(x) if isinstance(x, Mark) else x, result)
 
     def _check_nesting(self, outer: Scope) -> None:
         if outer.adapter is not None:
@@ -197,10 +203,9 @@ class TensorParallel(Transformed):
         rebuilt = parts.rebuild(arrays, tuple(layouts)) if changed else {}
         return {name: rebuilt[name] for name in changed}
 
-    def _finish(self, adapter: Adapter, result: Any, thorough: bool) -> None:
-        parts = _opened(Parts.of(result))
+    def _finish(self, adapter: Adapter, parts: Parts, thorough: bool) -> None:
         parts.flat.evaluate()
-        claims = [parts.claim("result", adapter.group, _RESULT)]
+        claims = [*adapter.losses, parts.claim("result", adapter.group, _RESULT)]
         for apply in adapter.applied.values():
             claims.append(Claim(apply.name, apply.state(), _MODULE, optional=True))
         check_same(adapter.group, f"the end of {self.kind}", claims, thorough, None)
@@ -214,8 +219,4 @@ def _opened(parts: Parts) -> Parts:
     """The same, with what `px.local`, `px.Mean` and `px.Sum` hold in their place."""
     if parts.flat.structure.kinds.isdisjoint((Local, Mean, Sum)):
         return parts
-    return Parts.of(tree.map(_unwrapped, parts.rebuild(parts.flat.arrays)))
-
-
-def _unwrapped(x: Any) -> Any:
-    return x.tree if isinstance(x, Local) else x.value if isinstance(x, Mean | Sum) else x
+    return Parts.of(tree.map(unwrapped, parts.rebuild(parts.flat.arrays)))
