@@ -121,11 +121,14 @@ def test_half_precision_keeps_its_range(fw, accumulate):
 def test_rank_0s_parameters_are_copied_and_must_stay_alike(fw):
     module = scalar(fw)
     px.assign(module, {"weight": fw.array([[7.0 + rank()]])})
-    optimizer = px.distributed(sgd(fw, module, 1.0 + rank()))
+    optimizer = px.distributed(sgd(fw, module, 1.0))
     with warnings.catch_warnings(record=True, action="always") as caught:
         step(fw, module, optimizer, slope(fw, 1))
-    assert module.weight.item() == 6 - rank()
+    assert module.weight.item() == 6
     assert len(caught) == (fw.name == "mlx" and rank() == 0)
+    for _ in range(3):  # past the thorough updates
+        step(fw, module, optimizer, slope(fw, 1))
+    px.assign(module, {"weight": fw.array([[7.0 + rank()]])})
     with pytest.raises(px.PxmapError, match=r"params\[.* differs between rank 0 and rank 1.*same"):
         step(fw, module, optimizer, slope(fw, 1))
 
@@ -254,3 +257,62 @@ def test_the_ddp_example_is_ported_by_three_lines():
     assert len(found) == 5
     assert found[-1] < found[0] / 2
     assert_close(found, expected, 1e-3)
+
+
+@pytest.mark.ranks(2)
+def test_a_learning_rate_that_differs_is_refused_before_the_update(fw):
+    module = scalar(fw)
+    optimizer = px.distributed(sgd(fw, module, 1.0))
+    for _ in range(4):
+        step(fw, module, optimizer, slope(fw, 1))
+    if fw is MLX:
+        optimizer.learning_rate = 1.0 + rank()
+    else:
+        optimizer.param_groups[0]["lr"] = 1.0 + rank()
+    with pytest.raises(px.PxmapError, match=rf'optimizer.*"{fw.lr}"\] differs.*px\.pmean'):
+        step(fw, module, optimizer, slope(fw, 1))
+    assert module.weight.item() == -4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:px.distributed has copied")
+def test_frozen_weights_and_buffers_follow_the_first_rank_that_has_data(fw):
+    norm = fw.nn.BatchNorm(3) if fw is MLX else fw.nn.BatchNorm1d(3)
+    fw.seed(rank())
+    module = fw.nn.Sequential(fw.nn.Linear(2, 3), norm, fw.nn.Linear(3, 1))
+    with px.Mesh(dp=2) as mesh:
+        if fw is MLX:
+            frozen = module.layers[0].freeze()
+            optimizer = px.distributed(fw.optim.SGD(0.1))
+        else:
+            frozen = module[0].requires_grad_(False)
+            wrapper = fw.nn.Sequential(module, fw.nn.Linear(1, 1)) if rank() else None
+            optimizer = px.distributed(fw.optim.SGD(module[1:].parameters(), 0.1))
+            del wrapper  # only one rank had it
+        first = px.broadcast(frozen.weight * 1, "dp")
+        handshakes = []
+        for n, weights in enumerate([[1, 1]] * 4 + [[0, 1]]):
+            x, optimizer.weight = fw.normal(2 * n + rank(), 4, 2), weights[rank()]
+            expected = 0.9 * norm.running_mean + 0.1 * frozen(x).mean(0)
+            mesh.stats(reset=True)
+            step(fw, module, optimizer, squares(x))
+            handshakes.append(mesh.stats()["dp"]["agree"]["calls"])
+            assert_close(norm.running_mean, px.broadcast(expected, "dp", weights.index(1)))
+        assert_same(frozen.weight, first)
+        plain = scalar(fw)
+        optimizer = px.distributed(sgd(fw, plain))
+        for _ in range(3):
+            mesh.stats(reset=True)
+            step(fw, plain, optimizer, slope(fw, 1))
+        assert handshakes[3] == mesh.stats()["dp"]["agree"]["calls"]
+
+
+@pytest.mark.ranks(2)
+def test_a_buffer_that_is_not_saved_stays_the_ranks_own():
+    fw = FRAMEWORKS["torch"]
+    module = scalar(fw)
+    module.register_buffer("hidden", fw.array([1.0 + rank()]), persistent=False)
+    optimizer = px.distributed(sgd(fw, module))
+    module.hidden += rank()
+    step(fw, module, optimizer, slope(fw, 1))
+    assert module.hidden.item() == 1 + rank()

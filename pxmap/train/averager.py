@@ -1,25 +1,28 @@
 """The weighted mean of a live loop's gradients, over the ranks and over a window of passes."""
 
 import itertools
-from typing import Any, TypeAlias
+from typing import Any
 
 from pxmap.backends import Array, Framework, dtypes
-from pxmap.collectives import ops
 from pxmap.collectives.autodiff import native_backwards
 from pxmap.collectives.plan import Flat, Plan
 from pxmap.collectives.reducer import Reducer
 from pxmap.collectives.reductions import as_weight
-from pxmap.collectives.sameness import Claim, check_same, fingerprint, is_thorough
+from pxmap.collectives.sameness import Claim, check_same, is_thorough
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
+from pxmap.train.untrained import Buffers, Named, Read, differing
 from pxmap.transports.reduction import Reduction
-
-Named: TypeAlias = dict[str, Array]
+from pxmap.tree import Tree
 
 _OPERATION = "px.distributed"
 _DRIFT = (
     "Every rank must change its parameters alike: use the same options and schedule, and load a "
     "checkpoint on all ranks, or else before px.distributed."
+)
+_OPTIONS = (
+    "Every rank must use the same options. Give a scheduler that follows a metric, such as "
+    "ReduceLROnPlateau, the same number on all ranks, as from px.pmean."
 )
 _serial_numbers = itertools.count()
 
@@ -36,7 +39,7 @@ class Averager:
         #: Optimizers of like shapes must not meet each other. Ranks may have counted differently.
         self.number = group.agree(_OPERATION, None, dict, self.owner[1])[0] + 1
         self.reducer: Reducer | None = None
-        self.overlap = True
+        self.overlap, self.buffers = True, Buffers(group)
         self.collectives_seen = self._count_collectives()
         self._open_window()
 
@@ -51,22 +54,20 @@ class Averager:
         """How many collectives along the axis the backward passes have gone through so far."""
         return sum(native_backwards[axis] for axis in self.group.axes)
 
-    def copy_first(self, params: Named) -> Named:
-        """Those of rank 0's parameters that differ on some rank."""
-        group, flat = self.group, Flat.of(params)
-        if group.size == 1:
-            return {}
-        own = [fingerprint(Flat.of(x), True) for x in flat.arrays]
-        shared = group.agree(
-            _OPERATION, flat.plan.digest, lambda: flat.plan.describe("params"), own
-        )
-        pairs = zip(flat.plan.specs, zip(*shared, strict=True), strict=True)
-        names = [spec.path[0] for spec, hashes in pairs if len(set(hashes)) > 1]
-        flat = Flat.of({name: self.framework.detach(params[name]) for name in names})
-        return flat.rebuild(ops.broadcast(group, _OPERATION, flat, 0)) if names else {}
+    def copy_first(self, params: Named, untrained: Named) -> Named:
+        """Those of rank 0's parameters and other arrays that differ on some rank."""
+        plan = Flat.of(params).plan
+        self.group.agree(_OPERATION, plan.digest, lambda: plan.describe("params"), None)
+        return differing(self.group, params | untrained)
 
-    def begin(self, place: str, weight: Any, like: Named, params: Named) -> None:
-        """`like` has the gradients' shapes. A weight of None closes the window without a pass."""
+    def begin(
+        self, place: str, weight: Any, like: Named, params: Named, options: Tree, buffers: Read
+    ) -> None:
+        """`like` has the gradients' shapes. A weight of None closes the window without a pass.
+
+        `options` are the optimizer's. Afterwards `copies` has new values for some of `buffers`.
+        """
+        self.copies: Named = {}
         if self.reducer:  # the pass before this one failed
             self.reducer.abandon()
         self.reducer, self.like = None, like
@@ -79,16 +80,19 @@ class Averager:
             return
         group, self.plan = self.group, self._plan(like)
         thorough = is_thorough(self.windows)
+        claims = [Claim("params", Flat.of(params), _DRIFT)] if group.size > 1 else []
+        claims.append(Claim("optimizer", Flat.of(options), _OPTIONS))
+        offered, note = self.buffers.offer(buffers)
         shared = check_same(
             group,
             _OPERATION,
-            [Claim("params", Flat.of(params), _DRIFT)] if thorough else [],
+            claims,
             thorough,
-            (f"{place} for optimizer {self.number}", self.total + self.weight),
+            (f"{place} for optimizer {self.number}", self.total + self.weight, note),
             self.plan.digest,
             lambda: self.plan.describe("params"),
         )
-        places, weights = zip(*shared, strict=True)
+        places, weights, notes = zip(*shared, strict=True)
         for rank, other in zip(group.ranks, places, strict=True):
             if other != places[0]:
                 raise MismatchError(
@@ -96,6 +100,9 @@ class Averager:
                     f"{other}. Every rank must give as many gradients as the others. One that has "
                     "no data sets optimizer.weight = 0, and runs on any batch."
                 )
+        # A rank of weight 0 ran on any batch, so its statistics mean nothing.
+        root = next((r for r, each in enumerate(weights) if each), 0)
+        self.copies = self.buffers.copies(buffers, offered, notes, root, thorough)
         self.reduction = self._reduction(weights)
         self.positions = {spec.path[0]: k for k, spec in enumerate(self.plan.specs)}
         if group.size > 1 and any(weights) and like:

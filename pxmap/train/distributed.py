@@ -20,7 +20,7 @@ def distributed(
 ) -> T:
     """Make a torch or MLX optimizer step by the mean of the ranks' gradients, and return it.
 
-    Every rank calls it, and then runs the usual loop on its own data. Rank 0's parameters are
+    Every rank calls it, and then runs the usual loop on its own data. Rank 0's model is
     copied to all: on torch now, and on MLX at the first update. On torch, gradients are averaged
     by the time `backward()` returns. The optimizer gains two attributes:
 

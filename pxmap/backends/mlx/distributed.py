@@ -1,6 +1,9 @@
 """`px.distributed` for a live MLX optimizer."""
 
+import functools
+import numbers
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -32,6 +35,26 @@ def _picked(parameters: Any, like: Any) -> Any:
     return tree_map(lambda _, x: x, like, parameters)
 
 
+def _options(optimizer: Optimizer) -> Any:
+    if inner := getattr(optimizer, "optimizers", None):  # a MultiOptimizer
+        return list(map(_options, inner))
+    found = {
+        key: x
+        for key, x in vars(optimizer).items()
+        if isinstance(x, numbers.Number | list | tuple) and key != "weight" and key[0] != "_"
+    }
+    return found | {"learning_rate": optimizer.state.get("learning_rate")}
+
+
+def _frozen(parameters: Any, names: Sequence[str] | None) -> dict[str, Array]:
+    """A module's frozen arrays, among which MLX counts BatchNorm's statistics."""
+    if not isinstance(parameters, nn.Module):
+        return {}
+    found = _named(parameters)
+    wanted = names or found.keys() - _named(parameters.trainable_parameters())
+    return {name: found[name] for name in wanted if name in found}
+
+
 class _Loop:
     def __init__(self, optimizer: Optimizer, averager: Any) -> None:
         self.optimizer, self.averager, self.apply = optimizer, averager, optimizer.apply_gradients
@@ -46,7 +69,7 @@ class _Loop:
             parameters, self.started = self._copy_first(parameters), True
         grads, averager = _named(gradients), self.averager
         trained = _picked(parameters, gradients)
-        averager.begin("update()", self.optimizer.weight, grads, _named(trained))
+        self._begin("update()", self.optimizer.weight, grads, trained, parameters)
         if averager.overlapping:  # each bucket travels while the layers before it are computed
             for name in reversed(grads):
                 averager.add(name, grads[name])
@@ -58,11 +81,17 @@ class _Loop:
             return None
         trained, parameters = self.latest
         trained = _picked(parameters, trained)
-        self.averager.begin("flush()", None, _named(trained), _named(trained))
+        self._begin("flush()", None, _named(trained), trained, parameters)
         updated = self._finish({}, trained, parameters)
         if isinstance(parameters, nn.Module):
             parameters.update(updated)
         return updated
+
+    def _begin(self, place: str, weight: Any, like: Any, trained: Any, parameters: Any) -> None:
+        frozen = functools.partial(_frozen, parameters)
+        self.averager.begin(place, weight, like, _named(trained), _options(self.optimizer), frozen)
+        if copies := self.averager.copies:
+            parameters.update(_replaced(parameters.parameters(), copies))
 
     def _finish(self, grads: dict[str, Array], trained: Any, parameters: Any) -> Any:
         means, _ = self.averager.end(grads, set()) or ({}, None)
@@ -72,7 +101,7 @@ class _Loop:
         return trained
 
     def _copy_first(self, parameters: Any) -> Any:
-        copies = self.averager.copy_first(_named(parameters))
+        copies = self.averager.copy_first(_named(parameters), {})
         if not copies:
             return parameters
         if self.averager.group.index == 0:

@@ -4,7 +4,7 @@ import functools
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pxmap.backends import eager, number
 from pxmap.backends.protocol import Array
-from pxmap.backends.torch import private
+from pxmap.backends.torch import owners, private
 from pxmap.errors import UsageError
 
 # Private, and pinned by a test: it tells a nested backward pass from the outermost one.
@@ -71,6 +71,8 @@ class _Loop:
     def __init__(self, optimizer: Optimizer, averager: Any) -> None:
         self.optimizer, self.averager = weakref.ref(optimizer), averager
         self.params: dict[str, weakref.ref[Array]] = {}
+        #: The buffers of the model that the parameters belong to.
+        self.buffers: dict[str, owners.Place] = {}
         #: The callback that ends the running backward pass. A failed pass drops it.
         self.ending: Callable[[], Any] = lambda: None
         #: Whether `.grad` has been dealt with since the last step, and with which weight.
@@ -92,13 +94,32 @@ class _Loop:
                 name = f"{g}.{i}" + (f" ({names[i]})" if names else "")
                 if name not in self.params:
                     new[name] = p
-        for name, value in self.averager.copy_first(new).items():
+        places = self._untrained(new)
+        others = {name: x for name, place in places.items() if (x := place.get()) is not None}
+        targets = new | others
+        for name, value in self.averager.copy_first(new, others).items():
             with torch.no_grad():
-                new[name].copy_(value)
+                targets[name].copy_(value)
+        self.buffers = {name: place for name, place in places.items() if place.is_state}
         for name, p in new.items():
             self.params[name] = weakref.ref(p)
             if p.is_floating_point() or p.is_complex():
                 self._hook(name, p)
+
+    def _untrained(self, new: dict[str, Array]) -> dict[str, owners.Place]:
+        """The model's other tensors that all ranks have, each under one name."""
+        group = self.averager.group
+        if group.size == 1:
+            return {}
+        params = {name: ref() for name, ref in self.params.items()} | new
+        places = owners.untrained({id(p): name for name, p in params.items() if p is not None})
+        common = set(places).intersection(*group.agree("px.distributed", None, dict, list(places)))
+        names = {places[name]: name for name in sorted(common)}
+        return {name: place for place, name in names.items()}
+
+    def _read_buffers(self, names: Sequence[str] | None) -> dict[str, Array]:
+        found = {k: self.buffers[k].get() for k in names or self.buffers if k in self.buffers}
+        return {name: x for name, x in found.items() if x is not None}
 
     def _hook(self, name: str, p: Array) -> None:
         if p in _owners:  # an optimizer that has been replaced
@@ -123,8 +144,15 @@ class _Loop:
             if p.requires_grad or p.grad is not None or name in sums
         }
         self.arrived = set()
-        weight = getattr(self.optimizer(), "weight", self.weight)
-        self.averager.begin(place, weight if counted else None, trained, params)
+        optimizer = self.optimizer()
+        weight = getattr(optimizer, "weight", self.weight)
+        groups = [
+            {key: x for key, x in group.items() if key not in ("params", "param_names")}
+            for group in (optimizer.param_groups if optimizer else ())
+        ]
+        self.averager.begin(
+            place, weight if counted else None, trained, params, groups, self._read_buffers
+        )
         self.weight = number(weight)
 
     def _note_earlier(self, name: str, _: Array) -> None:
@@ -189,6 +217,9 @@ class _Loop:
         closed = self.averager.end(grads, self.sparse)
         if closed is None:
             return False
+        if copies := self.averager.copies:  # not earlier: the backward pass may have read them
+            for name, x in self._read_buffers(list(copies)).items():
+                x.copy_(copies[name])
         (means, sparse), kept, self.kept, self.sparse = closed, self.kept, {}, set()
         for name, earlier in kept.items():
             means[name] = means[name] + earlier if name in means else earlier
