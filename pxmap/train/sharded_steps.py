@@ -20,11 +20,27 @@ def for_parts(
 ) -> Stepper:
     """A stepper that takes local arrays for parameters and gradients, and `Sharded` slots."""
     if reach == "element":
-        return _OnParts(make(groups), layouts)
+        return _OnParts(make(_by_axes(groups, layouts)), layouts)
     if reach == "tree":
         return _OnWholes([(list(range(len(layouts))), make(groups))], layouts)
     options = {i: changes for positions, changes in groups for i in positions}
     return _OnWholes([([i], make([([0], options[i])])) for i in range(len(layouts))], layouts)
+
+
+def _by_axes(groups: Groups, layouts: Layouts) -> Groups:
+    """The groups, divided so that each one's parameters are split along the same axes.
+
+    Small parameters of a group are updated as one array, and kernels round the end of an array
+    differently. After a part whose length depends on the rank, replicas would drift apart.
+    """
+    divided = []
+    for positions, changes in groups:
+        alike: dict[Any, list[int]] = {}
+        for i in positions:
+            splits = layout.splits if (layout := layouts[i]) else ()
+            alike.setdefault(tuple([split.axes for split in splits]), []).append(i)
+        divided += [(members, changes) for members in alike.values()]
+    return divided
 
 
 def _local(x: Any, layout: Layout | None) -> Any:
