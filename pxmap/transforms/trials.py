@@ -1,0 +1,110 @@
+"""Trial runs: calling the user's function to learn about it, and leaving no trace."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from pxmap import backends, tree
+from pxmap.backends import Array, generators
+from pxmap.errors import MismatchError
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+from pxmap.sharded.array import Sharded
+
+T = TypeVar("T")
+
+
+class Trial:
+    """One trial run. It is `scope.current().trial` while it lasts.
+
+    Args:
+        seed: what the generators start from, with dropout turned off. With None, the run makes
+            the draws that a real run would make now.
+        freezes_statistics: BatchNorm uses fixed statistics, so that it does not mix the rows.
+        observation: where the first gradient leaves its figures before it ends the run. Without
+            one, gradients are computed as usual.
+    """
+
+    def __init__(
+        self, seed: int | None = 0, freezes_statistics: bool = False, observation: Any = None
+    ) -> None:
+        self.seed, self.observation = seed, observation
+        self.freezes_statistics = freezes_statistics
+        #: Whether the run drew random numbers, once it has ended.
+        self.drew = False
+        self._restore: dict[int, Callable[[], None]] = {}
+
+    def enter(self, apply: Any) -> None:
+        """A `px.functional` module is about to run."""
+        if id(apply) not in self._restore:
+            self._restore[id(apply)] = apply.snapshot()
+
+    @contextlib.contextmanager
+    def running(self, inside: scope.Scope) -> Iterator[None]:
+        """Afterwards the generators, the modules and any tensor written to are as before."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(generators.Snapshot().restore)
+            for source in generators.in_use() if self.seed is not None else ():
+                source.seed(self.seed or 0)
+            start = _draws()
+            stack.callback(self._put_modules_back)
+            stack.enter_context(scope.entered(inside._replace(trial=self)))
+            for framework in backends.loaded():
+                guard: Any = backends.named(f"{framework.name}.trials")
+                stack.enter_context(guard.trial(repeatable=self.seed is not None))
+            try:
+                yield
+            finally:
+                self.drew = _draws() != start
+
+    def _put_modules_back(self) -> None:
+        while self._restore:  # the latest first, since two of them may share a layer
+            self._restore.popitem()[1]()
+
+
+def _draws() -> list[bytes]:
+    return [source.random_bytes(source.random_state()) for source in generators.in_use()]
+
+
+def trial(seed: int | None = 0, **changes: Any) -> contextlib.AbstractContextManager[None]:
+    """A trial run in the present scope with these changes, apart from any enclosing gradient."""
+    changes = {"tape": None, "microbatch": None} | changes
+    return Trial(seed).running(scope.current()._replace(**changes))
+
+
+def _guarded(x: Array) -> Array:
+    """A trial undoes writes to tensors by itself. On MLX a copy is only a new handle."""
+    backend = backends.of(x)
+    return x if backend.name == "torch" else backend.copy(x)
+
+
+def snapshot(value: T, duplicate: Callable[[Array], Array] = _guarded) -> T:
+    """A copy that a trial may change. It reaches into objects, such as a cache of keys."""
+    return tree.map(functools.partial(_copied, duplicate, {}), value)
+
+
+def _copied(duplicate: Callable[[Array], Array], seen: dict[int, Any], x: Any) -> Any:
+    if isinstance(x, Sharded):
+        return Sharded(duplicate(x.local), x._layout)
+    if backends.is_array(x):
+        return duplicate(x)
+    if callable(x) or not hasattr(x, "__dict__") or generators.is_generator(type(x)):
+        return x
+    if id(x) not in seen:
+        try:
+            seen[id(x)] = other = copy.copy(x)
+        except TypeError:  # such as an open file
+            return x
+        if other is not x:
+            vars(other).update(tree.map(functools.partial(_copied, duplicate, seen), vars(x)))
+    return seen[id(x)]
+
+
+def share_outcome(group: Group, operation: str, outcome: T) -> list[T]:
+    """Every rank's outcome of a trial, even one that failed on some ranks only."""
+    try:
+        return group.agree(operation, None, dict, outcome)
+    except MismatchError:  # some ranks were still in a collective, which has now failed too
+        return group.agree(operation, None, dict, outcome)
