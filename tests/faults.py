@@ -117,6 +117,19 @@ def left_behind(folder, seconds=20):
         time.sleep(0.1)
 
 
+def state(pid):
+    """A process's state and its parent."""
+    letter, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    return letter, int(parent)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "--gloo":
         run_rank(fork_gloo_jobs(sys.argv[2:]), "gloo")

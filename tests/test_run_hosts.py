@@ -235,6 +235,21 @@ def test_a_signal_to_the_launcher_reaches_every_host(across, tmp_path, number):
             assert (status, process.stdout.read().count("saved")) == (130, 2)
 
 
+def test_a_job_across_hosts_stops_on_request(across, tmp_path):
+    body = """
+        px.should_stop()
+        print("ready")
+        while not px.should_stop():
+            time.sleep(0.01)
+        print("saved")
+    """
+    command, options = across(write(tmp_path, body))
+    with started(command, **options) as process:
+        assert [process.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        process.terminate()
+        assert (process.wait(timeout=30), process.stdout.read().count("saved")) == (143, 2)
+
+
 def test_a_cut_link_is_reported(hosts, across, tmp_path):
     def shape(rule):
         for host in 0, 1:

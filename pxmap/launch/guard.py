@@ -91,7 +91,7 @@ def leave_a_stand_in() -> int:
     if (guard := os.fork()) == 0:
         os.close(held)
         return lifeline
-    for number in JOB_SIGNALS:
+    for number in PASSED_SIGNALS:
         signal.signal(number, lambda number, _: os.kill(guard, number))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.waitpid(guard, 0)
@@ -113,9 +113,9 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     def listen() -> None:
         while True:
             number, sender = _next_signal()
-            if remote:
+            if remote and number in PASSED_SIGNALS:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)
+                    os.kill(pid, number)
             elif number == signal.SIGINT and sender in (launcher, None):  # its answer to MPI_Abort
                 os.write(alarm, b"!")
             else:  # a scheduler has signalled every process, so the rank needs no second signal

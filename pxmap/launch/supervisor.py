@@ -81,7 +81,7 @@ class Rank:
     pid: int = 0
     heard: float = math.inf
     stage: int = Stage.STARTED
-    stopped: bool = False  # by SIGSTOP or the like
+    stopped: float | None = None  # since when, by SIGSTOP or the like
     finished: bool = False  # whether its script has returned or raised
     exiting: bool = False  # whether its threads and `atexit` functions are done too
     ended: float | None = None
@@ -89,6 +89,10 @@ class Rank:
     awaits: tuple[list[int], str] = ([], "")
     #: When it last got each signal from someone else.
     signalled: dict[int, float] = dataclasses.field(default_factory=dict)
+
+    def has_left(self) -> bool:
+        """A rank that has started MPI does not end by itself: it waits in MPI_Finalize."""
+        return bool(self.ended or self.exiting)
 
     def is_working(self) -> bool:
         joining = Stage.JOINING <= self.stage < Stage.JOINED
@@ -157,7 +161,7 @@ class Watch:
             case ["listening"]:
                 self.listening = True
             case ["stopped", stopped]:
-                rank.stopped = stopped
+                rank.stopped = now if stopped else None
             case ["signalled", number]:
                 rank.signalled[number] = now
             case ["finished"]:
@@ -246,15 +250,13 @@ class Watch:
         """Ctrl-Z: stop the ranks with their children, then this process, until it is continued."""
         groups = [] if self.remote else [self.ranks[index].guard for index in self.living()]
         if self.remote:
-            self.job.launcher.send_signal(signal.SIGTSTP)
+            say("pxmap: mpiexec cannot pause ranks across hosts, so they go on running.\n")
         for group in groups:
             with contextlib.suppress(OSError):
                 os.killpg(group, signal.SIGSTOP)
                 os.kill(group, signal.SIGCONT)  # the guard must be able to clean up meanwhile
         if signal.SIGCONT not in self.signals:
             os.kill(os.getpid(), signal.SIGSTOP)
-        if self.remote:
-            self.job.launcher.send_signal(signal.SIGCONT)
         for group in groups:
             with contextlib.suppress(OSError):
                 os.killpg(group, signal.SIGCONT)
@@ -274,7 +276,7 @@ class Watch:
                 with contextlib.suppress(OSError):
                     os.killpg(rank.guard, signal.SIGKILL)
                 return self.fail(1, self.explain_launcher())
-            if idle and self.left_before_joining(rank):
+            if idle and (rank.finished or not rank.stage) and self.left_before_joining(rank):
                 return self.fail(1, f"{self.who(index)} ended before joining the job.\n")
             if rank.ended and rank.stage and not rank.finished and now > rank.ended + 1:
                 return self.fail(1, f"{self.who(index)} exited abruptly, with status 0.\n", index)
@@ -297,18 +299,26 @@ class Watch:
             say(f"pxmap: still waiting for {name_ranks(self.living())}. Ctrl-C again kills.\n")
 
     def left_before_joining(self, rank: Rank) -> bool:
-        """A rank that has started MPI does not end by itself: it waits in MPI_Finalize."""
+        """Whether it has left, and another rank that is joining will wait for it in vain."""
         needed = Stage.JOINING if rank.stage else Stage.LOADING_MPI
-        left = bool(rank.ended or rank.exiting) and rank.stage < needed
-        return left and any(other.stage >= needed for other in self.ranks)
+        if not rank.has_left() or rank.stage == Stage.JOINED:
+            return False
+        return any(other.stage >= needed and not other.has_left() for other in self.ranks)
 
     def late_to_join(self, now: float) -> list[int]:
-        last = min(rank.stage for rank in self.ranks)
-        since = self.reached.get(Stage.JOINING if last else Stage.LOADING_MPI, math.inf)
-        if Stage.JOINED in self.reached or now < since + self.join_seconds:
+        if Stage.JOINED in self.reached or not self.reached:
             return []
+        if all(rank.stopped for rank in self.ranks):  # the whole job is suspended
+            self.reached = dict.fromkeys(self.reached, now)
+            for rank in self.ranks:
+                rank.stopped = now
+        last = min(rank.stage for rank in self.ranks)
         behind = [index for index, rank in enumerate(self.ranks) if rank.stage == last]
-        return [index for index, rank in enumerate(self.ranks) if rank.stopped] or behind
+        stopped = {index: rank.stopped for index, rank in enumerate(self.ranks) if rank.stopped}
+        waiting = self.reached.get(Stage.JOINING if last else Stage.LOADING_MPI, math.inf)
+        if now < min([waiting, *stopped.values()]) + self.join_seconds:
+            return []
+        return list(stopped) or behind
 
     def explain_launcher(self) -> str:
         pairs = zip(self.job.hosts, self.ranks, strict=True)

@@ -172,11 +172,6 @@ def group_of(
 ) -> Group:
     """The group along `axes`, or its part in `index_groups`. With no mesh it is this rank alone."""
     if mesh is None or not axes:
-        if axes and job.is_worker():
-            raise UsageError(
-                f'this worker process of rank {job.rank()} has no mesh, so "{axes[0]}" would seem '
-                "to have one rank. Start the worker inside `with mesh:`, or use mesh.index(axis)."
-            )
         return _alone(axes)
     if axes not in mesh._groups:
         mesh._check_job()

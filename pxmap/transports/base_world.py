@@ -126,7 +126,7 @@ class BaseWorld(abc.ABC):
         def work() -> None:
             try:
                 future.set_result(call())
-            except Exception as error:
+            except BaseException as error:
                 future.set_exception(error)
 
         thread = threading.Thread(target=work, name="pxmap-connecting", daemon=True)
