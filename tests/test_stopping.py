@@ -152,6 +152,23 @@ def test_handlers_of_the_scripts_own_go_on_working(tmp_path):
         assert ended(process) == (0, "", "")
 
 
+def test_a_loaders_killed_workers_do_not_break_the_save(tmp_path):
+    body = """
+        import multiprocessing, torch
+
+        for batch in torch.utils.data.DataLoader(range(100), num_workers=1):
+            steps = loop()
+            while multiprocessing.active_children():
+                time.sleep(0.01)
+            px.save("run", {"steps": steps})
+            break
+    """
+    with running(tmp_path, body, launcher=None) as (process, _):
+        os.killpg(process.pid, signal.SIGTERM)
+        assert ended(process) == (0, "", "")
+    assert list(px.load(tmp_path / "run")) == ["steps"]
+
+
 def test_a_paused_job_goes_on_and_the_pause_is_no_stall(tmp_path):
     body = """
         px.barrier()

@@ -61,6 +61,10 @@ def _listen() -> None:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     repeated, earlier = number in _received, _replaced[number]
     _received.add(number)
+    # A scheduler's signal may kill a DataLoader's workers too. torch's handler for that would raise
+    # wherever this process is, even inside the save.
+    if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if earlier is not signal.default_int_handler:
         if callable(earlier):
             earlier(number, frame)
