@@ -535,3 +535,108 @@ def test_a_modules_own_weights_travel_only_if_something_else_reaches_them(fw):
 
     assert_close(pmap(both, out_axes=0)(params, x), both(params, x))
     assert pmap(without_values)(x) == [True] * 4
+
+
+class Cache:
+    """Like a key-value cache, it starts empty, and then grows or is written in place."""
+
+    def __init__(self):
+        self.keys, self.total, self.offset = None, None, 0
+
+    def add(self, x):
+        if self.keys is None:
+            self.keys, self.total = [], x * 0
+        self.keys.append(x * 2)
+        self.total += x
+        self.offset += 1
+        return self.total.sum() + sum(each.sum() for each in self.keys) + self.offset
+
+
+def test_an_object_among_the_arguments_changes_as_on_one_device(fw):
+    def generate(forward):
+        caches = [Cache()]
+        outputs = [
+            forward({"w": fw.array([[2.0, 1]] * 2)}, fw.normal(n, 2), caches) for n in range(3)
+        ]
+        return outputs, vars(caches[0])
+
+    def forward(params, x, caches):
+        return caches[0].add(x) + px.linear(x, params["w"]).sum()
+
+    split = px.tensor_parallel(forward, {"w": "column_gather"}, mesh=px.Mesh(tp=2))
+    assert_close(generate(split), generate(forward))
+
+
+def test_captured_objects_change_as_on_one_device():
+    marker, calls = Cache(), 0
+    log, table = [marker], {"old": 1, "kept": marker}
+
+    def step(x):
+        nonlocal calls
+        calls += 1
+        log.append(px.psum(x.sum(), "dp").item())
+        table.pop("old", None)
+        return log
+
+    for _ in range(2):
+        assert pmap(step)(np.ones(3)) is log
+    assert (calls, log, table) == (2, [marker, 3, 3], {"kept": marker})
+
+
+def test_an_edit_that_cannot_come_back_is_an_error():
+    kept = []
+    with pytest.raises(px.PxmapError, match=r"arrays into a list .* differ on ranks.*px\.launch"):
+        pmap(lambda x: kept.append(x + 1))(np.arange(2))
+    with pytest.raises(px.PxmapError, match=r"into a list .* cannot be sent back"):
+        pmap(lambda x: kept.append(threading.Lock()))(np.arange(2))
+    assert kept == []
+
+
+def test_a_method_sees_the_present_globals_and_class_attributes(write_module):
+    config = write_module("method_config", "OPTIONS = {'scale': 1}")
+    source = """
+        import threading
+        import method_config
+
+        RATE, LOCK = 1, threading.Lock()
+
+        def helper():
+            return method_config.OPTIONS["scale"]
+
+        class Model:
+            shift = 1
+
+            def read(self):
+                return RATE, helper(), self.shift, LOCK.locked()
+    """
+    settings = write_module("method_settings", source)
+    model = settings.Model()
+    for n in 1, 2, 3:
+        settings.RATE = settings.Model.shift = config.OPTIONS["scale"] = n
+        assert px.launch(lambda: model.read(), mesh=MESH) == (n, n, n, False)
+    settings.helper = lambda: "patched"
+    assert px.launch(lambda: model.read(), mesh=MESH)[1] == "patched"
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_patch_to_an_installed_class_lasts_as_long_as_the_callers(fw, wraps, monkeypatch):
+    layer, x = fw.nn.Linear(2, 2), fw.normal(0, 2, 2)
+    name = "forward" if fw.name == "torch" else "__call__"
+    step, plain, expected = (
+        pmap(lambda x: layer(x), out_axes=0),
+        getattr(type(layer), name),
+        layer(x),
+    )
+
+    def doubled(self, x):
+        return 2 * plain(self, x)
+
+    assert_close(step(x), expected)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(layer), name, functools.wraps(plain)(doubled) if wraps else doubled)
+        assert_close(step(x), 2 * expected)
+        lock = threading.Lock()
+        patch.setattr(type(layer), name, lambda self, x: lock and x)
+        with pytest.raises(px.PxmapError, match=rf"Linear\.{name} has been patched.*px\.launch"):
+            step(x)
+    assert_close(step(x), expected)

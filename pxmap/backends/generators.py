@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pxmap import backends
+from pxmap.backends import origins
 
 _TWISTER_BYTES = 625 * 4  # a Mersenne Twister's key and position
 _NUMPY_RANDOM: Any = np.random
@@ -214,7 +215,7 @@ def held_by(root: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[An
             found.append(x)
         elif cls is types.FunctionType:
             stack += [x.__closure__, x.__defaults__, x.__kwdefaults__, vars(x)]
-            if _is_users(x.__globals__):
+            if origins.is_users_function(x):
                 stack += [x.__globals__.get(name) for name in _names(x.__code__)]
         else:
             stack += gc.get_referents(x)
@@ -223,12 +224,6 @@ def held_by(root: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[An
 
 # Modules and frames lead to everything, and the order of a set differs between processes.
 _CLOSED = (str, int, float, type, set, frozenset, types.ModuleType, types.FrameType)
-
-
-def _is_users(namespace: dict[str, Any]) -> bool:
-    package = str(namespace.get("__name__")).partition(".")[0]
-    installed = "-packages" in str(namespace.get("__file__"))
-    return not installed and package != "pxmap" and package not in sys.stdlib_module_names
 
 
 def _names(code: types.CodeType) -> list[str]:

@@ -14,7 +14,7 @@ import cloudpickle
 from pxmap import backends, tree
 from pxmap.backends import travel
 from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
-from pxmap.launch.pool import ambient, cautions, packing, pools
+from pxmap.launch.pool import ambient, cautions, edits, packing, patches, pools
 from pxmap.launch.pool.held import Held
 from pxmap.launch.pool.messages import ENDED, Kind, Place, Reply, Request
 from pxmap.launch.pool.packing import Unpacker
@@ -86,8 +86,10 @@ class _Exchange:
         self.kind, self.pool, self.mesh, self.name = kind, pool, mesh, name
         self.start = time.perf_counter()
         special = functools.partial(_reduce, pool)
+        pool.patches = pool.patches or patches.Patches(functools.partial(_outlines, pool, mesh))
+        ranks = None if work[0] is patches.outlines else pool.patches
         try:
-            self.packer, self.body = packing.pack(work, special, lean=kind == "direct")
+            self.packer, self.body = packing.pack(work, special, kind == "direct", ranks)
         except PxmapError:
             raise
         except Exception as error:
@@ -121,7 +123,7 @@ class _Exchange:
             return [self._result(rank, replies[rank]) for rank in range(pool.size)]
         # A pipeline's stages each change their own buffers. Otherwise the first rank wins.
         ranks = sorted(replies, reverse=True)
-        firsts = {place: rank for rank in ranks for place in replies[rank].marks}
+        firsts = {x: rank for rank in ranks for x in (*replies[rank].marks, *replies[rank].edits)}
         for rank in sorted({0, *firsts.values()}, reverse=True):
             result = self._result(rank, replies[rank])
         if self.kind == "direct":
@@ -175,6 +177,22 @@ class _Exchange:
                     "copy, so the change would be lost. Copy it first, or use px.launch."
                 )
         self._check_stages(replies)
+        first_hashes: dict[int, tuple[int, int]] = {}
+        for rank, reply in replies.items():
+            for number, found in reply.edits.items():
+                other, expected = first_hashes.setdefault(number, (rank, found))
+                if found != expected:
+                    raise UsageError(
+                        f"{self.name} put arrays into a {type(self._sent[number]).__name__} that "
+                        f"it was passed or captured, and they differ on ranks {other} and {rank}. "
+                        "With no launcher each rank works on a copy, so all but one's would be "
+                        "lost. Return them instead, or run the whole loop with px.launch."
+                    )
+
+    @functools.cached_property
+    def _sent(self) -> dict[int, Any]:
+        """Every object that was sent, by pickle's number for it."""
+        return dict(self.packer.memo.copy().values())
 
     def _check_stages(self, replies: dict[int, Reply]) -> None:
         """Replicas may differ, as with sync_batchnorm=False. Stages must not share a buffer."""
@@ -198,12 +216,15 @@ class _Exchange:
             self.pool.recycler.empty_like,
             held=functools.partial(Held, self.pool, self.mesh),
             echo=lambda table, position: getattr(packer, table)[position],
+            known=lambda number: self._sent[number],
         )
 
     def _result(self, rank: int, reply: Reply) -> Any:
         reader = self._reader(rank, reply)
         reader.read_ahead({theirs: self.packer.arrays[ours] for ours, theirs in reply.rewritten})
-        result, state = reader.loads(reply.result)
+        result, state, edited = reader.loads(reply.result)
+        for x, edit in edited:
+            edits.apply(x, edit)
         for (n, path), x in state.items():
             if path is None:
                 self.packer.noted[n].__setstate__(x)
@@ -212,6 +233,10 @@ class _Exchange:
         if reply.generators:
             reader.loads(reply.generators).restore()
         return result
+
+
+def _outlines(pool: Pool, mesh: Mesh, names: list[str]) -> Any:
+    return _Exchange("launch", pool, mesh, "imports", (patches.outlines, (names,), {})).run()
 
 
 def _reduce(pool: Pool, obj: Any) -> Any:

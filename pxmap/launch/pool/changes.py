@@ -5,6 +5,7 @@ import functools
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, travel
 from pxmap.errors import UsageError
-from pxmap.launch.pool import ambient, packing
+from pxmap.launch.pool import ambient, edits, packing
 from pxmap.launch.pool.messages import Place
 from pxmap.launch.pool.packing import Unpacker
 from pxmap.sharded.array import Sharded
@@ -48,17 +49,29 @@ class Changes:
     Args:
         arrays: those that arrived, by their position in `source`.
         held: the `Sharded` values that the call named.
+        lent: gives the globals and class attributes that came with the call.
     """
 
     def __init__(
-        self, source: Unpacker, arrays: dict[int, Array], held: list[Sharded], fn: Any, args: Any
+        self,
+        source: Unpacker,
+        arrays: dict[int, Array],
+        held: list[Sharded],
+        lent: Callable[[], list[Any]],
+        fn: Any,
+        args: Any,
     ) -> None:
+        self.lent, self.watch = lent, edits.Watch()
         self.source, self.arrays, self.fn, self.args = source, arrays, fn, args
         self.name = getattr(fn, "where", None) or getattr(fn, "__name__", "the function")
         self.positions = {id(x): k for k, x in arrays.items()}
         self.leaves = {id(x): x for x in tree.leaves(args)}
-        self.passed = {k for k, x in arrays.items() if id(x) in self.leaves}
-        noted = {n: x for n, x in source.noted.items() if not isinstance(x, type)}
+        # What a function among the arguments captures is not itself an argument.
+        inside = self.watch.add(args, functions=False)
+        self.passed = {k for k, x in arrays.items() if id(x) in inside or id(x) in self.leaves}
+        code = {n: x for n, x in source.noted.items() if isinstance(x, type | types.FunctionType)}
+        self.watch.add([fn, *code.values(), *lent()], functions=True)
+        noted = {n: x for n, x in source.noted.items() if n not in code}
         self.generators = {n: x for n, x in noted.items() if ambient.is_generator(type(x))}
         self.states = {n: _state_bytes(x) for n, x in self.generators.items()}
         self.applies = {n: x for n, x in noted.items() if n not in self.generators}
@@ -114,6 +127,15 @@ class Changes:
                 marks[n, None], values[n, None] = 0, generator.__reduce__()[2]
         return marks, values
 
+    def edited(self) -> tuple[list[tuple[Any, edits.Edit]], dict[int, int]]:
+        """The edits to lists, dicts and objects that the caller has, and `Packer.known`."""
+        found = self.watch.edits()
+        if not found:
+            return [], {}
+        numbers = {id(x): number for number, x in self.source.memo.copy().items()}
+        known = {i: numbers[i] for i in self.watch.held() & numbers.keys()}
+        return [(x, edit) for x, edit in found if id(x) in known], known
+
     def check_arguments(self, result: Any) -> None:
         """Raise if an array in a dict or a list has given way to one that is not returned."""
         now = {id(x): x for x in tree.leaves(self.args)}
@@ -129,7 +151,8 @@ class Changes:
         if self._count_references() == self.references:
             return  # an array that lost its place would have lost a reference
         held: set[int] = set()
-        walk, _ = packing.pack((self.fn, self.args), functools.partial(_skip_sharded, held))
+        roots = self.fn, self.args, self.lent()
+        walk, _ = packing.pack(roots, functools.partial(_skip_sharded, held))
         present = set(map(id, walk.arrays))
         fresh = [x for x in walk.arrays if id(x) not in self.positions]
         for k in self.captured:

@@ -41,6 +41,15 @@ def importable(fn: Any) -> bool:
     return found is fn
 
 
+def contents(fn: types.FunctionType) -> dict[int, Any]:
+    """What the function's cells hold, by position."""
+    found = {}
+    for n, cell in enumerate(fn.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            found[n] = cell.cell_contents
+    return found
+
+
 def reduce(
     fn: types.FunctionType, blanks: dict[int, Any], can_send: Callable[[Any], bool] | None
 ) -> tuple[Any, ...]:
@@ -52,13 +61,10 @@ def reduce(
             them. It picks among those that are reached through a module, as in `config.RATE`.
     """
     code, cells = fn.__code__, fn.__closure__ or ()
-    used, attributes = _names(code)
+    used, attributes = names(code)
     namespace = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
-    contents = {}
-    for n, cell in enumerate(cells):
-        with contextlib.suppress(ValueError):  # not yet assigned
-            contents[n] = cell.cell_contents
-    packages = [x for x in (*namespace.values(), *contents.values()) if type(x) is types.ModuleType]
+    captured = contents(fn)
+    packages = [x for x in (*namespace.values(), *captured.values()) if type(x) is types.ModuleType]
     reached = [found for package in packages for found in _with_submodules(package, attributes)]
     members = [
         _members(x, attributes, can_send) for x in reached if can_send and is_users(x.__name__)
@@ -70,7 +76,7 @@ def reduce(
         start = Globals(home, start)
     start = blanks.setdefault(id(fn.__globals__), start)
     closure = tuple(blanks.setdefault(id(cell), types.CellType()) for cell in cells)
-    state = reached, members, namespace, contents, [getattr(fn, name) for name in _ATTRIBUTES]
+    state = reached, members, namespace, captured, [getattr(fn, name) for name in _ATTRIBUTES]
     return _make, (marshal.dumps(code), start, closure), state, None, None, _fill
 
 
@@ -96,15 +102,15 @@ def _members(
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+def names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     """The globals that the code and the functions inside it use, and all their other names."""
     used = [i.argval for i in dis.get_instructions(code) if i.opname in _GLOBAL_OPERATIONS]
-    names = set(code.co_names)
+    others = set(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            used += _names(inner)[0]
-            names |= _names(inner)[1]
-    return tuple(dict.fromkeys(used)), frozenset(names)
+            used += names(inner)[0]
+            others |= names(inner)[1]
+    return tuple(dict.fromkeys(used)), frozenset(others)
 
 
 def _with_submodules(package: types.ModuleType, names: frozenset[str]) -> list[types.ModuleType]:
@@ -128,10 +134,10 @@ def _make(code: bytes, namespace: dict[str, Any], closure: Any) -> types.Functio
 
 
 def _fill(fn: types.FunctionType, state: Any) -> None:
-    _, members, namespace, contents, attributes = state
+    _, members, namespace, captured, attributes = state
     for target, values in *members, (fn.__globals__, namespace):
         target.update(values)
-    for n, value in contents.items():
+    for n, value in captured.items():
         fn.__closure__[n].cell_contents = value  # type: ignore[index]
     for name, value in zip(_ATTRIBUTES, attributes, strict=True):
         setattr(fn, name, value)

@@ -48,6 +48,8 @@ class Reply:
     changed: dict[int, int] = dataclasses.field(default_factory=dict)
     #: The same for each buffer and generator that changed.
     marks: dict[Place, int] = dataclasses.field(default_factory=dict)
+    #: For each list, dict or object that was edited, by pickle's number: a hash of its new arrays.
+    edits: dict[int, int] = dataclasses.field(default_factory=dict)
     #: For each array to copy back: its position in the request, and in this reply.
     rewritten: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     #: The call's share of `mesh.stats()`: an axis, an operation and its counter's fields.

@@ -5,13 +5,13 @@ import functools
 import importlib
 import inspect
 import itertools
-import os
 import sys
-import sysconfig
 from collections.abc import Iterable
 from typing import Any
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+from pxmap.backends.origins import is_installed
+
+_ABSENT = object()
 _numbers = itertools.count(1)
 
 
@@ -25,10 +25,7 @@ def is_users(module: str | None) -> bool:
     """Whether a module is the user's own code: not installed, and neither Python's nor pxmap's."""
     if not module or module == "__main__" or module.partition(".")[0] == "pxmap":
         return False
-    if not isinstance(file := _attribute(module, "__file__"), str):
-        return False
-    installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))
-    return not installed and not file.startswith(_STANDARD_LIBRARY)
+    return isinstance(file := _attribute(module, "__file__"), str) and not is_installed(file)
 
 
 def versions() -> dict[str, int]:
@@ -64,10 +61,22 @@ def import_all(names: Iterable[str]) -> None:
 
 
 class Loans:
-    """Lets the functions of one call share their globals with the classes that were imported."""
+    """Lets what one call sent stand in the modules and classes that were imported."""
 
     def __init__(self) -> None:
         self.before: dict[str, dict[str, Any]] = {}
+        #: By class or module, and attribute: the value that a lent one replaced.
+        self.lent: dict[tuple[Any, str], Any] = {}
+
+    def lend(self, owner: Any, name: str, value: Any) -> None:
+        if not isinstance(owner, type):
+            self.globals_of(owner.__name__, {})
+        self.lent.setdefault((owner, name), vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
+
+    def values(self) -> list[Any]:
+        """What now stands where something was lent."""
+        return [vars(owner).get(name) for owner, name in self.lent]
 
     def globals_of(self, module: str, blank: dict[str, Any]) -> dict[str, Any]:
         if module not in sys.modules:
@@ -77,6 +86,11 @@ class Loans:
 
     def end(self) -> None:
         """Take back the values that were sent, which a later call would find stale."""
+        for (owner, name), replaced in self.lent.items():
+            if replaced is not _ABSENT:
+                setattr(owner, name, replaced)
+            elif name in vars(owner):
+                delattr(owner, name)
         for module in self.before.keys() & sys.modules.keys():
             vars(sys.modules[module]).update(self.before[module])
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, travel
-from pxmap.errors import RankError
-from pxmap.launch.pool import ambient, functions, modules
+from pxmap.errors import RankError, UsageError
+from pxmap.launch.pool import ambient, functions, modules, patches
 from pxmap.launch.pool.memory import copy_all
 from pxmap.launch.pool.modules import is_users
 
@@ -36,15 +36,20 @@ class Deferred:
         self.value = value
 
 
-def pack(value: Any, special: Callable[[Any], Any], lean: bool = False) -> tuple["Packer", bytes]:
+def pack(
+    value: Any,
+    special: Callable[[Any], Any],
+    lean: bool = False,
+    ranks: patches.Patches | None = None,
+) -> tuple["Packer", bytes]:
     """`value` as it is now. What does not pickle in the user's modules is left to be imported."""
     try:
         packer = Packer(special, as_they_are=True, lean=lean)
-        return packer, packer.dumps(value)
+        return packer, packer.dumps(value, ranks)
     except Exception:
         packer = Packer(special, as_they_are=True, lean=lean)
         packer.doubtful = True
-    return packer, packer.dumps(value)
+    return packer, packer.dumps(value, ranks)
 
 
 class Packer:
@@ -70,28 +75,63 @@ class Packer:
         self.arrays: list[Array] = []
         self.entries: list[Entry] = []
         self.size = 0
-        #: What a reply may name by position: classes sent by value, generators, and each `apply`.
+        #: What a reply may name by position: classes and functions sent by value, generators,
+        #: and each `apply`.
         self.noted: list[Any] = []
         #: The user's own modules that the reader will import.
         self.imported: set[str] = set()
+        #: The classes that the reader will import.
+        self.classes: dict[type, None] = {}
+        #: pickle's numbering of the objects of the value that was sent to the ranks.
+        self.memo: Any = None
+        #: In a reply: the numbers of objects that the caller has already, by id.
+        self.known: dict[int, int] = {}
         self._positions: dict[int, int] = {}
         self._hosts: list[np.ndarray] = []
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: Any, ranks: patches.Patches | None = None) -> bytes:
+        """With `ranks`, it also holds what they would miss by importing the value's classes."""
         file = io.BytesIO()
-        pickler = _Pickler(file, self)
+        pickler = (_Replier if self.known else _Pickler)(file, self)
         pickler.dump(value)
         # The modules come last, when all that reaches their weights by another way has been sent.
         applies, pickler.postponed = pickler.postponed or [], None
         pickler.hidden = _hidden_weights(applies)
         pickler.dump([(apply, apply.__getstate__()) for apply in applies])
+        if ranks:
+            self._add_patches(pickler, ranks)
+            self.memo = pickler.memo
+        pickler.dump(None)
         pickler.dump(pickler.noted)
+        del pickler.packer  # or `memo` would close a cycle around the arrays
         return file.getvalue()
 
+    def _add_patches(self, pickler: "_Pickler", ranks: patches.Patches) -> None:
+        sent, count = set[patches.Slot](), 0
+        while count < len(self.classes):  # what is sent may bring more classes
+            count = len(self.classes)
+            code, data = ranks.slots(tuple(self.classes), self._pickles)
+            pickler.patched = {slot: ranks.replaced(slot) for slot in code}
+            for slot in code:
+                try:
+                    pickler.dump([] if slot in sent else [(*slot, slot.value())])
+                except RankError:
+                    raise
+                except Exception as error:
+                    raise UsageError(
+                        f"{slot} has been patched, and the patch cannot be sent to the ranks "
+                        f"({error}). Apply it inside the function that you give to px.launch."
+                    ) from error
+            data = [slot for slot in data if slot not in sent and self.can_send(slot.value())]
+            pickler.dump([(*slot, slot.value()) for slot in data])
+            sent.update(code, data)
+
     def can_send(self, value: Any) -> bool:
+        return not self.doubtful or self._pickles(value)
+
+    def _pickles(self, value: Any) -> bool:
         try:
-            if self.doubtful:
-                Packer(self.special).dumps(value)
+            Packer(self.special).dumps(value)
         except RankError:  # a lost Sharded value, which importing would not bring back
             raise
         except Exception:
@@ -133,6 +173,8 @@ class Unpacker:
         self.noted: dict[int, Any] = {}
         #: Where arrays that were on a CUDA device go, if not to the same one.
         self.gpu: str | None = None
+        #: pickle's numbering of the objects of the value whose arrays were asked for.
+        self.memo: Any = None
 
     def loads(self, data: bytes, arrays: dict[int, Array] | None = None) -> Any:
         """The value. Its arrays are also put in `arrays`, by position."""
@@ -145,7 +187,13 @@ class Unpacker:
         value = unpickler.load()
         for apply, state in unpickler.load():
             apply.__setstate__(state)
+        while (lent := unpickler.load()) is not None:
+            for owner, name, x in lent:
+                self.names["lend"](owner, name, x)
         self.noted.update(unpickler.load())
+        if arrays is not None:
+            self.memo = unpickler.memo
+            del unpickler.names  # or `memo` would close a cycle around the arrays
         return value
 
     def view(self, position: int) -> np.ndarray:
@@ -208,6 +256,9 @@ class _Unpickler(pickle.Unpickler):
             return self.names[name]
         return super().find_class(module, name)
 
+    def persistent_load(self, number: int) -> Any:
+        return self.names["known"](number)
+
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, packer: Packer) -> None:
@@ -220,6 +271,8 @@ class _Pickler(cloudpickle.Pickler):
         self.blanks: dict[int, Any] = {}
         self.postponed: list[Any] | None = [] if packer.lean else None
         self.hidden: set[int] = set()
+        #: The patched attributes, with the signature of what the reader has in their place.
+        self.patched: dict[patches.Slot, Any] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         cls: type = type(obj)
@@ -277,12 +330,19 @@ class _Pickler(cloudpickle.Pickler):
         reduced = NotImplemented if installed else super().reducer_override(cls)
         if reduced is not NotImplemented:
             self._note(cls)
-        elif is_users(cls.__module__):
+            return reduced
+        self.packer.classes[cls] = None
+        if is_users(cls.__module__):
             self.packer.imported.add(cls.__module__)
         return reduced
 
     def _function(self, fn: types.FunctionType) -> Any:
         packer, importable = self.packer, functions.importable(fn)
+        for slot, replaced in self.patched.items():
+            if slot.holds(fn):  # after functools.wraps, its name leads to what it replaced
+                importable = importable and not slot.is_named_by(fn)
+            elif patches.signature(fn) == replaced and slot.is_named_by(fn):
+                return patches.as_imported, tuple(slot)
         if importable and not is_users(fn.__module__):
             return NotImplemented
         compiled = travel.of("torch").reduce(fn) if "torch" in sys.modules else NotImplemented
@@ -291,6 +351,7 @@ class _Pickler(cloudpickle.Pickler):
             return NotImplemented
         if compiled is not NotImplemented:
             return compiled
+        self._note(fn)
         return functions.reduce(fn, self.blanks, packer.can_send if packer.as_they_are else None)
 
     def _as_it_is(self, fn: types.FunctionType) -> bool:
@@ -298,6 +359,11 @@ class _Pickler(cloudpickle.Pickler):
         if not self.packer.as_they_are or fn in self.constructors:
             return False
         return not self.packer.doubtful or self.packer.can_send(functions.reduce(fn, {}, None))
+
+
+class _Replier(_Pickler):
+    def persistent_id(self, obj: Any) -> int | None:
+        return self.packer.known.get(id(obj))
 
 
 def _attach(x: Array, attributes: dict[str, Any]) -> None:

@@ -45,6 +45,7 @@ class Pool:
         #: What the ranks were last sent, so that it need not be sent again.
         self.surroundings: Any = None
         self.ambient: Any = None
+        self.patches: Any = None
         self.recycler = Recycler(messages=2)  # one call's results are the next one's arguments
         self._reader, self._last_words = reports.Reader(), ""
         self._files = contextlib.ExitStack()

@@ -13,6 +13,9 @@ import types
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from pxmap import tree
 from pxmap.errors import MismatchError, PxmapError, UsageError
 from pxmap.launch.pool import ambient, modules, packing
@@ -148,6 +151,8 @@ class _Call:
         self.named: list[Sharded] = []
         self.keys: dict[int, Any] = {}
         self.loans = modules.Loans()
+        #: An edit that cannot be sent back. It is raised last, since other checks say more.
+        self.lost = ""
 
     def run(self, reply: Reply) -> None:
         worker, request = self.worker, self.request
@@ -162,6 +167,7 @@ class _Call:
             cache=lambda key: worker.held.setdefault(key, Cache()),
             mesh=_mesh_from,
             globals_of=self.loans.globals_of,
+            lend=self.loans.lend,
             deferred=lambda data: functools.partial(self._load, data),
         )
         if request.ambient:
@@ -177,7 +183,10 @@ class _Call:
                 if isinstance(x, type) and x.__module__ == "__main__":
                     setattr(sys.modules["__main__"], x.__qualname__, x)
             if request.kind == "direct":
-                self.changes = Changes(source, arrays, self.named, fn, (args, kwargs))
+                lent = self.loans.values
+                self.changes = Changes(source, arrays, self.named, lent, fn, (args, kwargs))
+            else:
+                source.memo = None
             del arrays
             if worker.drawn:
                 worker.generators.restore()
@@ -195,6 +204,8 @@ class _Call:
         del result
         if self.changes:
             self.changes.check_captured()
+        if self.lost:
+            raise UsageError(self.lost)
         worker.held.update(kept)
 
     def _held(self, key: Any) -> Sharded:
@@ -223,20 +234,24 @@ class _Call:
         changes, first = self.changes, self.worker.rank == 0
         changed = changes.in_place() if changes else {}
         state: dict[Place, Any] = {}
+        edited, known = changes.edited() if changes else ([], {})
+        if not self._note_edits(edited, known, reply):
+            edited = []
         if changes:
             reply.marks, state = changes.state(changed)
             reply.changed = {k: found for k, found in changed.items() if k not in changes.kept}
         generators = ambient.Generators(self.worker.generators.states)
         self.worker.drawn = generators.mark() != self.worker.mark
         if not first and self.request.kind != "each":
-            if not reply.marks:
+            if not reply.marks and not edited:
                 return
             result, changed = None, {k: v for k, v in changed.items() if k not in reply.changed}
         packer = Packer(self.reduce)
+        packer.known = known
         if changes:
             reply.rewritten = [(k, packer.add(changes.arrays[k], None)) for k in changed]
         try:
-            reply.result = packer.dumps((result, state))
+            reply.result = packer.dumps((result, state, edited))
         except PxmapError:
             raise
         except Exception as error:
@@ -247,6 +262,24 @@ class _Call:
         if first and self.worker.drawn:
             reply.generators = packer.dumps(generators)
         self.post(packer, reply)
+
+    def _note_edits(self, edited: list[Any], known: dict[int, int], reply: Reply) -> bool:
+        """Hash the new arrays of each edit, for the caller to compare. False if one is unfit."""
+        for x, edit in edited:
+            packer = Packer(self.reduce)
+            packer.known = known
+            try:
+                packer.dumps(edit)
+            except Exception as error:
+                self.lost = (
+                    f"the call put a value into a {type(x).__name__} that it was passed or "
+                    f"captured, and that value cannot be sent back from the ranks ({error}). "
+                    "Keep it inside the function, or run the whole loop with px.launch."
+                )
+                return False
+            packer.write(memory := np.zeros(packer.size, np.uint8))
+            reply.edits[known[id(x)]] = xxhash.xxh3_64_intdigest(memory.data)
+        return True
 
     def post(self, packer: Packer, reply: Reply) -> None:
         packer.write(self.worker.outbox.reserve(packer.size))
