@@ -116,7 +116,13 @@ def _gathering(plan: Plan, *options: Any) -> "Gathering":
 def _cuts(plan: Plan, layouts: Layouts, axes: tuple[str, ...]) -> Cuts:
     found = {k: layout for k, layout in enumerate(layouts) if layout}
     wholes = {k: f"{plan.specs[k].dtype}{list(x.shape)}, split {x}," for k, x in found.items()}
-    return Cuts(plan, wholes, {k for k, x in found.items() if not set(axes).isdisjoint(x.axes)})
+    hidden = frozenset(k for k, x in found.items() if not set(axes).isdisjoint(x.axes))
+    # One object for all meshes, since the plan remembers things by it long after a mesh is gone.
+    return plan.memo(_new_cuts, tuple(wholes.items()), hidden)
+
+
+def _new_cuts(plan: Plan, wholes: tuple[tuple[int, str], ...], hidden: frozenset[int]) -> Cuts:
+    return Cuts(plan, dict(wholes), set(hidden))
 
 
 def wrap(arrays: Sequence[Array], layouts: Layouts) -> Sequence[Any]:
