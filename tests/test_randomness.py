@@ -151,3 +151,12 @@ def test_items_do_not_repeat_the_draws_of_a_captured_generator(kind):
     assert run(placement=lambda *_: 1) == found
     own = [make() for _ in range(3)]
     assert px.parallel_map(lambda n: float(draw(own[n])), range(3)) == [float(draw(make()))] * 3
+
+
+@pytest.mark.ranks(2)
+def test_a_recomputed_layer_that_does_not_repeat_itself_is_an_error():
+    own = np.random.default_rng(0)
+    layer = px.gathered(lambda w, x: x * w * mx.array(own.random(x.shape)))
+    step = px.shard(px.grad(lambda w, x: layer(w, x).mean()), gather="layer")
+    with pytest.raises(px.PxmapError, match="another result the second time"):
+        step(mx.ones(64), mx.ones((2, 64)))

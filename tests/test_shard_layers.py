@@ -222,3 +222,36 @@ def test_mlx_checkpointing_around_a_layer_is_an_error():
     x = MLX.normal(0, 4, 2, 4)
     with pytest.raises(px.PxmapError, match="recomputed already"):
         layered(lambda p, x: encode(p, x, None).mean())(weights, x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["module", "function"])
+def test_on_mlx_the_loss_may_not_use_what_a_layer_put_in_a_list(kind):
+    kept = []
+
+    def layer(w, x):
+        kept.append((mx.ones(3) * 2, (y := x @ w).square().mean()))
+        return y
+
+    class Layer(MLX.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = MLX.normal(0, 3, 3)
+
+        def __call__(self, x):
+            return layer(self.w, x)
+
+    call, params = px.functional(MLX.nn.Sequential(Layer(), Layer()))
+    if kind == "function":
+        call, params = px.gathered(layer), MLX.normal(0, 3, 3)
+
+    def loss(params, used, x):
+        kept.clear()
+        y = call(params, x)
+        return (y * kept[0][used]).mean()
+
+    x = MLX.normal(1, 4, 3)
+    found = px.shard(px.grad(loss), gather="layer")(params, 0, x)  # a constant needs no gradient
+    assert_close(px.gather(found), mx.grad(loss)(params, 0, x))
+    with pytest.raises(px.PxmapError, match="stored in a list"):
+        px.shard(px.grad(loss), gather="layer")(params, 1, x)

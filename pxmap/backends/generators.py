@@ -3,10 +3,8 @@
 import contextlib
 import ctypes
 import functools
-import gc
 import random
 import sys
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -200,32 +198,5 @@ class Snapshot:
 
 
 def held_by(root: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[Any]:
-    """The generator objects in a function's closure, defaults and globals, or in what those hold.
-
-    Ranks that built `root` alike find them in the same order. It takes time, so keep the answer.
-    """
-    found, seen, stack = [], set(), [root]
-    while stack:
-        x = stack.pop()
-        cls: Any = type(x)
-        if id(x) in seen or issubclass(cls, _CLOSED) or backends.of_type(cls) or skip(x):
-            continue
-        seen.add(id(x))
-        if is_generator(cls):
-            found.append(x)
-        elif cls is types.FunctionType:
-            stack += [x.__closure__, x.__defaults__, x.__kwdefaults__, vars(x)]
-            if origins.is_users_function(x):
-                stack += [x.__globals__.get(name) for name in _names(x.__code__)]
-        else:
-            stack += gc.get_referents(x)
-    return found
-
-
-# Modules and frames lead to everything, and the order of a set differs between processes.
-_CLOSED = (str, int, float, type, set, frozenset, types.ModuleType, types.FrameType)
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
+    """The generator objects that a function or an object can reach."""
+    return origins.reachable(root, is_generator, skip)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import io
 import operator
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -86,6 +88,15 @@ def evaluate(xs: Sequence[Array]) -> None:
             "mx.vmap: a cached graph would skip the communication. Compile the loss function "
             "and the optimizer's update instead of the whole step."
         ) from error
+
+
+def is_computed_from(x: Array, sources: Sequence[Array]) -> bool:
+    """Whether the graph of an array that is still lazy holds any of these arrays."""
+    if any(x is each for each in sources):
+        return True
+    graph = io.StringIO()
+    mx.export_to_dot(graph, x, **{f"pxmap_source_{n}": each for n, each in enumerate(sources)})
+    return bool(re.search(r'"pxmap_source_\d+" ->', graph.getvalue()))
 
 
 def view(x: Array) -> np.ndarray:
