@@ -1,16 +1,62 @@
 """What tensor parallelism needs from a framework's layers."""
 
-from collections.abc import Callable
+import dataclasses
+import inspect
+import traceback
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol, TypeAlias, cast
+from types import CodeType
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from pxmap.backends import named
 from pxmap.backends.modules import Place
-from pxmap.backends.protocol import Array, Backend
+from pxmap.backends.protocol import Array, Backend, Shape
 
 #: A weight is (outputs, inputs), (inputs, outputs) or (ids, features).
 Kind: TypeAlias = Literal["Linear", "Conv1D", "Embedding"]
 Overrides: TypeAlias = list[tuple[Place, Any]]
+#: An array's methods that give a Python value, on which code may branch.
+READS = ("__bool__", "__float__", "__int__", "item", "tolist")
+_LIBRARIES = ("pxmap", "torch", "mlx", "numpy")
+
+
+class Draw(NamedTuple):
+    #: The latest split layer to have run.
+    after: Hashable
+    shape: Shape
+    #: False for a dropout that is switched off.
+    active: bool
+
+
+@dataclasses.dataclass
+class Observation:
+    """What one run of a check did that its result does not show."""
+
+    #: The value that stands in for every random number other than a dropout's.
+    level: float
+    after: Hashable = None
+    draws: list[Draw] = dataclasses.field(default_factory=list)
+    #: Whether `level` was used.
+    noise: bool = False
+    #: The user's functions that can branch on an array's values.
+    readers: set[CodeType] = dataclasses.field(default_factory=set)
+
+    def drew(self, shape: Shape, active: bool = True) -> None:
+        self.draws.append(Draw(self.after, tuple(shape), active))
+
+    def read(self) -> None:
+        """Note the callers, if it is the user's code that turns an array into a Python value."""
+        frames = (
+            (frame.f_code, frame.f_globals.get("__name__", ""))
+            for frame, _ in traceback.walk_stack(inspect.currentframe())
+        )
+        callers = [
+            (code, module.partition(".")[0])
+            for code, module in frames
+            if not module.endswith(".linears") and code.co_name != "__torch_function__"
+        ]
+        if callers[0][1] not in _LIBRARIES:
+            self.readers.update(code for code, package in callers if package not in _LIBRARIES)
 
 
 class Linears(Protocol):
@@ -31,6 +77,9 @@ class Linears(Protocol):
     ) -> Overrides:
         """Overrides that stand in for `method`, and for MLX's `Embedding.as_linear`."""
 
+    def wrapping(self, layer: Any, wrapper: Callable[..., Any]) -> Overrides:
+        """Overrides that run `wrapper(forward, *args, **kwargs)` when the layer is called."""
+
     def unfused(self, layer: Any) -> Overrides:
         """Overrides that keep a layer from bypassing the layers inside it."""
 
@@ -45,11 +94,17 @@ class Linears(Protocol):
     def replica(self, x: Array) -> Array:
         """A copy with no history, which autodiff follows if it follows `x`."""
 
-    def trial(self) -> AbstractContextManager[Any]:
-        """A context with dropout off, which an enclosing checkpoint does not record."""
+    def outside_checkpoints(self) -> AbstractContextManager[Any]:
+        """A context that an enclosing checkpoint does not record."""
+
+    def observing(self, seen: Observation) -> AbstractContextManager[Any]:
+        """Inside a trial run: record draws, and make noise constant, the same for any shape."""
 
     def evaluating(self, layer: Any) -> Overrides:
         """Overrides that take one layer out of training mode."""
+
+    def inside_transform(self) -> bool:
+        """Whether a transform of the framework's own, such as torch.func's, rules out a check."""
 
     def no_grad(self) -> AbstractContextManager[Any]: ...
 

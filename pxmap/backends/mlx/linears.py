@@ -1,6 +1,7 @@
 """MLX's layers, for tensor parallelism. The names are described in `backends/linears.py`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,12 +9,12 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from pxmap.backends.linears import Kind, Overrides
+from pxmap.backends.linears import READS, Kind, Observation, Overrides
 from pxmap.backends.mlx import arrays
 from pxmap.backends.mlx.modules import _ClassOf
 from pxmap.backends.protocol import Array
 
-no_grad = no_autocast = contextlib.nullcontext
+no_grad = no_autocast = outside_checkpoints = contextlib.nullcontext
 replica = mx.stop_gradient
 
 
@@ -44,6 +45,11 @@ def replacing(
     return [((_ClassOf(layer), None), type(type(layer).__name__, (type(layer),), methods))]
 
 
+def wrapping(layer: nn.Module, wrapper: Callable[..., Any]) -> Overrides:
+    forward = functools.partial(type(layer).__call__, layer)
+    return replacing(layer, lambda _, /, *args, **kwargs: wrapper(forward, *args, **kwargs))
+
+
 def _as_method(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: fn(*args, **kwargs)
 
@@ -70,15 +76,39 @@ def stamp(x: Array) -> Any:
 
 
 @contextlib.contextmanager
-def trial() -> Iterator[None]:
-    saved = {cls: cls.__call__ for cls in (nn.Dropout, nn.Dropout2d, nn.Dropout3d)}
-    try:
-        for cls in saved:
-            cls.__call__ = lambda _, x: x
+def observing(seen: Observation) -> Iterator[None]:
+    def dropout(real: Callable[..., Array], layer: nn.Module, x: Array) -> Array:
+        if layer._p_1 != 1:  # the share that is kept; nothing public has it
+            seen.drew(x.shape, layer.training)
+        return real(layer, x)
+
+    def noise(real: Callable[..., Array], *args: Any, **kwargs: Any) -> Array:
+        state, seen.noise = arrays.random_state(), True
+        x = real(*args, **kwargs)
+        arrays.set_random_state(state)  # a check tells other draws by the generator's moving
+        if kwargs.get("key") is None:
+            seen.drew(x.shape)
+        return mx.full(x.shape, round(seen.level) if x.dtype == mx.bool_ else seen.level, x.dtype)
+
+    def read(real: Callable[..., Any], x: Array) -> Any:
+        seen.read()
+        return real(x)
+
+    stand_ins: list[tuple[Any, str, Callable[..., Any]]] = [
+        *((cls, "__call__", dropout) for cls in (nn.Dropout, nn.Dropout2d, nn.Dropout3d)),
+        *((mx.random, name, noise) for name in ("uniform", "normal", "bernoulli")),
+        *((mx.array, name, read) for name in READS),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in stand_ins:
+            real = getattr(owner, name)
+            stack.callback(setattr, owner, name, real)
+            setattr(owner, name, _as_method(functools.partial(stand_in, real)))
         yield
-    finally:
-        for cls, call in saved.items():
-            cls.__call__ = call
+
+
+def inside_transform() -> bool:
+    return False
 
 
 def evaluating(layer: nn.Module) -> Overrides:

@@ -2,25 +2,31 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pxmap.backends.linears import Kind, Overrides
+from pxmap.backends.linears import READS, Kind, Observation, Overrides
 from pxmap.backends.protocol import Array
-from pxmap.backends.torch import private
+from pxmap.backends.torch import arrays, private, trials
 
 linear = F.linear
 no_grad = torch.no_grad
+inside_transform = private.inside_torch_func
 no_autocast = private.no_autocast
 table = private.parameter_table
 # Private, and pinned by a test: nothing public tells which checkpointed region is running.
 saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout)
+_COINS = (torch.bernoulli, torch.Tensor.bernoulli, torch.Tensor.bernoulli_)
+_NOISES = (
+    *(torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.normal),
+    *(torch.Tensor.uniform_, torch.Tensor.normal_, torch.Tensor.exponential_, *_COINS),
+)
+_READS = tuple(getattr(torch.Tensor, name) for name in READS)
 
 
 def walk(module: nn.Module) -> dict[str, Any]:
@@ -47,6 +53,10 @@ def replacing(
     layer: nn.Module, call: Callable[..., Any], as_linear: Callable[..., Any] | None = None
 ) -> Overrides:
     return [((vars(layer), "forward"), functools.partial(call, layer))]
+
+
+def wrapping(layer: nn.Module, wrapper: Callable[..., Any]) -> Overrides:
+    return [((vars(layer), "forward"), functools.partial(wrapper, layer.forward))]
 
 
 def unfused(layer: nn.Module) -> Overrides:
@@ -76,22 +86,38 @@ def replica(x: Array) -> Array:
     return x.detach().clone().requires_grad_(x.requires_grad)
 
 
-class _NoDropout(torch.overrides.TorchFunctionMode):
+class observing(torch.overrides.TorchFunctionMode):
+    def __init__(self, seen: Observation) -> None:
+        super().__init__()
+        self.seen = seen
+
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DROPOUTS:
-            return args[0] if args else kwargs["input"]
-        if func is F.scaled_dot_product_attention:
-            if len(args) > 4:
-                return func(*args[:4], 0.0, *args[5:], **kwargs)
-            kwargs = kwargs | {"dropout_p": 0.0}
+        if func in trials._DROPOUTS:
+            given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+            if given.get("p", 0.5):
+                self.seen.drew(given["input"].shape, given.get("training", True))
+        elif func is F.scaled_dot_product_attention:
+            if args[4] if len(args) > 4 else kwargs.get("dropout_p"):
+                self.seen.drew((args[0] if args else kwargs["query"]).shape)
+        elif func in _NOISES:
+            return self._constant(func, args, kwargs)
+        elif func in _READS:
+            self.seen.read()
         return func(*args, **kwargs)
 
+    def _constant(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Array:
+        state, self.seen.noise = arrays.random_state(), True
+        result = func(*args, **kwargs)
+        arrays.set_random_state(state)  # a check tells other draws by the generator's moving
+        if kwargs.get("generator") is None:
+            self.seen.drew(result.shape)
+        result.detach().fill_(round(self.seen.level) if func in _COINS else self.seen.level)
+        return result
 
-@contextlib.contextmanager
-def trial() -> Iterator[None]:
-    with _NoDropout(), torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x):
-        yield
+
+def outside_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
 
 
 def evaluating(layer: nn.Module) -> Overrides:

@@ -1,13 +1,15 @@
 """What `apply` and `px.linear` consult inside `tensor_parallel`."""
 
 import copy
+import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
 from pxmap import backends, tree
 from pxmap.backends import Array, eager
-from pxmap.backends.linears import Overrides
+from pxmap.backends.linears import Observation, Overrides
 from pxmap.collectives.autodiff import Op
 from pxmap.collectives.plan import Flat
 from pxmap.collectives.sameness import Claim, check_same, fingerprint
@@ -17,18 +19,20 @@ from pxmap.mesh.group import Group
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.layout import Split, check_mesh
 from pxmap.sharded.trees import gather
+from pxmap.transforms import trials
 from pxmap.transforms.marks import Local, Mean, Sum
-from pxmap.transforms.tensor.block_check import BlockCheck
+from pxmap.transforms.tensor.block_check import BlockCheck, Checked
 from pxmap.transforms.tensor.blueprint import Blueprint
 from pxmap.transforms.tensor.function_check import Watch, check_function
 from pxmap.transforms.tensor.modules import Model
 from pxmap.transforms.tensor.placement import Placement
 from pxmap.transforms.tensor.products import Products
 from pxmap.transforms.tensor.roles import same_cut
+from pxmap.transforms.tensor.routes import Coverage, Run
 
-#: The modules that have passed the check, and their whole weights whose gradients need a sum.
+#: The modules that have passed the check.
 #: Shared by all transforms: a cache that one has filled with split heads cannot run unsplit.
-_checked: dict[Hashable, frozenset[str]] = {}
+_checked: dict[Hashable, Checked] = {}
 
 
 _LOSS = (
@@ -55,10 +59,46 @@ class _Fit(NamedTuple):
     overrides: Overrides
 
 
+@dataclasses.dataclass
+class _Guard:
+    """Runs a block, and has it checked if it takes a new route."""
+
+    serial: int
+    blueprint: Blueprint
+    found: Checked
+    path: str
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        here = scope.current()
+        inside = here.adapter and not here.adapter.trial and self.serial in here.adapter.applied
+        if not inside or (here.tape and here.tape.backward):
+            return forward(*args, **kwargs)
+        mode, call = self._mode(here.adapter), (args, kwargs)
+        run = Run(self.found, here.adapter.products)
+        result = run.call(forward, args, kwargs)
+        if news := run.news(self.path, mode, call):
+            self._postpone(here.adapter, news, call, gradients=mode[0])
+        return result
+
+    @eager
+    def _mode(self, adapter: "Adapter") -> tuple[bool, bool]:
+        layer = adapter.models[adapter.applied[self.serial]].layers[self.path]
+        return self.found.gradients and self.blueprint.outline.framework.recording(), layer.training
+
+    @eager
+    def _postpone(
+        self, adapter: "Adapter", news: set[Hashable], call: Any, gradients: bool
+    ) -> None:
+        check = BlockCheck(adapter, adapter.applied[self.serial], self.blueprint, self.found).block
+        call = trials.snapshot(call, backends.detach)
+        adapter.pending.append((self.found, news, lambda: check(self.path, call, gradients)))
+
+
 class Adapter:
     def __init__(self, placement: Placement, group: Group) -> None:
         self.plan, self.prefixes = placement.plan, placement.prefixes
         self.group, self.axes = group, group.axes
+        self.grid = group.mesh and tuple(group.mesh.shape.items())
         self.products = Products(group)
         self.matched = set(placement.matched)
         self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
@@ -68,19 +108,26 @@ class Adapter:
         self.losses: list[Claim] = []
         #: On MLX, the differentiated weights of this call, by id.
         self.watched: dict[int, Sharded] = {}
-        #: The functions that need no further check, and whether the running one may.
-        self.functions: set[Hashable] = set()
+        #: The functions that have run, and whether the running one is new.
+        self.functions: dict[Hashable, Coverage] = {}
         self.unchecked = False
+        #: Whether the running function has called a split `px.linear`. None once it has run another
+        #: function, such as its loss: it may have updated its weights since, and cannot run again.
+        self.by_hand: bool | None = None
+        #: The checks of new routes. They wait until no module is bound to its parts.
+        self.pending: list[tuple[Coverage, set[Hashable], Callable[[], None]]] = []
         # Only during a check:
-        self.trial = False
+        self.trial = self.alone = False
         self.watch: Watch | None = None
         self.fixed: tuple[Any, dict[str, Any], Overrides] | None = None
 
-    def variant(self, wide: bool, watch: Watch | None = None) -> Self:
-        """An adapter for one run of a check."""
+    def variant(
+        self, wide: bool, seen: Observation, watch: Watch | None = None, alone: bool = False
+    ) -> Self:
+        """An adapter for one run of a check. If `alone`, it involves only the tensor axis."""
         other = copy.copy(self)
-        other.products, other.watch = Products(self.group, wide), watch
-        other.trial, other.unchecked = True, False
+        other.products, other.watch = Products(self.group, wide, seen), watch
+        other.trial, other.alone, other.unchecked = True, alone, False
         return other
 
     def forget_call(self) -> None:
@@ -88,10 +135,17 @@ class Adapter:
         self.losses.clear()
         self.watched.clear()
         self.products.latest = None
+        self.products.route.clear()
+        self.products.streams.close()
+        for coverage, facts, _ in self.pending:  # the call failed before they passed
+            coverage.facts -= facts
+        self.pending.clear()
 
     def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
-        """While a check runs the unsplit function, the tensor axis has size one."""
-        return tuple(x for x in axes if x not in self.axes) if self.products.wide else axes
+        """A check may make axes have size one: the tensor axis for the unsplit function."""
+        if not self.trial:
+            return axes
+        return tuple(x for x in axes if not (self.products.wide if x in self.axes else self.alone))
 
     def guard(self, operation: str, group: Group, backward: Op) -> Op:
         """The backward of a user's collective, which along this axis would count a loss twice."""
@@ -136,9 +190,25 @@ class Adapter:
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
         """Call a step, a pipeline's layer, or a loss, which has no `label` or the label "loss"."""
         result = self._checking(fn, args, kwargs, label)
-        if label in (None, "loss") and not self.trial:
+        if self.trial:
+            return result
+        self._check_pending()
+        if label in (None, "loss"):
             self._compare_loss(result[0] if isinstance(result, tuple | list) and result else result)
         return result
+
+    def _check_pending(self) -> None:
+        while self.pending:
+            coverage, _, check = self.pending[0]
+            before = coverage.summed, dict(coverage.split_draws)
+            check()
+            del self.pending[0]
+            if before != (coverage.summed, coverage.split_draws):
+                raise self.plan.error(
+                    'this input is the first to use a whole weight or draw between "column" and '
+                    '"row" in one of the blocks, which was noticed too late for this call. Call it '
+                    "again, or begin with an input that takes this route."
+                )
 
     def _compare_loss(self, loss: Any) -> None:
         """A step need not return its loss, and the gradient of a rank's own loss looks fine."""
@@ -160,18 +230,20 @@ class Adapter:
             self.watched = {id(x): x for x in found}
         # An enclosing function cannot start again after this one: it may have updated its weights.
         self.unchecked = not self.trial and self.group.size > 1 and key not in self.functions
-        if not self.unchecked:
+        if self.trial or self.group.size == 1:
             return fn(*args, **kwargs)
+        if not self.unchecked:
+            return self._following(self.functions[key], fn, (args, kwargs))
         token, before = tape and tape.token, fingerprint(Flat.of((args, kwargs)), True)
         try:
             result = fn(*args, **kwargs)
         except _Unchecked:
             pass
         else:
-            self.functions.add(key)
+            self.functions[key] = Coverage()
             return result
         finally:
-            self.unchecked = False
+            self.unchecked, self.by_hand = False, None
         if fingerprint(Flat.of((args, kwargs)), True) != before:
             name = getattr(fn, "__name__", "the function")
             raise self.plan.error(
@@ -181,9 +253,26 @@ class Adapter:
             )
         if tape:
             tape.token = token
-        check_function(self, fn, args, kwargs)
-        self.functions.add(key)
-        return fn(*args, **kwargs)
+        check_function(self, coverage := Coverage(), fn, (args, kwargs))
+        self.functions[key], coverage.fresh = coverage, {""}
+        return self._following(coverage, fn, (args, kwargs))
+
+    def _following(self, coverage: Coverage, fn: Callable[..., Any], call: Any) -> Any:
+        """Call a function, and have it checked if it takes a new route through `px.linear`."""
+        self.products.split_draws |= coverage.split_draws
+        self.by_hand = False
+        run = Run(coverage, self.products)
+        result = run.call(fn, *call)
+        by_hand, self.by_hand = self.by_hand, None
+        news = run.news("", None, call) if by_hand or coverage.readers else set()
+        # Gathering along another axis would need ranks that may not have taken this route.
+        if news and not any(map(self._has_other_splits, tree.leaves(call))):
+            check = functools.partial(check_function, self, coverage, fn, call, later=True)
+            self.pending.append((coverage, news, check))
+        return result
+
+    def _has_other_splits(self, x: Any) -> bool:
+        return isinstance(x, Sharded) and len(x._layout.splits) > bool(self.split_of(x))
 
     def linear(
         self,
@@ -192,14 +281,15 @@ class Adapter:
         bias: Array | None,
         split: Split,
         inputs: int,
+        name: str,
         source: Sharded | None = None,
     ) -> Array:
         """`Products.linear` outside any block. `source` is the weight as the caller knows it."""
         if self.unchecked and not split.joined:
             raise _Unchecked
-        if self.watch and split.dim == 0 and not split.joined:
-            self.watch.column()
-        y = self.products.linear(x, weight, bias, split, inputs)
+        if self.by_hand is False:
+            self.by_hand = True
+        y = self.products.linear(x, weight, bias, split, inputs, name)
         return self.watch.row(source, y) if self.watch and split.dim == 1 else y
 
     def part(self, x: Any, split: Split | None) -> Array:
@@ -237,9 +327,15 @@ class Adapter:
                 values[name] = split.cut(own[name], self.group.index, self.group.size)
             else:  # a checkpoint's second run finds the part bound already
                 values[name] = own[name]
-        if blueprint.roles and self.group.size > 1:
-            summed = self._check(apply, blueprint, given, values, args, kwargs)
-            self._share(values, sorted(summed.intersection(given)))
+        if not blueprint.roles or self.group.size == 1:
+            return values, overrides
+        found = _checked.get(self._key(apply, blueprint))
+        if not self.trial and not model.api.inside_transform():
+            found = self._check(apply, blueprint, given, values, args, kwargs)
+            overrides = overrides + self._guards(apply, blueprint, found)
+        if found:
+            self.products.split_draws |= found.split_draws
+            self._share(values, sorted(found.summed.intersection(given)))
         return values, overrides
 
     def _fit(self, model: Model, given: dict[str, Any]) -> _Fit:
@@ -271,21 +367,35 @@ class Adapter:
     def _by_hand(self, *operands: Any) -> Array:
         return (scope.current().adapter or self).linear(*operands)  # a check has its own adapter
 
+    def _key(self, apply: Any, blueprint: Blueprint) -> Hashable:
+        return apply.serial, blueprint.key, self.grid, self.axes
+
     def _check(
-        self, apply: Any, blueprint: Blueprint, given: Any, values: Any, args: Any, kwargs: Any
-    ) -> frozenset[str]:
-        here, framework = scope.current(), blueprint.outline.framework
-        key = apply.serial, blueprint.key, self.group.mesh, self.axes
-        if (key, True) in _checked:
-            return _checked[key, True]
-        tracked = [framework.tracked(getattr(x, "local", x)) for x in given.values()]
-        if self.trial or (framework.name == "torch" and None in tracked):  # inside torch.func
-            return frozenset()
-        gradients = framework.recording() and (here.tape is not None or True in tracked)
-        if (key, gradients) not in _checked:
-            check = BlockCheck(self, apply, self.models[apply], blueprint, gradients)
-            _checked[key, gradients] = check.run(given, values, args, kwargs)
-        return _checked[key, gradients]
+        self, apply: Any, blueprint: Blueprint, given: Any, values: Any, *call: Any
+    ) -> Checked:
+        """The first call's check, and again that of the first call with a gradient."""
+        key, framework = self._key(apply, blueprint), blueprint.outline.framework
+        if key in _checked and _checked[key].gradients:
+            return _checked[key]
+        tracked = (framework.tracked(getattr(x, "local", x)) for x in given.values())
+        gradients = framework.recording() and (scope.current().tape is not None or True in tracked)
+        if key not in _checked or gradients:
+            found = Checked(blueprint.blocks(), apply.weights.read() | values, gradients)
+            BlockCheck(self, apply, blueprint, found).first(given, values, *call)
+            _checked[key] = found
+        return _checked[key]
+
+    def _guards(self, apply: Any, blueprint: Blueprint, found: Checked) -> Overrides:
+        model = self.models[apply]
+        if found not in model.guards:
+            model.guards[found] = [
+                override
+                for path in found.blocks
+                for override in model.api.wrapping(
+                    model.layers[path], _Guard(apply.serial, blueprint, found, path)
+                )
+            ]
+        return model.guards[found]
 
     def _share(self, values: dict[str, Any], names: list[str]) -> None:
         if not names:

@@ -1,10 +1,12 @@
-"""The first-call check of a module: each split block against its unsplit self.
+"""The check of a module: each split block against its unsplit self.
 
-One extra forward pass finds the blocks' real inputs. The blocks then run on random weights, since
-fresh ones hide a wrong plan: attention starts out almost uniform, and some layers start at zero.
+On the first call, one extra forward pass finds the blocks' real inputs. Later, a block that takes
+a new route hands its input in. The blocks run on random weights, since fresh ones hide a wrong
+plan: attention starts out almost uniform, and some layers start at zero.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +16,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
-from pxmap.backends.linears import Overrides
+from pxmap.backends.linears import Observation, Overrides
 from pxmap.backends.modules import Binding
 from pxmap.backends.protocol import Shape
 from pxmap.collectives.plan import Flat
@@ -22,9 +24,10 @@ from pxmap.collectives.sameness import Claim, check_same
 from pxmap.errors import PxmapError
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.layout import Split
-from pxmap.transforms.tensor import generators, trials
+from pxmap.transforms import trials
+from pxmap.transforms.tensor import checks
 from pxmap.transforms.tensor.blueprint import Blueprint, holds
-from pxmap.transforms.tensor.modules import Model
+from pxmap.transforms.tensor.routes import Coverage
 
 if TYPE_CHECKING:
     from pxmap.transforms.tensor.adapter import Adapter
@@ -42,6 +45,10 @@ _FORWARD = (
 _BACKWARD = (
     'A whole activation may be mixed with split ones between "column" and "row". Give the layer '
     'that makes it the role "column" too, or use "column_gather" for the others.'
+)
+_STILL_RANDOM = (
+    "The block also draws random numbers that the check cannot hold constant. For a split "
+    "activation, use the framework's dropout or its uniform, normal or Bernoulli functions."
 )
 
 
@@ -61,46 +68,87 @@ def _widened(x: Array) -> Array:
     return backend.cast(backend.detach(x), dtypes.wide(backend.dtype(x)))
 
 
+class _Case(NamedTuple):
+    """One way to run a block."""
+
+    path: str
+    call: tuple[Any, Any]
+    gradients: bool
+    #: Whether the layers stay in training mode.
+    training: bool
+    level: float
+
+
 class _Outcome(NamedTuple):
     outputs: list[Array]
     grads: dict[str, Array | None]
-    #: Whether it drew random numbers, though dropout was off.
+    seen: Observation
+    #: Whether it drew random numbers that the trial could not hold constant.
     random: bool
     limit: float
 
 
+class Checked(Coverage):
+    """What the check has found out about a module under one plan."""
+
+    def __init__(self, blocks: list[str], weights: dict[str, Any], gradients: bool) -> None:
+        super().__init__()
+        self.blocks, self.gradients = blocks, gradients
+        #: A scalar with the dtype and the device of each float weight.
+        self.examples: dict[str, Array] = {}
+        kinds: dict[Any, Array] = {}
+        for name, weight in weights.items():
+            if _is_float(x := weight.local if isinstance(weight, Sharded) else weight):
+                backend = backends.of(x)
+                if (kind := (backend.dtype(x), backend.device(x))) not in kinds:
+                    kinds[kind] = backend.zeros((), x)
+                self.examples[name] = kinds[kind]
+
+
 class BlockCheck:
     def __init__(
-        self, adapter: "Adapter", apply: Any, model: Model, blueprint: Blueprint, gradients: bool
+        self, adapter: "Adapter", apply: Any, blueprint: Blueprint, found: Checked
     ) -> None:
-        self.adapter, self.apply, self.model, self.blueprint = adapter, apply, model, blueprint
-        self.group, self.gradients = adapter.group, gradients
+        self.adapter, self.apply, self.blueprint, self.found = adapter, apply, blueprint, found
+        self.group, self.model = adapter.group, adapter.models[apply]
         #: Each block's first arguments.
         self.inputs: dict[str, tuple[Any, Any]] = {}
         #: How many blocks are running, and whether a "column" layer has run outside them all.
         self.depth, self.strays = 0, False
 
-    def run(self, given: Any, values: dict[str, Any], args: Any, kwargs: Any) -> frozenset[str]:
-        """Raise if a block is wrong. Return the whole weights whose gradients need a sum."""
-        self.examples = self.apply.weights.read() | values
-        blocks = self.blueprint.blocks()
-        self._find_inputs(blocks, given, values, args, kwargs)
-        if blocks and self.strays:  # a block ran by some method other than its call
-            self.inputs = {"": (args, kwargs)}
-        summed: set[str] = set()
-        for path, (args, kwargs) in self.inputs.items():
-            summed |= self._compare(path, args, kwargs)
-        self.examples, self.inputs = {}, {}  # on MLX, a class made for the check keeps `self`
-        return frozenset(summed)
+    def first(self, given: Any, values: dict[str, Any], args: Any, kwargs: Any) -> None:
+        """Raise if a block that these arguments reach is wrong."""
+        found = self.found
+        try:
+            self._find_inputs(found.blocks, given, values, args, kwargs)
+            if found.blocks and self.strays:  # a block ran by some method other than its call
+                found.blocks, self.inputs = [""], {"": (args, kwargs)}
+            for path, call in self.inputs.items():
+                self.block(path, call, found.gradients, later=False)
+                found.fresh.add(path)
+        finally:
+            self.inputs = {}  # on MLX, a class made for the check keeps `self`
+
+    def block(self, path: str, call: Any, gradients: bool, later: bool = True) -> None:
+        """Compare a block in evaluation mode, and then its result in training mode."""
+        weights, restore = self._weights(path), self.apply.snapshot()
+        try:
+            for training in (False, True) if self.model.layers[path].training else (False,):
+                for level in checks.LEVELS:
+                    case = _Case(path, call, gradients and not training, training, level)
+                    if not self._compare(case, weights, optional=later or training):
+                        break
+        finally:
+            restore()
 
     def _find_inputs(
         self, blocks: list[str], given: Any, values: Any, args: Any, kwargs: Any
     ) -> None:
-        model, wide = self.model, self.adapter.variant(wide=True)
+        model, wide = self.model, self.adapter.variant(True, Observation(checks.LEVELS[0]))
 
-        def linear(x: Array, weight: Array, bias: Array, split: Split, inputs: int) -> Array:
+        def linear(x: Array, weight: Array, bias: Array, split: Split, *rest: Any) -> Array:
             self.strays |= not self.depth and split.dim == 0 and not split.joined
-            return wide.products.linear(x, weight, bias, split, inputs)
+            return wide.products.linear(x, weight, bias, split, *rest)
 
         overrides = model.overrides(self.blueprint, wide.products, linear)
         for path in blocks:
@@ -109,8 +157,8 @@ class BlockCheck:
                 overrides += model.api.replacing(model.layers[path], record)
         given, values = trials.snapshot((given, values), backends.detach)
         wide.fixed = self.apply, values, overrides + model.evaluating()
-        with trials.trial(wide), model.api.no_grad():
-            args, kwargs = trials.snapshot((args, kwargs))
+        with checks.trial(wide), model.api.no_grad():
+            args, kwargs = trials.snapshot((args, kwargs), checks.replica)
             try:
                 result = Flat.of(self.apply(given, *args, **kwargs))
             except Exception as error:
@@ -139,26 +187,38 @@ class BlockCheck:
                 names.update(layer.weights.values())
         weights = {}
         for seed, name in enumerate(sorted(names)):
-            like, shape = self.examples[name], outline.shapes[name]
-            if _is_float(like := like.local if isinstance(like, Sharded) else like):
+            if (like := self.found.examples.get(name)) is not None:
+                shape = outline.shapes[name]
                 scale = max(math.prod(shape), 1) ** -0.25 if len(shape) > 1 else 0.7
                 weights[name] = _noise(seed, shape, like, scale, positive=len(shape) < 2)
         return weights
 
-    def _compare(self, path: str, args: Any, kwargs: Any) -> set[str]:
+    def _compare(self, case: _Case, weights: dict[str, Array], optional: bool) -> bool:
+        """Raise if the block is wrong. Return whether it used the level of noise.
+
+        An `optional` case may have no unsplit result: a cache may hold split heads by now.
+        """
         blueprint, group = self.blueprint, self.group
-        # In float32 if the block allows it: half precision blurs a deep block's gradient.
-        for change in _widened, backends.detach:
-            whole = {name: change(x) for name, x in self._weights(path).items()}
-            run = functools.partial(self._evaluate, path, args, kwargs, change)
-            try:
-                expected = run(self.adapter.variant(wide=True), whole, [], set())
-                break
-            except RuntimeError:
-                if change is not _widened:
-                    raise
-        if not expected.outputs:
-            return set()
+        references = []
+
+        def unsplit() -> None:
+            # In float32 if the block allows it: half precision blurs a deep block's gradient.
+            for change in _widened, backends.detach:
+                whole = {name: change(x) for name, x in weights.items()}
+                run = functools.partial(self._evaluate, case, change)
+                try:
+                    return references.append((run, whole, run(True, whole, frozenset())))
+                except RuntimeError:
+                    if change is not _widened:
+                        raise
+
+        if not optional:
+            unsplit()
+        elif checks.verdict(group, unsplit)[1]:
+            return False
+        run, whole, expected = references.pop()
+        if not expected.outputs or (case.training and expected.random):
+            return False
 
         def cut(name: str, x: Array) -> Array:
             split = blueprint.splits.get(name)
@@ -166,55 +226,59 @@ class BlockCheck:
 
         parts = {name: cut(name, x) for name, x in whole.items()}
         expected = expected._replace(grads={k: cut(k, x) for k, x in expected.grads.items()})
-        summed: set[str] = set()
+        summed, observations = self.found.summed, []
 
         def attempt() -> dict[str, str]:
-            narrow = self.adapter.variant(wide=False)
-            overrides = self.model.overrides(blueprint, narrow.products)
-            return _faults(run(narrow, parts, overrides, summed), expected)
+            outcome = run(False, parts, summed.intersection(whole))
+            observations.append(outcome.seen)
+            return _faults(outcome, expected)
 
         while True:
-            shared, failure = trials.verdict(group, attempt)
+            shared, failure = checks.verdict(group, attempt)
             if failure:
                 shared = [{"": f"fails with {failure}"}]
             faults = {name: fault for each in shared for name, fault in each.items()}
             if not faults:
-                return summed
+                self.found.summed = summed
+                self.found.learn(blueprint.plan, expected.seen, observations[-1])
+                return expected.seen.noise
             # A whole weight between "column" and "row" gets only this rank's share of a gradient.
             more = {name for name in faults.keys() & whole.keys() if self._may_sum(name)} - summed
             if not more:
                 first = min(faults, key=lambda name: (name != "", name != _INPUT, name))
                 raise blueprint.plan.error(
-                    f'split {group.size} ways, "{blueprint.name(path)}" {faults[first]}. '
+                    f'split {group.size} ways, "{blueprint.name(case.path)}" {faults[first]}. '
                     + (_BACKWARD if first else _FORWARD)
+                    + (f" {_STILL_RANDOM}" if expected.random else "")
                 )
             summed |= more
 
     def _may_sum(self, name: str) -> bool:
         users = [x for x in self.model.outline.layers.values() if name in x.weights.values()]
         return name not in self.blueprint.splits and all(
-            any(holds(block, at) for block in self.inputs) for x in users for at in x.paths
+            any(holds(block, at) for block in self.found.blocks) for x in users for at in x.paths
         )
 
     def _evaluate(
         self,
-        path: str,
-        args: Any,
-        kwargs: Any,
+        case: _Case,
         change: Callable[[Array], Array],
-        adapter: "Adapter",
+        wide: bool,
         weights: dict[str, Array],
-        overrides: Overrides,
-        summed: set[str],
+        summed: frozenset[str],
     ) -> _Outcome:
-        model, layer = self.model, self.model.layers[path]
-        args, kwargs = trials.snapshot((list(args), kwargs), lambda x: trials.replica(change(x)))
+        model, layer, (args, kwargs) = self.model, self.model.layers[case.path], case.call
+        adapter = self.adapter.variant(wide, seen := Observation(case.level), alone=True)
+        overrides: Overrides = [] if wide else model.overrides(self.blueprint, adapter.products)
+        args, kwargs = trials.snapshot((list(args), kwargs), lambda x: checks.replica(change(x)))
+        table: Any
         table, key = (args, 0) if args else (kwargs, next(iter(kwargs), None))
         leaves = {name: x for name, x in weights.items() if name in model.outline.trainable}
         if key is not None and _is_float(x := table[key]):
-            blank = not trials.size(x)  # such as a placeholder row
+            blank = not checks.size(x)  # such as a placeholder row
             leaves[_INPUT] = _noise(0, tuple(x.shape), x) if blank else x
         outputs: list[Array] = []
+        forward: list[Observation] = []  # without what a checkpoint draws when it runs again
 
         def objective(xs: list[Array]) -> list[tuple[Array, float]]:
             now = weights | dict(zip(leaves, xs, strict=True))
@@ -226,22 +290,24 @@ class BlockCheck:
             bound.enter_context(Binding(self.apply.weights.places, now, overrides))
             result = model.api.method(layer)(layer, *args, **kwargs)  # type: ignore[misc]
             ys = list(filter(_is_float, tree.leaves(result)))
+            forward.append(dataclasses.replace(seen, draws=seen.draws.copy()))
             outputs[:] = map(backends.detach, ys)
             return [((y * _noise(1, tuple(y.shape), y)).sum(), 1.0) for y in ys[:1]]
 
-        with trials.trial(adapter), contextlib.ExitStack() as bound:
-            bound.enter_context(Binding({}, {}, model.evaluating()))
+        with checks.trial(adapter) as trial, contextlib.ExitStack() as bound:
+            bound.enter_context(Binding({}, {}, model.evaluating(only_statistics=case.training)))
             if change is _widened:
                 bound.enter_context(model.api.no_autocast())
-            before, grads = generators.digests(), {}
-            if self.gradients and leaves:
-                found = model.outline.framework.gradients(objective, list(leaves.values()))
+            grads = {}
+            if case.gradients and leaves:
+                # Unlike torch.autograd.backward, `lent` keeps dropout off for checkpointed layers.
+                found = model.outline.framework.gradients(objective, [*leaves.values()], lent=True)
                 grads = dict(zip(leaves, found, strict=True))
             else:
                 with model.api.no_grad():
                     objective(list(leaves.values()))
-            limit = trials.tolerance(*outputs[:1], *weights.values())
-            return _Outcome(outputs, grads, generators.digests() != before, limit)
+            limit = checks.tolerance(*outputs[:1], *weights.values())
+        return _Outcome(outputs, grads, forward[0], trial.drew, limit)
 
 
 def _faults(found: _Outcome, expected: _Outcome) -> dict[str, str]:
@@ -251,9 +317,7 @@ def _faults(found: _Outcome, expected: _Outcome) -> dict[str, str]:
             if n:  # such as the attention weights of this rank's heads
                 continue
             return {"": f"returns shape {list(y.shape)} instead of {list(wanted.shape)}"}
-        if expected.random:
-            return {}
-        if (error := trials.distance(y, wanted)) > expected.limit:
+        if (error := checks.distance(y, wanted)) > expected.limit:
             return {"": f"is {error:.1%} off its unsplit result"}
     pairs = {
         name: (found.grads[name], x)
@@ -261,11 +325,11 @@ def _faults(found: _Outcome, expected: _Outcome) -> dict[str, str]:
         if x is not None and found.grads[name] is not None
     }
     # Some gradients are zero but for rounding, such as that of the keys' bias.
-    floor = 0.03 * max((trials.size(x) for _, x in pairs.values()), default=0)
+    floor = 0.03 * max((checks.size(x) for _, x in pairs.values()), default=0)
     faults = {}
     for name, (x, wanted) in pairs.items():
         # Rounding may flip a ReLU, which moves a gradient far more than a result.
-        if (error := trials.distance(x, wanted, floor)) > max(4 * expected.limit, 0.03):
+        if (error := checks.distance(x, wanted, floor)) > max(4 * expected.limit, 0.03):
             what = name if name == _INPUT else f'"{name}"'
             faults[name] = f"has a gradient for {what} that is {error:.1%} off its unsplit one"
     return faults

@@ -9,6 +9,7 @@ from pxmap.mesh import direct, scope
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.trees import gather, gather_parts
+from pxmap.transforms.tensor.modules import unnamed
 from pxmap.transforms.tensor.roles import same_cut
 
 
@@ -76,4 +77,5 @@ def _sharded(x: Array, weight: Any, bias: Any) -> Array:
     )
     if x.shape[-1] not in (weight.shape[1], part.shape[1]):
         raise _wrong_width(x, weight)
-    return adapter.linear(x, part, bias, split, weight.shape[1], weight)
+    name = unnamed(weight.shape, split)
+    return adapter.linear(x, part, bias, split, weight.shape[1], name, weight)

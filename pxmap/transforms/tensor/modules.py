@@ -5,13 +5,19 @@ from typing import Any, TypeAlias
 
 from pxmap.backends import Array, linears
 from pxmap.backends.linears import Overrides
+from pxmap.backends.protocol import Shape
 from pxmap.sharded.layout import Split
 from pxmap.transforms.tensor.blueprint import Blueprint, Outline
 from pxmap.transforms.tensor.products import Products
 from pxmap.transforms.tensor.roles import Role
 
 #: A function like `Products.linear`.
-Linear: TypeAlias = Callable[[Array, Array, Array | None, Split, int], Array]
+Linear: TypeAlias = Callable[[Array, Array, Array | None, Split, int, str], Array]
+
+
+def unnamed(shape: Shape, split: Split) -> str:
+    """What to call a layer in hand-written code, where it has no path."""
+    return f'a "{"row" if split.dim else "column"}" layer of {list(shape)}'
 
 
 class Model:
@@ -22,9 +28,12 @@ class Model:
         self.api = linears.of(self.outline.framework)
         self.layers = self.api.walk(module)
         self.fits: dict[Any, Any] = {}
+        self.guards: dict[Any, Overrides] = {}
 
-    def evaluating(self) -> Overrides:
-        return [x for path in self.outline.layers for x in self.api.evaluating(self.layers[path])]
+    def evaluating(self, only_statistics: bool = False) -> Overrides:
+        layers = (self.layers[path] for path in self.outline.layers)
+        chosen = (x for x in layers if not only_statistics or hasattr(x, "running_mean"))
+        return [x for layer in chosen for x in self.api.evaluating(layer)]
 
     def overrides(
         self, blueprint: Blueprint, products: Products, linear: Linear | None = None
@@ -43,10 +52,12 @@ class Model:
         outlined = self.outline.layers[path]
         shape, transposed = self.outline.shapes[outlined.weights["weight"]], outlined.transposed
         split, inputs = role.weight_split(products.group.axes), shape[0 if transposed else 1]
+        name = f'"{path}" of {self.outline.cls}' if path else unnamed(shape, split)
 
         def multiply(layer: Any, *args: Any, **kwargs: Any) -> Array:
             weight = layer.weight.T if transposed else layer.weight
-            return linear(_input(args, kwargs), weight, getattr(layer, "bias", None), split, inputs)
+            bias = getattr(layer, "bias", None)
+            return linear(_input(args, kwargs), weight, bias, split, inputs, name)
 
         def look_up(layer: Any, *args: Any, **kwargs: Any) -> Array:
             return products.embedding(layer, _input(args, kwargs), shape[0])

@@ -4,11 +4,13 @@ Every rank computes the same loss, so a whole array's cotangent is whole on each
 cotangent is that part of it. Hence a sum has a copy as its backward, and a gather has a cut.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array, eager, linears
+from pxmap.backends.linears import Observation
+from pxmap.backends.protocol import Shape
 from pxmap.collectives import ops
 from pxmap.collectives.autodiff import Op, differentiable
 from pxmap.collectives.plan import Flat
@@ -30,10 +32,19 @@ def _keep(flat: Flat) -> list[Array]:
 
 
 class Products:
-    """With `wide`, activations are whole between the layers, as they are on one device."""
+    """With `wide`, activations are whole between the layers, as they are on one device.
 
-    def __init__(self, group: Group, wide: bool = False) -> None:
-        self.group, self.wide = group, wide
+    A check gives `seen`, and draws no numbers of its own on each rank.
+    """
+
+    def __init__(self, group: Group, wide: bool = False, seen: Observation | None = None) -> None:
+        self.group, self.wide, self.seen = group, wide, seen
+        self.streams = generators.Streams(group.index)
+        #: Whether what is drawn after a layer is split, where a check found an exception. The rule
+        #: is that it is after a "column", and is not after a "row".
+        self.split_draws: dict[Hashable, bool] = {}
+        #: The names of the "column" and "row" layers of this call, and the former's input shapes.
+        self.route: list[tuple[str, Shape]] = []
         #: The latest input of a column layer: the array, its stamp, and the result of `shared`.
         self.latest: tuple[Array, Any, Array] | None = None
         #: Whether this call compares the cotangents that should be whole.
@@ -68,15 +79,10 @@ class Products:
 
         return checked
 
-    def _total(self, x: Array, uneven: bool = False) -> Array:
-        """The sum of the ranks' partial results, which may come from parts of `uneven` sizes."""
-
-        def add(flat: Flat) -> list[Array]:
-            if uneven:  # dropout has drawn more numbers on the longer parts
-                generators.rejoin(self.group)
-            return self._adding("a split layer")(flat)
-
-        return self._run("a split layer", [x], add, self._of_whole(_keep))[0]
+    def _total(self, x: Array) -> Array:
+        """The sum of the ranks' partial results."""
+        operation = "a split layer"
+        return self._run(operation, [x], self._adding(operation), self._of_whole(_keep))[0]
 
     def shared(self, xs: Sequence[Array]) -> list[Array]:
         """Whole arrays that each rank uses for its own part, so that their gradients add up."""
@@ -123,21 +129,31 @@ class Products:
             self.latest = x, stamp, self.shared([x])[0]
         return self.latest[2]
 
+    def _passed(self, name: str, x: Array, column: bool) -> None:
+        self.route.append((name, x.shape[:-1] if column else ()))
+        if self.seen:
+            self.seen.after = name, column
+        elif self.group.size > 1:
+            tape, split = scope.current().tape, self.split_draws.get(name, column)
+            self.streams.note_pass(backward=bool(tape and tape.backward))
+            (self.streams.fork if split else self.streams.join)(backends.of(x))
+
     @eager
     def linear(
-        self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int
+        self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int, name: str
     ) -> Array:
         """`weight` is this rank's part, by `split`, of (outputs, `inputs`)."""
         multiply = linears.of(backends.of(weight)).linear
+        if not split.joined:
+            self._passed(name, x, column=split.dim == 0)
         if split.dim == 0:
             joined = split.joined or self.wide
             y = multiply(self._input(x, remember=not joined), weight, bias)
             return self._join(y, self._features(y, split)) if joined else y
         self.latest = None
-        if whole := x.shape[-1] == inputs:  # or else it is this rank's part already
+        if x.shape[-1] == inputs:  # or else it is this rank's part already
             x = self.cut(x, self._features(x, split))
-        uneven = not whole and inputs % (self.group.size * split.blocks) > 0
-        y = self._total(multiply(x, weight, None), uneven)
+        y = self._total(multiply(x, weight, None))
         if bias is None:
             return y
         backend = backends.of(y)

@@ -142,8 +142,8 @@ class TensorParallel(Transformed):
             try:
                 with generators.in_step(shared):
                     result = adapter.run(self.fn, args, kwargs, label=self.kind)
-                parts = Parts.of(result)
-                self._finish(adapter, _opened(parts), thorough)
+                    parts = Parts.of(result)
+                    self._finish(adapter, _opened(parts), thorough)
             finally:
                 adapter.forget_call()
         # An enclosing transform still needs the weights of the marks.
@@ -208,7 +208,10 @@ class TensorParallel(Transformed):
         claims = [*adapter.losses, parts.claim("result", adapter.group, _RESULT)]
         for apply in adapter.applied.values():
             claims.append(Claim(apply.name, apply.state(), _MODULE, optional=True))
-        check_same(adapter.group, f"the end of {self.kind}", claims, thorough, None)
+        own = generators.digests() if adapter.products.streams.close() else {}
+        generators.rejoin(
+            check_same(adapter.group, f"the end of {self.kind}", claims, thorough, own)
+        )
         for pattern, role in self.plan.roles.items():
             if pattern not in adapter.matched:
                 known = [x for m in adapter.models.values() for x in m.outline.paths(role)]

@@ -1,63 +1,39 @@
-"""What the first-call checks have in common: copies to run on, a measure, and a shared verdict."""
+"""What the checks of a plan have in common: how they run, a measure, and a shared verdict."""
 
 import contextlib
-import copy
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
-from pxmap import backends, tree
+from pxmap import backends
 from pxmap.backends import Array, linears
 from pxmap.errors import MismatchError, RankError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
-from pxmap.sharded.array import Sharded
-from pxmap.transforms.randomness import Streams
+from pxmap.transforms.trials import Trial, share_outcome
 
 T = TypeVar("T")
 
-_OPERATION = "tensor_parallel's first-call check"
+#: What stands in for random numbers. A mask made of them is all zeros at one level at most.
+LEVELS = (0.999, 0.001)
+_OPERATION = "tensor_parallel's check of the plan"
 
 
 @contextlib.contextmanager
-def trial(adapter: Any) -> Iterator[None]:
-    """A run that leaves no trace in the generators or in an enclosing gradient."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(Streams(backends.loaded(), "trial"))
-        here = scope.current()._replace(adapter=adapter, tape=None, microbatch=None)
-        stack.enter_context(scope.entered(here))
+def trial(adapter: Any) -> Iterator[Trial]:
+    """A trial run with this variant of the adapter, which observes what the run draws."""
+    run, inside = Trial(), scope.current()._replace(adapter=adapter, tape=None, microbatch=None)
+    with run.running(inside), contextlib.ExitStack() as stack:
         for framework in backends.loaded():
-            stack.enter_context(linears.of(framework).trial())
-        yield
+            stack.enter_context(linears.of(framework).outside_checkpoints())
+            stack.enter_context(linears.of(framework).observing(adapter.products.seen))
+        yield run
 
 
 def replica(x: Array) -> Array:
     framework = backends.framework_of(x)
     return linears.of(framework).replica(x) if framework else x
-
-
-def snapshot(value: T, duplicate: Callable[[Array], Array] = replica) -> T:
-    """A copy that a run may change. It reaches into objects, such as a cache of keys and values."""
-    return tree.map(functools.partial(_copied, duplicate, {}), value)
-
-
-def _copied(duplicate: Callable[[Array], Array], seen: dict[int, Any], x: Any) -> Any:
-    if isinstance(x, Sharded):
-        return Sharded(duplicate(x.local), x._layout)
-    if backends.is_array(x):
-        return duplicate(x)
-    if callable(x) or not hasattr(x, "__dict__"):
-        return x
-    if id(x) not in seen:
-        try:
-            seen[id(x)] = other = copy.copy(x)
-        except TypeError:  # such as an open file
-            return x
-        if other is not x:
-            vars(other).update(tree.map(functools.partial(_copied, duplicate, seen), vars(x)))
-    return seen[id(x)]
 
 
 def _values(x: Array) -> np.ndarray:
@@ -94,10 +70,7 @@ def verdict(group: Group, run: Callable[[], T]) -> tuple[list[T], str | None]:
         raise
     except Exception as error:
         failure = isinstance(error, MismatchError), f"{type(error).__name__}: {error}"
-    try:
-        shared = group.agree(_OPERATION, None, dict, (result, failure))
-    except MismatchError:  # some ranks were still in a sum, which has now failed too
-        shared = group.agree(_OPERATION, None, dict, (result, failure))
+    shared = share_outcome(group, _OPERATION, (result, failure))
     # A mismatch is only the echo of another rank's failure, so it sorts last.
     failures = sorted(failure for _, failure in shared if failure is not None)
     return [result for result, _ in shared], failures[0][1] if failures else None
