@@ -262,7 +262,8 @@ def test_a_module_is_filled_in_place_with_its_buffers(fw, tmp_path, name):
     assert px.load(tmp_path / name, like=model) is model
     assert_same(module_state(model), module_state(saved))
     assert_same(px.load(tmp_path / name), module_state(saved))
-    assert_same(params, before)
+    # As after load_state_dict, torch's params share the module's memory. MLX's arrays never change.
+    assert_same(params, px.functional(saved)[1] if fw.name == "torch" else before)
 
 
 def test_a_module_is_untouched_unless_all_fits(fw, tmp_path):

@@ -116,10 +116,10 @@ def test_checkpointed_module_called_with_two_sets_of_weights(gradient):
     apply, params = px.functional(model)
     plain, _ = px.functional(mlp(TORCH, 3, 4, 3))
     both = [px.tree.map(lambda p, n=n: p * n, params) for n in (2, 3)]
-    before, x = module_state(model), TORCH.normal(0, 5, 3)
+    x = TORCH.normal(0, 5, 3)
     found = gradient(lambda p: apply(p[1], apply(p[0], x)).square().mean(), both)
     assert_close(found, gradient(lambda p: plain(p[1], plain(p[0], x)).square().mean(), both))
-    assert_same(module_state(model), before)
+    assert apply.weights.absent() == list(params)
     assert all(isinstance(p, torch.nn.Parameter) for p in model.parameters())
 
 
@@ -144,11 +144,11 @@ def test_mlx_checkpointed_module_is_restored():
 
     model, reference, x = Outer(), Outer(), MLX.normal(0, 5, 3)
     apply, params = px.functional(model)
-    before, doubled = module_state(model), px.tree.map(lambda p: p * 2, params)
+    doubled = px.tree.map(lambda p: p * 2, params)
     px.assign(reference, doubled)
     found = px.value_and_grad(lambda p: apply(p, x).square().mean())(doubled)
     assert_close(found, module_value_and_grad(reference, lambda m: m(x).square().mean()))
-    assert_same(module_state(model), before)
+    assert apply.weights.absent() == list(params)
 
 
 @pytest.mark.ranks(2)

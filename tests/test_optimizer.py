@@ -7,6 +7,7 @@ from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 from models import mlp, module_state, native_stepper
 
 import pxmap as px
+from pxmap.collectives import provenance
 
 TORCH, MLX = FRAMEWORKS["torch"], FRAMEWORKS["mlx"]
 TORCH_NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD"
@@ -177,3 +178,63 @@ def test_a_fused_kernel_never_gets_another_models_state():
     params, state = {"w": torch.ones(9)}, opt.init({"w": torch.ones(3)})
     with pytest.raises(px.PxmapError, match=r'3 values of "exp_avg" for 9 .*init\(params\)'):
         opt.update(params, params, state)
+
+
+class Normalised(torch.optim.SGD):
+    """It would divide by zero in a trial step, and wants `train()` as schedule-free ones do."""
+
+    def train(self):
+        self.ready = True
+
+    def step(self):
+        assert self.ready
+        for p in self.param_groups[0]["params"]:
+            p.data -= 1 / p.grad.norm().item() * p.grad
+
+
+def test_init_takes_no_step_that_a_class_could_notice():
+    opt, w = px.optimizer(Normalised), torch.zeros(2)
+    assert_close(
+        opt.update(w, torch.tensor([3.0, 4.0]), opt.init(w))[0], torch.tensor([-0.6, -0.8])
+    )
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1}),
+        ("AdamW", {}),
+        ("AdamW", {"fused": True}),
+        ("Adagrad", {"initial_accumulator_value": 1.0}),
+        ("NAdam", {}),
+        ("Adafactor", {}),
+    ],
+)
+def test_a_weight_that_no_rank_used_stands_still(name, options, split, tmp_path):
+    cls, x = getattr(torch.optim, name), TORCH.normal(0, 4, 3)
+    params = {key: TORCH.normal(n, 3) for n, key in enumerate("abcd")}
+    native = {key: torch.nn.Parameter(p.clone()) for key, p in params.items()}
+    opt, theirs = px.optimizer(cls, lr=0.1, **options), cls(native.values(), lr=0.1, **options)
+
+    def loss(p, heads, x):
+        return sum((p[key] * x).sin().mean() for key in heads)
+
+    def step(p, state, heads, x):
+        grads = px.grad(loss)(p, heads, x)
+        provenance.note_unused(getattr(grads[k], "local", grads[k]) for k in p if k not in heads)
+        return opt.update(p, px.clip_by_global_norm(grads, 0.5), state, donate=True)
+
+    step, state = (px.shard if split else px.pmap)(step), opt.init(params)
+    for heads in "abc", "ab", "abd", "abcd", "abc":
+        params, state = step(params, state, heads, x)
+        theirs.zero_grad()
+        loss(native, heads, x).backward()
+        torch.nn.utils.clip_grad_norm_(native.values(), 0.5)
+        theirs.step()
+    assert_close(px.gather(params), native, 1e-4)
+    px.save(tmp_path / "state", state)
+    assert px.load(tmp_path / "state", like=opt.init(params))["extra"] == {
+        "missed": {"c": 2, "d": 3}
+    }

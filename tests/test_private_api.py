@@ -131,3 +131,20 @@ def test_fused_adam_gives_the_bits_of_its_class(cls, options):
         optimizer.step()
         private.fused_adam(ours, [p.grad for p in theirs], slots, step, optimizer.param_groups[0])
     assert all(map(torch.equal, ours, theirs))
+
+
+def test_swap_keeps_the_object_and_its_hooks_but_not_under_a_graph():
+    x, other = (torch.full((2,), value, requires_grad=True) for value in (1.0, 2.0))
+    x.register_hook(torch.neg)
+    assert [bool(get(x)) for get in private.HOOKS] == [True, False]
+    assert private.swap(x, other)
+    loss = (x * x).sum()
+    assert not private.swap(x, other)
+    loss.backward()
+    assert (x.grad.tolist(), other.tolist()) == ([-4, -4], [1, 1])
+
+
+def test_a_modules_tables_are_its_own():
+    layer = torch.nn.BatchNorm1d(2)
+    assert private.child_table(torch.nn.Sequential(layer)) == {"0": layer}
+    assert private.buffer_table(layer)["running_mean"] is layer.running_mean

@@ -115,3 +115,20 @@ def test_a_module_whose_weights_were_split_refuses_to_run():
     assert_close(apply(params, x), expected)
     px.assign(model, params)
     assert_close(model(x), expected)
+
+
+@pytest.mark.ranks(2)
+def test_the_usual_forms_of_a_moving_average_work_in_place():
+    def average(a, b):
+        a[0].lerp_(b[0], 0.1)
+        assert a[0].mul_(0.9).add_(b[0], alpha=0.1) is a[0]
+        a[1].copy_(b[1]).mul_(2)
+        torch._foreach_lerp_(a, b, 0.25)
+        torch._foreach_mul_(a, [2.0, 3.0, 4.0])
+        return a, list(torch._foreach_add(a, b, alpha=2))
+
+    def trees():
+        torch.manual_seed(0)
+        return [[torch.randn(shape) for shape in ((3, 3), (5,), ())] for _ in range(2)]
+
+    assert_close(px.gather(average(*px.scatter(trees()))), average(*trees()))

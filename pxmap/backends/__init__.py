@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from numpy import ndarray
 
+from pxmap.backends.absent import Absent
 from pxmap.backends.protocol import Array, Backend, Framework
 from pxmap.errors import UsageError
 
@@ -33,6 +34,8 @@ def named(name: str) -> Backend:
 @functools.cache
 def of_type(cls: type) -> Backend | None:
     """The backend whose arrays have this type, if any."""
+    if issubclass(cls, Absent):
+        return named(cls.library)
     for name, (module, classes) in _ARRAYS.items():
         if sys.modules.get(module) and not issubclass(cls, str):
             bases = tuple(getattr(sys.modules[module], c) for c in classes)

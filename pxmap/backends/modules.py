@@ -1,10 +1,23 @@
 """What torch and MLX modules have in common: weights that sit in dicts or lists."""
 
+import operator
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from pxmap.backends.protocol import Array
 
 Place: TypeAlias = tuple[Any, Any]  # a container and a key in it
+
+
+class Lookup:
+    """Reads many places with no Python loop."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        places = list(places)
+        self.tables, self.keys = [table for table, _ in places], [key for _, key in places]
+
+    def __call__(self) -> list[Any]:
+        return list(map(operator.getitem, self.tables, self.keys))
 
 
 class Binding:
@@ -38,3 +51,15 @@ class Binding:
                 table.pop(key, None)
             else:
                 table[key] = old
+
+
+def label(name: str, module: Any) -> str:
+    return f"{type(module).__name__}.{name}"
+
+
+def left_out(name: str, module: Any) -> str:
+    """Why a weight is absent after px.load: the module had retired when it was saved."""
+    return (
+        f"{label(name, module)} has no values, because the checkpoint has it only among the params "
+        "beside the module. Pass those to apply, or call px.assign(module, params)."
+    )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 if TYPE_CHECKING:
-    from pxmap.backends.modules import Binding
+    from pxmap.backends.modules import Binding, Lookup, Place
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
@@ -15,6 +15,9 @@ Objective: TypeAlias = Callable[[list[Array]], list[tuple[Array, float]]]
 Slots: TypeAlias = dict[str, Any]  # an optimizer's state for one parameter
 #: Each group's parameter positions, and the options that it overrides.
 Groups: TypeAlias = list[tuple[list[int], dict[str, Any]]]
+#: By position, for the parameters that have sat out a step because no loss used them: how many
+#: steps each has taken, or None if it sits out this one.
+Ages: TypeAlias = dict[int, int | None]
 #: What an optimizer may read to update one element.
 Reach: TypeAlias = Literal["element", "array", "tree"]
 
@@ -105,31 +108,78 @@ class BatchStatistics(Protocol):
         """A BatchNorm layer's mean, variance and item count, or None to leave the layer alone."""
 
 
+class WeightRef(Protocol):
+    """A weak reference to one weight of a module, as it is now."""
+
+    #: Its path and its module's class, for errors.
+    label: str
+
+    def is_current(self) -> bool:
+        """Whether the module still has this weight, in the same memory."""
+
+    def retire(self, reason: str) -> None:
+        """Make the weight `Absent`, and free it."""
+
+    def withhold(self, reason: str) -> Callable[[], None]:
+        """Make the weight `Absent` until the returned function is called."""
+
+    def attributes(self) -> dict[str, Any]:
+        """The attributes that the user has set on it."""
+
+
 class Weights(Protocol):
     """The arrays of one module, by dotted path, with tied ones once."""
 
+    places: dict[str, list["Place"]]
+    #: Gives what stands at each of `places` now.
+    own: "Lookup"
     trainable: list[str]
     frozen: list[str]
+    #: The weights that have gradient hooks.
+    hooked: list[str]
+
+    def changed(self) -> bool:
+        """Whether the module's layers or weights are not those described here. It must be quick."""
+
+    def grew(self) -> bool:
+        """Whether the forward pass that just ran has added or removed entries. Quicker still."""
+
+    def continue_from(self, old: Any) -> None:
+        """Take over from the description that this one replaces."""
+
+    def is_bound(self) -> bool:
+        """Whether values from outside stand in the module now, as far as that shows."""
+
+    def check(self) -> None:
+        """Raise if the trainable weights cannot be taken out of the module as separate arrays."""
+
+    def ref(self, name: str) -> WeightRef: ...
+
+    def marks(self, xs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """For each array: where it lies, and its changes in place as far as they are counted."""
 
     def read(self) -> dict[str, Array]:
-        """The trainable and frozen weights."""
+        """The trainable and frozen weights, as plain arrays."""
 
     def buffers(self, batchnorm: bool) -> dict[str, Array]:
         """The other arrays, with or without BatchNorm's statistics."""
 
-    def snapshot(self) -> Callable[[], None]:
+    def snapshot(self, batchnorm: bool) -> Callable[[], None]:
         """Copy what a forward pass may change, and return the function that puts it back."""
 
-    def write(self, values: dict[str, Array]) -> None: ...
+    def in_snapshot(self) -> list[str]:
+        """The weights that a snapshot covers, because they serve as buffers too."""
 
-    def release(self, name: str) -> None:
-        """Free a weight, unless it has been replaced. Using it afterwards cannot go unnoticed."""
+    def write(self, values: dict[str, Array]) -> None: ...
 
     def move(self, device: str, given: Collection[str]) -> None:
         """Put the buffers, and the weights that are not `given`, on a device of this framework."""
 
     def absent(self) -> list[str]:
-        """The weights that hold no values: released, or on torch's meta device."""
+        """The weights that hold no values: `Absent`, or on torch's meta device."""
+
+    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
+        """`values` with the classes and attributes of the module's own weights."""
 
     @property
     def layers(self) -> tuple[list[tuple[Any, Any]], Any]:
@@ -141,7 +191,8 @@ class Weights(Protocol):
     def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> "Binding":
         """A context in which the module computes with `values` instead of its own weights."""
 
-    def call(self, binding: "Binding", args: Any, kwargs: Any) -> Any: ...
+    def call(self, binding: "Binding", forward: Callable[[], Any]) -> Any:
+        """`forward()` inside `binding`, which a checkpointed layer's second run finds too."""
 
 
 class Stepper(Protocol):
@@ -157,6 +208,7 @@ class Stepper(Protocol):
         extra: dict[str, Any],
         count: Array,
         donate: bool,
+        ages: Ages,
     ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
         """New parameters and slots, and any state that belongs to no one parameter.
 
@@ -198,7 +250,10 @@ class Framework(Backend, Protocol):
 
     def weights(self, module: Any, statistics: BatchStatistics) -> Weights: ...
 
-    def stepper(self, cls: type, options: dict[str, Any], groups: Groups) -> Stepper: ...
+    def stepper(
+        self, cls: type, options: dict[str, Any], groups: Groups, attributes: list[dict[str, Any]]
+    ) -> Stepper:
+        """`attributes` are to be set on each parameter, where the framework has any."""
 
     def reach(self, cls: type) -> Reach: ...
 

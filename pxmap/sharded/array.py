@@ -24,6 +24,7 @@ _ELEMENTWISE = frozenset(
     ones_like pow power reciprocal round rsqrt sigmoid sign sin sqrt square sub subtract tanh to
     true_divide where zeros_like""".split()  # noqa: SIM905
 )
+_IN_PLACE = frozenset(f"{name}_" for name in (*_ELEMENTWISE, "copy", "fill", "zero"))
 _REDUCTIONS = frozenset({"sum", "mean", "max", "min", "any", "all", "norm"})
 _LAYERS = (
     ' With gather="layer", a weight is whole only inside its own layer\'s call, or inside '
@@ -111,14 +112,26 @@ class Sharded:
             return lambda: math.prod(self.shape)
         if name == "size" and not callable(self.local.size):
             return math.prod(self.shape)
-        if name not in _ELEMENTWISE:
+        if name not in _ELEMENTWISE and name not in _IN_PLACE:
             _refuse(f".{name}")
-        return lambda *args, **kwargs: elementwise(
-            lambda x, *rest, **options: getattr(x, name)(*rest, **options), (self, *args), kwargs
-        )
+
+        def method(*args: Any, **kwargs: Any) -> Sharded:
+            result = elementwise(
+                lambda x, *rest, **options: getattr(x, name)(*rest, **options),
+                (self, *args),
+                kwargs,
+            )
+            return self if name in _IN_PLACE else result
+
+        return method
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.startswith("_foreach_"):
+            return _for_each(func, args, kwargs or {})
+        if func.__name__ in _IN_PLACE and isinstance(args[0], Sharded):
+            elementwise(func, args, kwargs or {})
+            return args[0]
         name = func.__name__.strip("_").replace("linalg_", "").replace("vector_", "")
         if name in _REDUCTIONS and isinstance(args[0], Sharded):
             options = {k: v for k, v in (kwargs or {}).items() if not _is_default(v)}
@@ -172,6 +185,26 @@ def elementwise(fn: Callable[..., Array], args: Sequence[Any], kwargs: dict[str,
         return scalars.shared(layout, x)
 
     return Sharded(fn(*map(part, args), **{k: part(x) for k, x in kwargs.items()}), layout)
+
+
+def _for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of torch's `_foreach_` functions, on lists that may mix parts and plain tensors."""
+    name = func.__name__.removeprefix("_foreach_")
+    if name not in _ELEMENTWISE and name not in _IN_PLACE:
+        _refuse(func.__name__)
+    listed = [isinstance(x, list | tuple) for x in args]
+
+    def on_one(*items: Any, **options: Any) -> Array:
+        lists = ([x] if wrap else x for x, wrap in zip(items, listed, strict=True))
+        result = func(*lists, **options)
+        return items[0] if name in _IN_PLACE else result[0]
+
+    results = []
+    for k in range(len(args[0])):
+        items = [x[k] if wrap else x for x, wrap in zip(args, listed, strict=True)]
+        split = any(isinstance(x, Sharded) for x in items)
+        results.append(elementwise(on_one, items, kwargs) if split else on_one(*items, **kwargs))
+    return args[0] if name in _IN_PLACE else results
 
 
 def _define_operators() -> None:

@@ -10,6 +10,7 @@ from pxmap.collectives.plan import Plan
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.mesh import Mesh
+from pxmap.sharded import origins
 from pxmap.sharded.parts import Parts
 from pxmap.tree import Tree
 
@@ -67,6 +68,7 @@ def moved_arrays(parts: Parts, device: str, arrays: Sequence[Array] = ()) -> lis
             arrays[k] = devices.move(x, device)
         except (TypeError, UsageError) as error:
             raise UsageError(f'{name} is {spec}, which "{device}" cannot hold: {error}') from None
+        origins.follow(x, arrays[k])
     return arrays
 
 

@@ -12,14 +12,18 @@ from pxmap.backends.modules import Binding
 from pxmap.backends.protocol import Weights
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.plan import Flat
+from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.recompute import recomputing
-from pxmap.sharded.trees import gather_parts, gathered_arrays, refuse_mlx_checkpoint
+from pxmap.sharded.trees import INNER_BACKWARD, gather_parts, gathered_arrays, refuse_mlx_checkpoint
 from pxmap.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
+
+#: `Scope.gather` under `shard(gather="step")`. With no `shard` around, it is "step".
+SHARDED_STEP = "sharded step"
 
 
 def gathered(layer_fn: Function) -> Function:
@@ -54,9 +58,14 @@ def _plain(values: dict[str, Any]) -> dict[str, Array]:
     return {name: x.local if type(x) is Sharded else x for name, x in values.items()}
 
 
-def gathering_binding(weights: Weights, values: dict[str, Any], overrides: list[Any]) -> Binding:
-    """A binding of `Sharded` values: gathered now, or under gather="layer" as each layer runs."""
-    if scope.current().gather != "layer":
+def gathering_binding(
+    weights: Weights, values: dict[str, Any], overrides: list[Any], watch: Function | None
+) -> Binding:
+    """A binding of `Sharded` values: gathered now, or under gather="layer" as each layer runs.
+
+    `watch(places)` is a context to put around a layer's call, while its weights are whole.
+    """
+    if scope.current().gather != "layer" or _inside_torch_func():
         return weights.bound(_plain(values), overrides)
     layers, rest = weights.layers
     binding = weights.bound(values, overrides)
@@ -65,7 +74,8 @@ def gathering_binding(weights: Weights, values: dict[str, Any], overrides: list[
     with Binding({}, {}, binding.overrides):  # so that the wrappers go around the overrides
         for module, places in layers:
             parts = Parts.of({name: values[name] for name in places if name in values})
-            layer = _Layer(parts, functools.partial(_bind, places, parts.flat.plan.specs))
+            layer = _Layer(parts, functools.partial(_bind, weights, places, parts.flat.plan.specs))
+            layer.watch = functools.partial(watch, places) if watch else layer.watch
             if not layer.gathering.steps:
                 now.append(places)
                 continue
@@ -76,13 +86,22 @@ def gathering_binding(weights: Weights, values: dict[str, Any], overrides: list[
             wrappers.append(weights.around(module, layer.call_module))
     binding.overrides += wrappers
     whole = _plain({name: values[name] for places in now for name in places if name in values})
+    whole = weights.dressed(whole)
     for places in now:
         binding.changes += [(at, whole[n]) for n in places if n in whole for at in places[n]]
     return binding
 
 
-def _bind(places: Any, specs: Any, wholes: Sequence[Array]) -> Binding:
-    return Binding(places, {s.path[0]: x for s, x in zip(specs, wholes, strict=True)}, [])
+def _bind(weights: Weights, places: Any, specs: Any, wholes: Sequence[Array]) -> Binding:
+    values = {s.path[0]: x for s, x in zip(specs, wholes, strict=True)}
+    return Binding(places, weights.dressed(values), [])
+
+
+def _inside_torch_func() -> bool:
+    """torch.func allows none of the hooks that free a layer's weights, so they all stay whole."""
+    tape = scope.current().tape
+    private: Any = tape and tape.framework.name == "torch" and backends.named("torch.private")
+    return bool(private and private.inside_torch_func())
 
 
 class _Layer:
@@ -91,6 +110,7 @@ class _Layer:
     def __init__(self, parts: Parts, bind: Function) -> None:
         self.parts, self.bind = parts, bind
         self.gathering = parts.gathering(kept=_kept_axes())
+        self.watch: Function = contextlib.nullcontext
         self.before: _Layer | None = None
         self.after: Callable[[], _Layer | None] = lambda: None
         #: A gather that has begun, and the arrays while the backward pass is in this layer.
@@ -114,7 +134,7 @@ class _Layer:
 
     def call_module(self, forward: Function, *args: Any, **kwargs: Any) -> Any:
         def run(wholes: Sequence[Array], *args: Any, **kwargs: Any) -> Any:
-            with self.bind(wholes):
+            with self.bind(wholes), self.watch():
                 return forward(*args, **kwargs)
 
         return self.call(run, args, kwargs)
@@ -128,7 +148,7 @@ class _Layer:
             refuse_mlx_checkpoint(tape)
             fetches = functools.partial(self.fetch, self.after()), lambda: self.fetch(self.before)
             return recomputing(self.parts, self.gathering, fetches, run, (args, kwargs))
-        if tape and not tape.backward and tape.framework.recording():
+        if tape and not tape.backward and tape.framework.recording() and not _inside_torch_func():
             return self._recording(tape, run, args, kwargs)
         # With no gradient, or in a checkpoint's second run, which can use the backward's arrays.
         then = None if tape and tape.backward else self.after()
@@ -155,7 +175,13 @@ class _Layer:
         def enter() -> None:
             again()
 
-        tape.token = torch.signal(tape.token, stack.close)
+        def leave() -> None:
+            lost = any(x.grad is not None for x in self.wholes or ())
+            stack.close()
+            if lost:
+                raise UsageError(INNER_BACKWARD)
+
+        tape.token = torch.signal(tape.token, leave)
         wholes = gathered_arrays(self.parts, self.gathering, lambda: self.fetch(self.after()))
         tracked = [x.requires_grad for x in wholes]
         with torch.unsaved(wholes, again):

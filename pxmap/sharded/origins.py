@@ -1,29 +1,125 @@
-"""Telling a module that one of its weights has been split, so that it can drop the whole."""
+"""Which arrays hold the same values as a module's own weights, so that the module can retire.
 
+Once such an array is updated or split, the module's weight would be out of date, or a whole copy
+that no rank has room for. It then becomes `Absent`, and any use of it is an error.
+"""
+
+import contextlib
+import dataclasses
+import sys
 import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from pxmap.backends import Array
-from pxmap.backends.protocol import Weights
+from pxmap.backends.protocol import WeightRef
 
-_owners: dict[int, tuple["weakref.ref[Weights]", str]] = {}
+_REVIVE = (
+    "Pass it to apply, or call px.assign(module, params) to give the module the present values."
+)
+_UPDATED = f"its params have been updated. {_REVIVE}"
+_SPLIT = f"it has been split over the ranks. {_REVIVE}"
+_DIFFERENTIATED = (
+    "a gradient is being taken for its params, which a use of the module's own weight would not "
+    "reach. In the loss, call apply(params, ...) or read params[name]. Use the module itself only "
+    "outside the loss, after px.assign(module, params)."
+)
+MOVED_ON = f"a gradient has been taken through apply at other values. {_REVIVE}"
 
 
-def note(array: Array, weights: Weights, name: str) -> None:
-    """`array` shares its memory with the module's weight `name`."""
-    _owners[id(array)] = weakref.ref(weights), name
-    weakref.finalize(array, _owners.pop, id(array), None).atexit = False
+@dataclasses.dataclass
+class _Origin:
+    array: "weakref.ref[Array]"
+    weights: list[WeightRef]
+    split: bool = False
+
+
+_origins: dict[int, _Origin] = {}  # by the id of the array
+
+
+def on_copies() -> bool:
+    """Whether this is a rank of the pool, whose modules and arrays are copies of the caller's."""
+    return "pxmap.launch.pool.worker" in sys.orig_argv
+
+
+def note(array: Array, weights: Sequence[WeightRef]) -> None:
+    """`array` has the values that these weights have now, or a part of them."""
+    key = id(array)
+    if key not in _origins:
+        _origins[key] = _Origin(weakref.ref(array, lambda _: _dropped(key)), [])
+    origin = _origins[key]
+    origin.weights = [*(x for x in origin.weights if x.is_current()), *weights]
+
+
+def _dropped(key: int) -> None:
+    origin = _origins.pop(key, None) if _origins else None  # None while Python shuts down
+    if origin and origin.split:
+        retire(origin.weights, _SPLIT)
+
+
+def weights_of(array: Array) -> list[WeightRef]:
+    origin = _origins.get(id(array))
+    return origin.weights if origin else []
+
+
+def follow(old: Array, new: Array) -> None:
+    """`new` is a part of `old`, or `old` on another device."""
+    if new is not old and id(old) in _origins:
+        note(new, weights_of(old))
 
 
 def is_shared(array: Array) -> bool:
-    return id(array) in _owners
+    return id(array) in _origins
+
+
+def any_shared(arrays: Iterable[Array]) -> bool:
+    return bool(_origins) and not _origins.keys().isdisjoint(map(id, arrays))
+
+
+def all_shared(arrays: Iterable[Any]) -> bool:
+    return all(map(_origins.__contains__, map(id, arrays)))
+
+
+def is_outdated(array: Array) -> bool:
+    """Whether a weight that `array` came from has been replaced behind pxmap's back."""
+    return not all(weight.is_current() for weight in weights_of(array))
 
 
 def was_split(array: Array) -> None:
     # While the user holds the whole, freeing the module's view of it would gain nothing.
-    if owner := _owners.pop(id(array), None):
-        weakref.finalize(array, _release, *owner).atexit = False
+    if origin := _origins.get(id(array)):
+        origin.split = True
 
 
-def _release(reference: "weakref.ref[Weights]", name: str) -> None:
-    if weights := reference():
-        weights.release(name)
+def was_updated(arrays: Sequence[Array]) -> None:
+    for x in arrays if any_shared(arrays) else ():
+        if origin := _origins.pop(id(x), None):
+            retire(origin.weights, _UPDATED)
+
+
+def retire(weights: Iterable[WeightRef], why: str) -> None:
+    for weight in weights:
+        if weight.is_current():
+            weight.retire(f"{weight.label} has no values, because {why}")
+
+
+@contextlib.contextmanager
+def differentiating(arrays: Sequence[Array]) -> Iterator[None]:
+    """Withhold the weights that `arrays` came from: a loss that read them would get no gradient."""
+    with contextlib.ExitStack() as stack:
+        for x in arrays if any_shared(arrays) else ():
+            for weight in filter(lambda weight: weight.is_current(), weights_of(x)):
+                reason = f"{weight.label} cannot be used now, because {_DIFFERENTIATED}"
+                stack.callback(weight.withhold(reason))
+        yield
+
+
+def forget_outdated() -> None:
+    """After px.assign, a module is meant to differ from the arrays that it once gave out."""
+    for origin in list(_origins.values()):
+        origin.weights = [weight for weight in origin.weights if weight.is_current()]
+
+
+def attributes(array: Array) -> dict[str, Any]:
+    """What the user has set on the weight that `array` came from."""
+    return {key: x for weight in weights_of(array) for key, x in weight.attributes().items()}

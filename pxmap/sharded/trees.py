@@ -20,6 +20,11 @@ from pxmap.sharded.parts import Gathering, Parts
 from pxmap.tree import Tree
 
 _SAME = "Every rank must start from the same whole: build it from one seed, or use px.broadcast."
+INNER_BACKWARD = (
+    "a layer calls backward() inside the backward pass, as reversible blocks do, and that cannot "
+    'reach a px.Sharded weight. Use gather="step", or recompute the layer with '
+    "torch.utils.checkpoint and use_reentrant=False."
+)
 
 
 @eager
@@ -51,11 +56,16 @@ def gathered_arrays(
         check_mesh(first.layouts[0], here.mesh)
         refuse_mlx_checkpoint(here.tape)
     pending = [started] if started else []
+    expected: list[None] = []  # until the gradient's own backward pass has come this far
 
     def forward(flat: Flat) -> list[Array]:
         return pending.pop()() if pending else gathering.gather(flat.arrays)
 
     def backward(flat: Flat) -> list[Array]:
+        if expected and here.tape.backward:
+            raise UsageError(INNER_BACKWARD)
+        if any(getattr(x, "is_sparse", False) for x in flat.arrays):
+            flat = flat.replace([x.to_dense() for x in flat.arrays])
         if len(flat.arrays) == len(plan.specs):
             return gathering.scatter_gradient(flat.arrays, here.data_axes)
         # Frozen weights have no cotangents.
@@ -64,7 +74,12 @@ def gathered_arrays(
         return gathering.of_some(chosen).scatter_gradient(flat.arrays, here.data_axes)
 
     group = first.layouts[0].group(first.axes)
-    return differentiable(group, "gather", parts.flat, forward, backward, collective=None)
+    tape, token = here.tape, here.tape and here.tape.token
+    wholes = differentiable(group, "gather", parts.flat, forward, backward, collective=None)
+    if tape and tape.token is not token and tape.framework.tracked(tape.token):
+        expected.append(None)
+        tape.token = tape.framework.signal(tape.token, expected.clear)
+    return wholes
 
 
 def refuse_mlx_checkpoint(tape: Tape) -> None:
@@ -87,6 +102,7 @@ def relayout(parts: Parts, layouts: Sequence[Layout | None]) -> list[Array]:
             one = Parts(Flat.of(x), (old,))  # one at a time, so that few wholes are alive
             [x], done = one.gathering().gather([x]), 0
         arrays[k] = backends.of(x).compact(new.cut(backends.detach(x), done)) if new else x
+        origins.follow(parts.flat.arrays[k], arrays[k])
     return arrays
 
 
@@ -160,5 +176,6 @@ def _made_by(init: Callable[[str, Any], Array], value: Tree, split: Callable[...
                 f"but returned {found}"
             )
         leaves[i] = split(leaves[i], tree.show(paths[i], "tree"))
+        origins.follow(old, getattr(leaves[i], "local", leaves[i]))
         origins.was_split(old)
     return treedef.unflatten(leaves)

@@ -9,18 +9,24 @@ from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array, devices, dtypes, eager
+from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import Binding
 from pxmap.backends.protocol import BatchStatistics, Shape, Weights
 from pxmap.collectives.plan import Flat
 from pxmap.collectives.reductions import psum
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
+from pxmap.mesh.scope import Scope
 from pxmap.sharded import origins
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.layers import gathering_binding
 from pxmap.sharded.trees import gather
+from pxmap.train.effects import Microbatches, Writes
+from pxmap.train.ownership import Ownership, local
 
 _serial_numbers = itertools.count()
+#: The calls of `apply` that are running. Inside one, modules may not show their own weights.
+_running: list["Apply"] = []
 
 
 def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True) -> Any:
@@ -30,8 +36,8 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
     share the module's memory. `apply(params, *args, **kwargs)` calls the module with them and
     leaves its own weights as they were. Buffers stay in the module, and are updated in place.
 
-    Once `params` have been split over ranks and the whole arrays dropped, the module lets go of
-    its weights too. `px.assign` gives it new ones.
+    The module retires once `params` are updated or split, or a gradient is taken at other values.
+    Any use of its own trainable weights is then an error, until `px.assign` gives it new ones.
 
     Args:
         module: the module.
@@ -42,8 +48,9 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
     """
     apply = Apply(module, sync_batchnorm)
     weights, values = apply.weights, apply.weights.read()
-    for name in (*weights.trainable, *(weights.frozen if frozen else ())):
-        origins.note(values[name], weights, name)
+    weights.check()
+    given_out = values if frozen else {name: values[name] for name in weights.trainable}
+    apply.ownership = Ownership(module, weights, apply.trained, given_out)
     params = {name: values[name] for name in weights.trainable}
     if frozen:
         return apply, params, {name: values[name] for name in weights.frozen}
@@ -56,7 +63,8 @@ def assign(module: Any, params: Mapping[str, Array]) -> None:
     `Sharded` values are gathered, so then every rank must call it.
     """
     weights = _weights(module, lambda path, x, axes: None)
-    own, params = weights.read(), gather(dict(params))
+    own, given = weights.read(), dict(params)
+    params = gather(given)
     for name, value in params.items():
         if name not in own:
             raise UsageError(f"assign: {_unknown(name, own, module)}")
@@ -71,7 +79,12 @@ def assign(module: Any, params: Mapping[str, Array]) -> None:
                 f'assign: params["{name}"] has shape {list(value.shape)}, '
                 f"but the module's has {list(own[name].shape)}"
             )
+        if is_absent(value):
+            value.refuse()
     weights.write(dict(params))
+    origins.forget_outdated()
+    for name, value in given.items():
+        origins.note(local(value), [weights.ref(name)])
 
 
 def _weights(module: Any, statistics: BatchStatistics) -> Weights:
@@ -92,7 +105,8 @@ class Apply:
 
     def __init__(self, module: Any, sync_batchnorm: bool) -> None:
         self.module, self.sync = module, sync_batchnorm
-        self.required = frozenset(self.weights.trainable)
+        self.trained = list(self.weights.trainable)
+        self.required = frozenset(self.trained)
         self.allowed = self.required | frozenset(self.weights.frozen)
         self.serial = next(_serial_numbers)
         self.name = f"the {type(module).__name__} of px.functional call {self.serial + 1}, at "
@@ -105,8 +119,21 @@ class Apply:
     def weights(self) -> Weights:
         return _weights(self.module, functools.partial(_statistics, self.sync))
 
+    @functools.cached_property
+    def ownership(self) -> Ownership:
+        return Ownership(self.module, self.weights, self.trained, {})
+
+    @functools.cached_property
+    def writes(self) -> Writes:
+        return Writes(self.module, self.weights)
+
+    @functools.cached_property
+    def microbatches(self) -> Microbatches:
+        return Microbatches(self.module, self.weights, self.sync)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "weights"}
+        self._follow()
+        return {name: value for name, value in vars(self).items() if not hasattr(Apply, name)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, device=None)
@@ -116,26 +143,72 @@ class Apply:
     def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(params, Mapping):
             raise UsageError(f"apply takes the parameters first, not a {type(params).__name__}")
-        values = dict(params)
+        values, here = dict(params), scope.current()
+        # Neither a trace by torch.compile nor a checkpoint's second run has anything new to tell.
+        watched = not (backends.compiling() or (here.tape is not None and here.tape.backward))
+        outermost = watched and not _running and self._follow()
         if values.keys() != self.given:
             self._check(values)
         if self.valueless and not all(map(values.__contains__, self.valueless)):
             self._check_values(values)
-        here = scope.current()
+        if outermost:
+            self.ownership.check(self.weights, values, here)
         if here.mesh and (device := here.mesh.device) and device != self.device:
             self._move(device)
-        if (trial := getattr(here, "trial", None)) is not None:
-            trial.enter(self)
+        if here.trial is not None:
+            here.trial.enter(self)
         if here.call is not None:
             here.call.modules[self.serial] = self
-        if here.adapter or Sharded in map(type, values.values()):
-            binding = self._gathering(values, args, kwargs)
+        if not outermost:
+            return self._run(values, here, None, args, kwargs)
+        _running.append(self)
+        try:
+            if not (here.microbatch and here.microbatch.partial):
+                return self._run(values, here, self.writes, args, kwargs)
+            with self.microbatches.one_call(self.given):
+                return self._run(values, here, self.writes, args, kwargs)
+        finally:
+            _running.pop()
+
+    def _run(
+        self, values: dict[str, Any], here: Scope, writes: Writes | None, args: Any, kwargs: Any
+    ) -> Any:
+        split = here.adapter is not None or Sharded in map(type, values.values())
+        watch = writes.watcher(self.given, here, split) if writes else None
+        if split:
+            binding = self._gathering(values, watch, args, kwargs)
         else:
             binding = self.weights.bound(values)
         # A teacher under no_grad has no backward pass, and must not take the student's place.
         if here.tape is not None and not here.tape.backward and here.tape.framework.recording():
             here.tape.modules[self.serial] = self, binding
-        return self.weights.call(binding, args, kwargs)
+
+        def forward() -> Any:
+            if watch is None:
+                return self.module(*args, **kwargs)
+            with watch(None):
+                return self.module(*args, **kwargs)
+
+        result = self.weights.call(binding, forward)
+        if watch is not None and self.weights.grew():
+            self._follow(by_forward=True)
+        return result
+
+    def _follow(self, by_forward: bool = False) -> bool:
+        """Take in any change to the module. False if it does not show its own weights now."""
+        old = self.weights
+        if not old.changed():
+            return True
+        if old.is_bound():
+            return False
+        new = _weights(self.module, functools.partial(_statistics, self.sync))
+        self.ownership.follow(old, new, by_forward)
+        new.continue_from(old)
+        self.weights, self.allowed = new, frozenset(new.places) - self.ownership.left_behind
+        self.given &= self.allowed
+        self.valueless, self.device = self._find_valueless(), None
+        self.writes.weights = self.microbatches.weights = new
+        return True
 
     def _move(self, device: str) -> None:
         framework = backends.owner_of(type(self.module))
@@ -148,11 +221,11 @@ class Apply:
         self.device = device
 
     @eager
-    def _gathering(self, values: dict[str, Any], args: Any, kwargs: Any) -> Binding:
+    def _gathering(self, values: dict[str, Any], watch: Any, args: Any, kwargs: Any) -> Binding:
         adapter, overrides = scope.current().adapter, []
         if adapter:
             values, overrides = adapter.adapt(self, values, args, kwargs)
-        return gathering_binding(self.weights, values, overrides)
+        return gathering_binding(self.weights, values, overrides, watch)
 
     def _check(self, values: dict[str, Array]) -> None:
         for name in values.keys() - self.allowed:
@@ -181,7 +254,7 @@ class Apply:
 
     def snapshot(self) -> Callable[[], None]:
         """Copy what a forward pass may change, and return the function that puts it back."""
-        return self.weights.snapshot()
+        return self.weights.snapshot(batchnorm=True)
 
     def state(self) -> Flat:
         """The arrays that stay in the module, which every rank must hold alike."""
@@ -193,12 +266,12 @@ class Apply:
 
 
 def _is_meta(x: Any) -> bool:
-    return getattr(x.local if type(x) is Sharded else x, "is_meta", False)
+    return getattr(local(x), "is_meta", False)
 
 
 def _statistics(sync: bool, path: str, x: Array, axes: Shape) -> tuple[Array, Array, float] | None:
     here = scope.current()
-    if (trial := getattr(here, "trial", None)) is not None and trial.freezes_statistics:
+    if here.trial is not None and here.trial.freezes_statistics:
         # Fixed statistics keep the rows apart, and a count of 0 keeps the running ones still.
         shape = tuple(1 if dim in axes else length for dim, length in enumerate(x.shape))
         mean = backends.of(x).zeros(shape, x)

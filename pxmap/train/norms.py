@@ -8,6 +8,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend, dtypes
+from pxmap.collectives import provenance
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
 from pxmap.sharded import scalars
@@ -73,7 +74,10 @@ def clip_by_global_norm(tree: Tree, max_norm: float) -> Tree:
             return x * backends.number(scale) if type(x) is float else x
         if not dtypes.is_inexact(backends.of(x).dtype(x)):
             return x
-        return marks.narrow(x * _beside(x, scale), x)
+        result = marks.narrow(x * _beside(x, scale), x)
+        if provenance.unused([x]):
+            provenance.note_unused([result])
+        return result
 
     return map_tree(scaled, tree)
 

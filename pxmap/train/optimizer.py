@@ -1,25 +1,27 @@
 """`optimizer`: a torch or MLX optimizer class as a pair of pure functions."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Framework, devices, dtypes, eager
-from pxmap.backends.protocol import Stepper
-from pxmap.collectives.plan import Plan
+from pxmap.backends import Array, Framework, devices, dtypes, eager
+from pxmap.backends.protocol import Ages, Groups, Stepper
+from pxmap.collectives import provenance
+from pxmap.collectives.plan import Flat, Plan
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
+from pxmap.sharded import origins
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.converting import moved
 from pxmap.sharded.parts import Layouts, Parts
 from pxmap.sharded.trees import gather, relayout
 from pxmap.sharded.unlike import device_kinds, taken_from
+from pxmap.train.donation import Donation, retire, taken_over
 from pxmap.train.sharded_steps import for_parts
 from pxmap.tree import Tree
 
@@ -43,6 +45,7 @@ def optimizer(
 class _Setup(NamedTuple):
     names: list[str]
     stepper: Stepper
+    donation: Donation
 
 
 class Optimizer:
@@ -60,6 +63,8 @@ class Optimizer:
             raise UsageError(f"groups maps path patterns to dicts of options, not {groups!r}")
         self._library = framework.name
         self._cls, self._options, self._groups = cls, options, groups
+        #: What was set on each module's weight, by name, for optimizers that read it there.
+        self._attributes: dict[str, dict[str, Any]] = {}
         values = [x for each in (options, *groups.values()) for x in each.values()]
         # A schedule that the pool's ranks kept would miss changes to what it captures.
         self._setups = direct.Cache(
@@ -85,7 +90,7 @@ class Optimizer:
 
     def _init(self, params: Tree) -> dict[str, Any]:
         flat, layouts = Parts.of(params)
-        names, stepper = self._setup(flat.plan, layouts)
+        names, stepper, _ = self._setup(flat, layouts)
         return {
             "step": self._framework.from_host(np.zeros((), np.int64), self._home),
             "slots": dict(zip(names, stepper.init(flat.arrays), strict=True)),
@@ -99,8 +104,8 @@ class Optimizer:
     ) -> tuple[Tree, dict[str, Any]]:
         """The parameters and the state after one step.
 
-        With `donate`, the results may reuse the memory of `params`, `grads` and `state`, which
-        must not be used again. On torch, that saves a copy of the parameters and of the state.
+        With `donate`, the results may reuse the memory of `params`, `grads` and `state`. On torch
+        that saves a copy of the parameters and of the state, and using the old ones is an error.
         """
         mesh = scope.current().mesh
         if mesh and (device := mesh.device):
@@ -126,7 +131,7 @@ class Optimizer:
     ) -> tuple[Tree, dict[str, Any]]:
         parts, gradients = Parts.of(params), Parts.of(grads)
         flat, grad_arrays = parts.flat, gradients.flat.arrays
-        names, stepper = self._setup(flat.plan, parts.layouts)
+        names, stepper, donation = self._setup(flat, parts.layouts)
         if gradients.flat.plan is not flat.plan or gradients.layouts != parts.layouts:
             _check_gradients(parts, gradients)
             grad_arrays = relayout(gradients, parts.layouts)
@@ -138,22 +143,48 @@ class Optimizer:
             ) from None
         if not any(parts.layouts) and Sharded in map(type, chain(*map(dict.values, slots))):
             slots = gather(slots)
-        arrays, slots, extra = stepper.step(
-            flat.arrays, grad_arrays, slots, state.get("extra", {}), count, donate
-        )
+        # What shares memory with new params, such as a teacher's, was not donated.
+        new = donation.references is None or origins.any_shared(flat.arrays)
+        origins.was_updated(flat.arrays)
+        arrays, extra = flat.arrays, dict(state.get("extra", {}))
+        missed, ages = dict(extra.pop("missed", {})), {}
+        if (unused := provenance.unused(gradients.flat.arrays)) or missed:
+            ages = _ages(names, int(count), missed, unused)
+        retired: list[Array] = []
+        if (
+            donate
+            and self._library == "torch"
+            and donation.is_watched(params, state, arrays, slots)
+        ):
+            arrays, slots = taken_over((arrays, slots), retired, copy_shared=new)
+            grad_arrays = taken_over(grad_arrays, retired, copy_shared=False)
+        arrays, slots, extra = stepper.step(arrays, grad_arrays, slots, extra, count, donate, ages)
+        if retired:
+            retire(retired, {"params": params, "grads": grads, "state": state})
         state = {"step": count + 1, "slots": dict(zip(names, slots, strict=True))}
+        extra = extra | {"missed": missed} if missed else extra
         return parts.rebuild(arrays), state | {"extra": extra}
 
-    def _setup(self, plan: Plan, layouts: Layouts) -> _Setup:
-        setup = self._setups.get((plan, layouts))
+    def _setup(self, flat: Flat, layouts: Layouts) -> _Setup:
+        setup = self._setups.get((flat.plan, layouts))
         if setup is None:
             if len(self._setups) >= _PLANS_KEPT:
                 self._setups.clear()
-            names = self._names(plan)
-            make = functools.partial(self._framework.stepper, self._cls, self._options)
+            names = self._names(flat.plan)
+            for name, x in zip(names, flat.arrays, strict=True):
+                if attributes := origins.attributes(x):
+                    self._attributes[name] = attributes
+
+            def make(groups: Groups, at: Sequence[int]) -> Stepper:
+                attributes = [self._attributes.get(names[i], {}) for i in at]
+                return self._framework.stepper(self._cls, self._options, groups, attributes)
+
             groups, reach = self._split(names), self._framework.reach(self._cls)
-            stepper = for_parts(make, groups, layouts, reach) if any(layouts) else make(groups)
-            setup = self._setups[plan, layouts] = _Setup(names, stepper)
+            if any(layouts):
+                stepper = for_parts(make, groups, layouts, reach)
+            else:
+                stepper = make(groups, range(len(names)))
+            setup = self._setups[flat.plan, layouts] = _Setup(names, stepper, Donation())
         return setup
 
     def _names(self, plan: Plan) -> list[str]:
@@ -187,6 +218,14 @@ class Optimizer:
             (positions, {k: v for pattern in patterns for k, v in self._groups[pattern].items()})
             for patterns, positions in members.items()
         ]
+
+
+def _ages(names: list[str], done: int, missed: dict[str, int], unused: set[int]) -> Ages:
+    """Also counts this step in `missed`, which says how many each weight has sat out."""
+    ages: Ages = {k: done - missed[name] for k, name in enumerate(names) if name in missed}
+    for k in unused:
+        ages[k], missed[names[k]] = None, missed.get(names[k], 0) + 1
+    return ages
 
 
 def _describe(parts: Parts) -> dict[str, str]:

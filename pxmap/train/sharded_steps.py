@@ -1,12 +1,12 @@
 """An optimizer's step on parameters of which this rank holds only parts."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array
-from pxmap.backends.protocol import Groups, Reach, Slots, Stepper
+from pxmap.backends.protocol import Ages, Groups, Reach, Slots, Stepper
 from pxmap.sharded.array import Sharded
 from pxmap.sharded.layout import Layout
 from pxmap.sharded.parts import Layouts, Parts, wrap
@@ -16,15 +16,16 @@ Step = tuple[list[Array], list[Slots], dict[str, Any]]
 
 
 def for_parts(
-    make: Callable[[Groups], Stepper], groups: Groups, layouts: Layouts, reach: Reach
+    make: Callable[[Groups, Sequence[int]], Stepper], groups: Groups, layouts: Layouts, reach: Reach
 ) -> Stepper:
     """A stepper that takes local arrays for parameters and gradients, and `Sharded` slots."""
+    every = list(range(len(layouts)))
     if reach == "element":
-        return _OnParts(make(_by_axes(groups, layouts)), layouts)
+        return _OnParts(make(_by_axes(groups, layouts), every), layouts)
     if reach == "tree":
-        return _OnWholes([(list(range(len(layouts))), make(groups))], layouts)
+        return _OnWholes([(every, make(groups, every))], layouts)
     options = {i: changes for positions, changes in groups for i in positions}
-    return _OnWholes([([i], make([([0], options[i])])) for i in range(len(layouts))], layouts)
+    return _OnWholes([([i], make([([0], options[i])], [i])) for i in every], layouts)
 
 
 def _by_axes(groups: Groups, layouts: Layouts) -> Groups:
@@ -73,6 +74,7 @@ class _OnParts:
         extra: dict[str, Any],
         count: Array,
         donate: bool,
+        ages: Ages,
     ) -> Step:
         own, alike = [], True
         for slot, layout in zip(slots, self.layouts, strict=True):
@@ -84,7 +86,7 @@ class _OnParts:
                 else:
                     local[key] = _local(x, layout)
                     alike = alike and local[key] is x
-        params, new, extra = self.inner.step(params, grads, own, extra, count, donate)
+        params, new, extra = self.inner.step(params, grads, own, extra, count, donate, ages)
         if alike and all(map(operator.is_, new, own)):  # updated in place
             return params, slots, extra
         return params, list(map(self._wrapped, new, self.layouts)), extra
@@ -123,11 +125,13 @@ class _OnWholes:
         extra: dict[str, Any],
         count: Array,
         donate: bool,
+        ages: Ages,
     ) -> Step:
         params, slots = list(params), list(slots)
         for at, stepper in self.sets:
             wholes = self._whole(params, at), self._whole(grads, at), gather([slots[i] for i in at])
-            new_params, new_slots, extra = stepper.step(*wholes, extra, count, donate)
+            own = {n: ages[i] for n, i in enumerate(at) if i in ages}
+            new_params, new_slots, extra = stepper.step(*wholes, extra, count, donate, own)
             for i, p, slot in zip(at, new_params, new_slots, strict=True):
                 params[i] = relayout(Parts.of(p), [self.layouts[i]])[0]
                 slots[i] = self._wrapped(slot, self.layouts[i])

@@ -8,6 +8,7 @@ from pxmap.mesh.group import Group
 from pxmap.mesh.mesh import AxisName, Mesh
 from pxmap.mesh.scope import Scope
 from pxmap.sharded import origins
+from pxmap.sharded.layers import SHARDED_STEP
 from pxmap.sharded.layout import Split, check_mesh
 from pxmap.sharded.parts import Layouts, Parts
 from pxmap.sharded.trees import flat_split, split_tree
@@ -63,7 +64,7 @@ class ShardedDataParallel(DataParallel):
                 for whole in self.cache.pop(("wholes", argument.name), ()):
                     origins.was_split(whole)
         arguments.kwargs.update({a.name: a.value for a in arguments.keywords})
-        return outer._replace(gather=self.gather)
+        return outer._replace(gather=SHARDED_STEP if self.gather == "step" else self.gather)
 
     def _split(self, group: Group, argument: Argument, compared: set[int]) -> None:
         rows, split = {rows.spec.path for rows in argument.rows}, flat_split(self.axes)

@@ -1,6 +1,8 @@
 """Calling an `mlx.nn.Module` with weights from outside."""
 
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +11,14 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
+from pxmap.backends.absent import is_absent
 from pxmap.backends.layers import Anatomy, Places, find_layers
+from pxmap.backends.mlx import absent
 from pxmap.backends.mlx.arrays import copy
-from pxmap.backends.modules import Binding, Place
+from pxmap.backends.modules import Binding, Lookup, Place, label
 from pxmap.backends.protocol import Array, BatchStatistics
 from pxmap.errors import UsageError
 
-_released: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 _NO_CHECKPOINT = "If checkpointing did that, leave it out: every layer is recomputed already."
 
 
@@ -44,76 +47,193 @@ _ANATOMY = Anatomy(
 )
 
 
+def _nodes(module: nn.Module) -> dict[int, tuple[Any, tuple[Any, ...]]]:
+    """Every module, dict and list under `module`, by id, with the keys that lead to it."""
+    found: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+    queue: list[tuple[Any, tuple[Any, ...]]] = [(module, ())]
+    for node, keys in queue:
+        if id(node) not in found:
+            found[id(node)] = node, keys
+            items = node.items() if isinstance(node, dict) else enumerate(node)
+            queue += [(x, (*keys, key)) for key, x in items if isinstance(x, dict | list)]
+    return found
+
+
+def _copy(x: Array) -> Array:
+    return absent.absent(x.shape, x.dtype, "mlx", x.absent_reason) if is_absent(x) else copy(x)
+
+
+class WeightRef:
+    def __init__(self, module: nn.Module, paths: list[Any], weight: Array, name: str) -> None:
+        self.module, self.weight = weakref.ref(module), weakref.ref(weight)
+        self.paths, self.label = paths, name
+
+    def _along(self, path: tuple[Any, ...]) -> list[Any]:
+        """The module, the containers below it, and the weight."""
+        return list(itertools.accumulate(path, operator.getitem, initial=self.module()))
+
+    def is_current(self) -> bool:
+        try:
+            found = [self._along(path)[-1] for path in self.paths]
+        except (LookupError, TypeError):
+            return False
+        return all(x is self.weight() and type(x) is mx.array for x in found)
+
+    def retire(self, reason: str) -> None:
+        weight: Array = self.weight()
+        self._put(absent.absent(weight.shape, weight.dtype, "mlx", reason))
+
+    def withhold(self, reason: str) -> Callable[[], None]:
+        weight = self.weight()
+        nodes = [x for path in self.paths for x in self._along(path) if isinstance(x, nn.Module)]
+        classes = Binding({}, {}, [((_ClassOf(x), None), type(x)) for x in nodes])
+        classes.__enter__()
+        self.retire(reason)
+
+        def give_back() -> None:
+            self._put(weight)
+            classes.__exit__()
+
+        return give_back
+
+    def _put(self, value: Array) -> None:
+        for path in self.paths:
+            nodes = self._along(path)[:-1]
+            nodes[-1][path[-1]] = value
+            for node in nodes:
+                if isinstance(node, nn.Module):
+                    absent.guard(node)
+
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+
 class Weights:
+    hooked: list[str] = []  # noqa: RUF012
+
     def __init__(self, module: nn.Module, statistics: BatchStatistics) -> None:
         self.module = module
         self.places: dict[str, list[Place]] = {}
         self.running: dict[str, Place] = {}
         names: dict[int, str] = {}
-        for path, (table, key) in _walk(module, ""):
+        public = dict(_walk(module, ""))
+        for path, (table, key) in public.items():
             if isinstance(table, nn.BatchNorm) and key.startswith("running_"):
                 self.running[path] = table, key
             else:
                 name = names.setdefault(id(table[key]), path)
                 self.places.setdefault(name, []).append((table, key))
-        self.first = {name: weakref.ref(at[0][0][at[0][1]]) for name, at in self.places.items()}
-        trainable = dict(tree_flatten(module.trainable_parameters()))
+        #: The arrays whose names start with "_", which is how MLX's layers keep buffers.
+        self.private = {k: at for k, at in _walk(module, "", private=True) if k not in public}
+        self.own = Lookup(at[0] for at in self.places.values())
+        with absent.unguarded(module):
+            trainable = dict(tree_flatten(module.trainable_parameters()))
         self.trainable = [name for name in self.places if name in trainable]
         self.frozen = [name for name in self.places if name not in trainable]
         self.batchnorms = [
-            (layer, _class_with_statistics(type(layer), path, statistics))
+            (layer, _class_with_statistics(absent.usual_class(layer), path, statistics))
             for path, layer in module.named_modules()
             if isinstance(layer, nn.BatchNorm)
         ]
+        self.nodes = _nodes(module)
+        self.tables = [node for node, _ in self.nodes.values()]
+        self.children = Lookup(
+            (node, key)
+            for node in self.tables
+            for key, x in (node.items() if isinstance(node, dict) else enumerate(node))
+            if isinstance(x, dict | list)
+        )
+        self.layer_states = [vars(node) for node in self.tables if isinstance(node, nn.Module)]
+        self.outline = self._outline()
+
+    def _outline(self) -> Any:
+        frozen = map(frozenset, map(operator.itemgetter("_no_grad"), self.layer_states))
+        return list(map(len, self.tables)), list(map(id, self.children())), list(frozen)
+
+    def changed(self) -> bool:
+        try:
+            return self._outline() != self.outline
+        except LookupError:
+            return True
+
+    def grew(self) -> bool:
+        return list(map(len, self.tables)) != self.outline[0]
+
+    def continue_from(self, old: "Weights") -> None:
+        # One that a forward pass has left is more likely a result, such as an extra loss.
+        self.private = {name: at for name, at in self.private.items() if name in old.private}
+
+    def is_bound(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        """MLX's arrays are all of one class, and a write to one never shows in another."""
+
+    def ref(self, name: str) -> WeightRef:
+        places = self.places[name]
+        paths = [(*self.nodes[id(table)][1], key) for table, key in places]
+        return WeightRef(self.module, paths, places[0][0][places[0][1]], label(name, self.module))
+
+    def marks(self, xs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return list(map(id, xs)), [None] * len(xs)
 
     def read(self) -> dict[str, Array]:
         # Copies, because `+=` on a shared handle would change the module's weight too.
-        return {name: copy(at[0][0][at[0][1]]) for name, at in self.places.items()}
+        return dict(zip(self.places, map(_copy, self.own()), strict=True))
+
+    def _buffer_places(self, batchnorm: bool) -> dict[str, Place]:
+        places = self.private | self.running if batchnorm else self.private
+        return {name: at for name, at in places.items() if _holds_array(*at)}
 
     def buffers(self, batchnorm: bool) -> dict[str, Array]:
-        return {name: table[key] for name, (table, key) in self.running.items() if batchnorm}
+        return {name: table[key] for name, (table, key) in self._buffer_places(batchnorm).items()}
 
-    def snapshot(self) -> Callable[[], None]:
-        nodes = [self.module]
-        for node in nodes:
-            nodes += _children(node)
+    def snapshot(self, batchnorm: bool) -> Callable[[], None]:
+        nodes = [node for node, _ in _nodes(self.module).values()]
+        nodes = [node for node in nodes if batchnorm or not isinstance(node, nn.BatchNorm)]
         # Plain attributes too: a cached table and the length that it is good for go together.
         nodes += [vars(node) for node in nodes if isinstance(node, nn.Module)]
-        tables = [(node, node.copy()) for node in nodes]
+        tables = [(node, dict(node) if isinstance(node, dict) else list(node)) for node in nodes]
         arrays = [table[key] for _, (table, key) in _walk(self.module, "", private=True)]
-        copies = list(map(copy, arrays))
+        copies = [(x, copy(x)) for x in arrays if not is_absent(x)]
+        # Whatever retires or revives the trainable weights meanwhile is not a forward pass.
+        weights = [at for name in self.trainable for at in self.places[name]]
 
         def restore() -> None:
+            now = [(table, key, table[key]) for table, key in weights]
             for table, saved in tables:
                 table.clear()
                 (dict.update if isinstance(table, dict) else list.extend)(table, saved)
-            for x, values in zip(arrays, copies, strict=True):
+            for table, key, x in now:
+                table[key] = x
+            for x, values in copies:
                 x[...] = values  # `+=` changes the handle itself
 
         return restore
+
+    def in_snapshot(self) -> list[str]:
+        return self.frozen
 
     def write(self, values: dict[str, Array]) -> None:
         for name, value in values.items():
             value = copy(value)
             for table, key in self.places[name]:
                 table[key] = value
-
-    def release(self, name: str) -> None:
-        table, key = self.places[name][0]
-        weight: Array = table[key]
-        if id(weight) == id(self.first[name]()):
-            self.write({name: mx.broadcast_to(mx.array(mx.nan, weight.dtype), weight.shape)})
-            _released[id(table[key])] = table[key]
+        absent.drop_guards(self.module)
 
     def move(self, device: str, given: Collection[str]) -> None:
         """MLX's memory is unified."""
 
     def absent(self) -> list[str]:
-        return [name for name, at in self.places.items() if id(at[0][0][at[0][1]]) in _released]
+        return [name for name, x in zip(self.places, self.own(), strict=True) if is_absent(x)]
+
+    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
+        return values
 
     def keeping_buffers(self) -> Binding:
         """A context at whose end the buffers are as they were."""
-        return Binding({name: [at] for name, at in self.running.items()}, self.buffers(True), [])
+        places = {name: [at] for name, at in self._buffer_places(True).items()}
+        return Binding(places, self.buffers(True), [])
 
     @functools.cached_property
     def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
@@ -128,9 +248,14 @@ class Weights:
         own = [((_ClassOf(layer), None), cls) for layer, cls in self.batchnorms]
         return Binding(self.places, values, [*own, *overrides])
 
-    def call(self, binding: Binding, args: Any, kwargs: Any) -> Any:
+    def call(self, binding: Binding, forward: Callable[[], Any]) -> Any:
         with binding:
-            return self.module(*args, **kwargs)
+            return forward()
+
+
+def _holds_array(table: Any, key: Any) -> bool:
+    held = key in table if isinstance(table, dict) else key < len(table)
+    return held and isinstance(table[key], mx.array)
 
 
 class _ClassOf:

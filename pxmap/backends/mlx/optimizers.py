@@ -4,7 +4,7 @@ from typing import Any
 
 from mlx import optimizers
 
-from pxmap.backends.protocol import Array, Groups, Reach, Slots
+from pxmap.backends.protocol import Ages, Array, Groups, Reach, Slots
 from pxmap.errors import UsageError
 
 _ELEMENTWISE = "AdaDelta Adagrad Adam Adamax AdamW Lion RMSprop SGD"
@@ -17,7 +17,7 @@ def reach(cls: type) -> Reach:
 
 
 class Stepper:
-    def __init__(self, cls: type, options: dict[str, Any], groups: Groups) -> None:
+    def __init__(self, cls: type, options: dict[str, Any], groups: Groups, _: Any) -> None:
         if not issubclass(cls, optimizers.Optimizer) or issubclass(cls, optimizers.MultiOptimizer):
             raise UsageError(
                 f"{cls.__name__} is not a plain MLX optimizer. To mix optimizers, make one "
@@ -46,6 +46,7 @@ class Stepper:
         extra: dict[str, Any],
         count: Array,
         donate: bool,
+        ages: Ages,
     ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
         params, slots = list(params), [dict(slot) for slot in slots]
         for positions, optimizer, schedule in self.groups:

@@ -3,14 +3,18 @@
 from mlx import nn
 from mlx.utils import tree_flatten
 
+from pxmap.backends.mlx.absent import unguarded
 from pxmap.backends.mlx.modules import Weights
+from pxmap.backends.modules import left_out
 from pxmap.backends.protocol import Array
 
 
 def read(module: nn.Module) -> list[tuple[list[str], Array]]:
     """Each of the module's parameters once, with all its names."""
     arrays: dict[int, tuple[list[str], Array]] = {}
-    for name, x in tree_flatten(module.parameters()):
+    with unguarded(module):
+        parameters = tree_flatten(module.parameters())
+    for name, x in parameters:
         arrays.setdefault(id(x), ([], x))[0].append(name)
     return list(arrays.values())
 
@@ -25,3 +29,6 @@ def write(module: nn.Module, values: dict[str, Array]) -> None:
     weights.write({name: x for name, x in values.items() if name in weights.places})
     for name, (table, key) in weights.running.items():
         table[key] = values.get(name, table[key])
+    for name in weights.places.keys() - values.keys():
+        if (weight := weights.ref(name)).is_current():
+            weight.retire(left_out(name, module))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from pxmap.backends.protocol import FUSED_BELOW_BYTES, Array, Groups, Reach, Slots
+from pxmap.backends.protocol import FUSED_BELOW_BYTES, Ages, Array, Groups, Reach, Slots
 from pxmap.backends.torch import private
 from pxmap.backends.torch.optimizers import LEAVE_GRADIENTS_ALONE, Stepper
 
@@ -25,8 +25,8 @@ def reach(cls: type) -> Reach:
     return "array" if cls in (optim.Adafactor, optim.Muon) else "tree"
 
 
-def stepper(cls: type, options: dict[str, Any], groups: Groups) -> Stepper:
-    return (FusingStepper if cls in _FUSABLE else Stepper)(cls, options, groups)
+def stepper(cls: type, options: dict[str, Any], groups: Groups, attributes: list[Any]) -> Stepper:
+    return (FusingStepper if cls in _FUSABLE else Stepper)(cls, options, groups, attributes)
 
 
 def _column(slots: Sequence[Slots], key: str) -> list[Array]:
@@ -67,13 +67,15 @@ class FusingStepper(Stepper):
     """Shows the optimizer one tensor for each group's small parameters, and none for empty ones."""
 
     runs: list[_Run] | None = None
+    #: The parameters that have sat out a step. Each has a count of its own, so they stay apart.
+    late: frozenset[int] = frozenset()
 
     def _plan(self, params: list[Array]) -> list[_Run]:
         runs, self.apart, owners, run_owners = [], [], [], []
         for n, (positions, _) in enumerate(self.groups):
             small: dict[Any, list[int]] = {}
             for i in positions:
-                if 0 < params[i].nbytes < FUSED_BELOW_BYTES:
+                if 0 < params[i].nbytes < FUSED_BELOW_BYTES and i not in self.late:
                     small.setdefault((params[i].dtype, params[i].device), []).append(i)
             found = [at for at in small.values() if len(at) > 1]
             rest = [i for i in sorted(set(positions).difference(*found)) if params[i].nbytes]
@@ -96,8 +98,10 @@ class FusingStepper(Stepper):
         extra: dict[str, Any],
         count: Array,
         donate: bool,
+        ages: Ages,
     ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
-        if self.runs is None:
+        if self.runs is None or ages.keys() != self.late:
+            self.late, self.optimizer = frozenset(ages), None
             self.runs = self._plan(params)
         apart, done = self.apart, int(count)
         ps, gs, ss = ([xs[i] for i in apart] for xs in (params, grads, slots))
@@ -111,7 +115,8 @@ class FusingStepper(Stepper):
             gs.append(run.join(run.pick(grads), donate or self.cls in LEAVE_GRADIENTS_ALONE)[0])
             ss.append({key: x for key, (x, _) in joined.items()})
             in_place.append((own, {key: x for key, (x, same) in joined.items() if same}))
-        ss, extra = self._run(self.fused_groups, ps, gs, ss, extra, done)
+        ages = {n: ages[i] for n, i in enumerate(apart) if i in ages} if ages else ages
+        ss, extra = self._run(self.fused_groups, ps, gs, ss, extra, done, ages)
         params, slots = list(params), list(slots)
         for i, p, slot in zip(apart, ps, ss, strict=False):
             params[i], slots[i] = p, slot

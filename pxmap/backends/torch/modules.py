@@ -1,6 +1,9 @@
 """Calling a `torch.nn.Module` with weights from outside."""
 
+import contextlib
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -9,11 +12,17 @@ from torch.nn import functional as F
 
 from pxmap import tree
 from pxmap.backends import eager
+from pxmap.backends.absent import is_absent
 from pxmap.backends.layers import Anatomy, Places, find_layers
-from pxmap.backends.modules import Binding, Place
+from pxmap.backends.modules import Binding, Lookup, Place, label
 from pxmap.backends.protocol import Array, BatchStatistics
-from pxmap.backends.torch import private
+from pxmap.backends.torch import absent, private
 from pxmap.errors import UsageError
+
+# Attributes that libraries put on every weight for their own records.
+_BOOKKEEPING = ("absent_reason", "_is_hf_initialized", "_is_param", "_dynamo")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FLAGS = [torch.Tensor.requires_grad.__get__, *private.HOOKS]
 
 _ANATOMY = Anatomy(
     children=torch.nn.Module.children,
@@ -25,63 +34,182 @@ _ANATOMY = Anatomy(
 )
 
 
+def _attributes(weight: Array) -> dict[str, Any]:
+    return {key: x for key, x in vars(weight).items() if not key.startswith(_BOOKKEEPING)}
+
+
+def _usual_class(weight: Array) -> type:
+    return weight.usual if is_absent(weight) else type(weight)
+
+
+def _address(x: Any) -> int | None:
+    try:
+        return x.data_ptr() if isinstance(x, torch.Tensor) and not is_absent(x) else None
+    except RuntimeError:  # it has no memory of its own, as inside torch.func
+        return None
+
+
+def _version(x: Any) -> int | None:
+    counted = isinstance(x, torch.Tensor) and not is_absent(x) and not x.is_inference()
+    return private.version(x) if counted else None
+
+
+class WeightRef:
+    def __init__(self, weight: Array, name: str) -> None:
+        self.weight, self.address, self.label = weakref.ref(weight), _address(weight), name
+
+    def is_current(self) -> bool:
+        return self.address is not None and _address(self.weight()) == self.address
+
+    def retire(self, reason: str) -> None:
+        absent.retire(self.weight(), reason)
+
+    def withhold(self, reason: str) -> Callable[[], None]:
+        return absent.withhold(self.weight(), reason)
+
+    def attributes(self) -> dict[str, Any]:
+        return {} if (weight := self.weight()) is None else _attributes(weight)
+
+
 class Weights:
     def __init__(self, module: torch.nn.Module, statistics: BatchStatistics) -> None:
         self.module = module
         self.places: dict[str, list[Place]] = {}
         self.overrides: list[tuple[Place, Any]] = []
-        self.buffer_places: list[tuple[str, torch.nn.Module, str]] = []
         self.rebound: list[Binding] = []
-        self.unguarded: dict[int, torch.nn.Module] = {}  # by the id of their table
+        #: The layers that have buffers, by the prefix of their paths.
+        self.buffered: list[tuple[str, torch.nn.Module]] = []
+        self.members = list(module.named_modules())
         names: dict[int, str] = {}
-        for prefix, layer in module.named_modules():
+        for prefix, layer in self.members:
             dot = prefix + "." if prefix else ""
             table = private.parameter_table(layer)
-            self.unguarded[id(table)] = layer
             for key, weight in table.items():
                 if torch.nn.parameter.is_lazy(weight):
                     raise UsageError(f"{dot + key} has no shape yet; call the module once first")
                 if weight is not None:
                     name = names.setdefault(id(weight), dot + key)
                     self.places.setdefault(name, []).append((table, key))
-            for key, _ in layer.named_buffers(recurse=False):
-                self.buffer_places.append((dot + key, layer, key))
+            if private.buffer_table(layer):
+                self.buffered.append((dot, layer))
             if isinstance(layer, private.BatchNorm):
                 forward = functools.partial(_with_statistics, layer, prefix, statistics)
                 self.overrides.append(((vars(layer), "forward"), forward))
-        own = self._own()
-        self.first = {name: weight.data_ptr() for name, weight in own.items()}
+        self.own = Lookup(at[0] for at in self.places.values())
+        own = self._by_name()
         self.trainable = [name for name, weight in own.items() if weight.requires_grad]
         self.frozen = [name for name, weight in own.items() if not weight.requires_grad]
+        self.hooked = [
+            name for name, weight in own.items() if any(get(weight) for get in private.HOOKS)
+        ]
+        #: The weights that have a class or attributes of their own.
+        self.special = {
+            name: weight
+            for name, weight in own.items()
+            if _usual_class(weight) not in _PLAIN or _attributes(weight)
+        }
+        layers = [layer for _, layer in self.members]
+        self.tables = [*map(private.child_table, layers), *map(private.parameter_table, layers)]
+        self.buffer_tables = list(map(private.buffer_table, layers))
+        self.attributes = list(map(vars, own.values()))
+        self.filled = list(filter(None, self.tables))
+        self.outline = self._outline()
 
-    def _own(self) -> dict[str, Array]:
-        return {name: places[0][0][places[0][1]] for name, places in self.places.items()}
+    def _outline(self) -> Any:
+        entries = itertools.chain.from_iterable(map(dict.values, self.filled))
+        own = self.own()
+        with private.no_subclasses():  # or every question to a retired weight would run Python
+            flags = [list(map(bool, map(get, own))) for get in _FLAGS]
+        attributes = list(map(len, self.attributes))
+        sizes = list(map(len, self.buffer_tables)), list(map(len, self.tables))
+        return *sizes, list(map(id, entries)), flags, attributes
+
+    def changed(self) -> bool:
+        try:
+            return self._outline() != self.outline
+        except (KeyError, AttributeError, TypeError):  # a weight is gone, or is no tensor now
+            return True
+
+    def grew(self) -> bool:
+        return list(map(len, self.buffer_tables)) != self.outline[0]
+
+    def continue_from(self, old: "Weights") -> None:
+        self.rebound = old.rebound
+
+    def is_bound(self) -> bool:
+        entries = (x for at in self.places.values() if (x := at[0][0].get(at[0][1])) is not None)
+        return not all(isinstance(x, torch.nn.Parameter) for x in entries)
+
+    def check(self) -> None:
+        own = self._by_name()
+        for name in self.trainable:
+            cls: Any = _usual_class(own[name])
+            if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                raise UsageError(
+                    f'"{name}" is a {cls.__name__}, which is not stored as one plain tensor, so '
+                    "it cannot be trained through px.functional. Freeze it, or make it a plain "
+                    "Parameter."
+                )
+        sharers: dict[int, list[tuple[str, Array]]] = {}
+        for name, x in (own | self.buffers(batchnorm=True)).items():
+            if _address(x):
+                sharers.setdefault(x.untyped_storage().data_ptr(), []).append((name, x))
+        for found in sharers.values():
+            if len(found) > 1 and (pair := _overlapping(found, set(self.trainable))):
+                raise UsageError(
+                    f'"{pair[0]}" and "{pair[1]}" of {type(self.module).__name__} are two tensors '
+                    "over the same memory, which would be trained apart. Tie them as one "
+                    "Parameter, as in `b.weight = a.weight`, and take any view of it in forward."
+                )
+
+    def _by_name(self) -> dict[str, Array]:
+        return dict(zip(self.places, self.own(), strict=True))
+
+    def ref(self, name: str) -> WeightRef:
+        table, key = self.places[name][0]
+        return WeightRef(table[key], label(name, self.module))
+
+    def marks(self, xs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        if set(map(type, xs)).issubset(_PLAIN):
+            with contextlib.suppress(RuntimeError):
+                return list(map(torch.Tensor.data_ptr, xs)), list(map(private.version, xs))
+        return list(map(_address, xs)), list(map(_version, xs))
 
     def read(self) -> dict[str, Array]:
-        return {name: weight.detach() for name, weight in self._own().items()}
+        return {name: _plain(weight) for name, weight in self._by_name().items()}
 
     def buffers(self, batchnorm: bool) -> dict[str, Array]:
         return {
-            name: getattr(layer, key)
-            for name, layer, key in self.buffer_places
+            dot + key: x
+            for dot, layer in self.buffered
             if batchnorm or not isinstance(layer, private.BatchNorm)
+            for key, x in private.buffer_table(layer).items()
+            if x is not None
         }
 
-    def snapshot(self) -> Callable[[], None]:
+    def snapshot(self, batchnorm: bool) -> Callable[[], None]:
         # Plain attributes too: a cached table and the length that it is good for go together.
         tables = [
             (table, {key: x for key, x in table.items() if key != "forward"})
             for layer in self.module.modules()
+            if batchnorm or not isinstance(layer, private.BatchNorm)
             for table in (vars(layer), private.buffer_table(layer))
         ]
         copies = [
             (x, x.detach().clone())
             for _, saved in tables
             for x in saved.values()
-            if isinstance(x, torch.Tensor)
+            if isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter)
+        ]
+        # A trial undoes writes in place by itself, but not `weight.data = new`.
+        frozen = [
+            (x, x.data) for x in self.own() if type(x) is torch.nn.Parameter and not x.requires_grad
         ]
 
         def restore() -> None:
+            for x, data in frozen:
+                if _address(x) not in (_address(data), None):
+                    x.data = data
             for table, saved in tables:
                 for key in table.keys() - saved.keys() - {"forward"}:
                     del table[key]
@@ -94,39 +222,32 @@ class Weights:
 
         return restore
 
-    def write(self, values: dict[str, Array]) -> None:
-        own = self._own()
-        for name, value in values.items():
-            if own[name].is_meta:
-                self._replace(name, value.detach().clone())
-            else:
-                # New memory, because the `params` from px.functional may share the old.
-                own[name].data = torch.empty_like(own[name]).copy_(value.detach())
+    def in_snapshot(self) -> list[str]:
+        return []
 
-    def release(self, name: str) -> None:
-        table, key = self.places[name][0]
-        weight = table[key]
-        if isinstance(weight, torch.nn.Parameter) and weight.data_ptr() == self.first[name]:
-            self._replace(name, torch.empty_like(weight, device="meta"))
-            for table, _ in self.places[name]:
-                if (layer := self.unguarded.pop(id(table), None)) is not None:
-                    layer.register_forward_pre_hook(_require_weights)
+    def write(self, values: dict[str, Array]) -> None:
+        own = self._by_name()
+        for name, value in values.items():
+            absent.fill(own[name], value)  # new memory, because `params` may share the old
 
     def move(self, device: str, given: Collection[str]) -> None:
-        for name, weight in self._own().items():
-            if name not in given and not weight.is_meta:
+        for name, weight in self._by_name().items():
+            if name not in given and not weight.is_meta and not is_absent(weight):
                 weight.data = weight.data.to(device)
-        for _, layer, key in self.buffer_places:
-            setattr(layer, key, getattr(layer, key).to(device))
+        for _, layer in self.buffered:
+            for key, x in layer.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(layer, key, x.to(device))
 
     def absent(self) -> list[str]:
-        return [name for name, weight in self._own().items() if weight.is_meta]
+        return [name for name, x in self._by_name().items() if is_absent(x) or x.is_meta]
 
-    def _replace(self, name: str, value: Array) -> None:
-        table, key = self.places[name][0]
-        weight = torch.nn.Parameter(value, table[key].requires_grad)
-        for table, key in self.places[name]:
-            table[key] = weight
+    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
+        if not self.special:
+            return values
+        return {
+            name: _dressed(x, self.special[name]) if name in self.special else x
+            for name, x in values.items()
+        }
 
     @functools.cached_property
     def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
@@ -136,11 +257,11 @@ class Weights:
         return (vars(layer), "forward"), functools.partial(wrapper, layer.forward)
 
     def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
-        return Binding(self.places, values, [*self.overrides, *overrides])
+        return Binding(self.places, self.dressed(values), [*self.overrides, *overrides])
 
-    def call(self, binding: Binding, args: Any, kwargs: Any) -> Any:
+    def call(self, binding: Binding, forward: Callable[[], Any]) -> Any:
         with binding:
-            result = self.module(*args, **kwargs)
+            result = forward()
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # A checkpointed layer runs again during the backward pass, and must see these
             # weights then. Autograd undoes calls in reverse order, so the latest hook is right.
@@ -155,15 +276,43 @@ class Weights:
             private.after_backward(_Rebinding(binding, self.rebound).undo)
 
 
-def _require_weights(layer: torch.nn.Module, args: Any) -> None:
-    """Given a meta weight, convolutions and products return uninitialised memory."""
-    for key, weight in private.parameter_table(layer).items():
-        absent = type(weight) is torch.nn.Parameter and weight.is_meta
-        if absent and not any(getattr(x, "is_meta", False) for x in args):
-            raise UsageError(
-                f"{type(layer).__name__}.{key} has no values, because it was split over the "
-                "ranks. Pass it to apply, or call px.assign(module, params) first."
-            )
+def _plain(weight: Array) -> Array:
+    if is_absent(weight):
+        return absent.absent(weight.shape, weight.dtype, weight.device, weight.absent_reason)
+    # A subclass would spread to all that is computed with it. `dressed` gives it back.
+    with private.no_subclasses():
+        return weight.detach()
+
+
+def _dressed(x: Any, weight: Array) -> Any:
+    if type(x) is not torch.Tensor:  # a part that is gathered later, or one that has its class
+        return x
+    cls = _usual_class(weight)
+    alias = x.as_subclass(torch.Tensor if cls in _PLAIN else cls)
+    vars(alias).update(_attributes(weight))
+    return alias
+
+
+def _overlapping(found: list[tuple[str, Array]], trainable: set[str]) -> tuple[str, str] | None:
+    """Of tensors in one allocation, two that have a byte in common, of which one is trained."""
+    found = sorted(found, key=lambda pair: pair[1].data_ptr())
+    for k, (name, x) in enumerate(found):
+        last = sum((length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True))
+        end = x.data_ptr() + (last + 1) * x.itemsize
+        for other, y in itertools.takewhile(lambda pair: pair[1].data_ptr() < end, found[k + 1 :]):  # noqa: B023
+            if {name, other} & trainable and _bytes(x).logical_and(_bytes(y)).any():
+                return name, other
+    return None
+
+
+def _bytes(x: Array) -> Array:
+    """Which bytes of its allocation `x` covers."""
+    covered = torch.zeros(x.untyped_storage().nbytes(), dtype=torch.bool, device="cpu")
+    strides = [step * x.itemsize for step in x.stride()]
+    covered.as_strided(
+        (*x.shape, x.itemsize), (*strides, 1), x.storage_offset() * x.itemsize
+    ).fill_(True)
+    return covered
 
 
 class _Rebinding:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from pxmap.backends.protocol import Array, Groups, Slots
+from pxmap.backends.protocol import Ages, Array, Groups, Slots
 from pxmap.backends.torch import private
 from pxmap.errors import UsageError
 
@@ -25,13 +25,21 @@ _START_FROM_ZEROS = (
 
 
 class Stepper:
-    def __init__(self, cls: type, options: dict[str, Any], groups: Groups) -> None:
+    def __init__(
+        self, cls: type, options: dict[str, Any], groups: Groups, attributes: list[dict[str, Any]]
+    ) -> None:
         if not issubclass(cls, optim.Optimizer) or issubclass(cls, optim.LBFGS):
             raise UsageError(f"{cls.__name__} is not an optimizer that steps from gradients alone")
+        if issubclass(cls, optim.SparseAdam):
+            raise UsageError(
+                f"{cls.__name__} takes only sparse gradients, but px.value_and_grad gives dense "
+                "ones. Use Adam, or Adagrad or SGD, which also leave the unused rows alone."
+            )
         self.cls, self.options, self.groups = cls, options, groups
         self.optimizer: Any = None
         # torch's own classes count steps per parameter; one shared count replaces those.
         self.counted = cls.__module__.startswith("torch.optim")
+        self.attributes = [] if self.counted or not any(attributes) else attributes
 
     def _build(self, groups: list[tuple[list[Array], dict[str, Any]]]) -> Any:
         optimizer = self.cls(
@@ -47,9 +55,15 @@ class Stepper:
         return optimizer
 
     def init(self, params: list[Array]) -> list[Slots]:
+        slots: list[Slots] = [{} for _ in params]
+        if not self.counted:  # any other class might notice a trial, so its first step fills these
+            params = self._dressed([p.detach() for p in params])
+            built = self._build([([params[i] for i in at], changes) for at, changes in self.groups])
+            built.param_groups.clear()  # it was made only to check the options
+            built.state.clear()
+            return slots
         # torch makes its state in the first step, so a trial step shows what there will be.
         # Where zeros are not its start, the first real step lets it fill in its own values.
-        slots: list[Slots] = [{} for _ in params]
         for positions, changes in self.groups:
             for i in positions:
                 trial = torch.zeros_like(params[i])
@@ -59,7 +73,7 @@ class Stepper:
                 slots[i] = {
                     key: value.zero_() if isinstance(value, torch.Tensor) else value
                     for key, value in optimizer.state.pop(trial, {}).items()
-                    if key != "step" or not self.counted
+                    if key != "step"
                 }
                 optimizer.param_groups.clear()  # it is in a cycle, and would keep the trial alive
         return slots
@@ -73,10 +87,18 @@ class Stepper:
         extra: dict[str, Any],
         count: Array,
         donate: bool,
+        ages: Ages,
     ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
         params, grads, slots = self._prepare(params, grads, slots, donate)
-        slots, extra = self._run(self.groups, params, grads, slots, extra, int(count))
+        slots, extra = self._run(
+            self.groups, self._dressed(params), grads, slots, extra, int(count), ages
+        )
         return params, slots, extra
+
+    def _dressed(self, params: list[Array]) -> list[Array]:
+        for p, attributes in zip(params, self.attributes, strict=False):
+            vars(p).update(attributes)
+        return params
 
     def _prepare(
         self, params: list[Array], grads: list[Array], slots: list[Slots], donate: bool
@@ -103,6 +125,7 @@ class Stepper:
         slots: list[Slots],
         extra: dict[str, Any],
         done: int,
+        ages: Ages,
     ) -> tuple[list[Slots], dict[str, Any]]:
         """Update `params` in place. The optimizer is kept for its options only."""
         if done == 0 or self.optimizer is None:
@@ -113,10 +136,10 @@ class Stepper:
         if self.fused:
             _check_sizes(params, slots)
         if not self.kernel_alone:
-            return self._step(groups, params, grads, slots, extra, done)
-        step = self.counter_views[0].fill_(done + 1)
-        for settings, (at, _) in zip(self.settings, groups, strict=True):
-            if at:
+            return self._step(groups, params, grads, slots, extra, done, ages)
+        for settings, (positions, _) in zip(self.settings, groups, strict=True):
+            for age, at in _by_age(positions, ages, done).items():
+                step = self.counter_views[0].fill_(age + 1)
                 ps, gs, ss = ([xs[i] for i in at] for xs in (params, grads, slots))
                 private.fused_adam(ps, gs, ss, step, settings)
         return slots, {}
@@ -129,6 +152,7 @@ class Stepper:
         slots: list[Slots],
         extra: dict[str, Any],
         done: int,
+        ages: Ages,
     ) -> tuple[list[Slots], dict[str, Any]]:
         optimizer = self.optimizer
         for n, (positions, _) in enumerate(groups):
@@ -143,11 +167,23 @@ class Stepper:
                 for slot, counter in zip(slots, self.counter_views, strict=True):
                     slot["step"] = counter
             optimizer.state = collections.defaultdict(dict, zip(params, slots, strict=True))
+        idle = {i: slots[i] for i, age in ages.items() if age is None}
+        for i, age in ages.items():
+            if age and self.counted:
+                self.counter_views[i].fill_(age)
+            elif age == 0 and self.cls in _START_FROM_ZEROS:
+                self.counter_views[i].zero_()
+            elif age == 0:
+                optimizer.state[params[i]] = self._first_state(groups, i, params[i])
         try:
             for p, g in zip(params, grads, strict=True):
                 p.grad = g
+            for i in idle:
+                params[i].grad = None
             optimizer.step()
             slots = [optimizer.state[p] for p in params]
+            for i, slot in idle.items():  # in a first step, the optimizer has not seen it
+                slots[i] = slots[i] or slot
         finally:
             optimizer.state = collections.defaultdict(dict)
             for group in optimizer.param_groups:
@@ -160,8 +196,17 @@ class Stepper:
             return slots, {}
         return slots, self._changed_settings()
 
+    def _first_state(self, groups: Groups, i: int, p: Array) -> Slots:
+        """The state of a weight before its first step: none, unless the class makes it early."""
+        changes = next(changes for positions, changes in groups if i in positions)
+        optimizer = self._build([([p], changes)])
+        optimizer.param_groups.clear()  # it is in a cycle, and would keep the weight alive
+        return optimizer.state.pop(p, {})
+
     def _start(self, groups: Groups, params: list[Array]) -> None:
         self.optimizer = self._build([([params[i] for i in at], changes) for at, changes in groups])
+        if callable(getattr(self.optimizer, "train", None)):  # as schedule-free optimizers ask
+            self.optimizer.train()
         self.settings = [
             {key: value for key, value in group.items() if key != "params"}
             for group in self.optimizer.param_groups
@@ -186,6 +231,17 @@ class Stepper:
             if changed:
                 extra[str(n)] = changed
         return extra
+
+
+def _by_age(positions: list[int], ages: Ages, done: int) -> dict[int, list[int]]:
+    """The parameters that take this step, by how many they have taken."""
+    if not ages:
+        return {done: positions} if positions else {}
+    found: dict[int, list[int]] = {}
+    for i in positions:
+        if (age := ages.get(i, done)) is not None:
+            found.setdefault(age, []).append(i)
+    return found
 
 
 def _check_sizes(params: list[Array], slots: list[Slots]) -> None:

@@ -1,5 +1,6 @@
 """Every use of torch's private API. `tests/test_private_api.py` pins each one."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,14 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 inside_torch_func = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
+no_subclasses = torch._C.DisableTorchFunctionSubclass
+#: Functions that give a tensor's gradient hooks, of each kind, with no attribute lookup.
+HOOKS = [
+    getattr(torch.Tensor, name).__get__
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+]
+#: A count of the in-place changes to a tensor.
+version = operator.attrgetter("_version")
 
 
 def flatten(xs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -47,6 +56,10 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
@@ -65,15 +78,43 @@ def owns_its_memory(x: torch.Tensor) -> bool:
     return users(x) == users(torch.empty(1, device="cpu"))
 
 
-def version(x: torch.Tensor) -> int:
-    """A count of the in-place changes to `x`."""
-    return x._version
+def without_storage(cls: type, shape: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:
+    """A tensor of a class whose `__torch_dispatch__` gets every operation on it."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(cls, shape, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def swap(x: Any, other: Any) -> bool:
+    """Exchange what two Python objects stand for, unless a view or a graph refers to the first.
+
+    Unlike `torch.utils.swap_tensors`, it leaves `x` its class, attributes, hooks and weak
+    references.
+    """
+    if x._use_count() > 1:
+        return False
+    before, after = (get(x) for get in HOOKS)
+    try:
+        torch._C._swap_tensor_impl(x, other)
+    except RuntimeError:  # torch holds a weak reference, as autocast's cache does
+        return False
+    if before:
+        x._backward_hooks = before
+    if after:
+        x._post_accumulate_grad_hooks = after
+    return True
 
 
 def grad(ys: list[Any], seeds: list[Any], leaves: list[Any]) -> list[torch.Tensor | None]:
     """`torch.autograd.grad` with `allow_unused`, less its Python for each leaf."""
     run = torch.autograd.Variable._execution_engine.run_backward
-    return list(run(tuple(ys), tuple(seeds), False, False, tuple(leaves), True, False))
+    grads = list(run(tuple(ys), tuple(seeds), False, False, tuple(leaves), True, False))
+    # A backward pass inside this one, as in a reversible block, leaves its share in `.grad`.
+    inner = list(map(operator.attrgetter("grad"), leaves))
+    if set(map(type, inner)) <= {type(None)}:
+        return grads
+    return [
+        b if a is None else a if b is None else a + b for a, b in zip(grads, inner, strict=True)
+    ]
 
 
 def fused_adam(
@@ -93,3 +134,8 @@ def fused_adam(
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the backward pass that is now running ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def inside_compiler() -> bool:
+    """Whether torch.compile's own code is running, which looks at every tensor that it meets."""
+    return torch._guards.TracingContext.try_get() is not None

@@ -2,8 +2,10 @@
 
 import torch
 
+from pxmap.backends.absent import is_absent
+from pxmap.backends.modules import left_out
 from pxmap.backends.protocol import Array
-from pxmap.backends.torch.modules import Weights
+from pxmap.backends.torch.absent import fill, retire
 from pxmap.errors import UsageError
 
 
@@ -26,14 +28,22 @@ def read(module: torch.nn.Module) -> list[tuple[list[str], Array]]:
 
 def absent(module: torch.nn.Module) -> list[str]:
     """The arrays that have no values."""
-    return [k for k, x in (*module.named_parameters(), *module.named_buffers()) if x.is_meta]
+    arrays = (*module.named_parameters(), *module.named_buffers())
+    return [name for name, x in arrays if is_absent(x) or x.is_meta]
 
 
 def write(module: torch.nn.Module, values: dict[str, Array]) -> None:
-    weights = Weights(module, lambda path, x, axes: None)
-    buffers = {id(module.get_buffer(k)): x for k, x in values.items() if k not in weights.places}
-    weights.write({name: x for name, x in values.items() if name in weights.places})
-    for name, old in list(module.named_buffers(remove_duplicate=False)):
-        if id(old) in buffers:
-            layer, _, key = name.rpartition(".")
-            setattr(module.get_submodule(layer), key, buffers[id(old)])
+    """Load with `load_state_dict`, so that hooks run and all that shares the memory sees it."""
+    arrays = {names[0]: x for names, x in read(module)}
+    new = {id(arrays[name]): value for name, value in values.items()}
+    state = module.state_dict(keep_vars=True)
+    for key, x in list(state.items()):
+        if id(x) not in new:
+            del state[key]
+            continue
+        state[key] = new[id(x)]
+        if x.is_meta:
+            fill(x, state[key])
+    module.load_state_dict(state, strict=False)
+    for name in arrays.keys() - values.keys():
+        retire(arrays[name], left_out(name, module))

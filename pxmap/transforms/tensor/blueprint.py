@@ -51,7 +51,7 @@ class Outline:
         self.shapes = {name: tuple(x.shape) for name, x in weights.read().items()}
         self.trainable, self.frozen = frozenset(weights.trainable), frozenset(weights.frozen)
         owned: dict[int, dict[str, str]] = {}
-        for name, places in weights.places.items():  # type: ignore[attr-defined]
+        for name, places in weights.places.items():
             for table, key in places:
                 owned.setdefault(id(table), {})[key] = name
         found: dict[int, Layer] = {}

@@ -1,0 +1,33 @@
+"""Arrays that have a shape and a dtype but no values, such as a retired module's weights."""
+
+from typing import Any, ClassVar, NoReturn
+
+from pxmap.errors import UsageError
+
+
+class Absent:
+    """The base of each framework's array with no storage. Any use of its values is an error.
+
+    `absent(shape, dtype, device, reason)` in a framework's `absent.py` makes one. pxmap's trees
+    take it for an array of that framework, so it can stand wherever no values are read.
+    """
+
+    __slots__ = ()
+
+    library: ClassVar[str]
+    #: The error's message: why there are no values, and how to get some.
+    absent_reason: str
+    shape: Any
+    dtype: Any
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(self.absent_reason)
+
+    __array__ = __copy__ = __deepcopy__ = refuse
+
+    def __repr__(self) -> str:
+        return f"Absent({str(self.dtype).rpartition('.')[2]}{list(self.shape)})"
+
+
+def is_absent(x: Any) -> bool:
+    return isinstance(x, Absent)

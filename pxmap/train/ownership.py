@@ -1,0 +1,156 @@
+"""A module and its `params` go on living apart. This notices when they no longer fit."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from pxmap import backends, tree
+from pxmap.backends import Array, Framework, devices
+from pxmap.backends.absent import Absent, is_absent
+from pxmap.backends.modules import Lookup, label
+from pxmap.backends.protocol import Weights
+from pxmap.errors import UsageError
+from pxmap.mesh.scope import Scope
+from pxmap.sharded import origins
+from pxmap.sharded.array import Sharded
+
+_AGAIN = (
+    "Change a module before px.functional. After training, call px.assign(module, params), make "
+    "the change, and call px.functional and opt.init again."
+)
+
+
+def local(x: Any) -> Array:
+    return x.local if type(x) is Sharded else x
+
+
+def differ(x: Any, whole: Array) -> bool | None:
+    """Whether `x`, which may be a part, has other values. None if they cannot be read now."""
+    part, backend = local(x), backends.of(whole)
+    if not backends.is_array(part) or backends.of(part) is not backend or x.shape != whole.shape:
+        return True
+    if (
+        is_absent(part)
+        or is_absent(whole)
+        or "meta" in (backend.device(part), backend.device(whole))
+    ):
+        return None
+    try:
+        whole = x._layout.cut(whole, 0) if type(x) is Sharded else whole
+        if backend.device(whole) != backend.device(part):
+            whole = devices.move(whole, backend.device(part))
+        whole = backend.cast(whole, backend.dtype(part))
+        found = ((part != whole) & ((part == part) | (whole == whole))).any()  # NaN is itself
+        return bool(backends.number(found))
+    except (UsageError, RuntimeError):  # under mx.compile or vmap
+        return None
+
+
+class Ownership:
+    """What one `apply` knows about the weights that px.functional gave out."""
+
+    def __init__(
+        self, module: Any, weights: Weights, trained: list[str], given_out: dict[str, Array]
+    ) -> None:
+        self.module, self.trained = module, trained
+        self.framework: Framework = backends.owner_of(type(module))  # type: ignore[assignment]
+        self.given_out = {name: weakref.ref(x) for name, x in given_out.items()}
+        self.addresses = weights.marks(weights.own())[0]
+        #: Arrays that a forward pass has left on an MLX module, which takes them for weights.
+        self.left_behind: set[str] = set()
+        self._describe(weights)
+        for name, x in given_out.items():
+            if not is_absent(x):
+                origins.note(x, [weights.ref(name)])
+
+    def _refuse(self, name: str, problem: str, remedy: str = _AGAIN) -> NoReturn:
+        raise UsageError(f"apply: {label(name, self.module)} {problem}. {remedy}")
+
+    def follow(self, old: Weights, new: Weights, by_forward: bool) -> None:
+        """The module has changed. Raise if `params` no longer stand for its trainable weights."""
+        for name in self.trained:
+            if name not in new.places:
+                self._refuse(name, "has been removed, renamed, tied or pruned since px.functional")
+            before, now = ({id(table) for table, _ in x.places[name]} for x in (old, new))
+            if before - now:
+                self._refuse(name, "is in a layer that was replaced or untied after px.functional")
+        if by_forward:
+            self.left_behind |= new.places.keys() - old.places.keys()
+        self._describe(new)
+
+    def _describe(self, weights: Weights) -> None:
+        trainable = set(weights.trainable)
+        self.frozen_since = sorted(set(self.trained) - trainable)
+        self.trainable_since = sorted(trainable - set(self.trained) - self.left_behind)
+        self.trained_weights = Lookup(weights.places[name][0] for name in self.trained)
+
+    def check(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
+        """Before each call. The module retires if a gradient is being taken at other values."""
+        if self.frozen_since or self.trainable_since or weights.hooked:
+            self._check_gradient(weights, values, here)
+        if all(issubclass(cls, Absent) for cls in set(map(type, self.trained_weights()))):
+            self.given_out = {}
+            return
+        if self.given_out and (addresses := weights.marks(weights.own())[0]) != self.addresses:
+            self._check_replaced(weights, values)
+            self.addresses = addresses
+        if here.trial is not None or not self._may_differentiate(values, here):
+            return
+        own = dict(zip(self.trained, self.trained_weights(), strict=True))
+        names = self._differentiated(self.trained, values, here)
+        if any(differ(values[k], own[k]) for k in names if not is_absent(own[k])):
+            self.retire(weights)
+
+    def retire(self, weights: Weights) -> None:
+        if not origins.on_copies():
+            origins.retire(map(weights.ref, self.trained), origins.MOVED_ON)
+
+    def _may_differentiate(self, values: dict[str, Any], here: Scope) -> bool:
+        """A quick way out for evaluation, and for a teacher that runs at its own values."""
+        if not self.framework.recording() or origins.all_shared(values.values()):
+            return False
+        return here.tape is not None or self.framework.name == "torch"
+
+    def _differentiated(
+        self, names: Iterable[str], values: dict[str, Any], here: Scope
+    ) -> list[str]:
+        if not self.framework.recording():
+            return []
+        arrays = {k: local(values[k]) for k in names if backends.is_array(local(values.get(k)))}
+        if self.framework.name == "torch":
+            return [k for k, x in arrays.items() if getattr(x, "requires_grad", False)]
+        if here.tape is None:
+            return []
+        # MLX does not tell, so leave out only what is known to be constant.
+        constants = {id(local(x)) for x in tree.leaves(here.tape.constants)}
+        return [k for k, x in arrays.items() if id(x) not in constants and not origins.is_shared(x)]
+
+    def _check_gradient(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
+        for name in self._differentiated(self.frozen_since, values, here):
+            self._refuse(name, "was frozen after px.functional, but its gradient is being taken")
+        for name in self._differentiated(weights.hooked, values, here):
+            self._refuse(
+                name,
+                "has a gradient hook, which would never run: the gradient is that of params",
+                f'Remove the hook, and apply it to grads["{name}"] after px.value_and_grad.',
+            )
+        missing = [name for name in self.trainable_since if name not in values]
+        if missing and self._differentiated(self.trained, values, here):
+            problem = "was added or unfrozen after px.functional, so it would never be trained"
+            self._refuse(missing[0], problem)
+
+    def _check_replaced(self, weights: Weights, values: dict[str, Any]) -> None:
+        """The module has other arrays than it gave out. They must have the same values."""
+        own = dict(zip(weights.places, weights.own(), strict=True))
+        for name, reference in self.given_out.items():
+            x = reference()
+            if x is None or name not in own or is_absent(own[name]) or not origins.is_outdated(x):
+                continue
+            if not differ(x, own[name]):
+                origins.note(x, [weights.ref(name)])
+            elif name in values and not differ(values[name], x):
+                self._refuse(
+                    name,
+                    "was given other values after px.functional, which params do not have",
+                    "Load weights before px.functional, or call px.functional again.",
+                )
