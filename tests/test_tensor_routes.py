@@ -249,3 +249,43 @@ def test_a_route_that_is_new_to_only_some_data_ranks(fw, by_hand, gather):
         for rows in 4, 5:
             x = fw.normal(rows, rows, 4)
             assert_close(px.gather(step(params, x)), fw.grad(plain, params, x), 1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_weight_that_is_first_used_later_is_refused_once_and_then_right(fw):
+    def call(m, x, normed):
+        h = m.up(x)
+        return m.down(m.norm(h.reshape(len(x), -1, 3)).reshape(h.shape) if normed else h)
+
+    fw.seed(0)
+    layers = {"up": fw.nn.Linear(4, 12), "norm": fw.nn.RMSNorm(3), "down": fw.nn.Linear(12, 4)}
+    apply, params = px.functional(tm.module_of(fw, call, **layers))
+
+    def loss(params, x, normed):
+        return (apply(params, x, normed) ** 2).mean()
+
+    step, x = px.tensor_parallel(px.grad(loss), PLAN), fw.normal(2, 3, 4)
+    step(params, x, False)
+    with refused("Call it again"):
+        step(params, x, True)
+    assert_close(px.gather(step(params, x, True)), fw.grad(loss, params, x, True), 1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_new_routes_in_training_with_donated_weights(fw):
+    def trained(transform):
+        module, plan = tm.mlp(fw)
+        apply, params = px.functional(module)
+        opt = px.optimizer(fw.optim.SGD, **{fw.lr: 0.1})
+
+        def step(params, state, x):
+            grads = px.grad(tm.square_loss(apply))(params, x)
+            return opt.update(params, grads, state, donate=True)
+
+        step, state = transform(step, plan), opt.init(params)
+        for rows in 2, 2, 3, 9:
+            params, state = step(params, state, fw.normal(rows, rows, 5))
+        px.assign(module, params)
+        return module(fw.normal(0, 2, 5))
+
+    assert_close(trained(px.tensor_parallel), trained(lambda step, _: step))
