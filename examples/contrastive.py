@@ -44,7 +44,7 @@ def train(epochs):
     @px.pmap(axis="dp")
     def step(params, state, batch):
         loss, grads = px.value_and_grad(lambda p: contrastive_loss(*apply(p, *batch)))(params)
-        return *opt.update(params, grads, state), loss
+        return *opt.update(params, grads, state, donate=True), loss
 
     state, losses = opt.init(params), []
     for _ in range(epochs):

@@ -44,12 +44,13 @@ def train(steps, transform=px.shard):
 
     def train_step(state, batch):
         g, d = state["g"], state["d"]
-        d, d_opt = opt.update(d, px.grad(critic_loss)(d, g, batch), state["d_opt"])
-        g, g_opt = opt.update(g, px.grad(generator_loss)(g, d, batch), state["g_opt"])
+        d, d_opt = opt.update(d, px.grad(critic_loss)(d, g, batch), state["d_opt"], donate=True)
+        grads = px.grad(generator_loss)(g, d, batch)
+        g, g_opt = opt.update(g, grads, state["g_opt"], donate=True)
         ema = px.tree.map(lambda old, new: DECAY * old + (1 - DECAY) * new, state["ema"], g)
         return {"g": g, "d": d, "g_opt": g_opt, "d_opt": d_opt, "ema": ema}
 
-    # A copy, because an update with donate=True would overwrite memory that `ema` shared with `g`.
+    # A copy, because the first update is given `g` for good.
     ema = px.tree.map(torch.clone, g)
     state = {"g": g, "d": d, "g_opt": opt.init(g), "d_opt": opt.init(d), "ema": ema}
     step = transform(train_step, axis="dp")

@@ -35,7 +35,7 @@ def train(data, *, steps, rows, width, context, transform=px.pmap):
     @transform
     def step(params, state, batch):
         loss, grads = px.value_and_grad(loss_fn)(params, batch)
-        return *opt.update(params, grads, state), loss
+        return *opt.update(params, grads, state, donate=True), loss
 
     state, rng = opt.init(params), np.random.default_rng(0)
     for _ in range(steps):

@@ -114,6 +114,9 @@ class WeightRef(Protocol):
     #: Its path and its module's class, for errors.
     label: str
 
+    def occupant(self) -> Any:
+        """What stands in the weight's place now, if anything does."""
+
     def is_current(self) -> bool:
         """Whether the module still has this weight, in the same memory."""
 

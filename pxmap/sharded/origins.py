@@ -92,9 +92,12 @@ def was_split(array: Array) -> None:
 
 
 def was_updated(arrays: Sequence[Array]) -> None:
-    for x in arrays if any_shared(arrays) else ():
-        if origin := _origins.pop(id(x), None):
-            retire(origin.weights, _UPDATED)
+    if any_shared(arrays):
+        weights = [weight for x in arrays for weight in weights_of(x)]
+        retire(weights, _UPDATED)
+        forget(weight.occupant() for weight in weights if not weight.is_current())
+        for x in arrays:
+            _origins.pop(id(x), None)
 
 
 def retire(weights: Iterable[WeightRef], why: str) -> None:
@@ -118,6 +121,22 @@ def forget_outdated() -> None:
     """After px.assign, a module is meant to differ from the arrays that it once gave out."""
     for origin in list(_origins.values()):
         origin.weights = [weight for weight in origin.weights if weight.is_current()]
+
+
+def holders() -> dict[int, set[int]]:
+    """By the id of a module's weight, the ids of the live arrays that still have its values."""
+    found: dict[int, set[int]] = {}
+    for key, origin in list(_origins.items()):
+        for weight in origin.weights:
+            found.setdefault(id(weight.occupant()), set()).add(key)
+    return found
+
+
+def forget(weights: Iterable[Array]) -> None:
+    """These retired weights are being trained, so no array that they once gave out is theirs."""
+    ids = set(map(id, weights))
+    for origin in list(_origins.values()):
+        origin.weights = [x for x in origin.weights if id(x.occupant()) not in ids]
 
 
 def attributes(array: Array) -> dict[str, Any]:

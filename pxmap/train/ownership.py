@@ -58,6 +58,8 @@ class Ownership:
         self.addresses = weights.marks(weights.own())[0]
         #: Arrays that a forward pass has left on an MLX module, which takes them for weights.
         self.left_behind: set[str] = set()
+        #: Whether a gradient has been taken since the module retired.
+        self.in_training = False
         self._describe(weights)
         for name, x in given_out.items():
             if not is_absent(x):
@@ -90,7 +92,11 @@ class Ownership:
             self._check_gradient(weights, values, here)
         if all(issubclass(cls, Absent) for cls in set(map(type, self.trained_weights()))):
             self.given_out = {}
+            if not self.in_training and self._is_differentiated(values, here):
+                self.in_training = True
+                origins.forget(self.trained_weights())
             return
+        self.in_training = False
         if self.given_out and (addresses := weights.marks(weights.own())[0]) != self.addresses:
             self._check_replaced(weights, values)
             self.addresses = addresses
@@ -104,6 +110,12 @@ class Ownership:
     def retire(self, weights: Weights) -> None:
         if not origins.on_copies():
             origins.retire(map(weights.ref, self.trained), origins.MOVED_ON)
+            origins.forget(self.trained_weights())
+
+    def _is_differentiated(self, values: dict[str, Any], here: Scope) -> bool:
+        return self._may_differentiate(values, here) and bool(
+            self._differentiated(self.trained, values, here)
+        )
 
     def _may_differentiate(self, values: dict[str, Any], here: Scope) -> bool:
         """A quick way out for evaluation, and for a teacher that runs at its own values."""

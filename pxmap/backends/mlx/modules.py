@@ -72,12 +72,15 @@ class WeightRef:
         """The module, the containers below it, and the weight."""
         return list(itertools.accumulate(path, operator.getitem, initial=self.module()))
 
-    def is_current(self) -> bool:
+    def occupant(self) -> Any:
         try:
-            found = [self._along(path)[-1] for path in self.paths]
+            first, *others = (self._along(path)[-1] for path in self.paths)
         except (LookupError, TypeError):
-            return False
-        return all(x is self.weight() and type(x) is mx.array for x in found)
+            return None
+        return first if all(x is first for x in others) else None
+
+    def is_current(self) -> bool:
+        return type(x := self.occupant()) is mx.array and x is self.weight()
 
     def retire(self, reason: str) -> None:
         weight: Array = self.weight()
@@ -196,8 +199,8 @@ class Weights:
         tables = [(node, dict(node) if isinstance(node, dict) else list(node)) for node in nodes]
         arrays = [table[key] for _, (table, key) in _walk(self.module, "", private=True)]
         copies = [(x, copy(x)) for x in arrays if not is_absent(x)]
-        # Whatever retires or revives the trainable weights meanwhile is not a forward pass.
-        weights = [at for name in self.trainable for at in self.places[name]]
+        # Whatever retires or revives these weights meanwhile is not a forward pass.
+        weights = [at for name in (*self.trainable, *self.absent()) for at in self.places[name]]
 
         def restore() -> None:
             now = [(table, key, table[key]) for table, key in weights]

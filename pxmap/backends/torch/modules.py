@@ -58,6 +58,9 @@ class WeightRef:
     def __init__(self, weight: Array, name: str) -> None:
         self.weight, self.address, self.label = weakref.ref(weight), _address(weight), name
 
+    def occupant(self) -> Any:
+        return self.weight()
+
     def is_current(self) -> bool:
         return self.address is not None and _address(self.weight()) == self.address
 
