@@ -136,7 +136,7 @@ def test_fused_adam_gives_the_bits_of_its_class(cls, options):
 def test_swap_keeps_the_object_and_its_hooks_but_not_under_a_graph():
     x, other = (torch.full((2,), value, requires_grad=True) for value in (1.0, 2.0))
     x.register_hook(torch.neg)
-    assert [bool(get(x)) for get in private.HOOKS] == [True, False]
+    assert list(map(bool, private.gradient_settings(x))) == [True, True, False]
     assert private.swap(x, other)
     loss = (x * x).sum()
     assert not private.swap(x, other)

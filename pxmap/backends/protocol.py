@@ -138,8 +138,9 @@ class Weights(Protocol):
     own: "Lookup"
     trainable: list[str]
     frozen: list[str]
-    #: The weights that have gradient hooks.
-    hooked: list[str]
+
+    def hooked(self) -> list[str]:
+        """The weights that have gradient hooks."""
 
     def changed(self) -> bool:
         """Whether the module's layers or weights are not those described here. It must be quick."""

@@ -88,7 +88,7 @@ class Ownership:
 
     def check(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
         """Before each call. The module retires if a gradient is being taken at other values."""
-        if self.frozen_since or self.trainable_since or weights.hooked:
+        if self.frozen_since or self.trainable_since or weights.hooked():
             self._check_gradient(weights, values, here)
         if all(issubclass(cls, Absent) for cls in set(map(type, self.trained_weights()))):
             self.given_out = {}
@@ -140,7 +140,7 @@ class Ownership:
     def _check_gradient(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
         for name in self._differentiated(self.frozen_since, values, here):
             self._refuse(name, "was frozen after px.functional, but its gradient is being taken")
-        for name in self._differentiated(weights.hooked, values, here):
+        for name in self._differentiated(weights.hooked(), values, here):
             self._refuse(
                 name,
                 "has a gradient hook, which would never run: the gradient is that of params",

@@ -112,8 +112,6 @@ class WeightRef:
 
 
 class Weights:
-    hooked: list[str] = []  # noqa: RUF012
-
     def __init__(self, module: nn.Module, statistics: BatchStatistics) -> None:
         self.module = module
         self.places: dict[str, list[Place]] = {}
@@ -148,6 +146,9 @@ class Weights:
         )
         self.layer_states = [vars(node) for node in self.tables if isinstance(node, nn.Module)]
         self.outline = self._outline()
+
+    def hooked(self) -> list[str]:
+        return []
 
     def _outline(self) -> Any:
         frozen = map(frozenset, map(operator.itemgetter("_no_grad"), self.layer_states))

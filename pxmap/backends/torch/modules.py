@@ -22,7 +22,6 @@ from pxmap.errors import UsageError
 # Attributes that libraries put on every weight for their own records.
 _BOOKKEEPING = ("absent_reason", "_is_hf_initialized", "_is_param", "_dynamo")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_FLAGS = [torch.Tensor.requires_grad.__get__, *private.HOOKS]
 
 _ANATOMY = Anatomy(
     children=torch.nn.Module.children,
@@ -102,9 +101,8 @@ class Weights:
         own = self._by_name()
         self.trainable = [name for name, weight in own.items() if weight.requires_grad]
         self.frozen = [name for name, weight in own.items() if not weight.requires_grad]
-        self.hooked = [
-            name for name, weight in own.items() if any(get(weight) for get in private.HOOKS)
-        ]
+        settings = zip(own, map(private.gradient_settings, own.values()), strict=True)
+        self.hooks = {name: hooks for name, (_, *hooks) in settings if hooks != [None, None]}
         #: The weights that have a class or attributes of their own.
         self.special = {
             name: weight
@@ -118,11 +116,14 @@ class Weights:
         self.filled = list(filter(None, self.tables))
         self.outline = self._outline()
 
+    def hooked(self) -> list[str]:
+        return [name for name, hooks in self.hooks.items() if any(hooks)]
+
     def _outline(self) -> Any:
         entries = itertools.chain.from_iterable(map(dict.values, self.filled))
         own = self.own()
         with private.no_subclasses():  # or every question to a retired weight would run Python
-            flags = [list(map(bool, map(get, own))) for get in _FLAGS]
+            flags = list(map(private.gradient_settings, own))
         attributes = list(map(len, self.attributes))
         sizes = list(map(len, self.buffer_tables)), list(map(len, self.tables))
         return *sizes, list(map(id, entries)), flags, attributes

@@ -13,11 +13,10 @@ inside_torch_func = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
 no_subclasses = torch._C.DisableTorchFunctionSubclass
-#: Functions that give a tensor's gradient hooks, of each kind, with no attribute lookup.
-HOOKS = [
-    getattr(torch.Tensor, name).__get__
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
-]
+#: A tensor's `requires_grad`, and its gradient hooks of both kinds: None, or a dict of them.
+gradient_settings = operator.attrgetter(
+    "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
+)
 #: A count of the in-place changes to a tensor.
 version = operator.attrgetter("_version")
 
@@ -92,14 +91,14 @@ def swap(x: Any, other: Any) -> bool:
     """
     if x._use_count() > 1:
         return False
-    before, after = (get(x) for get in HOOKS)
+    _, before, after = gradient_settings(x)
     try:
         torch._C._swap_tensor_impl(x, other)
     except RuntimeError:  # torch holds a weak reference, as autocast's cache does
         return False
-    if before:
+    if before is not None:
         x._backward_hooks = before
-    if after:
+    if after is not None:
         x._post_accumulate_grad_hooks = after
     return True
 
