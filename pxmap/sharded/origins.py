@@ -35,6 +35,8 @@ class _Origin:
 
 
 _origins: dict[int, _Origin] = {}  # by the id of the array
+#: The weights that are absent only until the running gradient is done.
+withheld: list[WeightRef] = []
 
 
 def on_copies() -> bool:
@@ -114,6 +116,8 @@ def differentiating(arrays: Sequence[Array]) -> Iterator[None]:
             for weight in filter(lambda weight: weight.is_current(), weights_of(x)):
                 reason = f"{weight.label} cannot be used now, because {_DIFFERENTIATED}"
                 stack.callback(weight.withhold(reason))
+                withheld.append(weight)
+                stack.callback(withheld.pop)
         yield
 
 

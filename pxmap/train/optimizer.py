@@ -145,7 +145,10 @@ class Optimizer:
             slots = gather(slots)
         # What shares memory with new params, such as a teacher's, was not donated.
         new = donation.references is None or origins.any_shared(flat.arrays)
-        origins.was_updated(flat.arrays)
+        if scope.current().trial is None:
+            origins.was_updated(flat.arrays)
+        else:  # the real call is still to come, with the same arrays
+            donate = False
         arrays, extra = flat.arrays, dict(state.get("extra", {}))
         missed, ages = dict(extra.pop("missed", {})), {}
         if (unused := provenance.unused(gradients.flat.arrays)) or missed:

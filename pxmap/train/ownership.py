@@ -91,10 +91,10 @@ class Ownership:
         if self.frozen_since or self.trainable_since or weights.hooked():
             self._check_gradient(weights, values, here)
         if all(issubclass(cls, Absent) for cls in set(map(type, self.trained_weights()))):
-            self.given_out = {}
-            if not self.in_training and self._is_differentiated(values, here):
-                self.in_training = True
-                origins.forget(self.trained_weights())
+            if not self.in_training and not origins.withheld:
+                self.given_out, self.in_training = {}, self._is_differentiated(values, here)
+                if self.in_training:
+                    origins.forget(self.trained_weights())
             return
         self.in_training = False
         if self.given_out and (addresses := weights.marks(weights.own())[0]) != self.addresses:
