@@ -37,6 +37,7 @@ from pxmap.transforms.parallel_map import parallel_map
 from pxmap.transforms.pipeline.function import pipeline
 from pxmap.transforms.pipeline.plan import plan
 from pxmap.transforms.pmap import pmap
+from pxmap.transforms.randomness import same_random
 from pxmap.transforms.shard import shard
 from pxmap.transforms.tensor.linear import linear
 from pxmap.transforms.tensor.transform import tensor_parallel
@@ -87,6 +88,7 @@ __all__ = [
     "psum",
     "psum_scatter",
     "recv",
+    "same_random",
     "save",
     "scatter",
     "send",

@@ -50,7 +50,7 @@ def test_rest_of_the_step_runs_once(fw, ranks):
     def step(w, x):
         events.append(x.shape[0])
         try:
-            loss, grads = px.value_and_grad(loss_fn)(w, x)
+            loss, grads = px.value_and_grad(loss_fn, check=False)(w, x)
         except Exception:
             events.append("caught")
         events.append("rest")

@@ -224,3 +224,33 @@ def test_a_native_backward_with_unequal_weights_is_an_error(fw):
     assert_close(px.pmap(step)(fw.array(1.0), fw.array([1.0, 3.0])), 4)
     with pytest.raises(px.PxmapError, match=r"\[2, 1\] rows.*px.value_and_grad"):
         px.pmap(step)(fw.array(1.0), fw.array([1.0, 2.0, 3.0]))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_what_is_reduced_is_not_reduced_again(fw, transform):
+    def loss(w, x):
+        return px.Sum((x @ w).square().sum()), px.Sum(fw.array(len(x)))
+
+    def step(w, x):
+        grad, rows = px.grad(loss, has_aux=True)(w, x)
+        mean = px.grad(lambda w: (x @ w).square().mean())(w)
+        return px.psum((grad, rows, mean, x.sum()), "dp"), px.pmax(grad, "dp")
+
+    w, x = fw.normal(0, 3), fw.normal(1, 5, 3)
+    total = fw.grad(lambda w: (x @ w).square().sum(), w)
+    assert_close(px.gather(transform(step)(w, x)), ((total, 5, total / 5, x.sum()), total))
+
+
+@pytest.mark.ranks(2)
+def test_reducing_again_is_refused_where_it_cannot_be_right(fw):
+    gradient = px.grad(lambda w, x: ((x @ w).mean(), x.max()), has_aux=True, check=False)
+    w, x = fw.normal(0, 3), fw.normal(1, 4, 3)
+    for step, message in [
+        (lambda w, x: px.pmax(gradient(w, x)[1], "dp"), "has been averaged"),
+        (lambda w, x: px.psum(gradient(w, x)[1], "dp"), "has been averaged"),
+        (lambda w, x: px.psum(gradient(w, x)[0], "dp") / px.axis_size("dp"), "number of ranks"),
+        (lambda w, x: px.psum(gradient(w, x)[0], "dp") / px.psum(1, "dp"), "number of ranks"),
+    ]:
+        with pytest.raises(px.PxmapError, match=message):
+            px.pmap(step)(w, x)

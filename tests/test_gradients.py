@@ -143,7 +143,7 @@ def test_branches_and_unused_leaves(fw):
 @pytest.mark.ranks(2, 3)
 def test_float16_range(fw, ranks):
     row = np.array([40000, 2.0**-24], "f2")
-    step = px.pmap(px.grad(lambda w, x: (w * x[0]).sum()), in_axes=(None, 0))
+    step = px.pmap(px.grad(lambda w, x: (w * x[0]).sum(), check=False), in_axes=(None, 0))
     assert_same(step(fw.array([1, 1], "f2"), fw.array([row] * ranks, "f2")), row)
 
 
@@ -274,8 +274,8 @@ def test_ranks_must_mark_alike(fw):
     def loss(w, x):
         return px.Mean((w * x).mean(), 1) if px.axis_index("dp") else (w * x).mean()
 
-    with pytest.raises(px.PxmapError, match=r"rank 1 is in value_and_grad of a px\.Mean"):
-        px.pmap(px.grad(loss))(fw.array(1.0), fw.normal(0, 4))
+    with pytest.raises(px.PxmapError, match=r"a px\.Mean or px\.Sum for only some parts"):
+        px.pmap(px.grad(loss, check=False))(fw.array(1.0), fw.normal(0, 4))
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def test_mlx_runs_a_forward_pass_twice_only_if_a_rule_reads_its_cotangent(reads)
     layers, params = [first, dense(fw)], weights(fw, 2)
     with stages() as mesh:
         f = px.pipeline(layers, microbatches=3, loss=squared_error)
-        found = px.grad(f)(params, batch(fw, 3))
+        found = px.grad(f, check=False)(params, batch(fw, 3))
     if mesh.rank == 0:
         assert len(calls) == (6 if reads else 3)
         assert len(set(map(tuple, masks))) == 3  # a second run draws what the first did

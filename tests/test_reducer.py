@@ -105,7 +105,7 @@ def test_a_bucket_arrives_before_the_backward_pass_ends(transport, steps):
             waited.append(None)
         return (x @ params[1]).mean()
 
-    step = px.pmap(px.accumulate(px.grad(loss), steps), mesh=mesh_with(transport))
+    step = px.pmap(px.accumulate(px.grad(loss, check=False), steps), mesh=mesh_with(transport))
     params, x = [torch.ones(WIDTH, WIDTH) for _ in range(2)], torch.ones(4, WIDTH)
     step(params, x)
     with watching.watched(seen):
@@ -157,7 +157,7 @@ def test_on_a_device_buckets_wait_for_the_loss_s_own_collectives():
     def loss(params, x):
         return plain(params, x, lambda h: px.psum(h, "dp"))
 
-    step = px.pmap(px.grad(loss), mesh=mesh_with(device_transport()))
+    step = px.pmap(px.grad(loss, check=False), mesh=mesh_with(device_transport()))
     for _ in range(2):
         order.clear()
         with watching.watched(Order()):

@@ -59,6 +59,7 @@ def test_torch_keeps_no_whole_weight_between_the_passes(autocast):
         return (x.to(w.dtype) @ w.T).tanh()
 
     def loss(params, x):
+        seen.clear()
         for w in params:
             x = px.gathered(layer)(w, x)
         gc.collect()
@@ -254,4 +255,4 @@ def test_on_mlx_the_loss_may_not_use_what_a_layer_put_in_a_list(kind):
     found = px.shard(px.grad(loss), gather="layer")(params, 0, x)  # a constant needs no gradient
     assert_close(px.gather(found), mx.grad(loss)(params, 0, x))
     with pytest.raises(px.PxmapError, match="stored in a list"):
-        px.shard(px.grad(loss), gather="layer")(params, 1, x)
+        px.shard(px.grad(loss, check=False), gather="layer")(params, 1, x)

@@ -48,6 +48,9 @@ class Stages(Protocol):
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context in which no backward pass is prepared."""
 
+    def readable(self, *trees: Any) -> AbstractContextManager[Any]:
+        """Inside `unrecorded`: the trees again, such that `Losses.read` can read a loss of them."""
+
     def varying(self, xs: list[Array], constants: Any) -> list[bool]:
         """Which may depend on what is being differentiated. `constants` is the tape's."""
 

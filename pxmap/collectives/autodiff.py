@@ -40,6 +40,8 @@ class Tape:
     modules: dict[int, Any] = dataclasses.field(default_factory=dict)
     #: The arguments that are not differentiated, which MLX cannot tell from the others.
     constants: Any = None
+    #: Whether the gradient wants the swap check.
+    check: bool = True
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:

@@ -141,6 +141,15 @@ class Reducer:
         """Whether `finish` would copy every array, and overwrite none."""
         return not self.overlapping and not any(bucket.apart for bucket in self._buckets)
 
+    @property
+    def given(self) -> set[int]:
+        """The arrays that the backward pass has added so far, if `overlapping`."""
+        return set(self._seen)
+
+    def release(self) -> None:
+        """What has been communicated so far came in one order on all ranks, so it holds nothing."""
+        self._activity = activity[0]
+
     def watch(
         self, leaves: list[Array], change: Callable[[int, Array], Array] | None = None
     ) -> list[Array]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -26,6 +26,10 @@ class Call:
     scalars: dict[Any, Any] = dataclasses.field(default_factory=dict)
     #: What `px.value_and_grad` has reduced already. See `collectives/provenance.py`.
     reduced: list[Any] = dataclasses.field(default_factory=list)
+    #: Integers from aux that count something in this rank's rows only.
+    partial_sums: list[Any] = dataclasses.field(default_factory=list)
+    #: The arrays that hold this rank's rows, each with that dimension.
+    columns: Sequence[Any] = ()
 
 
 class Scope(NamedTuple):
@@ -47,6 +51,9 @@ class Scope(NamedTuple):
     adapter: Any = None
     #: The enclosing trial run, which must leave no trace. See `transforms/trials.py`.
     trial: Any = None
+    #: The swap check's state, and how each enclosing transform cuts the batch.
+    checks: Any = None
+    cuts: tuple[Any, ...] = ()
 
     @property
     def placeholder(self) -> bool:

@@ -2,10 +2,11 @@
 
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pxmap import tree
+from pxmap.backends import Array
 from pxmap.collectives.moves import take
 from pxmap.collectives.ops import resized
 from pxmap.collectives.plan import Flat, Spec
@@ -14,6 +15,7 @@ from pxmap.mesh.options import is_integer
 from pxmap.sharded.converting import is_on, moved, moved_arrays
 from pxmap.sharded.parts import Parts, Reader
 from pxmap.transforms.marks import Local
+from pxmap.transforms.samples import Column
 from pxmap.tree import Path, Tree
 
 #: The default `in_axes`, after an enclosing transform has found it unambiguous.
@@ -205,30 +207,47 @@ class Arguments:
                 argument.parts = Parts.of(argument.value)
         self.kwargs.update({a.name: a.value for a in self.keywords})
 
-    def take(
-        self, whole: range, local: range, device: str | None = None
-    ) -> tuple[list[Any], set[int]]:
-        """Positional arguments with these rows, and the ids of the arrays that hold them.
+    def columns(self, whole: range | None = None, local: range | None = None) -> list[Column]:
+        """The arrays that are split: all their rows, or these runs of them."""
+        found = []
+        for argument in self.positional:
+            for rows in argument.rows:
+                x, run = argument.flat.arrays[rows.position], local if rows.local else whole
+                x = x if run is None else take(x, rows.dim, run.start, run.stop)
+                found.append(Column(x, rows.dim))
+        return found
 
-        Models crash on empty input, so an empty run gives one placeholder row.
+    def take(
+        self, whole: range, local: range, device: str | None = None, least: int = 1
+    ) -> tuple[list[Any], list[Column]]:
+        """Positional arguments with these rows, and the arrays that hold them.
+
+        Models crash on empty input, so an empty run gives `least` placeholder rows.
         """
-        args, ids = [], set[int]()
+        if whole or local:
+            return self.holding([x for x, _ in self.columns(whole, local)], device)
+        arrays = [
+            take(x, dim, 0, min(least, rows.length))
+            if rows.length
+            else rows.spec.backend.zeros(resized(rows.spec.shape, dim, least), x)
+            for (x, dim), rows in zip(self.columns(), self.rows, strict=True)
+        ]
+        return self.holding(arrays, device)
+
+    def holding(
+        self, arrays: Sequence[Array], device: str | None = None
+    ) -> tuple[list[Any], list[Column]]:
+        """Positional arguments with other arrays in place of `columns`, and those as placed."""
+        args, columns, given = [], [], iter(arrays)
         for argument in self.positional:
             if not argument.rows:
                 args.append(argument.value)
                 continue
-            arrays = list(argument.flat.arrays)
+            own = list(argument.flat.arrays)
             for rows in argument.rows:
-                x, run = arrays[rows.position], local if rows.local else whole
-                if run:
-                    x = take(x, rows.dim, run.start, run.stop)
-                elif rows.length:
-                    x = take(x, rows.dim, 0, 1)
-                else:
-                    x = rows.spec.backend.zeros(resized(rows.spec.shape, rows.dim, 1), x)
-                arrays[rows.position] = x
+                own[rows.position] = next(given)
             if device:
-                arrays = moved_arrays(argument.parts, device, arrays)
-            ids.update(id(arrays[rows.position]) for rows in argument.rows)
-            args.append(argument.parts.rebuild(arrays))
-        return args, ids
+                own = moved_arrays(argument.parts, device, own)
+            columns += [Column(own[rows.position], rows.dim) for rows in argument.rows]
+            args.append(argument.parts.rebuild(own))
+        return args, columns

@@ -2,12 +2,21 @@
 
 import copy
 import functools
+import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
+from pxmap.backends import Array
 from pxmap.errors import UsageError
-from pxmap.transforms.arguments import LAST, argument_names
+from pxmap.mesh import scope
+from pxmap.mesh.group import group_of
+from pxmap.mesh.options import is_integer
+from pxmap.mesh.scope import Call, Scope
+from pxmap.transforms import trials
+from pxmap.transforms.arguments import LAST, Arguments, argument_names
+from pxmap.transforms.records import Records
+from pxmap.transforms.swap_check import Cut
 from pxmap.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
@@ -46,19 +55,26 @@ class Splitter(Transformed):
     in_axes: Tree
     out_axes: Tree
 
+    def __init__(self, fn: Function, group_size: int | None) -> None:
+        super().__init__(fn)
+        self.group_size = checked_group_size(self.where, group_size)
+        self.records = Records()
+
     def around(self, fn: Function, **changes: Any) -> Self:
         """The same transform around another function, or with other settings."""
         other = copy.copy(self)
-        vars(other).update(fn=fn, **changes)
+        vars(other).update(fn=fn, records=Records(), **changes)
         return other
 
     def adopt(self, inner: Function) -> Function:
-        """`inner`, sharing with this transform the axes that only one of the two states."""
+        """`inner`, sharing with this transform the options that only one of the two states."""
         if not isinstance(inner, Splitter):
             return inner
         if self.in_axes is ...:
             self.in_axes = inner.in_axes
-        changes = {}
+        if self.group_size or inner.group_size:
+            self.group_size = math.lcm(self.group_size or 1, inner.group_size or 1)
+        changes: dict[str, Any] = {"group_size": inner.group_size or self.group_size}
         if inner.in_axes is ... or inner.in_axes == LAST:
             changes["in_axes"] = LAST if self.in_axes is ... else self.in_axes
         if isinstance(inner.out_axes, Unstated) and self.out_axes is not None:
@@ -66,3 +82,53 @@ class Splitter(Transformed):
         adopted = inner.around(inner.fn, **changes)
         adopted.fn = adopted.adopt(inner.fn)
         return adopted
+
+    def with_cut(self, inner: Scope, cut: Cut, sizes: Sequence[Sequence[int]]) -> Scope:
+        """`inner`, in which a gradient will check this cut. `sizes` are all data ranks' parts.
+
+        Directly inside another transform, the two cuts are one. The trials then stay as small as
+        the inner parts, and can choose among all the rows that the outer transform sees.
+        """
+        cuts, cut = inner.cuts, cut._replace(gradients=inner.checks.gradients)
+        if cuts and getattr((outer := cuts[-1]).transform, "fn", None) is self:
+            own = LAST if outer.transform.in_axes is ... else outer.transform.in_axes
+            if (
+                own == self.in_axes
+                and len(cuts) == 1
+                and sum(map(sum, outer.sizes)) == sum(map(sum, sizes))
+            ):
+                cuts = ()
+                if outer.sees_all:
+                    index = group_of(inner.mesh, inner.data_axes).index
+                    cut = cut._replace(
+                        batch=outer.batch, sizes=sizes, position=index, sees_all=True
+                    )
+        return inner._replace(cuts=(*cuts, cut))
+
+    def rehearse(self, arguments: Arguments, arrays: Sequence[Array]) -> None:
+        """In a trial: call the function on these rows."""
+        here = scope.current()
+        device = here.mesh.device if here.mesh else None
+        if here.placeholder:
+            args, _ = arguments.take(range(0), range(0), device, self.group_size or 1)
+        else:
+            args, _ = arguments.holding(arrays, device)
+        args, kwargs = trials.snapshot((args, arguments.kwargs))
+        with scope.entered(here._replace(call=Call(False, set(), set(), {}))):
+            self.fn(*args, **kwargs)
+
+
+def checked_group_size(where: str, size: int | None) -> int | None:
+    if size is not None and not (is_integer(size) and size > 0):
+        raise UsageError(f"{where}: group_size is a positive integer, not {size!r}")
+    return size
+
+
+def grouped(bounds: Callable[[int], Sequence[int]], rows: int, group_size: int | None) -> list[int]:
+    """`bounds(rows)`, with no cut inside a run of `group_size` rows. The last run may be shorter.
+
+    >>> grouped(lambda n: [0, n // 2, n], 7, 2)
+    [0, 4, 7]
+    """
+    size = group_size or 1
+    return [min(bound * size, rows) for bound in bounds(-(-rows // size))]

@@ -2,16 +2,20 @@
 
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import dtypes
+from pxmap.backends import Array, devices, dtypes
 from pxmap.collectives.reductions import as_weight
 from pxmap.errors import UsageError
+from pxmap.mesh import scope
 from pxmap.tree import Tree
+
+#: A number, or a scalar array where reading it would make the host wait for a GPU.
+Weight: TypeAlias = Any
 
 
 def _checked(value: Any, mark: str) -> Any:
@@ -20,11 +24,85 @@ def _checked(value: Any, mark: str) -> Any:
     return value
 
 
-class Mean:
+class Mark:
+    """A value that says how its parts on the ranks and in the microbatches add up."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # numpy then leaves `array + mark` to the mark
+
+    value: Any
+
+    @property
+    def terms(self) -> "tuple[Mean | Sum, ...]":
+        return (self,)  # type: ignore[return-value]
+
+    def map(self, change: Callable[[Any], Any]) -> "Mark":
+        """The same weights with changed values."""
+        return joined([term.holding(change(term.value)) for term in self.terms])
+
+    def __add__(self, other: Any) -> "Mark":
+        if not isinstance(other, Mark):
+            if isinstance(other, numbers.Number) and other == 0:  # as `sum` starts
+                return self
+            rows = scope.current().rows
+            other = RowMean(_checked(other, "Mean"), 1 if rows is None else rows)
+        terms = list(self.terms)
+        for new in other.terms:
+            alike = (i for i, old in enumerate(terms) if _weigh_alike(old, new))
+            if (i := next(alike, None)) is None:
+                terms.append(new)
+            else:
+                terms[i] = new.holding(terms[i].value + new.value)
+        return joined(terms)
+
+    def __mul__(self, factor: Any) -> "Mark":
+        return self.map(lambda x: x * _factor(factor))
+
+    def __truediv__(self, divisor: Any) -> "Mark":
+        return self.map(lambda x: x / _factor(divisor))
+
+    def __neg__(self) -> "Mark":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "Mark":
+        return self + -other
+
+    def __rsub__(self, other: Any) -> "Mark":
+        return -self + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __mlx_array__(self) -> NoReturn:
+        raise UsageError(
+            "an MLX array does not know px.Mean or px.Sum, so write the mark first, as in "
+            "px.Mean(loss, count) * scale + decay."
+        )
+
+
+def _factor(x: Any) -> Any:
+    if isinstance(x, Mark):
+        raise UsageError(
+            "a product or ratio of px.Mean or px.Sum values cannot be put together from parts of "
+            "the batch. Return each in aux and combine them afterwards, or use px.psum."
+        )
+    return x
+
+
+def _weigh_alike(a: Mark, b: Mark) -> bool:
+    """Equal counts are not enough: all ranks must merge the same terms, whatever their data."""
+    if type(a) is not type(b):
+        return False
+    return type(a) is not Mean or (a.weight is b.weight and backends.is_array(a.weight))  # type: ignore[attr-defined]
+
+
+class Mean(Mark):
     """A result that is a mean over `weight` items, such as unmasked labels, not over rows.
 
     Transforms combine the parts by these weights and hand back the plain value. A part of weight
     0 is left out, even if it is NaN. The weight is a count: no gradient flows through it.
+
+    Marks add and scale, with each other and with plain scalars, as in
+    `px.Mean(ce, tokens) + 0.1 * px.Mean(nsp, rows) + decay`.
     """
 
     __slots__ = ("value", "weight")
@@ -32,14 +110,23 @@ class Mean:
     def __init__(self, value: Any, weight: Any) -> None:
         self.value, self.weight = _checked(value, "Mean"), weight
 
+    def holding(self, value: Any) -> "Mean":
+        return type(self)(value, self.weight)
+
     def __repr__(self) -> str:
         return f"Mean({self.value!r}, {self.weight!r})"
 
 
-class Sum:
+class RowMean(Mean):
+    """A plain scalar. Its weight is the rows, so its share is known before any rank has run."""
+
+    __slots__ = ()
+
+
+class Sum(Mark):
     """A result whose parts are added up. Transforms hand back the plain total.
 
-    All of `value` is added, so a regulariser in it counts once for each rank and microbatch.
+    All of `value` is added, so a regulariser stays outside, as in `px.Sum(errors) + decay`.
     """
 
     __slots__ = ("value",)
@@ -47,8 +134,38 @@ class Sum:
     def __init__(self, value: Any) -> None:
         self.value = _checked(value, "Sum")
 
+    def holding(self, value: Any) -> "Sum":
+        return Sum(value)
+
     def __repr__(self) -> str:
         return f"Sum({self.value!r})"
+
+
+class Terms(Mark):
+    """Marks of different weights, added up."""
+
+    __slots__ = ("_terms",)
+
+    def __init__(self, terms: Sequence[Mean | Sum]) -> None:
+        self._terms = tuple(terms)
+
+    @property
+    def terms(self) -> tuple[Mean | Sum, ...]:
+        return self._terms
+
+    @property
+    def value(self) -> Any:
+        return plain(self)
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.terms))
+
+
+KINDS = frozenset((Mean, RowMean, Sum, Terms))
+
+
+def joined(terms: Sequence[Mean | Sum]) -> Mark:
+    return terms[0] if len(terms) == 1 else Terms(terms)
 
 
 class Local:
@@ -72,37 +189,66 @@ def local(batch: Tree) -> Any:
     return batch if isinstance(batch, Local) else Local(batch)
 
 
-Mark = Mean | Sum
+def on_device(x: Any) -> bool:
+    """Whether the host would have to wait to read `x`."""
+    return backends.is_array(x) and devices.is_queued(backends.of(x).device(x))
 
 
-def weight_of(mark: Mark, placeholder: bool = False) -> float:
+def weight_of(term: Mean | Sum, placeholder: bool = False) -> Weight:
     if placeholder:
         return 0
-    if not isinstance(mark, Mean):
+    if not isinstance(term, Mean):
         return 1
-    if type(weight := mark.weight) in (int, float) and 0 <= weight < math.inf:
+    if type(weight := term.weight) in (int, float) and 0 <= weight < math.inf:
         return float(weight)
+    if on_device(weight) and not weight.shape:
+        return backends.of(weight).cast(backends.detach(weight), dtypes.FLOAT32)
     return as_weight(weight, "the weight of a px.Mean")
+
+
+def is_zero(weight: Weight) -> bool:
+    """Whether the host knows that it is 0."""
+    return not backends.is_array(weight) and not weight
+
+
+def share(weight: Weight, total: Weight) -> Weight:
+    """`weight / total`, which is 0 if both are."""
+    return weight / (total + (total == 0))
+
+
+def counted(x: Array, weight: Weight) -> Array:
+    """`x`, or 0 even in place of NaN where a weight on a device is 0. Only torch has those."""
+    if not backends.is_array(weight):
+        return x
+    return (x if backends.is_array(x) else weight.new_tensor(x)).masked_fill(weight == 0, 0)
 
 
 def plain(mark: Mark) -> Any:
     """The value. A mean of nothing is 0."""
-    if weight_of(mark):
-        return mark.value
-    x = mark.value
+    if isinstance(mark, Terms):
+        first, *rest = map(plain, mark.terms)
+        return sum(rest, first)
+    x, weight = mark.value, weight_of(mark)  # type: ignore[arg-type]
+    if not is_zero(weight):
+        return counted(x, weight)
     return backends.of(x).zeros(x.shape, x) if backends.is_array(x) else 0.0
 
 
 def merge(marks: Sequence[Mark]) -> Mark:
     """One mark for several parts, computed so that autodiff can follow it."""
-    parts = [(mark.value, weight) for mark in marks if (weight := weight_of(mark))]
+    return joined(list(map(_merge_term, zip(*(mark.terms for mark in marks), strict=True))))
+
+
+def _merge_term(terms: Sequence[Mean | Sum]) -> Mean | Sum:
+    parts = [(term.value, weight) for term in terms if not is_zero(weight := weight_of(term))]
     if not parts:
-        return Mean(plain(marks[0]), 0)
-    total = sum(weight for _, weight in parts)
-    if isinstance(marks[0], Sum):
+        return Mean(plain(terms[0]), 0)
+    if isinstance(terms[0], Sum):
         return Sum(narrow(sum(_wide(x) for x, _ in parts), parts[0][0]))
-    mean = sum(_wide(x) * (weight / total) for x, weight in parts)
-    return Mean(narrow(mean, parts[0][0]), total)
+    total = sum(weight for _, weight in parts)
+    mean = sum(counted(_wide(x), weight) * share(weight, total) for x, weight in parts)
+    kind = RowMean if all(type(term) is RowMean for term in terms) else Mean
+    return kind(narrow(mean, parts[0][0]), total)
 
 
 def _wide(x: Any) -> Any:

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pxmap import backends
+from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
-from pxmap.collectives.plan import Flat, Plan
+from pxmap.collectives.plan import Flat, Plan, placed
 from pxmap.collectives.sameness import Claim, check_same, is_thorough
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
@@ -19,10 +19,12 @@ from pxmap.mesh.scope import Call, Scope
 from pxmap.sharded.parts import Parts, Reader
 from pxmap.sharded.scalars import claims as scalar_claims
 from pxmap.sharded.unlike import device_kinds, reconciled
-from pxmap.transforms import marks, results
-from pxmap.transforms.arguments import Arguments, check_in_axes
-from pxmap.transforms.base import Function, Splitter
+from pxmap.transforms import marks, randomness, results
+from pxmap.transforms.arguments import Argument, Arguments, check_in_axes
+from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
+from pxmap.transforms.records import Checks
+from pxmap.transforms.swap_check import Cut
 from pxmap.transports.base import even_bounds
 from pxmap.tree import Tree
 
@@ -51,6 +53,7 @@ def pmap(
     in_axes: Tree = ...,
     out_axes: Tree = None,
     mesh: Mesh | None = None,
+    group_size: int | None = None,
 ) -> Function:
     """Run `f` on every rank along `axis`, each on its own run of the batch's rows.
 
@@ -65,23 +68,31 @@ def pmap(
         out_axes: None for a result that is the same on every rank, a dimension along which to
             concatenate, "mean" (by rows), "sum", "max" or "min"; or a tree prefix of them.
         mesh: by default the enclosing one, else the one active now, else all launched ranks.
+        group_size: no cut falls inside a run of this many rows, such as a preference pair.
 
     >>> import numpy as np
     >>> pmap(lambda w, x: w * x, out_axes=0)(2, np.arange(3))
     array([0, 2, 4])
     """
     if f is None:
-        return functools.partial(pmap, axis=axis, in_axes=in_axes, out_axes=out_axes, mesh=mesh)
-    return DataParallel(f, axis, in_axes, out_axes, mesh)
+        options = {"in_axes": in_axes, "out_axes": out_axes, "mesh": mesh}
+        return functools.partial(pmap, axis=axis, group_size=group_size, **options)
+    return DataParallel(f, axis, in_axes, out_axes, mesh, group_size)
 
 
 class DataParallel(Splitter):
     kind = "pmap"
 
     def __init__(
-        self, fn: Function, axis: AxisName, in_axes: Tree, out_axes: Tree, mesh: Mesh | None
+        self,
+        fn: Function,
+        axis: AxisName,
+        in_axes: Tree,
+        out_axes: Tree,
+        mesh: Mesh | None,
+        group_size: int | None = None,
     ) -> None:
-        super().__init__(fn)
+        super().__init__(fn, group_size)
         check_in_axes(in_axes)
         results.check_out_axes(out_axes)
         self.axes, self.in_axes, self.out_axes = names(axis), in_axes, out_axes
@@ -104,35 +115,58 @@ class DataParallel(Splitter):
         calls = self.cache.get("calls", 0)
         thorough, self.cache["calls"] = is_thorough(calls), calls + 1
 
-        claims = [
-            a.shared().claim(a.name, group, _BATCH if a.rows else _REPLICATED)
-            for a in arguments.all
-        ]
+        claims = [self._claim(a, group) for a in arguments.all]
         layout = {rows.name: f"split along dimension {rows.dim}" for rows in arguments.rows}
-        local_counts = check_same(
-            group, self.kind, claims, thorough, arguments.local, layout, lambda: layout
-        )
-        run, counts = self._own_rows(group, arguments, local_counts)
+        layout["group_size"] = repr(self.group_size)
+        record = outer.checks.record if outer.checks else self.records.of(self, group.mesh)
+        own = arguments.local, len(record.weighings)
+        shared = check_same(group, self.kind, claims, thorough, own, layout, lambda: layout)
+        local_counts, known = zip(*shared, strict=True)
+        if len(set(known)) > 1 and not outer.checks:
+            record = self.records.forget(group.mesh)
+        run, own_counts = self._own_rows(group, arguments, local_counts)
         compared = set(map(id, itertools.chain(*[claim.flat.arrays for claim in claims])))
         del claims
         outer = self._enter(group, arguments, outer, compared)
-        part, split = arguments.take(run, range(len(run)), device)
+        part, columns = arguments.take(run, range(len(run)), device, self.group_size or 1)
 
         rows, data_axes = 0 if outer.placeholder else len(run), outer.data_axes + self.axes
+        counts = own_counts
         if outer.data_axes:
             counts = group_of(group.mesh, data_axes).agree(self.kind, None, dict, rows)
-        call = Call(thorough, split, compared, outer.call.modules if outer.call else {})
+        split, modules = {id(x) for x, _ in columns}, outer.call.modules if outer.call else {}
+        call = Call(thorough, split, compared, modules, columns=columns)
         if outer.call:
             call.split |= outer.call.split
             call.compared &= outer.call.compared
+        checks = outer.checks or Checks(record, args, kwargs)
         inner = outer._replace(
-            mesh=group.mesh, data_axes=data_axes, counts=tuple(counts), rows=rows, call=call
+            mesh=group.mesh,
+            data_axes=data_axes,
+            counts=tuple(counts),
+            rows=rows,
+            call=call,
+            checks=checks,
         )
+        if arguments.rows and group.size > 1 and sum(map(bool, counts)) > 1:
+            sees_all = arguments.local is None
+            runs = () if sees_all else (run, range(len(run)))
+            sizes = [[0 if outer.placeholder else count] for count in own_counts]
+            batch = functools.partial(arguments.columns, *runs)
+            rehearse = functools.partial(self.rehearse, arguments)
+            cut = Cut(self, batch, sizes, group.index, sees_all, rehearse, inner)
+            inner = self.with_cut(inner, cut, [[count] for count in counts])
 
         with scope.entered(inner):
             with self._streams(group, arguments) as streams:
                 result = self.fn(*part, **arguments.kwargs)
             return self._finish(group, result, streams, nested=bool(outer.data_axes))
+
+    def _claim(self, argument: Argument, group: Group) -> Claim:
+        if argument.rows:
+            return argument.shared().claim(argument.name, group, _BATCH)._replace(always=True)
+        drew = f" {randomness.DREW}" if self.cache.get("drew") else ""
+        return argument.shared().claim(argument.name, group, _REPLICATED + drew)
 
     @property
     def readers(self) -> dict[Any, Reader]:
@@ -171,27 +205,40 @@ class DataParallel(Splitter):
             )
         if local:
             bounds = list(itertools.accumulate(local, initial=0))
+            if any(bound % (self.group_size or 1) for bound in bounds if bound < bounds[-1]):
+                raise UsageError(
+                    f"{self.where}: the px.local parts have {local} rows, which cuts a group of "
+                    f"group_size={self.group_size}. Give each rank whole groups."
+                )
         else:
-            bounds = row_bounds(whole or 0, group.size, group.shares)
+            cut = functools.partial(row_bounds, ranks=group.size, shares=group.shares)
+            bounds = grouped(cut, whole or 0, self.group_size)
         if not bounds[-1]:
             raise UsageError(f"{self.where}: the batch has no rows on any rank, so skip this call.")
         counts = [stop - start for start, stop in itertools.pairwise(bounds)]
         return range(bounds[group.index], bounds[group.index + 1]), counts
 
     def _streams(self, group: Group, arguments: Arguments) -> Streams:
-        sources: list[Any] = []
-        if group.size > 1:
-            used = {backend for a in arguments.all for backend in a.flat.structure.by_backend}
-            sources = backends.loaded() + [b for b in used if b.name == "numpy"]
-        return Streams(sources, f"{group.name} {group.index}")
+        if group.size == 1:
+            return Streams([], "")
+        objects = [a.flat.leaves[i] for a in arguments.all for i in a.flat.structure.others]
+        sources: list[Any] = [*backends.loaded(), backends.named("numpy")]
+        return Streams(sources, f"{group.name} {group.index}", objects)
 
     def _finish(self, group: Group, result: Tree, streams: Streams, nested: bool) -> Tree:
+        call = scope.current().call
+        assert call is not None
+        if (
+            call.partial_sums and self.out_axes is None
+        ):  # the step returns a count from aux as it is
+            own = set(map(id, call.partial_sums))
+            result = tree.map(lambda x: marks.Sum(x) if id(x) in own else x, result)
         parts = self.readers["result"](result)
         # The rest stays lazy until the caller has dropped the arguments, whose memory it can reuse.
         for k in parts.flat.plan.memo(_smallest):
             parts.flat.plan.specs[k].backend.evaluate([parts.flat.arrays[k]])
         scalars = [parts.flat.leaves[i] for i in parts.flat.plan.memo(_float_scalars)]
-        has_marks = not parts.flat.structure.kinds.isdisjoint((marks.Mean, marks.Sum))
+        has_marks = not parts.flat.structure.kinds.isdisjoint(marks.KINDS)
         mixed = bool(device_kinds(group))
         if self.out_axes is None and not (mixed or has_marks or any(map(_has_gradient, scalars))):
             self._compare(group, parts, {}, [], streams)
@@ -213,8 +260,10 @@ class DataParallel(Splitter):
                 [results.tally(leaves[i], scope.current().placeholder) for i in marked],
                 streams,
             )
-            for n, i in enumerate(marked):
-                leaves[i] = results.settle(group, leaves[i], [each[n] for each in tallies])
+            settled = results.settle(
+                group, [leaves[i] for i in marked], tallies, scope.current().placeholder
+            )
+            leaves = placed(leaves, marked, settled)
             for i, value in results.across_ranks(group, flat, rules).items():
                 leaves[i] = value
             for i in *rules, *same.plan.memo(_float_scalars):
@@ -230,7 +279,9 @@ class DataParallel(Splitter):
         """Check what must be the same on every rank, and return every rank's tallies."""
         call = scope.current().call
         assert call is not None
-        claims = [same.claim("result", group, _RESULT)]
+        self.cache["drew"] = bool(streams.drawn)
+        remedy = f"{randomness.DREW} {_RESULT}" if streams.drawn else _RESULT
+        claims = [same.claim("result", group, remedy)]
         kinds = device_kinds(group)
         if not kinds:  # unlike devices round differently
             claims += scalar_claims(call, group)
@@ -245,7 +296,8 @@ class DataParallel(Splitter):
     def _forbid_backward(self, before: Any, after: Any) -> Any:
         """Native autodiff from outside would find only this rank's share of the gradient."""
         if isinstance(after, marks.Mark):
-            after.value = self._forbid_backward(before.value, after.value)
+            for old, new in zip(before.terms, after.terms, strict=True):
+                new.value = self._forbid_backward(old.value, new.value)
         framework = backends.framework_of(before)
         if not framework or not _has_gradient(before):
             return after

@@ -1,23 +1,28 @@
 """`out_axes`: putting the ranks' or the microbatches' results together."""
 
 import functools
+import itertools
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import devices, dtypes
-from pxmap.collectives import moves, reductions, sameness
-from pxmap.collectives.plan import PLAIN_VALUES, Flat
+from pxmap.backends import dtypes
+from pxmap.collectives import buckets, moves, reductions, sameness
+from pxmap.collectives.plan import PLAIN_VALUES, Flat, placed
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.options import is_integer
 from pxmap.sharded.array import Sharded
 from pxmap.transforms import marks
-from pxmap.transforms.marks import Mark, Mean, Sum
+from pxmap.transforms.marks import Mark, Mean, Sum, Weight
+from pxmap.transports.reduction import Reduction
 from pxmap.tree import Tree
+
+#: For each term of a mark, its value and weight; or if they stay on a device, its name and None.
+Tally: TypeAlias = list[tuple[Any, float | None]]
 
 MARKED = "marked"
 _REDUCTIONS = {
@@ -70,40 +75,79 @@ def is_scalar(x: Any) -> bool:
     return not _shape(x)
 
 
-def tally(mark: Mark, placeholder: bool) -> tuple[Any, float]:
-    """What a rank tells the others about a mark. Scalars travel with the ranks' agreement.
-
-    On a GPU the value is None: reading it would make the host wait.
-    """
-    x = mark.value
-    if backends.is_array(x) and devices.is_queued(backends.of(x).device(x)):
-        return None, marks.weight_of(mark, placeholder)
-    return _read(mark, placeholder)
-
-
-def _read(mark: Mark, placeholder: bool) -> tuple[Any, float]:
-    weight = marks.weight_of(mark, placeholder)
-    return backends.number(mark.value) if weight and is_scalar(mark.value) else 0, weight
+def tally(mark: Mark, placeholder: bool) -> Tally:
+    """What a rank tells the others about a mark. Scalars travel with the ranks' agreement."""
+    found: Tally = []
+    for term in mark.terms:
+        weight = marks.weight_of(term, placeholder)
+        unread = next(filter(marks.on_device, (term.value, getattr(term, "weight", 0))), None)
+        if unread is None:
+            found.append(_read(term, weight))
+        else:  # reading it would make the host wait, so only its device is named
+            found.append((backends.of(unread).device(unread), None))
+    return found
 
 
-def settle(group: Group, mark: Mark, tallies: Sequence[tuple[Any, float]]) -> Mark:
-    """The mark of all ranks together, from every rank's `tally`."""
-    x, total = mark.value, sum(weight for _, weight in tallies)
-    if isinstance(mark, Mean) and not total:
+def _read(term: Mean | Sum, weight: Weight) -> tuple[Any, float]:
+    weight = backends.number(weight)
+    return backends.number(term.value) if weight and is_scalar(term.value) else 0, weight
+
+
+def settle(
+    group: Group, own: Sequence[Mark], tallies: Sequence[Sequence[Tally]], placeholder: bool
+) -> list[Mark]:
+    """The marks of all ranks together, from every rank's `tally` of each."""
+    terms = [term for mark in own for term in mark.terms]
+    by_term = zip(*(itertools.chain(*each) for each in tallies), strict=True)
+    settled, on_device = [], {}
+    for n, (term, parts) in enumerate(zip(terms, by_term, strict=True)):
+        weight, unread = marks.weight_of(term, placeholder), [w is None for _, w in parts]
+        if all(unread) and isinstance(term, Mean) and is_scalar(term.value):
+            on_device[n], homes = term, [home for home, _ in parts]
+        elif any(unread) and not (all(unread) and isinstance(term, Sum)):
+            parts = tuple(group.share("a px.Mean or px.Sum", _read(term, weight)))
+        settled.append(term if n in on_device else _settle_term(group, term, parts))
+    if on_device:
+        means = _settle_on_device(group, list(on_device.values()), homes, placeholder)
+        settled = placed(settled, list(on_device), means)
+    rest = iter(settled)
+    return [marks.joined([next(rest) for _ in mark.terms]) for mark in own]
+
+
+def _settle_term(group: Group, term: Mean | Sum, tallies: Sequence[tuple[Any, Any]]) -> Mean | Sum:
+    x = term.value
+    if isinstance(term, Sum):
+        if not is_scalar(x) or tallies[0][1] is None:
+            return Sum(reductions.psum(backends.detach(x), group.axes))
+        return Sum(_scalar_like(x, sum(value for value, _ in tallies), np.dtype(np.int32)))
+    total = sum(weight for _, weight in tallies)
+    if not total:
         return Mean(marks.plain(Mean(x, 0)), 0)
-    unread = [value is None for value, _ in tallies]
-    if is_scalar(x) and not all(unread):
-        if any(unread):
-            tallies = group.share("a px.Mean or px.Sum", _read(mark, not tallies[group.index][1]))
-        parts = [(value, weight) for value, weight in tallies if weight]
-        if isinstance(mark, Sum):
-            return Sum(_scalar_like(x, sum(value for value, _ in parts), np.dtype(np.int32)))
-        mean = sum(value * weight for value, weight in parts) / total
-        return Mean(_scalar_like(x, mean, dtypes.FLOAT32), total)
-    x = backends.detach(x)
-    if isinstance(mark, Sum):
-        return Sum(reductions.psum(x, group.axes))
-    return Mean(reductions.pmean(x, group.axes, weight=tallies[group.index][1]), total)
+    if is_scalar(x):
+        mean = sum(value * weight for value, weight in tallies) / total
+        return type(term)(_scalar_like(x, mean, dtypes.FLOAT32), total)
+    weight = tallies[group.index][1]
+    return type(term)(reductions.pmean(backends.detach(x), group.axes, weight=weight), total)
+
+
+def _settle_on_device(
+    group: Group, terms: list[Any], homes: list[str], placeholder: bool
+) -> list[Mean]:
+    """Scalar means and their weights, in one sum that the host does not wait for."""
+    like = next(filter(marks.on_device, (terms[0].value, terms[0].weight)))
+    backend, entries = backends.of(like), []
+    zero = backend.cast(backend.zeros((1,), like), dtypes.FLOAT32)
+    for term in terms:
+        weight = marks.weight_of(term, placeholder)
+        value = 0 if marks.is_zero(weight) else marks.counted(backends.detach(term.value), weight)
+        entries += [(zero + value) * weight, zero + weight]
+    flat = Flat.of(backend.concatenate(entries, 0))
+    transport = group.ready(homes)
+    [sums] = buckets.all_reduce(group, transport, "px.Mean", flat.plan, flat.arrays, Reduction())
+    return [
+        Mean(marks.narrow(marks.share(sums[2 * n], sums[2 * n + 1]), term.value), sums[2 * n + 1])
+        for n, term in enumerate(terms)
+    ]
 
 
 def _scalar_like(x: Any, value: Any, at_least: np.dtype) -> Any:
@@ -116,13 +160,16 @@ def _scalar_like(x: Any, value: Any, at_least: np.dtype) -> Any:
         return backends.like(x, np.asarray(value).astype(dtype))
 
 
+def _describe(mark: Mark) -> str:
+    names = [f"a px.{'Sum' if type(x) is Sum else 'Mean'}{_shape(x.value)}" for x in mark.terms]
+    return " + ".join(names)
+
+
 def describe_rules(flat: Flat, rules: dict[int, Any], root: str) -> dict[str, str]:
     """What the ranks must agree on about the leaves that are combined."""
     return {
         root + flat.structure.names[i]: (
-            f"a px.{type(flat.leaves[i]).__name__}{_shape(flat.leaves[i].value)}"
-            if rule == MARKED
-            else f"combined by {rule!r}"
+            _describe(flat.leaves[i]) if rule == MARKED else f"combined by {rule!r}"
         )
         for i, rule in rules.items()
     }
@@ -164,7 +211,8 @@ def across_microbatches(
 
 
 def _why_not(values: list[Any], rule: Any) -> str | None:
-    if len({type(x) if isinstance(x, Mark) else None for x in values}) > 1:
+    forms = {tuple(type(t) is Sum for t in x.terms) if isinstance(x, Mark) else () for x in values}
+    if len(forms) > 1:
         return "is a px.Mean or px.Sum for only some microbatches. Mark it alike in all."
     if isinstance(values[0], Sharded) and any(x is not values[0] for x in values):
         return "is a px.Sharded that is made anew for each microbatch. Return its px.gather."
@@ -175,7 +223,7 @@ def _why_not(values: list[Any], rule: Any) -> str | None:
                 "differs between microbatches. Return it as a px.Mean or px.Sum, or set out_axes."
             )
     elif not is_integer(rule):
-        shapes = [_shape(x.value if rule == MARKED else x) for x in values]
+        shapes = [_shape(x.terms[0].value if rule == MARKED else x) for x in values]
         if any(shape != shapes[0] for shape in shapes):
             return f"has the shapes {shapes} in the microbatches. If it is per-row, use out_axes=0."
     return None

@@ -6,8 +6,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import xxhash
+
 from pxmap import backends, tree
-from pxmap.backends import Array, generators
+from pxmap.backends import Array, Backend, generators
 from pxmap.errors import MismatchError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
@@ -32,8 +34,8 @@ class Trial:
     ) -> None:
         self.seed, self.observation = seed, observation
         self.freezes_statistics = freezes_statistics
-        #: Whether the run drew random numbers, once it has ended.
-        self.drew = False
+        #: Once it has ended: 0 if it drew no random numbers, or else a hash of where that led.
+        self.drew = 0
         self._restore: dict[int, Callable[[], None]] = {}
 
     def enter(self, apply: Any) -> None:
@@ -43,7 +45,7 @@ class Trial:
 
     @contextlib.contextmanager
     def running(self, inside: scope.Scope) -> Iterator[None]:
-        """Afterwards the generators, the modules and any tensor written to are as before."""
+        """Afterwards the generators, the modules and the arrays of a `snapshot` are as before."""
         with contextlib.ExitStack() as stack:
             stack.callback(generators.Snapshot().restore)
             for source in generators.in_use() if self.seed is not None else ():
@@ -52,20 +54,19 @@ class Trial:
             stack.callback(self._put_modules_back)
             stack.enter_context(scope.entered(inside._replace(trial=self)))
             for framework in backends.loaded():
-                guard: Any = backends.named(f"{framework.name}.trials")
-                stack.enter_context(guard.trial(repeatable=self.seed is not None))
+                stack.enter_context(of(framework).trial(repeatable=self.seed is not None))
             try:
                 yield
             finally:
-                self.drew = _draws() != start
+                self.drew = 0 if (end := _draws()) == start else xxhash.xxh3_64_intdigest(end)
 
     def _put_modules_back(self) -> None:
         while self._restore:  # the latest first, since two of them may share a layer
             self._restore.popitem()[1]()
 
 
-def _draws() -> list[bytes]:
-    return [source.random_bytes(source.random_state()) for source in generators.in_use()]
+def _draws() -> bytes:
+    return b"".join(source.random_bytes(source.random_state()) for source in generators.in_use())
 
 
 def trial(seed: int | None = 0, **changes: Any) -> contextlib.AbstractContextManager[None]:
@@ -75,9 +76,13 @@ def trial(seed: int | None = 0, **changes: Any) -> contextlib.AbstractContextMan
 
 
 def _guarded(x: Array) -> Array:
-    """A trial undoes writes to tensors by itself. On MLX a copy is only a new handle."""
-    backend = backends.of(x)
-    return x if backend.name == "torch" else backend.copy(x)
+    framework = backends.framework_of(x)
+    return of(framework).guarded(x) if framework else x.copy()
+
+
+def of(framework: Backend) -> Any:
+    """The framework's part in a trial."""
+    return backends.named(f"{framework.name}.trials")
 
 
 def snapshot(value: T, duplicate: Callable[[Array], Array] = _guarded) -> T:

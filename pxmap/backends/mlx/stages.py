@@ -14,6 +14,8 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from pxmap import tree
+from pxmap.backends import generators
+from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.mlx import arrays
 from pxmap.backends.mlx.autodiff import add_scaled
 from pxmap.backends.protocol import Array
@@ -21,6 +23,10 @@ from pxmap.backends.stages import Backward, Forward, Gradients, Trace
 from pxmap.tree import Tree
 
 unrecorded = contextlib.nullcontext
+
+
+def readable(*trees: Tree) -> contextlib.AbstractContextManager[Tree]:
+    return contextlib.nullcontext(trees)
 
 
 def constant(x: Array) -> Array:
@@ -103,12 +109,12 @@ class _Blanks:
 
 class Recorder:
     def __init__(self, params: list[Array], device: str) -> None:
-        self.params, self.sums = params, [None] * len(params)
+        self.params, self.accumulator = params, Accumulator(add_scaled)
 
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]
     ) -> tuple[list[bool], Backward]:
-        blanks, random_state = _Blanks(), arrays.random_state()
+        blanks, draws = _Blanks(), generators.Snapshot()
 
         def first_roots(trace: Trace) -> list[Array]:
             if trace.seed is not None:
@@ -139,10 +145,8 @@ class Recorder:
                 pairs = zip(trace.outputs, cotangents, strict=True)
                 return [_root(y, lambda g=g: g) for y, g in pairs if g is not None]  # type: ignore[misc]
 
-            now = arrays.random_state()
-            arrays.set_random_state(random_state)
-            again = self._differentiate(forward, used, xs, roots)[1]
-            arrays.set_random_state(now)
+            with draws.replayed():
+                again = self._differentiate(forward, used, xs, roots)[1]
             self._add(used, again, send)
 
         return [True] * count, recompute
@@ -175,10 +179,9 @@ class Recorder:
         # The previous stage waits for the inputs' gradients, so they are computed first.
         send(grads[len(used) :])
         for n, k in enumerate(used):
-            self.sums[k] = add_scaled(self.sums[k], grads[n], 1)
+            self.accumulator.add(k, grads[n])
         grads.clear()
-        mx.eval([self.sums[k] for k in used])
+        mx.eval([self.accumulator.sums[k] for k in used])
 
     def gradients(self) -> Gradients:
-        sums, self.sums = self.sums, []
-        return list(sums)
+        return list(map(self.accumulator.take, range(len(self.params))))

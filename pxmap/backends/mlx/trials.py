@@ -7,10 +7,22 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from pxmap.backends.protocol import Array
+
 _DRAWS = (
     *("bernoulli", "categorical", "gumbel", "laplace", "multivariate_normal", "normal"),
     *("permutation", "randint", "truncated_normal", "uniform"),
 )
+
+
+def guarded(x: Array) -> Array:
+    return x.astype(x.dtype)  # a new handle is enough: MLX never writes to an array's memory
+
+
+def rebind(x: Array, values: Array) -> Array:
+    old = guarded(x)
+    x.__init__(values)
+    return old
 
 
 def _keyless(draw: Callable[..., Any]) -> Callable[..., Any]:

@@ -82,7 +82,7 @@ def gradients(f: Objective, xs: list[Array], lent: bool = False) -> list[Array |
     leaves = list(map(torch.Tensor.requires_grad_, map(torch.Tensor.detach, xs)))
     with torch.enable_grad():
         roots = [(y, seed) for y, seed in f(leaves) if y.requires_grad]
-    ys, seeds = [y for y, _ in roots], [torch.full_like(y, seed) for y, seed in roots]
+    ys, seeds = [y for y, _ in roots], [_seed(y, seed) for y, seed in roots]
     backward = private.grad if lent and roots else _accumulated
     if private.any_autocast():
         with private.no_autocast():
@@ -93,6 +93,10 @@ def gradients(f: Objective, xs: list[Array], lent: bool = False) -> list[Array |
     if any(map(getattr, grads, itertools.repeat("is_sparse"), itertools.repeat(False))):
         return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
     return grads
+
+
+def _seed(y: Array, seed: Any) -> Array:
+    return seed.to(y) if torch.is_tensor(seed) else torch.full_like(y, seed)
 
 
 def _accumulated(ys: list[Array], seeds: list[Array], leaves: list[Array]) -> list[Array | None]:
@@ -131,7 +135,9 @@ def unshared(xs: Sequence[Array]) -> list[Array]:
     return [x if own else x.clone() for x, own in zip(xs, writable(xs), strict=True)]
 
 
-def add_scaled(total: Array | None, x: Array, scale: float) -> Array:
+def add_scaled(total: Array | None, x: Array, scale: Any) -> Array:
+    if torch.is_tensor(scale):  # a weight that stays on its device
+        return x * scale.reshape((1,) * x.ndim) if total is None else total.addcmul_(x, scale)
     if total is not None:
         return total.add_(x, alpha=scale)
     return x.float().mul_(scale) if x.itemsize < 4 else x * scale

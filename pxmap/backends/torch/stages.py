@@ -1,14 +1,17 @@
 """A pipeline stage's forward and backward passes, through torch's autograd."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from pxmap import tree
+from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.protocol import Array
 from pxmap.backends.stages import Backward, Forward, Gradients
 from pxmap.backends.torch import private
+from pxmap.backends.torch.autodiff import add_scaled
 from pxmap.backends.torch.deferred import DeferredProducts
 from pxmap.errors import UsageError
 
@@ -37,6 +40,24 @@ def unrecorded() -> torch.no_grad:
     return torch.no_grad()
 
 
+@contextlib.contextmanager
+def readable(*trees: Any) -> Iterator[Any]:
+    def tracked(x: Any) -> Any:
+        if not torch.is_tensor(x):
+            return x
+        x = x.clone() if x.is_inference() else x.detach()
+        return x.requires_grad_().clone() if x.is_floating_point() else x
+
+    with torch.inference_mode(False), torch.enable_grad():
+        output, *others = trees
+        kept = [tree.map(lambda x: x.clone() if _is_inference(x) else x, y) for y in others]
+        yield tree.map(tracked, output), *kept
+
+
+def _is_inference(x: Any) -> bool:
+    return torch.is_tensor(x) and x.is_inference()
+
+
 class Recorder:
     def __init__(self, params: list[Array], device: str) -> None:
         _refuse_torch_func()
@@ -44,7 +65,7 @@ class Recorder:
         self.products = DeferredProducts(self.leaves)
         self.token = torch.zeros((), device=device, requires_grad=True)
         self.narrow = [k for k, x in enumerate(params) if x.itemsize < 4]
-        self.wide: dict[int, Array] = {}
+        self.wide = Accumulator(add_scaled)
 
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]
@@ -78,13 +99,12 @@ class Recorder:
     def _widen(self) -> None:
         for k in self.narrow:
             grad, self.leaves[k].grad = self.leaves[k].grad, None
-            if grad is not None:
-                self.wide[k] = grad.float() if k not in self.wide else self.wide[k].add_(grad)
+            self.wide.add(k, grad)
 
     def gradients(self) -> Gradients:
         self._settle()
         self._widen()
-        grads = [self.wide.pop(k, leaf.grad) for k, leaf in enumerate(self.leaves)]
+        grads = [self.wide.sums.pop(k, leaf.grad) for k, leaf in enumerate(self.leaves)]
         for leaf in self.leaves:
             leaf.grad = None
         return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]

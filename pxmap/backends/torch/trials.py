@@ -10,15 +10,39 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from pxmap.backends.protocol import Array
+from pxmap.backends.torch import private
+
 _DROPOUTS = {
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout),
     *(F.feature_alpha_dropout, torch.dropout),
 }
 # The position of `dropout_p` among the arguments.
 _ATTENTIONS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
-_NORMS = (F.batch_norm, F.instance_norm)  # they write to their running statistics
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "div", "mod", "pow", "and", "or", "xor")
 _WRITES = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
+
+
+# Writes to other tensors stay: they may fill a cache that the function now takes to be filled.
+_guarded: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _storage(x: Any) -> Any:
+    plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return x.untyped_storage() if plain and not private.inside_torch_func() else None
+
+
+def guarded(x: Array) -> Array:
+    """An array that a trial may write to, while the caller keeps the values of `x`."""
+    if (storage := _storage(x)) is not None:
+        _guarded.add(storage)
+    return x
+
+
+def rebind(x: Array, values: Array) -> Array:
+    """Make the object `x` stand for other values, and return the old ones."""
+    old, x.data = x.data, values.detach()
+    return old
 
 
 @functools.cache
@@ -28,21 +52,18 @@ def _writes_first_argument(name: str) -> bool:
 
 
 class _Guard(torch.overrides.TorchFunctionMode):
-    """Copies a tensor's memory before the first write to it, so that only written ones cost."""
+    """Copies a guarded tensor's memory before the first write, so that only written ones cost."""
 
     def __init__(self, repeatable: bool) -> None:
         super().__init__()
         self.repeatable = repeatable
-        # Weak, so that the copy of a temporary is freed with it.
-        self.originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.originals: dict[Any, Any] = {}
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if args and (_writes_first_argument(name) or kwargs.get("inplace")):
             self._keep(args[0])
-        elif func in _NORMS:
-            self._keep([*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")])
         if "out" in kwargs:
             self._keep(kwargs["out"])
         if self.repeatable:
@@ -59,11 +80,9 @@ class _Guard(torch.overrides.TorchFunctionMode):
 
     def _keep(self, written: Any) -> None:
         for x in written if isinstance(written, list | tuple) else [written]:
-            plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-            if plain and x.grad_fn is None:
-                with contextlib.suppress(NotImplementedError):  # torch.func's have no memory
-                    if (storage := x.untyped_storage()) not in self.originals:
-                        self.originals[storage] = storage.clone()
+            storage = _storage(x)
+            if storage is not None and storage in _guarded and storage not in self.originals:
+                self.originals[storage] = storage.clone()
 
     def undo(self) -> None:
         for storage, original in self.originals.items():

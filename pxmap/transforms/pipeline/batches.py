@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap import backends, tree
-from pxmap.backends import dtypes
 from pxmap.collectives.plan import Flat
-from pxmap.transforms import marks, results, window
+from pxmap.transforms import marks
 from pxmap.transforms.accumulate import microbatch_sizes
-from pxmap.transforms.marks import Mark, Mean, Sum
+from pxmap.transforms.marks import Mark, RowMean
+from pxmap.transforms.microbatches import combine
 from pxmap.transforms.pipeline.layers import Layers
 from pxmap.transforms.pipeline.schedules import ranges
+from pxmap.transforms.weighing import is_float_scalar
 from pxmap.tree import Tree
 
 
@@ -42,16 +43,19 @@ def unpair(layers: Layers, batch: Tree) -> tuple[Flat, Flat, int]:
     return x, target, next(iter(lengths))
 
 
-def microbatches(rows: int, count: int) -> list[range]:
-    return ranges(itertools.accumulate(microbatch_sizes(rows, count, None), initial=0))
+def microbatches(rows: int, most: int, count: int, group_size: int) -> list[range]:
+    """At most `count` runs of rows. There are as many as a batch of `most` rows would have."""
+    count = min(count, -(-most // group_size))
+    return ranges(itertools.accumulate(microbatch_sizes(rows, count, None, group_size), initial=0))
 
 
-def weigh(layers: Layers, result: Tree, rows: int) -> tuple[Any, float]:
-    """The loss in what a loss function returned, and its weight."""
-    loss = result[0] if isinstance(result, tuple | list) and len(result) == 2 else result
-    value = loss.value if isinstance(loss, Mark) else loss
-    weight = marks.weight_of(loss, not rows) if isinstance(loss, Mark) else rows
-    if weight and not (backends.is_array(value) and _is_float_scalar(value)):
+def loss_and_aux(layers: Layers, result: Tree, rows: int) -> tuple[Any, Tree]:
+    """What a loss function returned, checked."""
+    paired = isinstance(result, tuple | list) and len(result) == 2
+    loss, aux = result if paired else (result, None)
+    value = loss.terms[0].value if isinstance(loss, Mark) else loss
+    weight = marks.weight_of(loss.terms[0], not rows) if isinstance(loss, Mark) else rows
+    if not marks.is_zero(weight) and not (backends.is_array(value) and is_float_scalar(value)):
         found = (
             f"has shape {list(value.shape)} and dtype {value.dtype}"
             if backends.is_array(value)
@@ -61,35 +65,33 @@ def weigh(layers: Layers, result: Tree, rows: int) -> tuple[Any, float]:
             "loss must return a float scalar array, a px.Mean or px.Sum of one, or (loss, aux), "
             f"but its result {found}"
         )
-    return loss, weight
+    return loss, aux
 
 
-def _is_float_scalar(x: Any) -> bool:
-    if not backends.is_array(x):
-        return isinstance(x, float)
-    return results.is_scalar(x) and dtypes.is_inexact(backends.of(x).dtype(x))
-
-
-def join(layers: Layers, parts: Sequence[tuple[Tree, int]]) -> tuple[Tree, list[float | None]]:
+def join(layers: Layers, parts: Sequence[tuple[Tree, int]]) -> tuple[Tree, list[Mark | None]]:
     """One result from the microbatches' results and row counts, ready to be sent.
 
-    It has plain values in place of marks. The second part has, for each leaf, the weight of a
-    `Mean`, -1 for a `Sum`, or None.
+    It has plain values in place of marks. The second part has the marks, with values on the host
+    only where one has several terms.
     """
     flats = []
     for result, rows in parts:
         leaves, treedef = tree.flatten(result)
-        marked = [Mean(x, rows) if _is_float_scalar(x) else x for x in leaves]
+        marked = [RowMean(x, rows) if is_float_scalar(x) else x for x in leaves]
         flats.append((Flat(marked, treedef), rows))
         if rows and len(parts) > 1:
             _check_rows(layers, flats[-1][0], rows)
-    whole = window.combine(layers.where, "result", flats)
-    weights = [
-        -1 if isinstance(x, Sum) else x.weight if isinstance(given, Mean) else None
-        for x, given in zip(whole.leaves, leaves, strict=True)
+    whole = combine(layers.where, "result", flats)
+    forms = [
+        x.map(_on_host if len(x.terms) > 1 else lambda _: 0) if isinstance(x, Mark) else None
+        for x in whole.leaves
     ]
     values = [marks.plain(x) if isinstance(x, Mark) else x for x in whole.leaves]
-    return whole.treedef.unflatten(values), weights
+    return whole.treedef.unflatten(values), forms
+
+
+def _on_host(x: Any) -> Any:
+    return backends.of(x).host(x) if backends.is_array(x) else x
 
 
 def _check_rows(layers: Layers, result: Flat, rows: int) -> None:
@@ -103,6 +105,8 @@ def _check_rows(layers: Layers, result: Flat, rows: int) -> None:
             )
 
 
-def marked(value: Any, weight: float | None) -> Any:
+def marked(value: Any, form: Mark) -> Mark:
     """A leaf of what `join` gave, as it was before."""
-    return value if weight is None else Sum(value) if weight < 0 else Mean(value, weight)
+    if len(form.terms) == 1:
+        return form.map(lambda _: value)
+    return form.map(lambda x: backends.like(value, x) if backends.is_array(x) else x)

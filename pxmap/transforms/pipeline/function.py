@@ -15,12 +15,14 @@ from pxmap.sharded.converting import on_device
 from pxmap.sharded.layout import Split
 from pxmap.sharded.parts import Parts
 from pxmap.sharded.trees import gather_parts, split_tree
-from pxmap.transforms.base import Function
+from pxmap.transforms.base import Function, checked_group_size
 from pxmap.transforms.pipeline import schedules
 from pxmap.transforms.pipeline.call import SAME_PARAMS, Call
 from pxmap.transforms.pipeline.layers import Layers, captured
 from pxmap.transforms.pipeline.operands import differentiated
 from pxmap.transforms.pipeline.placement import Placement
+from pxmap.transforms.records import Records
+from pxmap.transforms.weighing import Weighing
 from pxmap.tree import Tree
 
 _PLACEMENTS_KEPT = 8
@@ -35,6 +37,7 @@ def pipeline(
     schedule: str = "1f1b",
     split: Sequence[int] | None = None,
     mesh: Mesh | None = None,
+    group_size: int | None = None,
 ) -> "Pipeline":
     """The layers in order, as `f(params, x)`, run in microbatches on the stages along `axis`.
 
@@ -51,12 +54,13 @@ def pipeline(
         schedule: "1f1b", "gpipe" or "interleaved".
         split: the number of layers on each stage; by default they are equal.
         mesh: found as for `pmap`.
+        group_size: as for `pmap`.
 
     >>> import numpy as np
     >>> pipeline([np.multiply, np.add], microbatches=2)([2, 1], np.arange(3))
     array([1, 3, 5])
     """
-    return Pipeline(layers, axis, microbatches, loss, schedule, split, mesh)
+    return Pipeline(layers, axis, microbatches, loss, schedule, split, mesh, group_size)
 
 
 class Pipeline:
@@ -71,6 +75,7 @@ class Pipeline:
         schedule: str,
         split: Sequence[int] | None,
         mesh: Mesh | None,
+        group_size: int | None = None,
     ) -> None:
         self.layers = Layers(self.where, layers, loss)
         if not isinstance(axis, str):
@@ -80,7 +85,8 @@ class Pipeline:
         self.axis, self.schedule, self.split = axis, schedule, self.layers.check_split(split)
         self.microbatches = self.layers.check_count("microbatches", microbatches)
         self.finder = MeshFinder(self.where, (axis,), mesh)
-        self.cache = direct.Cache()
+        self.group_size = checked_group_size(self.where, group_size)
+        self.cache, self.records = direct.Cache(), Records()
         # They hold the layers, so those that the pool's ranks kept would be an earlier call's.
         self.placements = direct.Cache(kept=False)
         self._check_closures()
@@ -125,8 +131,10 @@ class Pipeline:
             if any(parts.layouts) and parts.gathering(only_flat=True).steps:
                 # Once for all microbatches: a sum over a data axis needs this rank's weight.
                 parts = Parts.of(gather_parts(parts, only_flat=True))
-            call = Call(self._placement(group, parts), parts, batch)
-            return call.run(self.schedule, self.microbatches, is_thorough(calls))
+            record = self.records.of(self, group.mesh)
+            weighing = record.weighings.setdefault(None, Weighing(self.where))
+            call = Call(self, self._placement(group, parts), parts, batch, weighing)
+            return call.run(is_thorough(calls))
 
     @eager
     def place(self, params: Tree) -> Tree:

@@ -7,19 +7,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, stages
+from pxmap.backends import Array, Framework, losses, stages
 from pxmap.backends.stages import Backward, Gradients, Trace
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.plan import Flat
 from pxmap.mesh import scope, watching
 from pxmap.mesh.scope import Scope
 from pxmap.sharded.array import Sharded
-from pxmap.transforms.marks import Mark, Mean, Sum
+from pxmap.transforms import marks, weighing
+from pxmap.transforms.marks import Mark, Mean
+from pxmap.transforms.observation import Observation
 from pxmap.transforms.pipeline import batches
 from pxmap.transforms.pipeline.mailbox import Mailbox
 from pxmap.transforms.pipeline.operands import Operand, floats
 from pxmap.transforms.pipeline.placement import Placement
 from pxmap.transforms.pipeline.schedules import Action
+from pxmap.transforms.weighing import Note, Weighing
 from pxmap.tree import Tree
 
 
@@ -34,6 +37,13 @@ class Task(NamedTuple):
     #: What the layers run in.
     scope: Scope
     training: bool
+    weighing: Weighing
+    #: The rows of a placeholder.
+    least: int
+    #: The loss's counts and rows over all data ranks, where the seeds must be exact.
+    totals: tuple[list[float], int] | None = None
+    #: In a trial of the pipeline itself.
+    observation: Observation | None = None
 
 
 class Stage:
@@ -50,8 +60,13 @@ class Stage:
         self.modules: dict[int, Any] = {}
         #: On the last stage: each microbatch's result and row count.
         self.results: list[tuple[Tree, int]] = []
-        #: The loss's total weight so far, and the total that the seeds assume.
-        self.weight, self.guess = 0.0, 0.0
+        #: How each microbatch's loss was weighed, and which leaves the user has marked.
+        self.notes: list[Note] = []
+        self.marked: list[bool] = []
+        #: The total weight that the seeds assume, which the first loss with a weight decides.
+        self.assumed: float | None = None
+        #: The loss has turned out to need `Task.totals`.
+        self.needs_totals = False
         #: The gradients of the input and of the target, by microbatch.
         self.x_grads: dict[range, Gradients] = {}
         self.target_grads: dict[range, Gradients] = {}
@@ -86,12 +101,16 @@ class Stage:
             value, wanted = self.mail.get(self.previous, ("F", run, m))
             x = Operand(Flat.of(value), wanted)
         else:
-            x = task.x.take(rows)
-        target = task.target.take(rows) if last and self.layers.loss else None
+            x = task.x.take(rows, task.least)
+        target = task.target.take(rows, task.least) if last and self.layers.loss else None
         compute = self._record if task.training else self._evaluate
         output, wanted = compute(run, m, x, target)
         if last:
-            self.results.append((output.treedef.unflatten(map(_kept, output.leaves)), len(rows)))
+            leaves = list(map(_kept, self.report.leaves if target else output.leaves))
+            self.results.append((output.treedef.unflatten(leaves), len(rows)))
+            self.marked = [isinstance(leaf, Mark) for leaf in output.leaves]
+            if target:
+                self._keep_note(Flat(leaves, self.report.treedef))
         else:
             with self._explained(f"after {self.layers.name(self.placement.runs[run][-1])}", m):
                 self.mail.put(self.next, ("F", run + 1, m), output, wanted)
@@ -100,9 +119,9 @@ class Stage:
         """The run's output, with no backward pass to come."""
         with scope.entered(self._scope(m, None)):
             given = target.rebuild(copy=True) if target else None
-            y = self._compute(run, m, self.arrays, x.rebuild(copy=not run), given)
-        if target:
-            batches.weigh(self.layers, y, len(self.task.microbatches[m]))
+            y = self._compute(run, m, self.arrays, x.rebuild(copy=not run))
+            if target:
+                y, _ = self._loss(m, y, given, None)
         # The layer may write to the same memory again before this has been sent.
         return Operand(Flat.of(y if run == self.last_run else tree.map(_kept, y)), [])
 
@@ -118,9 +137,13 @@ class Stage:
             inner = self._scope(m, tape)
             with scope.entered(inner):
                 given = target.rebuild(xs[count:], copy=True) if target else None
-                y = self._compute(run, m, arrays, x.rebuild(xs[:count], copy=True), given)
+                y = self._compute(run, m, arrays, x.rebuild(xs[:count], copy=True))
+                if target:
+                    y, loss = self._loss(m, y, given, tape)
             outputs.append(floats(Flat.of(y), self.framework))
-            ys, seed = self._seeded(y, m) if target else (outputs[-1].variables, None)
+            ys, seed = (
+                self._seeded(loss, inner.rows or 0) if target else (outputs[-1].variables, None)
+            )
             self.modules |= tape.modules
             end = None if tape.token is token else tape.token
             return Trace(ys, seed, end, functools.partial(_replaying, inner))
@@ -131,8 +154,8 @@ class Stage:
         output, candidates = outputs.pop()
         return Operand(output, [] if target else list(itertools.compress(candidates, flags)))
 
-    def _compute(self, run: int, m: int, arrays: Sequence[Array], x: Tree, target: Tree) -> Tree:
-        """The run's layers, and after the last of all the loss."""
+    def _compute(self, run: int, m: int, arrays: Sequence[Array], x: Tree) -> Tree:
+        """The run's layers."""
         layers, placement, flat = self.layers, self.placement, self.task.params.flat
         values, adapter = flat.leaves.copy(), self.task.scope.adapter
         for k in placement.used[run]:
@@ -145,23 +168,59 @@ class Stage:
             except Exception as error:
                 error.add_note(self._note(f"in {layers.name(n)}", m))
                 raise
-        if run < self.last_run or (loss := layers.loss) is None:
-            return x
-        with self._explained("in the loss", m):
-            return adapter.run(loss, (x, target), {}, label="loss") if adapter else loss(x, target)
+        return x
 
-    def _seeded(self, result: Tree, m: int) -> tuple[list[Array], float]:
-        """The loss, unless it counts for nothing, and its weight in the gradient."""
-        rows, total = len(self.task.microbatches[m]), self.task.microbatches[-1].stop
-        loss, weight = batches.weigh(self.layers, result, rows)
-        if not weight:
-            return [], 0
-        if isinstance(loss, Sum):
-            return [loss.value], 1
-        # A px.Mean's total weight is not known yet, so it is guessed, and corrected at the end.
-        self.guess = self.guess or weight * total / rows
-        self.weight += weight
-        return [loss.value if isinstance(loss, Mean) else loss], weight / self.guess
+    def _loss(self, m: int, y: Tree, target: Tree, tape: Tape | None) -> tuple[Tree, Mark]:
+        """What the loss function returns, and the loss weighed. It sets `report` and `note`."""
+        task, framework, rows = self.task, self.framework, scope.current().rows or 0
+        fn, adapter, observation = cast(Any, self.layers.loss), task.scope.adapter, task.observation
+        with contextlib.ExitStack() as stack:
+            if not tape and framework.name != "numpy":
+                # Without a graph, a mean over tokens would pass for one over rows.
+                y, target = stack.enter_context(stages.of(framework).readable(y, target))
+            recording = (
+                losses.of(framework).recording()
+                if observation
+                else task.weighing.recording(framework)
+            )
+            with self._explained("in the loss", m), recording as scalars:
+                result = (
+                    adapter.run(fn, (y, target), {}, label="loss") if adapter else fn(y, target)
+                )
+            given, aux = batches.loss_and_aux(self.layers, result, len(task.microbatches[m]))
+            if tape:  # a count may lie in a checkpointed region
+                stack.enter_context(tape.replaying())
+            loss, note, reading = task.weighing.weigh(given, rows, scalars)
+            if observation and scalars:
+                observation.add_graph(framework, given, rows, reading, scalars)
+        self.report, self.note = task.weighing.report(loss, aux, note)
+        return result, loss
+
+    def _keep_note(self, report: Flat) -> None:
+        known, observation = self.task.weighing, self.task.observation
+        self.notes.append(known.with_undecided(self.note, report))
+        if observation:
+            observation.add_report(report, self.note.rows, known.aux_by_count)
+
+    def _seeded(self, loss: Mark, rows: int) -> tuple[list[Array], float]:
+        """What the backward pass starts from, unless it counts for nothing, and its seed."""
+        task, terms = self.task, _kept_weights(loss).terms
+        if task.observation:
+            seeds = task.observation.seeds(loss, rows)
+        elif task.totals:
+            seeds, _ = weighing.seeds(terms, rows, task.totals[1], task.totals[0])
+        elif len(terms) > 1 or task.weighing.exact_seeds:
+            self.needs_totals, seeds = True, [0] * len(terms)
+        else:
+            # All microbatches add to one gradient, so all must assume the same total.
+            known = None if self.assumed is None else [self.assumed]
+            seeds, assumed = weighing.seeds(terms, rows, task.microbatches[-1].stop, known)
+            if self.assumed is None and weighing.is_counted(terms[0]) and assumed:
+                self.assumed = assumed
+        roots = [(x.value, seed) for x, seed in zip(terms, seeds, strict=True) if seed]
+        if len(terms) > 1 and roots:
+            return [sum(value * seed for value, seed in roots)], 1
+        return [value for value, _ in roots], seeds[0]
 
     def _backward(self, run: int, m: int) -> None:
         (backward, flags), rows = self.pending.pop((run, m)), self.task.microbatches[m]
@@ -199,11 +258,19 @@ class Stage:
             raise
 
 
+def _kept_weights(mark: Mark) -> Mark:
+    """The same with weights on the host, through which a pipeline's messages go anyway."""
+    terms = [
+        type(x)(x.value, backends.number(x.weight)) if isinstance(x, Mean) else x
+        for x in mark.terms
+    ]
+    return marks.joined(terms)
+
+
 def _kept(x: Any) -> Any:
     """A copy of a leaf that does not hold on to its microbatch's activations."""
     if isinstance(x, Mark):
-        value = _kept(x.value)
-        return Sum(value) if isinstance(x, Sum) else Mean(value, backends.number(x.weight))
+        return _kept_weights(x).map(_kept)
     framework = backends.framework_of(x)
     return stages.of(framework).constant(x) if framework else x
 

@@ -29,9 +29,9 @@ class Operand(NamedTuple):
             arrays[k] = x
         return self.flat.rebuild([backends.of(x).copy(x) for x in arrays] if copy else arrays)
 
-    def take(self, rows: range) -> "Operand":
-        """These rows of each array, or for none a placeholder row."""
-        run = slice(rows.start, rows.stop) if rows else slice(1)
+    def take(self, rows: range, least: int) -> "Operand":
+        """These rows of each array, or for none `least` placeholder rows."""
+        run = slice(rows.start, rows.stop) if rows else slice(least)
         arrays = [x[run] if x.shape else x for x in self.flat.arrays]
         return Operand(self.flat.replace(arrays), self.wanted)
 

@@ -307,7 +307,7 @@ class BlockCheck:
                 with model.api.no_grad():
                     objective(list(leaves.values()))
             limit = checks.tolerance(*outputs[:1], *weights.values())
-        return _Outcome(outputs, grads, forward[0], trial.drew, limit)
+        return _Outcome(outputs, grads, forward[0], bool(trial.drew), limit)
 
 
 def _faults(found: _Outcome, expected: _Outcome) -> dict[str, str]:

@@ -3,32 +3,42 @@
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array, Framework, dtypes
+from pxmap.backends import Array, dtypes
+from pxmap.backends.accumulator import Accumulator
 from pxmap.collectives import sameness
 from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.scope import Scope
 from pxmap.transforms import results
-from pxmap.transforms.marks import Mark
+from pxmap.transforms.marks import Mark, Weight
+from pxmap.transforms.weighing import Note
 
 
 class Leave(BaseException):
-    """Leaves a step after its gradient, for all microbatches but the last."""
+    """Leaves a step at its gradient: in a trial, and for all microbatches but the last."""
 
 
-class Window:
-    def __init__(self, where: str, outer: Scope) -> None:
-        self.where, self.outer, self.depth = where, outer, len(scope.stack)
+class Microbatches:
+    """It is `scope.current().microbatch` inside `accumulate` and `pipeline`."""
+
+    def __init__(self, where: str, outer: Scope, rows: int = 0) -> None:
+        """`rows` counts the whole batch, over all ranks."""
+        self.where, self.outer, self.rows, self.depth = where, outer, rows, len(scope.stack)
         #: Whether the microbatches are still running; the rest of the step sees the whole batch.
         self.open = True
+        #: Whether the running function sees only some of this rank's rows.
         self.partial = False
         self.last = True
         self.gradients = 0
         self.spent: bool = outer.microbatch is not None
-        self.sums: list[Array | None] = []
+        #: The total weight of each counted term of the loss, if a pass has counted them.
+        self.totals: list[Weight] | None = None
+        self.accumulator: Accumulator | None = None
         self.gathered: list[Array] = []
-        self.parts: list[tuple[Flat, int]] = []
+        #: Each microbatch's loss and aux with its row count, and how it was weighed.
+        self.reports: list[tuple[Flat, int]] = []
+        self.notes: list[Note] = []
 
     def check(self, name: str, params: Flat) -> None:
         """Call before each microbatch's gradient."""
@@ -37,7 +47,8 @@ class Window:
                 f"{self.where}: the step takes a second gradient, which would see only the last "
                 "microbatch. Accumulate each gradient by itself: accumulate(value_and_grad(f), n)."
             )
-        if not self.gradients:
+        self.gradients += 1
+        if self.gradients == 1:
             self.params = params
             return
         first = self.params
@@ -49,32 +60,14 @@ class Window:
                 "For a gradient with respect to the batch, use the framework's own autodiff."
             )
 
-    def add(
-        self,
-        framework: Framework,
-        grads: list[Array | None],
-        weight: float,
-        report: Flat,
-        rows: int,
-    ) -> None:
-        """Add one microbatch's gradient, and keep its loss and aux."""
-        self.gradients += 1
-        self.sums = self.sums or [None] * len(grads)
-        self.parts.append((report, rows))
-        for k, grad in enumerate(grads):
-            if grad is not None and weight:
-                self.sums[k] = framework.add_scaled(self.sums[k], grad, weight)
-            grads[k] = None
-        framework.evaluate([x for x in self.sums if x is not None])
-
-    def close(self) -> tuple[list[Array | None], Flat]:
-        """The weighted sum of the gradients, and the loss and aux of all microbatches."""
+    def close(self) -> Flat:
+        """The loss and aux of all microbatches. The rest of the step has the whole batch's."""
         self.open, self.partial, self.spent = False, False, True
         whole = self.outer._replace(microbatch=self)
         scope.stack[self.depth :] = [whole] * (len(scope.stack) - self.depth)
-        report = combine(self.where, "(loss, aux)", self.parts)
-        sums, self.sums, self.parts, self.gathered = self.sums, [], [], []
-        return sums, report
+        report = combine(self.where, "(loss, aux)", self.reports)
+        self.accumulator, self.reports, self.gathered = None, [], []
+        return report
 
 
 def combine(where: str, root: str, parts: list[tuple[Flat, int]]) -> Flat:

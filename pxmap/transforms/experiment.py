@@ -1,0 +1,282 @@
+"""Whether a loss and its gradient add up over two sets of rows, A and B.
+
+The quick test cuts: with dropout off, AB must equal A + B. That can fail for innocent reasons,
+since runs of other shapes round differently and draw other random numbers. The swap test then
+decides. AB + BA = AA + BB holds if rows do not interact, and its four runs have the same shapes
+and draws, so it is exact even in bfloat16. It cannot see a total, or a row with a fixed role. But
+those are gross, and the cut finds them with a wide tolerance.
+"""
+
+import functools
+import math
+import statistics
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from pxmap.transforms.observation import Observation
+
+
+class Run(Protocol):
+    def __call__(
+        self, rows: np.ndarray, *, seed: float | None = 1, draws: int = 0
+    ) -> Observation | None:
+        """A trial on these rows, summed over the ranks, or None if it raised on any of them.
+
+        `seed` is as for `Observation`, and `draws` seeds the generators.
+        """
+
+
+class Tolerance(NamedTuple):
+    """Shares of the summed magnitudes of all the runs that are compared."""
+
+    value: float
+    #: For a value that is small because its summands cancel: a share of 1.
+    floor: float
+    #: For one weight's gradient: a share of itself, and a share of the largest gradient.
+    gradient: float
+    largest: float
+
+
+_EXACT = Tolerance(2e-6, 2e-7, 2e-5, 1e-6)
+_SWAP = Tolerance(3e-6, 5e-7, 5e-5, 1e-6)
+_SWAP_NARROW = Tolerance(6e-3, 4e-3, 1e-2, 1e-3)
+# Another shape can tip a ReLU or a router the other way, which changes a gradient by far more
+# than rounding does.
+_CUT = Tolerance(5e-5, 2e-6, 0.1, 1e-2)
+_CUT_NARROW = Tolerance(2e-2, 2e-2, 0.15, 0.1)
+_MOST_REDRAWS = 24
+
+
+class Side(NamedTuple):
+    """Runs whose sums should be equal. `factor` scales the left."""
+
+    left: Sequence[Observation]
+    right: Sequence[Observation]
+    factor: float = 1
+
+
+class Experiment:
+    """With `real`, A and B are parts as the step cuts them, whose weights need not add up."""
+
+    def __init__(self, run: Run, a: np.ndarray, b: np.ndarray, real: bool = False) -> None:
+        self.run, self.a, self.b, self.real = run, a, b, real
+        self.whole = run(np.concatenate([a, b]))
+        parts = [run(a), run(b)] if self.whole else []
+        self.cut = self._cut(self.whole, parts)
+        self._redrawn: list[Side | None] = []
+
+    def _cut(self, whole: Observation | None, parts: list[Observation | None]) -> Side | None:
+        found = list(filter(None, parts))
+        if whole is None or len(found) < 2:
+            return None
+        weights = [x.values["weight", 0] for x in (whole, *found) if ("weight", 0) in x.values]
+        alone = ("loss", 1) not in whole.values
+        rescale = self.real and alone and len(weights) == 3 and weights[0]
+        return Side([whole], found, sum(weights[1:]) / weights[0] if rescale else 1)
+
+    @functools.cached_property
+    def swap(self) -> Side | None:
+        a, b, n = self.a, self.b, min(len(self.a), len(self.b))
+        runs = [self.whole]
+        for x, y in (b, a), (a, a), (b, b):
+            if runs[-1]:
+                runs.append(self.run(np.concatenate([x[:n], a[n:], y[:n], b[n:]])))
+        found = list(filter(None, runs))
+        # How many numbers are drawn may depend on the data. The rows then get other noise.
+        ends = {frozenset(run.found("generators")) for run in found}
+        return Side(found[:2], found[2:]) if len(found) == 4 and len(ends) == 1 else None
+
+    @functools.cached_property
+    def repeat(self) -> Side | None:
+        """AB once more, with a seed that rounds differently. It shows how much is only noise."""
+        again = self.run(np.concatenate([self.a, self.b]), seed=1.3)
+        if again is None or self.whole is None:
+            return None
+        again.gradients = {names: x / 1.3 for names, x in again.gradients.items()}
+        return Side([self.whole], [again])
+
+    @property
+    def conclusive(self) -> bool:
+        return bool(self.cut or self.swap)
+
+    @functools.cached_property
+    def facts(self) -> set[Hashable]:
+        runs = [self.whole, *(self.cut.right if self.cut else ())]
+        return set().union(*(run.facts for run in runs if run))
+
+    def value(self, key: Hashable) -> list[float]:
+        """In AB, A and B."""
+        assert self.cut is not None
+        return [run.values.get(key, 0) for run in (*self.cut.left, *self.cut.right)]
+
+    def is_exact(self, key: Hashable) -> bool:
+        return self._finite and not self._differs(self.cut, key, _EXACT)
+
+    @functools.cached_property
+    def _finite(self) -> bool:
+        """Whether the cut can be judged. A variance of one row, for one, is NaN."""
+        if self.cut is None:
+            return False
+        whole, *parts = (_not_finite(run) for run in (*self.cut.left, *self.cut.right))
+        return bool(whole or not any(parts))
+
+    def value_fault(self, key: Hashable) -> str | None:
+        """How a value fails to add up, if it does."""
+        if self.is_exact(key):
+            return None
+        for narrow in self._precisions():
+            rounded = narrow and "rounded" in self.facts
+            fault = self._differs(self.swap, key, _SWAP_NARROW if rounded else _SWAP)
+            noisy = "drew" in self.facts
+            if not fault and not noisy:
+                fault = self._differs(self.cut, key, _CUT_NARROW if narrow else _CUT)
+            if not fault:
+                return self._bias(key) if noisy else None
+        return self._bias(key) if self._unrepeatable(key) else fault
+
+    def gradient_fault(self) -> str | None:
+        """Which weight's gradient fails to add up, and by how much, if any does."""
+        if self.cut and self._finite and not _worst(self.cut, _EXACT):
+            return None
+        if self.cut and self.real and not self._finite and "narrow" not in self.facts:
+            return "the loss or its gradient is finite for two parts together, but not for each"
+        for narrow in self._precisions():
+            tolerance = _SWAP_NARROW if narrow else _SWAP
+            fault = None
+            if self.swap and _worst(self.swap, tolerance):
+                fault = _worst(self.swap, tolerance, self.repeat)
+            if not fault and self.cut and "drew" not in self.facts:
+                fault = _worst(self.cut, _CUT_NARROW if narrow else _CUT)
+            if not fault:
+                return None
+        return None if self._unrepeatable(("loss", 0)) else fault
+
+    def _precisions(self) -> Iterator[bool]:
+        """Whether to allow for narrow types. If none is known of, look again before refusing."""
+        yield "narrow" in self.facts
+        coarse = Tolerance(0, 0, 0, 5e-5)
+        if "narrow" not in self.facts and self.repeat and _worst(self.repeat, coarse):
+            yield True
+
+    def _unrepeatable(self, key: Hashable) -> bool:
+        """Whether there is noise that no seed controls, such as an unseeded generator's."""
+        return bool(self._differs(self.repeat, key, _SWAP))
+
+    def _differs(self, side: Side | None, key: Hashable, tolerance: Tolerance) -> str | None:
+        if side is None:
+            return None
+        left, right = ([run.values.get(key, 0) for run in runs] for runs in side[:2])
+        left = [x * side.factor for x in left]
+        weight = sum(run.weights.get(key, 0) for run in side.right)
+        allowed = tolerance.value * sum(map(abs, left + right))
+        allowed += tolerance.floor * weight * self._summand_size
+        if not abs(sum(left) - sum(right)) > allowed:  # NaN says nothing
+            return None
+        return _described(len(left) > 1, left, right, weight)
+
+    @functools.cached_property
+    def _summand_size(self) -> float:
+        """A loss that cancels to 0 still has a gradient of the size of its summands."""
+        assert self.whole is not None
+        peak = max([_peak(x) for x in self.whole.gradients.values()], default=0)
+        weights = self.whole.weights
+        return max(1, peak * self.whole.values["rows"] / (weights.get(("loss", 0)) or 1))
+
+    def _bias(self, key: Hashable) -> str | None:
+        """With random numbers, AB equals A + B only on average. Draw until that is clear."""
+        gaps, sizes, fault = [], [], None
+        for n in range(_MOST_REDRAWS):
+            if (side := self._redraw(n)) is None:
+                return None
+            whole, *parts = (run.values.get(key, 0) for run in (*side.left, *side.right))
+            gaps.append(whole * side.factor - sum(parts))
+            sizes.append(max(abs(whole * side.factor), sum(map(abs, parts))))
+            fault = self._differs(side, key, _CUT_NARROW) or fault
+            if not abs(sum(gaps)) > 0.03 * math.sqrt(n + 1) * sum(sizes):
+                return None
+        clear = abs(statistics.fmean(gaps)) > 6 * statistics.stdev(gaps) / math.sqrt(len(gaps))
+        return fault if clear else None
+
+    def _redraw(self, n: int) -> Side | None:
+        if n == len(self._redrawn):
+            rows = np.concatenate([self.a, self.b]), self.a, self.b
+            runs = [self.run(x, seed=None, draws=3 * n + i) for i, x in enumerate(rows) if n]
+            self._redrawn.append(self._cut(runs[0], runs[1:]) if n else self.cut)
+        return self._redrawn[n]
+
+    def is_linear(self) -> bool:
+        """Whether a larger seed gives a gradient that is as much larger."""
+        larger = self.cut and self.run(self.a, seed=16)
+        if not self.cut or not larger:
+            return True
+        larger.gradients = {names: x / 16 for names, x in larger.gradients.items()}
+        coarse = "narrow" in self.facts or "rounded" in self.facts
+        return not _worst(Side(self.cut.right[:1], [larger]), _SWAP_NARROW if coarse else _SWAP)
+
+    def constant_part(self) -> str | None:
+        """A weight whose gradient is not 0 when the seed is."""
+        # A seed of exactly 0 would skip the backward pass.
+        tiny = self.cut and self.run(self.a, seed=1e-20)
+        for names, x in tiny.gradients.items() if self.cut and tiny else ():
+            usual = self.cut.right[0].gradients[names]  # type: ignore[union-attr]
+            excess = _norms(x, names) - 1e-6 * _norms(usual, names)
+            if excess.max(initial=0) > 1e-12:
+                return names[int(excess.argmax())][0]
+        return None
+
+
+def _described(swapped: bool, left: list[float], right: list[float], weight: float) -> str:
+    a, b = (sum(x) / (weight or 1) for x in (left, right))
+    digits = next(n for n in range(4, 18) if f"{a:.{n}g}" != f"{b:.{n}g}")
+    if swapped:
+        return f"changes from {a:.{digits}g} to {b:.{digits}g} when the same rows are regrouped"
+    return f"is {a:.{digits}g} for some rows together, but {b:.{digits}g} from their two halves"
+
+
+def _not_finite(run: Observation) -> bool:
+    figures: list[Any] = [run.values.get(("loss", 0), 0), *run.gradients.values()]
+    return not all(np.isfinite(x).all() for x in figures)
+
+
+def _finite(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(x), x, 0)
+
+
+def _peak(x: np.ndarray) -> float:
+    return float(np.abs(_finite(x)).max(initial=0))
+
+
+def _norms(samples: np.ndarray, names: Sequence[tuple[str, int]]) -> np.ndarray:
+    """The root mean square of each weight's samples."""
+    lengths = np.array([length for _, length in names])
+    owners = np.repeat(np.arange(len(names)), lengths)
+    squares = np.bincount(owners, np.square(_finite(samples)), len(names))
+    return np.sqrt(squares / np.maximum(lengths, 1))
+
+
+@np.errstate(all="ignore")
+def _worst(side: Side, tolerance: Tolerance, noise: Side | None = None) -> str | None:
+    runs = [*side.left, *side.right]
+    signs = [side.factor] * len(side.left) + [-1] * len(side.right)
+    found = []
+    for names in set.intersection(*(set(run.gradients) for run in runs)):
+        terms = [sign * run.gradients[names] for sign, run in zip(signs, runs, strict=True)]
+        gap, size = _norms(np.sum(terms, 0), names), np.sum([_norms(x, names) for x in terms], 0)
+        first, again = (
+            (x.gradients[names] for x in (*noise.left, *noise.right)) if noise else (0, 0)
+        )
+        found.append((names, gap, size, 4 * _norms(first - again + 0 * terms[0], names)))
+    largest = max([size.max() for _, _, size, _ in found], default=0)
+    faults = [
+        (gap[k] / size[k], names[k][0])
+        for names, gap, size, jitter in found
+        for k in np.flatnonzero(
+            gap > tolerance.gradient * size + tolerance.largest * largest + jitter
+        )
+    ]
+    if not faults:
+        return None
+    share, name = max(faults)
+    return f"the gradient of {name} is off by {2 * share:.2%} when it is put together from parts"

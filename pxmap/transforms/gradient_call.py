@@ -1,0 +1,482 @@
+"""One call of a gradient function: weigh the loss, seed the backward pass, accumulate, reduce."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from pxmap import backends, tree
+from pxmap.backends import Array, Framework, dtypes, losses
+from pxmap.backends.accumulator import Accumulator
+from pxmap.backends.losses import Reading
+from pxmap.collectives import provenance
+from pxmap.collectives.autodiff import Tape, framework_of
+from pxmap.collectives.plan import Flat, Plan, Spec
+from pxmap.collectives.reducer import Reducer
+from pxmap.collectives.sameness import check_same
+from pxmap.errors import UsageError
+from pxmap.mesh import scope
+from pxmap.mesh.group import group_of
+from pxmap.sharded.borrowing import Borrower
+from pxmap.sharded.gradients import early_reducer, reduce_gradient
+from pxmap.sharded.parts import Layouts, Parts
+from pxmap.sharded.unlike import device_kinds
+from pxmap.transforms import marks, results, swap_check, weighing
+from pxmap.transforms.arguments import argument_name
+from pxmap.transforms.marks import Mark, Mean, Sum, Weight
+from pxmap.transforms.microbatches import Leave, Microbatches
+from pxmap.transforms.observation import Observation
+from pxmap.transforms.weighing import Note, Restart, Weighing
+from pxmap.transports.reduction import Reduction
+from pxmap.tree import Tree
+
+if TYPE_CHECKING:
+    from pxmap.transforms.gradients import Gradient
+
+_SAME = (
+    "Under a data axis the differentiated argument must be the same on every rank. For a "
+    "gradient with respect to the batch, use the framework's own autodiff."
+)
+# Rescaling a larger gradient costs more than asking the ranks for their counts beforehand.
+_RESCALED_BYTES = 2**20
+
+
+def _first_unfit(plan: Plan) -> Spec | None:
+    first = plan.specs[0].backend
+    for spec in plan.specs:
+        if not dtypes.is_inexact(spec.dtype) or spec.backend is not first or first.name == "numpy":
+            return spec
+    return None
+
+
+def _has_float16(plan: Plan) -> bool:
+    return any(spec.dtype == dtypes.FLOAT16 for spec in plan.specs)
+
+
+def _is_large(plan: Plan) -> bool:
+    return sum(spec.nbytes for spec in plan.specs) > _RESCALED_BYTES
+
+
+def _on_stages(_: Plan, layouts: Layouts) -> set[int]:
+    """The arrays that lie on one stage of a pipeline. The other stages never use them."""
+    return {k for k, x in enumerate(layouts) if x and any(cut.kind == "stage" for cut in x.splits)}
+
+
+def _source_of(fn: Any) -> Hashable:
+    """What names a loss from step to step, although each step may make the function anew."""
+    while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
+        fn = inner
+    return getattr(fn, "__code__", None) or type(fn).__qualname__
+
+
+class GradientCall:
+    weighing: Weighing
+    #: This part's loss and aux, and how the loss was weighed.
+    report: Flat
+    note: Note
+    #: While the graph lives: the loss as the function returned it, and what is known of its terms.
+    given: Any
+    reading: Reading | None
+    scalars: Any
+    #: What the part's gradient is to be multiplied by, and the sum of all then divided by.
+    scale: Weight
+    divisor: Weight
+    #: The divisor is a guess, to be replaced by the loss's total weight.
+    guessed: bool
+    #: Whether the gradient can still be corrected if the parts' counts turn out uneven.
+    rescalable: bool
+    reducer: Reducer | None = None
+
+    def __init__(self, function: "Gradient", args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, list(args), kwargs
+        self.scope = scope.current()
+        if self.scope.tape:
+            self._refuse(
+                "it is inside another px gradient. For the inner one use the framework's own "
+                "autodiff, such as torch.autograd.grad or mx.grad."
+            )
+        self.group = group_of(self.scope.mesh, self.scope.data_axes)
+        self.microbatches: Microbatches | None = self.scope.microbatch
+        self.rows = 1 if self.scope.rows is None else self.scope.rows
+        self.all_rows = self.microbatches.rows if self.microbatches else sum(self.scope.counts) or 1
+        self.owner = _source_of(function.fn)
+        self._find_params()
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise UsageError(f"{self.function.where}: {problem}")
+
+    def _find_params(self) -> None:
+        function, count = self.function, len(self.args)
+        self.positions = [i % count for i in function.argnums if -count <= i < count]
+        if len(set(self.positions)) < len(function.argnums):
+            self._refuse(f"argnums={function.argnums} does not fit {count} positional arguments")
+        names = [argument_name(function.names, i) for i in self.positions]
+        chosen = tuple(self.args[i] for i in self.positions)
+        self.name = f"({', '.join(names)})" if function.several else names[0]
+        self.parts = Parts.of(chosen if function.several else chosen[0])
+        self.params = params = self.parts.flat
+        structure, call = params.structure, self.scope.call
+        for i in structure.others:
+            x = params.leaves[i]
+            if isinstance(x, float | complex | marks.Local) or backends.owner_of(type(x)):
+                self._refuse(
+                    f"{self.name}{structure.names[i]} is a {type(x).__name__}, not an array. "
+                    "To differentiate a module, get its parameters from px.functional."
+                )
+        if not params.arrays:
+            self._refuse(f"{self.name} has no arrays to differentiate")
+        if spec := params.plan.memo(_first_unfit):
+            self._refuse(
+                f"{tree.show(spec.path, self.name)} is {spec.backend.name}'s {spec.dtype}, "
+                "but only float arrays of one framework, torch or MLX, can be differentiated. "
+                "Pass it in another argument."
+            )
+        if call and not call.split.isdisjoint(map(id, params.arrays)):
+            self._refuse(f"{self.name} holds rows of the batch. {_SAME}")
+        framework = framework_of(params)
+        assert framework is not None
+        self.framework: Framework = framework
+        sharded = any(self.parts.layouts)
+        #: Ranks sum their gradients during the backward pass, one layer at a time.
+        self.layered = sharded and self.scope.gather == "layer"
+        gathers = sharded and not self.layered
+        self.gathering = self.parts.gathering(only_flat=True) if gathers else None
+        if gathers:
+            self.borrower = params.plan.memo(Borrower, self.parts.layouts, self.scope.data_axes)
+
+    def run(self) -> tuple[Tree, Tree]:
+        """The loss and aux, and the gradient, of the whole batch."""
+        here, microbatches = self.scope, self.microbatches
+        if microbatches:
+            microbatches.check(self.name, self.params)
+        self.weighing = swap_check.weighing_for(self.function.where, self.owner)
+        if self.group.size > 1 and device_kinds(self.group):
+            self.weighing.by_rows = True  # another framework's ranks could not read the counts
+        if here.trial and here.trial.observation:
+            self._observe(here.trial.observation)
+            raise Leave
+        with contextlib.ExitStack() as cleanup:
+            while True:
+                if self.function.check and not (microbatches and microbatches.gradients > 1):
+                    swap_check.check(self.weighing, self._again, self.args)
+                try:
+                    return self._run()
+                except Restart:
+                    if microbatches:
+                        raise  # `accumulate` starts again from its first
+                    for apply in self.modules:  # their statistics have seen this batch already
+                        cleanup.callback(apply.snapshot())
+
+    def _again(self) -> None:
+        """The same call in the present scope, for a check that cannot run the whole step."""
+        GradientCall(self.function, self.args, self.kwargs).run()
+
+    def _run(self) -> tuple[Tree, Tree]:
+        microbatches, params, here = self.microbatches, self.params, self.scope
+        if not self.gathering and (not microbatches or microbatches.last):
+            where = here.mesh, here.data_axes
+            self.reducer = early_reducer(self.parts, *where, self.owner, bool(microbatches))
+        try:
+            report, grads = self._differentiate()
+        except BaseException:
+            if self.reducer:
+                self.reducer.abandon()
+            raise
+        if microbatches:
+            pairs = zip(grads, params.plan.specs, strict=True)
+            grads = [self.framework.cast(x, spec.dtype) for x, spec in pairs]
+        if here.checks:
+            here.checks.gradients += 1
+        if self.unused:
+            provenance.note_unused([grads[k] for k in self.unused])
+        leaves = [marks.plain(x) if isinstance(x, Mark) else x for x in report]
+        if self.group.size > 1:
+            self._note_reduced(report, leaves, grads)
+        others = params.structure.others
+        parts = self.parts.without(others) if others else self.parts
+        return self.report.treedef.unflatten(leaves), parts.rebuild(grads)
+
+    def _note_reduced(self, report: list[Any], leaves: list[Any], grads: list[Array]) -> None:
+        provenance.note_reduced(grads, "sum" if isinstance(report[0], Sum) else "mean")
+        for mark, x, name in zip(report, leaves, self.report.structure.names, strict=True):
+            if isinstance(mark, Mark) and backends.is_array(x):
+                provenance.note_reduced([x], "sum" if isinstance(mark, Sum) else "mean")
+            elif name in self.weighing.aux_totals and self.scope.call:
+                self.scope.call.partial_sums.append(x)
+
+    def _differentiate(self) -> tuple[list[Any], list[Array]]:
+        """The leaves of the loss and aux, and the gradient, over all ranks and microbatches."""
+        microbatches, framework = self.microbatches, self.framework
+        overlapping = self.reducer if self.reducer and self.reducer.overlapping else None
+        arrays = self._whole_arrays()
+        grads = self._backward(arrays, self._seeds, self.weighing.recording, overlapping)
+        notes = [self.note]
+        if microbatches:
+            grads = self._accumulate(microbatches, grads, lazily=bool(overlapping))
+            self.report, notes = microbatches.close(), microbatches.notes
+        report = self._settle(notes, grads, overlapping)
+        divisor = self.divisor
+        if self.guessed:
+            total = next(filter(weighing.is_counted, report[0].terms), Mean(0, 0)).weight
+            if microbatches:
+                divisor = total + (total == 0)
+            elif not self.even and total:
+                grads = [x if x is None else x * (self.scale / total) for x in grads]
+        late = divisor if backends.is_array(divisor) else None  # the host must not wait for it
+        divisor = divisor if late is None else 1
+        if self.reducer:
+            grads = self.reducer.finish(grads, divisor)
+        else:
+            for k, x in enumerate(grads):
+                if x is None:  # unused here, so zero here
+                    x = framework.zeros(arrays[k].shape, arrays[k])
+                    wide = dtypes.wide(framework.dtype(x))
+                    grads[k] = framework.cast(x, wide) if microbatches else x
+            del arrays
+            if self.gathering:
+                self.borrower.give_back()
+            where = self.scope.mesh, self.scope.data_axes
+            grads = reduce_gradient(
+                framework, self.parts, grads, self.gathering, *where, divisor, self.owner
+            )
+        return report, grads if late is None else [x / late for x in grads]
+
+    def _whole_arrays(self) -> list[Array]:
+        """The arrays to differentiate. Microbatches share one gather."""
+        if not self.gathering:
+            return self.params.arrays
+        if self.microbatches and self.microbatches.gathered:
+            return self.microbatches.gathered
+        arrays = self.borrower.gather(self.parts)
+        if self.microbatches:
+            self.microbatches.gathered = arrays
+        return arrays
+
+    def _backward(
+        self,
+        arrays: list[Array],
+        seeds: Callable[[Mark, bool], Sequence[Weight]],
+        recording: Callable[[Framework], Any],
+        overlapping: Reducer | None = None,
+    ) -> list[Array | None]:
+        """This part's gradient, less what `overlapping` has taken. It sets `report` and `note`.
+
+        `seeds` gets the weighed loss, and whether the backward pass will communicate.
+        """
+        constants = [x for i, x in enumerate(self.args) if i not in self.positions], self.kwargs
+        framework, tape = self.framework, Tape(self.framework, constants=constants)
+        tape.check = self.function.check
+
+        def objective(leaves: list[Array]) -> list[tuple[Array, Weight]]:
+            tape.token = start = leaves[-1]
+            leaves = leaves[:-1]
+            if overlapping:
+                leaves = overlapping.watch(
+                    leaves, self._with_earlier if self.microbatches else None
+                )
+            with recording(framework) as self.scalars:
+                loss, aux = self._forward(leaves)
+            self.modules = [apply for apply, _ in tape.modules.values()]
+            cleanup.enter_context(tape.replaying())  # a count may lie in a checkpointed region
+            loss = self._weigh(loss, aux)
+            coupled = tape.token is not start
+            pairs = zip(loss.terms, seeds(loss, coupled or self.layered), strict=True)
+            roots = [(x.value, seed) for x, seed in pairs if not marks.is_zero(seed)]
+            roots = [root for root in roots if backends.is_array(root[0])]
+            tape.cut = not roots
+            return [*roots, (tape.token, 0.0)] if coupled else roots
+
+        with scope.entered(self.scope._replace(tape=tape)), contextlib.ExitStack() as cleanup:
+            token = framework.cast(framework.zeros((), self.params.arrays[0]), dtypes.FLOAT32)
+            grads = framework.gradients(objective, [*arrays, token], self._only_copied())
+        if not overlapping:  # with the loss, which would cost MLX another trip to its thread
+            framework.evaluate([*grads, *[term.value for term in self.report.leaves[0].terms]])
+        for module in self.modules:
+            framework.evaluate(list(module.weights.buffers(batchnorm=True).values()))
+        tape.token, tape.modules, tape.constants = None, {}, None
+        self.scalars = self.reading = self.given = None  # they lead to the graph
+        self.report.evaluate()
+        self.note = self.weighing.with_undecided(self.note, self.report)
+        if self.weighing.masks and self.scope.call:
+            self.note = self.weighing.with_masks(self.note, self.scope.call.columns)
+        return grads[:-1]
+
+    def _only_copied(self) -> bool:
+        if self.scope.trial and self.scope.trial.observation:
+            return True
+        if self.gathering:
+            return self.gathering.covers_all
+        return bool(self.reducer and self.reducer.only_copies)
+
+    def _forward(self, leaves: list[Array]) -> tuple[Any, Tree]:
+        params = self.parts.rebuild(leaves, self.gathering.layouts if self.gathering else None)
+        args = self.args.copy()
+        for i, value in zip(
+            self.positions, params if self.function.several else [params], strict=True
+        ):
+            args[i] = value
+        fn, adapter, aux = self.function.fn, self.scope.adapter, None
+        loss = adapter.run(fn, args, self.kwargs) if adapter else fn(*args, **self.kwargs)
+        if self.function.has_aux:
+            if not isinstance(loss, tuple | list) or len(loss) != 2:
+                self._refuse(
+                    f"with has_aux it must return (loss, aux), not a {type(loss).__name__}"
+                )
+            loss, aux = loss
+        for term in loss.terms if isinstance(loss, Mark) else [loss]:
+            self._check_term(term, among_others=isinstance(loss, marks.Terms))
+        return loss, aux
+
+    def _check_term(self, term: Any, among_others: bool) -> None:
+        value = term.value if isinstance(term, Mark) else term
+        if backends.framework_of(value) is self.framework:
+            dtype = self.framework.dtype(value)
+            if not results.is_scalar(value) or not dtypes.is_inexact(dtype) or dtype.kind == "c":
+                self._refuse(f"the loss must be a real scalar, but is {dtype}{list(value.shape)}")
+        elif term is value or not (among_others or marks.is_zero(marks.weight_of(term))):
+            hint = " To return more, use has_aux=True." if isinstance(value, tuple) else ""
+            self._refuse(
+                f"the loss must be a scalar array of {self.framework.name}, "
+                f"not a {type(value).__name__}.{hint}"
+            )
+        weight = getattr(term, "weight", None)
+        if backends.framework_of(weight) is self.framework and self.framework.tracked(weight):
+            self._refuse("the weight of a px.Mean is a count and has no gradient; detach it")
+
+    def _weigh(self, given: Any, aux: Tree) -> Mark:
+        self.given = given
+        loss, self.note, self.reading = self.weighing.weigh(given, self.rows, self.scalars)
+        self.report, self.note = self.weighing.report(loss, aux, self.note)
+        return loss
+
+    def _seeds(self, loss: Mark, coupled: bool) -> list[Weight]:
+        """Each term's seed. It also sets what is to be done with the gradient that results."""
+        microbatches, rows, all_rows = self.microbatches, self.rows, self.all_rows
+        terms, plan = loss.terms, self.params.plan
+        counted: list[Any] = list(filter(weighing.is_counted, terms))
+        totals = microbatches.totals if microbatches else None
+        exact = len(terms) > 1 or self.weighing.exact_seeds
+        partial = bool(microbatches and microbatches.partial)
+        if partial and counted and exact and totals is None:
+            self.scope.checks.count_first()
+            raise Restart
+        assumed: Weight = None
+        leaves_early = self.reducer is not None and self.reducer.overlapping
+        cheap = partial or not (leaves_early or plan.memo(_is_large))
+        self.rescalable = cheap and not (coupled or exact)
+        if totals is None and self.weighing.needs_totals(self.note, loss):
+            unread = any(marks.on_device(term.weight) for term in counted)
+            if self.group.size == 1 and not partial:
+                totals = [marks.weight_of(term) for term in counted]
+            elif not self.rescalable or (unread and not partial):
+                totals = self._add_up(counted or [Mean(0, 0)], coupled)
+                if partial:  # the other microbatches are taken to be like this one
+                    totals = [assumed := totals[0] * all_rows / (sum(self.scope.counts) or 1)]
+        self.rescalable |= totals is not None
+        seeds, guess = weighing.seeds(terms, rows, all_rows, totals)
+        if totals is None and counted and self.rescalable:
+            assumed = guess
+        self.guessed = assumed is not None
+        self.scale, self.divisor = assumed if self.guessed else 1, 1
+        # A small seed would flush small gradients to 0, but a sum of large ones may overflow.
+        if plan.memo(_has_float16) and not self.layered and not isinstance(loss, Sum):
+            boost = all_rows / max([1, *self.scope.counts])
+            seeds = [seed * boost for seed in seeds]
+            if microbatches:
+                self.scale = self.scale / boost
+            else:
+                self.divisor = boost
+        if self.reducer and leaves_early:
+            self.reducer.reduction, self.divisor = Reduction(divisor=self.divisor), 1
+        return seeds
+
+    def _add_up(self, terms: Sequence[Any], coupled: bool) -> list[Weight]:
+        """The terms' weights, summed over the ranks before the backward pass."""
+        own, placeholder = [Mean(0.0, term.weight) for term in terms], self.scope.placeholder
+        with scope.entered(self.scope):
+            tallies = [results.tally(mark, placeholder) for mark in own]
+            shared = self.group.agree("value_and_grad of a px.Mean", len(own), dict, tallies)
+            totals: list[Any] = results.settle(self.group, own, shared, placeholder)
+        if self.reducer and not coupled:
+            self.reducer.release()
+        return [mark.weight for mark in totals]
+
+    def _accumulate(
+        self, microbatches: Microbatches, grads: list[Array | None], lazily: bool
+    ) -> list[Array | None]:
+        """Add this microbatch's gradient. After the last, return the sums."""
+        microbatches.reports.append((self.report, self.rows))
+        microbatches.notes.append(self.note)
+        accumulator = self._accumulator(microbatches)
+        for k in range(len(grads)):
+            accumulator.add(k, grads[k], self.scale)
+            grads[k] = None
+        if not lazily:  # or MLX's sums must stay lazy, for the reducer to compute in turn
+            self.framework.evaluate(list(accumulator.sums.values()))
+        if not microbatches.last:
+            raise Leave
+        return list(map(accumulator.take, range(len(grads))))
+
+    def _accumulator(self, microbatches: Microbatches) -> Accumulator:
+        if microbatches.accumulator is None:
+            microbatches.accumulator = Accumulator(self.framework.add_scaled)
+        return microbatches.accumulator
+
+    def _with_earlier(self, k: int, gradient: Array) -> Array | None:
+        """The last microbatch's gradient of one array, joined by those of the others."""
+        assert self.microbatches is not None
+        return self._accumulator(self.microbatches).take(k, gradient, self.scale)
+
+    def _settle(
+        self, notes: list[Note], grads: list[Array | None], overlapping: Reducer | None
+    ) -> list[Any]:
+        """The leaves of the loss and aux over all ranks, once all have reviewed their weights."""
+        report, here = self.report, scope.current()
+        leaves, self.unused = report.leaves.copy(), set()
+        if self.framework.name == "torch" and type(None) in map(type, grads):
+            self.unused = {k for k, x in enumerate(grads) if x is None}
+            self.unused -= overlapping.given if overlapping else set()
+            self.unused -= self.params.plan.memo(_on_stages, self.parts.layouts)
+        if self.group.size > 1:
+            assert here.call is not None
+            rules = results.find_rules(self.function.where, report, None)
+            layout = results.describe_rules(report, rules, "(loss, aux)")
+            compared = here.call.compared.issuperset(map(id, self.params.arrays))
+            own = [leaves[i] for i in rules]
+            tallies = [results.tally(mark, here.placeholder) for mark in own]
+            shared = check_same(
+                self.group,
+                "value_and_grad",
+                [self.parts.claim(self.name, self.group, _SAME, compared)],
+                here.call.thorough,
+                (tallies, list(map(tuple, notes)), self.unused),
+                layout,
+                lambda: layout,
+            )
+            all_tallies, all_notes, unused = zip(*shared, strict=True)
+            notes = [Note(*note) for each in all_notes for note in each]
+            self.unused = set.intersection(*unused)
+        if len(notes) > 1:
+            self.weighing.review(notes, self.rescalable)
+        self.even = weighing.is_even(notes)
+        if self.group.size > 1:
+            settled = results.settle(self.group, own, all_tallies, here.placeholder)
+            for i, mark in zip(rules, settled, strict=True):
+                leaves[i] = mark
+        return leaves
+
+    def _observe(self, observation: Observation) -> None:
+        """In a trial: record the loss, its terms and aux, and a sample of the gradient."""
+        arrays = self._whole_arrays()
+        lean = observation.lean(self.params.plan)
+
+        def seeds(loss: Mark, _: bool) -> list[Weight]:
+            observation.add_graph(self.framework, self.given, self.rows, self.reading, self.scalars)
+            return [0] * len(loss.terms) if lean else observation.seeds(loss, self.rows)
+
+        recorder = losses.of(self.framework)
+        grads = self._backward(arrays, seeds, lambda _: recorder.recording(lean))
+        if self.gathering and (not self.microbatches or self.microbatches.last):
+            self.borrower.give_back()
+        observation.add_report(self.report, self.rows, self.weighing.aux_by_count)
+        if not lean:
+            observation.add_gradient(self.name, self.params.plan.specs, arrays, grads)

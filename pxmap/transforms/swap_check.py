@@ -1,0 +1,303 @@
+"""The swap check: once for each gradient, test that the batch may be cut where the step cuts it.
+
+pxmap takes the whole batch's gradient to be the weighted sum of the parts'. When a step first
+reaches a gradient, it waits there while trial runs of the step test that on a few rows
+(`experiment.py`), and show how to weigh the loss (`verdict.py`). No trial gets past the gradient,
+so none updates a weight. Then the step goes on, or every rank raises the same error.
+"""
+
+import contextlib
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from pxmap import backends, tree
+from pxmap.backends import Array
+from pxmap.errors import PxmapError, UsageError
+from pxmap.mesh import scope, watching
+from pxmap.mesh.group import Group, group_of
+from pxmap.transforms import marks, samples, trials, verdict
+from pxmap.transforms.experiment import Experiment
+from pxmap.transforms.microbatches import Leave
+from pxmap.transforms.observation import Observation
+from pxmap.transforms.samples import Column, Sample
+from pxmap.transforms.weighing import DIVIDED, Weighing
+
+T = TypeVar("T")
+
+_OPERATION = "the swap check"
+_COLLECTIVES = {
+    *("psum", "pmean", "pmax", "pmin", "psum_scatter"),
+    *("all_gather", "all_to_all", "ppermute", "broadcast", "send", "recv"),
+}
+_MOST_SIZES = 64
+
+
+class Refusal(UsageError):
+    """A check's verdict, which an enclosing trial must not take for a crash."""
+
+
+class Cut(NamedTuple):
+    """One transform's cutting of the batch."""
+
+    transform: Any
+    #: The arrays whose rows this rank can see.
+    batch: Callable[[], list[Column]]
+    #: The row counts of each rank's parts, and which rank this is.
+    sizes: Sequence[Sequence[int]]
+    position: int
+    #: Whether this rank sees the other ranks' rows too.
+    sees_all: bool
+    #: Runs the step on these arrays as one part, or with no rows in the scope on a placeholder.
+    run: Callable[[Sequence[Array]], Any]
+    #: The scope in which `run` starts, and how many gradients the call had finished by then.
+    scope: scope.Scope
+    gradients: int = 0
+    #: What stands for the parts' sizes on all ranks alike, where `sizes` does not.
+    shape: Hashable = None
+    #: Whether `Call.columns` holds each part's rows, so that every step can look at its masks.
+    guards_masks: bool = True
+
+
+def weighing_for(where: str, owner: Hashable) -> Weighing:
+    """What is known about the gradient that the step has now reached."""
+    here = scope.current()
+    if not here.cuts:
+        return Weighing(where, due=False, by_rows=True)
+    return here.checks.weighing(where, owner)
+
+
+def check(weighing: Weighing, again: Callable[[], None], args: Sequence[Any]) -> None:
+    """Check the gradient that the step has reached, if it is due. `again` takes it once more."""
+    here = scope.current()
+    if (weighing.due or weighing.only_for is not None) and here.trial is None:
+        fresh = [cut for cut in here.cuts if cut.gradients == here.checks.gradients]
+        if fresh:
+            check_cuts(weighing, fresh[::-1])
+        elif weighing.due:
+            with _uncounted():
+                _LaterCheck(weighing, again, args).run()
+            weighing.due = False
+
+
+def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
+    """The innermost comes first, since the others' trials depend on what it learns."""
+    sizes = repr([cut.shape or cut.sizes for cut in cuts])
+    if not weighing.due and (weighing.only_for is None or sizes in weighing.only_for):
+        return
+    with _uncounted():
+        grouped = [_Check(cut, weighing, learns=cut is cuts[0]).run() for cut in cuts]
+    weighing.due, weighing.checked = False, True
+    weighing.forms |= weighing.seen
+    if any(grouped):
+        if weighing.only_for is None or len(weighing.only_for) >= _MOST_SIZES:
+            weighing.only_for = set()
+        weighing.only_for.add(sizes)
+
+
+@contextlib.contextmanager
+def _uncounted() -> Iterator[None]:
+    """`mesh.stats()` is for what steps cost, so it leaves the check out."""
+    mesh = scope.current().mesh
+    groups = mesh._groups if mesh else {}
+    before = {key: copy.deepcopy(group.counters) for key, group in groups.items()}
+    try:
+        yield
+    finally:
+        for key, group in groups.items():
+            group.counters.clear()
+            group.counters.update(before.get(key, {}))
+
+
+class _Ranks(watching.Watcher):
+    """The ranks that a trial communicates with. They must all take the same course."""
+
+    def __init__(self, inside: scope.Scope) -> None:
+        known = [group_of(inside.mesh, inside.data_axes)]
+        known += [inside.adapter.group] if inside.adapter else []
+        self.groups = {(group.name, group.size): group for group in known}
+        self.data_axes, self.collective = set(inside.data_axes), False
+
+    def communicate(
+        self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
+    ) -> T:
+        if operation not in ("send", "recv"):  # which only two of the group make
+            self.groups.setdefault((group.name, group.size), group)
+        data_axes = self.data_axes.union(scope.current().data_axes)
+        self.collective |= operation in _COLLECTIVES and not data_axes.isdisjoint(group.axes)
+        return call()
+
+    def total(self, observation: Observation | None) -> Observation | None:
+        for _, group in sorted(self.groups.items()):
+            shared: list[Any] = trials.share_outcome(
+                group, _OPERATION, observation and observation.figures()
+            )
+            observation = None if None in shared else Observation.total(shared)
+        return observation
+
+    def any(self, flag: bool) -> bool:
+        for _, group in sorted(self.groups.items()):
+            flag = any(group.agree(_OPERATION, None, dict, flag))
+        return flag
+
+
+def observe(
+    inside: scope.Scope, run: Callable[[], Any], observation: Observation, draws: int | None
+) -> Observation | None:
+    """A trial of `run` up to its gradient, or None if it takes none."""
+    trial = trials.Trial(draws, freezes_statistics=draws is not None, observation=observation)
+    try:
+        with trial.running(inside):
+            run()
+    except Leave:
+        if trial.drew:
+            observation.facts |= {"drew", ("generators", trial.drew)}
+        return observation
+    return None
+
+
+class _Check:
+    def __init__(self, cut: Cut, weighing: Weighing, learns: bool) -> None:
+        self.cut, self.weighing, self.learns = cut, weighing, learns
+        self.ranks, self.batch = _Ranks(cut.scope), cut.batch()
+        self.group_size: int = cut.transform.group_size or 1
+        self.own_rows = max(cut.sizes[cut.position])
+        self.error: Exception | None = None
+
+    def run(self) -> bool:
+        """Raise if the step cannot be cut. Returns whether that depends on where the cuts fall."""
+        cut = self.cut
+        sizes, index = (cut.sizes, cut.position) if cut.sees_all else ([cut.sizes[cut.position]], 0)
+        parts, visible = samples.parts(sizes, index), sum(map(sum, sizes))
+        sample = samples.contrasting(self.batch, visible, self.own_rows, self.group_size)
+        experiment = self._experiment(sample)
+        if not experiment.conclusive:  # the step may need its rows in order
+            sample = samples.halves(max((a for a, _ in parts), key=len), self.group_size)
+            experiment = self._experiment(sample)
+        if not experiment.conclusive:
+            if self.error and not isinstance(self.error, PxmapError):  # the step will raise that
+                warnings.warn(
+                    f"{cut.transform.where} could not check that the loss is a mean over rows, "
+                    f"because it raises {self.error!r} on some of them. If it is one, pass "
+                    "check=False to px.value_and_grad.",
+                    stacklevel=2,
+                )
+            return False
+        self._find_masks(experiment)
+        fault = self._fault(experiment)
+        if not fault and self._may_hide_a_count(experiment):
+            sample = sample._replace(padded=True)
+            fault = self._fault(self._experiment(sample))
+        # Rows may interact only inside groups that the step's own cuts do not separate.
+        for a, b in parts if fault else ():
+            pair = samples.neighbours(a, b)._replace(padded=sample.padded)
+            experiment = self._experiment(pair, real=True)
+            if found := self._fault(experiment) if experiment.conclusive else fault:
+                raise Refusal(f"{cut.transform.where}: {found}")
+        return bool(fault)
+
+    def _find_masks(self, experiment: Experiment) -> None:
+        # Only AB counts: for one row a sum is no operation, and each row may have its own divisor.
+        masks = experiment.whole.found("divisor") if experiment.whole else set()
+        if (
+            not masks
+            or "collective" in experiment.facts
+            or (self.weighing.masks and not self.learns)
+        ):
+            return
+        uneven = any(self.batch[k].repeated_row() is None for k in masks)
+        if self.ranks.any(uneven) or not (self.learns and self.cut.guards_masks):
+            raise Refusal(f"{self.cut.transform.where}: {DIVIDED}")
+        self.weighing.masks = tuple(sorted(masks))
+
+    def _may_hide_a_count(self, experiment: Experiment) -> bool:
+        """A mask of all ones looks like no mask, until a later batch has padding."""
+        plain = ("plain", 0) in experiment.facts or bool(self.weighing.rules)
+        if not plain or self.weighing.unit or self.weighing.masks:
+            return False
+        return self.ranks.any(any(column.is_full_mask() for column in self.batch))
+
+    def _experiment(self, sample: Sample, real: bool = False) -> Experiment:
+        columns = sample.of(self.batch)
+        a, b = np.split(np.arange(len(sample.rows)), [sample.first])
+        run = functools.partial(self._trial, columns, len(sample.rows))
+        experiment = Experiment(run, a, b, real)
+        if self.learns and experiment.cut:
+            on_device = self.ranks.any(any(marks.on_device(x) for x, _ in columns))
+            if verdict.learn_rule(experiment, self.weighing, on_device):
+                return Experiment(run, a, b, real)
+        return experiment
+
+    def _fault(self, experiment: Experiment) -> str | None:
+        if "collective" in experiment.facts or not experiment.conclusive:
+            return None  # a step that shares its rows has dealt with them itself
+        fault = verdict.loss_fault(experiment, self.weighing)
+        return fault or verdict.aux_fault(experiment, self.weighing)
+
+    def _trial(
+        self,
+        columns: list[Column],
+        most: int,
+        rows: np.ndarray,
+        *,
+        seed: float | None = 1,
+        draws: int = 0,
+    ) -> Observation | None:
+        inside = self.cut.scope
+        own = len(rows), most, len(rows) > self.own_rows > 0
+        shared = group_of(inside.mesh, inside.data_axes).agree(_OPERATION, None, dict, own)
+        counts, mosts, oversized = zip(*shared, strict=True)
+        observation = Observation(sum(mosts) or 1, seed, any(oversized))
+        observation.batch = arrays = [column.pick(rows) for column in columns]
+        inside = inside._replace(rows=len(rows), counts=counts, cuts=(self.cut,))
+        self.ranks.collective, found = False, None
+        try:
+            with watching.watched(self.ranks):
+                found = observe(inside, lambda: self.cut.run(arrays), observation, draws)
+        except Refusal:
+            raise
+        except Exception as error:
+            self.error = self.error or error.with_traceback(None)
+        if self.ranks.collective:
+            observation.facts.add("collective")
+        return self.ranks.total(found)
+
+
+class _LaterCheck(_Check):
+    """A step cannot start again once it may have updated a weight, so only its loss is run.
+
+    The batch's arrays are given other rows in place, which reaches those in closures too. What the
+    step has computed from them stays as it is, which does no harm to the swap test.
+    """
+
+    def __init__(self, weighing: Weighing, again: Callable[[], None], args: Sequence[Any]) -> None:
+        here = scope.current()
+        assert here.call is not None
+        rows, found = here.rows or 0, {id(x): Column(x, dim) for x, dim in here.call.columns}
+        for x in tree.leaves(args[-1]) if len(args) > 1 else ():
+            if backends.is_array(x) and x.shape[:1] == (rows,) and id(x) not in here.call.compared:
+                found.setdefault(id(x), Column(x, 0))
+        batch = [column for column in found.values() if backends.framework_of(column.values)]
+
+        def run(arrays: Sequence[Array]) -> None:
+            with samples.in_place_of(batch if rows else [], arrays if rows else []):
+                again()
+
+        cut = Cut(here.cuts[-1].transform, lambda: batch, [[rows]], 0, False, run, here)
+        super().__init__(cut, weighing, learns=False)
+
+    def run(self) -> bool:
+        if self.ranks.any(0 < self.own_rows < 2 * self.group_size):
+            return False
+        experiment = self._experiment(samples.halves(range(self.own_rows), self.group_size))
+        if not verdict.is_total(experiment):  # other sizes may not fit what was computed before
+            experiment.cut = None
+        self._find_masks(experiment)
+        judged = experiment.conclusive and "collective" not in experiment.facts
+        if judged and (fault := verdict.loss_fault(experiment, self.weighing)):
+            raise Refusal(f"{self.cut.transform.where}: {fault}")
+        return False
