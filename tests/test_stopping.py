@@ -152,6 +152,19 @@ def test_handlers_of_the_scripts_own_go_on_working(tmp_path):
         assert ended(process) == (0, "", "")
 
 
+def test_a_request_to_the_caller_reaches_the_pool(tmp_path):
+    body = """
+        pair = px.Mesh(dp=2)
+        px.launch(loop, mesh=pair)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook's next cell does
+        assert not px.launch(px.should_stop, mesh=pair)
+    """
+    with running(tmp_path, body, launcher=None) as (process, _):
+        process.stdout.readline()  # the second rank's
+        process.send_signal(signal.SIGINT)
+        assert ended(process) == (0, "", "")
+
+
 def test_a_loaders_killed_workers_do_not_break_the_save(tmp_path):
     body = """
         import multiprocessing, torch

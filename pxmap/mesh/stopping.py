@@ -1,5 +1,7 @@
 """`should_stop`: signals become a request, which all ranks see at the same call."""
 
+import contextlib
+import functools
 import os
 import signal
 import threading
@@ -17,6 +19,8 @@ _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 #: The signals that have come.
 _received: set[int] = set()
+#: The pool's ranks that listen for a request, during a call of theirs.
+_pool: list[int] = []
 #: The handlers that pxmap's have replaced.
 _replaced: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
@@ -30,10 +34,36 @@ def should_stop() -> bool:
     still does. Call it once a step, and when it is true, save and return.
     """
     _listen()
+    _announce()
     here = scope.current()
     mesh = MeshFinder("should_stop", ("all",), None).find(here) if job.size() > 1 else None
     group = group_of(mesh, tuple(mesh.shape) if mesh else ())
     return any(group.agree("should_stop", None, dict, bool(_received)))
+
+
+def pass_requests_to(pids: list[int]) -> None:
+    """In the pool's caller: listen on behalf of these ranks, or with none, pass nothing on."""
+    if pids and threading.current_thread() is threading.main_thread():
+        _listen()
+    _pool[:] = pids
+    _pass_on()
+
+
+def _pass_on() -> None:
+    for pid in _pool if _received else ():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+
+
+def forget() -> None:
+    """On a rank of the pool, before each call: the caller repeats a request that still stands."""
+    _received.clear()
+    _announce.cache_clear()
+
+
+@functools.cache
+def _announce() -> None:
+    BaseWorld.tell("listening")
 
 
 def _listen() -> None:
@@ -55,12 +85,12 @@ def _listen() -> None:
         if not ignored and not has_other_use and earlier is not _on_signal:
             _replaced[number] = earlier
             signal.signal(number, _on_signal)
-    BaseWorld.tell("listening")
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
     repeated, earlier = number in _received, _replaced[number]
     _received.add(number)
+    _pass_on()
     # A scheduler's signal may kill a DataLoader's workers too. torch's handler for that would raise
     # wherever this process is, even inside the save.
     if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):

@@ -27,6 +27,7 @@ from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.pool.memory import Mailbox, Recycler, nameless_file
 from pxmap.launch.pool.messages import Rejoin, Reply, Request
 from pxmap.launch.starting import fill_standard_streams, start_here
+from pxmap.mesh import stopping
 
 _START_SECONDS = 300
 _PIPE_BYTES = 2**16
@@ -48,6 +49,9 @@ class Pool:
         self.patches: Any = None
         self.recycler = Recycler(messages=2)  # one call's results are the next one's arguments
         self._reader, self._last_words = reports.Reader(), ""
+        self._pids: dict[int, int] = {}
+        #: The ranks that have called `px.should_stop` in this call.
+        self._listening: list[int] = []
         self._files = contextlib.ExitStack()
         try:
             self._start()
@@ -117,6 +121,13 @@ class Pool:
 
     def ask(self, request: Request) -> tuple[dict[int, Reply], bool]:
         """The replies in the order of their arrival, and whether the ranks are still in step."""
+        self._listening.clear()
+        try:
+            return self._ask(request)
+        finally:
+            stopping.pass_requests_to([])
+
+    def _ask(self, request: Request) -> tuple[dict[int, Reply], bool]:
         self.tell(request)
         replies: dict[int, Reply] = {}
         asked: set[int] = set()
@@ -177,6 +188,11 @@ class Pool:
                 print(f"pxmap: {NONE_FOUND}.", file=sys.stderr)
             elif event == "text" and rank == 0:
                 self._last_words += details[0]
+            elif event == "started":
+                self._pids[rank] = details[1]
+            elif event == "listening":
+                self._listening.append(self._pids[rank])
+                stopping.pass_requests_to(self._listening)
             elif event == "ended":
                 death = death or f"rank {rank} {reports.ending(details[0])}"
         if death or not data:

@@ -24,7 +24,7 @@ from pxmap.launch.pool.failures import Failure
 from pxmap.launch.pool.memory import Mailbox, Recycler
 from pxmap.launch.pool.messages import ENDED, Place, Rejoin, Reply, Request, Tidy
 from pxmap.launch.pool.packing import Packer, Unpacker
-from pxmap.mesh import background, job, scope
+from pxmap.mesh import background, job, scope, stopping
 from pxmap.mesh.direct import Cache
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
@@ -102,6 +102,7 @@ class Worker:
 
     def answer(self, request: Request) -> Reply:
         self.number, self.mesh = request.number, None
+        stopping.forget()
         reply, call = Reply(), _Call(self, request)
         try:
             call.run(reply)
