@@ -63,9 +63,10 @@ class Sample(NamedTuple):
         # Rows that are all alike would pass any test, and any other values will do as well.
         if self.first and all(_repeats(column.host(), self.first) for column in columns):
             masks = [column.is_full_mask() for column in columns]
-            pairs = zip(columns, masks, strict=True)
+            flagged = zip(columns, masks, strict=True)
             return [
-                x if mask and not all(masks) else x.changed(self.first, _vary) for x, mask in pairs
+                x if mask and not all(masks) else x.changed(self.first, _vary)
+                for x, mask in flagged
             ]
         return columns
 

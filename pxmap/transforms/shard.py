@@ -26,6 +26,7 @@ def shard(
     in_axes: Tree = ...,
     out_axes: Tree = None,
     mesh: Mesh | None = None,
+    group_size: int | None = None,
 ) -> Function:
     """`pmap`, with the weights, their gradients and the optimizer's state split along `axis` too.
 
@@ -40,13 +41,14 @@ def shard(
         in_axes: as for `pmap`.
         out_axes: as for `pmap`.
         mesh: as for `pmap`.
+        group_size: as for `pmap`.
     """
     if gather not in ("step", "layer"):
         raise UsageError(f'shard: gather is "step" or "layer", not {gather!r}')
     if f is None:
         options = {"in_axes": in_axes, "out_axes": out_axes, "mesh": mesh}
-        return functools.partial(shard, axis=axis, gather=gather, **options)
-    transform = ShardedDataParallel(f, axis, in_axes, out_axes, mesh)
+        return functools.partial(shard, axis=axis, gather=gather, group_size=group_size, **options)
+    transform = ShardedDataParallel(f, axis, in_axes, out_axes, mesh, group_size)
     transform.gather = gather
     return transform
 

@@ -20,7 +20,7 @@ from pxmap.sharded.array import Sharded
 from pxmap.sharded.layout import Split, check_mesh
 from pxmap.sharded.trees import gather
 from pxmap.transforms import trials
-from pxmap.transforms.marks import Local, Mean, Sum
+from pxmap.transforms.marks import Local, Mark
 from pxmap.transforms.tensor.block_check import BlockCheck, Checked
 from pxmap.transforms.tensor.blueprint import Blueprint
 from pxmap.transforms.tensor.function_check import Watch, check_function
@@ -43,7 +43,7 @@ _LOSS = (
 
 def unwrapped(x: Any) -> Any:
     """What a `px.local`, `px.Mean` or `px.Sum` holds."""
-    return x.tree if isinstance(x, Local) else x.value if isinstance(x, Mean | Sum) else x
+    return x.tree if isinstance(x, Local) else x.value if isinstance(x, Mark) else x
 
 
 class _Unchecked(BaseException):

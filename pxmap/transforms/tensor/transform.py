@@ -26,7 +26,7 @@ from pxmap.sharded.unlike import device_kinds
 from pxmap.transforms import marks
 from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.base import Function, Transformed
-from pxmap.transforms.marks import Local, Mark, Mean, Sum
+from pxmap.transforms.marks import Local, Mark
 from pxmap.transforms.tensor import generators
 from pxmap.transforms.tensor.adapter import Adapter, unwrapped
 from pxmap.transforms.tensor.placement import Placement
@@ -148,7 +148,7 @@ class TensorParallel(Transformed):
                 adapter.forget_call()
         # An enclosing transform still needs the weights of the marks.
         nested = outer.data_axes or outer.tape or outer.microbatch or outer.rows is not None
-        if nested or parts.flat.structure.kinds.isdisjoint((Mean, Sum)):
+        if nested or parts.flat.structure.kinds.isdisjoint(marks.KINDS):
             return result
         return tree.map(lambda x: marks.plain(x) if isinstance(x, Mark) else x, result)
 
@@ -220,6 +220,6 @@ class TensorParallel(Transformed):
 
 def _opened(parts: Parts) -> Parts:
     """The same, with what `px.local`, `px.Mean` and `px.Sum` hold in their place."""
-    if parts.flat.structure.kinds.isdisjoint((Local, Mean, Sum)):
+    if parts.flat.structure.kinds.isdisjoint({Local, *marks.KINDS}):
         return parts
     return Parts.of(tree.map(unwrapped, parts.rebuild(parts.flat.arrays)))
