@@ -1,5 +1,7 @@
 """`apply` gives what the module would give now, or an error that says what has changed."""
 
+import copy
+
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same
@@ -253,6 +255,7 @@ def test_a_result_that_an_mlx_layer_keeps_is_not_a_new_weight():
     apply, params = px.functional(module_of(MLX, forward, {"w": MLX.normal(0, 3)}))
     step, x = px.accumulate(gradient(apply), 2), MLX.normal(0, 4, 3)
     assert_same(step(params, x), step(params, x))
+    assert_same(gradient(copy.deepcopy(apply))(params, x), gradient(apply)(params, x))
 
 
 def in_microbatches(name, apply, params, x):

@@ -50,7 +50,7 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
     weights, values = apply.weights, apply.weights.read()
     weights.check()
     given_out = values if frozen else {name: values[name] for name in weights.trainable}
-    apply.ownership = Ownership(module, weights, apply.trained, given_out)
+    apply.ownership = Ownership(apply, given_out)
     params = {name: values[name] for name in weights.trainable}
     if frozen:
         return apply, params, {name: values[name] for name in weights.frozen}
@@ -107,6 +107,8 @@ class Apply:
         self.module, self.sync = module, sync_batchnorm
         self.trained = list(self.weights.trainable)
         self.required = frozenset(self.trained)
+        #: Arrays that a forward pass has left on an MLX module, which takes them for weights.
+        self.left_behind: set[str] = set()
         self.allowed = self.required | frozenset(self.weights.frozen)
         self.serial = next(_serial_numbers)
         self.name = f"the {type(module).__name__} of px.functional call {self.serial + 1}, at "
@@ -121,7 +123,7 @@ class Apply:
 
     @functools.cached_property
     def ownership(self) -> Ownership:
-        return Ownership(self.module, self.weights, self.trained, {})
+        return Ownership(self, {})
 
     @functools.cached_property
     def writes(self) -> Writes:
@@ -204,7 +206,7 @@ class Apply:
         new = _weights(self.module, functools.partial(_statistics, self.sync))
         self.ownership.follow(old, new, by_forward)
         new.continue_from(old)
-        self.weights, self.allowed = new, frozenset(new.places) - self.ownership.left_behind
+        self.weights, self.allowed = new, frozenset(new.places) - self.left_behind
         self.given &= self.allowed
         self.valueless, self.device = self._find_valueless(), None
         self.writes.weights = self.microbatches.weights = new

@@ -49,15 +49,12 @@ def differ(x: Any, whole: Array) -> bool | None:
 class Ownership:
     """What one `apply` knows about the weights that px.functional gave out."""
 
-    def __init__(
-        self, module: Any, weights: Weights, trained: list[str], given_out: dict[str, Array]
-    ) -> None:
-        self.module, self.trained = module, trained
+    def __init__(self, apply: Any, given_out: dict[str, Array]) -> None:
+        module, weights = apply.module, apply.weights
+        self.module, self.trained, self.left_behind = module, apply.trained, apply.left_behind
         self.framework: Framework = backends.owner_of(type(module))  # type: ignore[assignment]
         self.given_out = {name: weakref.ref(x) for name, x in given_out.items()}
         self.addresses = weights.marks(weights.own())[0]
-        #: Arrays that a forward pass has left on an MLX module, which takes them for weights.
-        self.left_behind: set[str] = set()
         #: Whether a gradient has been taken since the module retired.
         self.in_training = False
         self._describe(weights)
