@@ -20,6 +20,7 @@ STEPS = {
     "pmap": px.pmap,
     "shard": px.shard,
     "by layer": lambda f: px.shard(f, gather="layer"),
+    "tensor_parallel": lambda f: px.tensor_parallel(f, {"**.0": "column", "**.2": "row"}, "dp"),
 }
 
 
@@ -51,7 +52,7 @@ def test_one_step_retires_the_module_and_assign_revives_it(fw, name):
         with retired():
             model(x)
         px.assign(model, params)
-        assert_same(model(x), apply(params, x))
+        assert_close(model(x), apply(params, x))
 
 
 @pytest.mark.ranks(2)
@@ -212,3 +213,14 @@ def test_a_dropped_model_is_freed(fw, name):
     model, _results = train()
     gc.collect()
     assert model() is None
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["alone", "pmap", "shard"])
+def test_a_loss_cannot_read_the_modules_own_weights(fw, name):
+    model, x = mlp(fw, 3, 3), fw.normal(0, 5, 3)
+    layer, (apply, params) = (model if fw is TORCH else model.layers)[0], px.functional(model)
+    for loss in lambda p, x: fw.xp.exp(layer.bias) * apply(p, x), lambda p, x: model(x):
+        with pytest.raises(px.PxmapError, match=r"cannot be used now.*params\[name\]"):
+            STEPS[name](px.grad(lambda p, x, loss=loss: loss(p, x).mean()))(params, x)
+    assert_same(model(x), apply(params, x))

@@ -45,7 +45,8 @@ class Scope(NamedTuple):
     microbatch: Any = None
     #: The enclosing `value_and_grad`'s record of collectives.
     tape: Any = None
-    #: When sharded weights are gathered: once a "step", or one "layer" at a time.
+    #: When sharded weights are gathered: once a "step", or one "layer" at a time. Under `shard`,
+    #: the first is `layers.SHARDED_STEP`.
     gather: str = "step"
     #: What the enclosing `tensor_parallel` changes in the modules that are applied.
     adapter: Any = None

@@ -9,6 +9,7 @@ from pxmap.backends import eager
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
 from pxmap.mesh.options import is_integer
+from pxmap.sharded import origins
 from pxmap.transforms.base import Function, Splitter, Transformed
 from pxmap.transforms.gradient_call import GradientCall
 from pxmap.transforms.marks import Mark, Sum
@@ -109,7 +110,9 @@ class Gradient(Transformed):
     @eager
     @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        (loss, aux), grads = GradientCall(self, args, kwargs).run()
+        call = GradientCall(self, args, kwargs)
+        with origins.differentiating(call.params.arrays):
+            (loss, aux), grads = call.run()
         if self.with_value:
             return (loss, aux) if self.has_aux else loss, grads
         return (grads, aux) if self.has_aux else grads

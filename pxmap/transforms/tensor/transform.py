@@ -199,6 +199,7 @@ class TensorParallel(Transformed):
                 arrays[k] = products.cut(gather(Sharded(x, old)) if old else x, split)
                 if k in setup.of_modules:
                     self.wholes[path] = x
+                origins.follow(x, arrays[k])
             backends.of(x).evaluate([arrays[k]])
         rebuilt = parts.rebuild(arrays, tuple(layouts)) if changed else {}
         return {name: rebuilt[name] for name in changed}
