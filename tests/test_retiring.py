@@ -224,3 +224,19 @@ def test_a_loss_cannot_read_the_modules_own_weights(fw, name):
         with pytest.raises(px.PxmapError, match=r"cannot be used now.*params\[name\]"):
             STEPS[name](px.grad(lambda p, x, loss=loss: loss(p, x).mean()))(params, x)
     assert_same(model(x), apply(params, x))
+
+
+@pytest.mark.ranks(2)
+def test_a_model_is_freed_after_a_pipeline_under_tensor_parallel(fw):
+    def train():
+        model, x = mlp(fw, 4, 8, 4), fw.normal(0, 4, 4)
+        apply, params = px.functional(model)
+        loss = px.pipeline([apply], microbatches=2, loss=lambda y, x: (y * x).mean())
+        plan = {"**.0": "column", "**.2": "row"}
+        px.tensor_parallel(px.value_and_grad(loss), plan)([params], (x, x))
+        return weakref.ref(model)
+
+    with px.Mesh(tp=2, pp=1):
+        model = train()
+    gc.collect(), gc.collect()
+    assert model() is None

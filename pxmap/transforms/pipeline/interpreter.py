@@ -58,6 +58,7 @@ class Stage:
         self.arrays = self.placement.lend(mail, task.params.flat.arrays)
         self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
         self.modules: dict[int, Any] = {}
+        self.tapes: dict[tuple[int, int], Tape] = {}
         #: On the last stage: each microbatch's result and row count.
         self.results: list[tuple[Tree, int]] = []
         #: How each microbatch's loss was weighed, and which leaves the user has marked.
@@ -78,12 +79,18 @@ class Stage:
             self.recorder = stages.of(self.framework).Recorder(params, mail.home.device)
 
     def run(self, row: Sequence[Action]) -> None:
-        for kind, run, m in row:
-            step = self._forward if kind == "F" else self._backward
-            if watching.watchers:
-                watching.compute(f"{kind}{m}", functools.partial(step, run, m))
-            else:
-                step(run, m)
+        try:
+            for kind, run, m in row:
+                step = self._forward if kind == "F" else self._backward
+                if watching.watchers:
+                    watching.compute(f"{kind}{m}", functools.partial(step, run, m))
+                else:
+                    step(run, m)
+                if kind != "F":
+                    _release(self.tapes.pop((run, m)))
+        finally:
+            while self.tapes:
+                _release(self.tapes.popitem()[1])
 
     def gradients(self) -> dict[int, Array]:
         """Those of the parameters that this stage computes with."""
@@ -146,6 +153,7 @@ class Stage:
             )
             self.modules |= tape.modules
             end = None if tape.token is token else tape.token
+            self.tapes[run, m] = tape
             return Trace(ys, seed, end, functools.partial(_replaying, inner))
 
         xs = x.variables + (target.variables if target else [])
@@ -265,6 +273,11 @@ def _kept_weights(mark: Mark) -> Mark:
         for x in mark.terms
     ]
     return marks.joined(terms)
+
+
+def _release(tape: Tape) -> None:
+    """A collective's node in the graph refers to its tape. Python cannot collect that cycle."""
+    tape.token, tape.modules = None, {}
 
 
 def _kept(x: Any) -> Any:
