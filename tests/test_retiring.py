@@ -240,3 +240,12 @@ def test_a_model_is_freed_after_a_pipeline_under_tensor_parallel(fw):
         model = train()
     gc.collect(), gc.collect()
     assert model() is None
+
+
+@pytest.mark.ranks(2)
+def test_another_models_params_do_not_stand_in_for_a_modules_weights(fw, tmp_path):
+    reference, policy = mlp(fw, 3, 2), trained(fw, mlp(fw, 3, 2))[1]
+    parts = px.scatter(px.functional(reference)[1])
+    with pytest.raises(px.PxmapError, match="Save the module's params beside it"):
+        px.save(tmp_path / "run", {"reference": reference, "policy": policy})
+    px.save(tmp_path / "run", {"reference": reference, "parts": parts})

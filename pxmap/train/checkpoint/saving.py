@@ -15,6 +15,7 @@ from pxmap.backends import dtypes, eager
 from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import direct
+from pxmap.sharded import origins
 from pxmap.sharded.array import Sharded
 from pxmap.train.checkpoint import disk, index, regions, tensorfile
 from pxmap.train.checkpoint.index import CONTAINERS, ELSEWHERE, VALUES, Entry, Index, Piece
@@ -52,17 +53,21 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
 
 def _nodes(tree: Tree) -> list[Node]:
     nodes = list(walk(tree, "save", "tree"))
-    beside = stand_ins(nodes)
+    beside, holders = stand_ins(nodes), origins.holders()
+    saved = {id(node.local) for node in nodes if node.entry.kind == "array"}
     for k, node in enumerate(nodes):
         entry, problem = node.entry, ""
         if entry.kind != "array":
             continue
-        if node.blank and node.names and beside[entry.path[-1], entry.shape]:
+        # While a weight's own arrays are known, others of the same name and shape will not do.
+        left_out = id(node.value) in holders and saved.isdisjoint(holders[id(node.value)])
+        if node.blank and node.names and beside[entry.path[-1], entry.shape] and not left_out:
             beside[entry.path[-1], entry.shape] -= 1  # a student's params are not its teacher's
             nodes[k] = node._replace(entry=Entry(entry.path, ELSEWHERE))
         elif node.blank:
-            problem = "has no values: it is on the meta device, or has been sharded away"
-            problem += ". Save the module's params beside it" if node.names else ""
+            problem = "has no values: it is on the meta device, or has retired or been sharded away"
+            if node.names:
+                problem += ". Save the module's params beside it, or call px.assign first"
         elif is_masked(type(node.local)):
             problem = MASK_LOST
         elif entry.dtype not in tensorfile.CODES:
