@@ -640,3 +640,25 @@ def test_a_patch_to_an_installed_class_lasts_as_long_as_the_callers(fw, wraps, m
         with pytest.raises(px.PxmapError, match=rf"Linear\.{name} has been patched.*px\.launch"):
             step(x)
     assert_close(step(x), expected)
+
+
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_the_callers_module_and_donated_arrays_retire(fw, transform):
+    module, x = mlp(fw, 3, 2), fw.normal(0, 4, 3)
+    apply, first = px.functional(module)
+    opt = px.optimizer(fw.optim.SGD, **{fw.lr: 0.1})
+    gradient = px.grad(lambda p, x: apply(p, x).mean() * module.training)
+    step = transform(lambda p, s, x: opt.update(p, gradient(p, x), s, donate=True), mesh=MESH)
+    transform(gradient, mesh=MESH)(first, x)
+    assert_same(module(x), apply(first, x))
+    params, state = first, opt.init(first)
+    for _ in range(2):
+        params, state = step(params, state, x)
+        with pytest.raises(px.PxmapError, match=r"px\.assign"):
+            module(x)
+        params, state = step(params, state, x)
+        px.assign(module, params)
+        assert_close(module(x), apply(params, x))
+    if fw.name == "torch" and transform is px.pmap:
+        with pytest.raises(px.PxmapError, match="donate=True"):
+            apply(first, x)

@@ -23,7 +23,11 @@ class Absent:
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError(self.absent_reason)
 
-    __array__ = __copy__ = __deepcopy__ = refuse
+    __array__ = __copy__ = __deepcopy__ = __reduce_ex__ = refuse
+
+    def reduced(self) -> tuple[Any, ...]:
+        """For the pool, which sends whole modules: how to pickle it after all."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"Absent({str(self.dtype).rpartition('.')[2]}{list(self.shape)})"

@@ -6,7 +6,6 @@ that no rank has room for. It then becomes `Absent`, and any use of it is an err
 
 import contextlib
 import dataclasses
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -35,13 +34,11 @@ class _Origin:
 
 
 _origins: dict[int, _Origin] = {}  # by the id of the array
+#: In a direct call, a rank of the pool works on copies, and it is the caller's modules that must
+#: retire. The ids of the modules through which a gradient was taken are then collected here.
+differentiated_copies: set[int] | None = None
 #: The weights that are absent only until the running gradient is done.
 withheld: list[WeightRef] = []
-
-
-def on_copies() -> bool:
-    """Whether this is a rank of the pool, whose modules and arrays are copies of the caller's."""
-    return "pxmap.launch.pool.worker" in sys.orig_argv
 
 
 def note(array: Array, weights: Sequence[WeightRef]) -> None:

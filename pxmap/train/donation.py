@@ -29,7 +29,7 @@ class Donation:
         self.references: Any = None
 
     def is_watched(
-        self, params: Tree, state: Tree, arrays: list[Array], slots: list[Slots]
+        self, params: Tree, state: Tree, arrays: list[Array], slots: list[Slots], split: bool
     ) -> bool:
         """Whether somebody may have kept these since the last update."""
         held = chain(arrays, chain.from_iterable(map(dict.values, slots)))
@@ -39,7 +39,9 @@ class Donation:
             sum(map(sys.getrefcount, held)),
         )
         before, self.references = self.references, references
-        return references != before and not origins.on_copies()
+        # On the pool, references in the caller's process do not show. Parts stay on the ranks.
+        sent = origins.differentiated_copies is not None and not split
+        return sent or references != before
 
 
 def taken_over(value: Tree, old: list[Array], copy_shared: bool) -> Tree:

@@ -157,7 +157,7 @@ class Optimizer:
         if (
             donate
             and self._library == "torch"
-            and donation.is_watched(params, state, arrays, slots)
+            and donation.is_watched(params, state, arrays, slots, all(parts.layouts))
         ):
             arrays, slots = taken_over((arrays, slots), retired, copy_shared=new)
             grad_arrays = taken_over(grad_arrays, retired, copy_shared=False)

@@ -87,6 +87,10 @@ class Ownership:
         """Before each call. The module retires if a gradient is being taken at other values."""
         if self.frozen_since or self.trainable_since or weights.hooked():
             self._check_gradient(weights, values, here)
+        if origins.differentiated_copies is not None:
+            if here.trial is None and self._differentiated(self.trained, values, here):
+                origins.differentiated_copies.add(id(self.module))
+            return
         if all(issubclass(cls, Absent) for cls in set(map(type, self.trained_weights()))):
             if not self.in_training and not origins.withheld:
                 self.given_out, self.in_training = {}, self._is_differentiated(values, here)
@@ -105,9 +109,15 @@ class Ownership:
             self.retire(weights)
 
     def retire(self, weights: Weights) -> None:
-        if not origins.on_copies():
-            origins.retire(map(weights.ref, self.trained), origins.MOVED_ON)
-            origins.forget(self.trained_weights())
+        origins.retire(map(weights.ref, self.trained), origins.MOVED_ON)
+        origins.forget(self.trained_weights())
+
+    def differentiated_on_pool(self, weights: Weights, sent: Iterable[Array]) -> None:
+        """The ranks took a gradient. It was at other values unless the module's own were sent."""
+        holders, ids = origins.holders(), set(map(id, sent))
+        own = [x for x in self.trained_weights() if not is_absent(x)]
+        if own and all(ids.isdisjoint(holders.get(id(x), ())) for x in own):
+            self.retire(weights)
 
     def _is_differentiated(self, values: dict[str, Any], here: Scope) -> bool:
         return self._may_differentiate(values, here) and bool(

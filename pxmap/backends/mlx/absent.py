@@ -41,9 +41,7 @@ class AbsentArray(Absent):
             raise AttributeError(name)
         self.refuse()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if protocol < 5:  # plain pickle; the pool sends whole modules with 5
-            self.refuse()
+    def reduced(self) -> tuple[Any, ...]:
         return absent, (self.shape, self.dtype, "mlx", self.absent_reason)
 
 

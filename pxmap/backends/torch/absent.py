@@ -44,9 +44,7 @@ class _AbsentTensor(Absent):
                 return func(*args, **kwargs)
         return _refuse(args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if protocol < 5:  # torch.save and plain pickle; the pool sends whole modules with 5
-            self.refuse()
+    def reduced(self) -> tuple[Any, ...]:
         x: Any = self
         options = self.absent_reason, self.usual, x.requires_grad
         return absent, (x.shape, x.dtype, str(x.device), *options)

@@ -23,6 +23,7 @@ from pxmap.mesh import direct, scope, tracing, watching
 from pxmap.mesh.counters import Counter
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.mesh import Mesh
+from pxmap.sharded import origins
 
 T = TypeVar("T")
 
@@ -128,6 +129,8 @@ class _Exchange:
             result = self._result(rank, replies[rank])
         if self.kind == "direct":
             result = cautions.forbid_backward(self.name, self.packer.arrays, result)
+            for reply in replies.values():
+                reply.retired.repeat(self.packer.arrays, self.packer.noted)
             seconds = time.perf_counter() - self.start
             cautions.advise(self.name, request.size, seconds, replies[0].seconds)
         return result
@@ -152,6 +155,7 @@ class _Exchange:
             surroundings=None if before == pool.surroundings else pool.surroundings,
             tracing=tracing.active(),
             dropped=pool.take_dropped(),
+            shared=[k for k, x in enumerate(self.packer.arrays) if origins.is_shared(x)],
         )
 
     def _check(self, replies: dict[int, Reply], in_step: bool) -> None:

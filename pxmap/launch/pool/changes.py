@@ -13,6 +13,7 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, travel
+from pxmap.backends.absent import is_absent
 from pxmap.errors import UsageError
 from pxmap.launch.pool import ambient, edits, packing
 from pxmap.launch.pool.messages import Place
@@ -94,7 +95,10 @@ class Changes:
         """The arguments and buffers that changed. A change to any other array is an error."""
         changed = {}
         for k, x in self.arrays.items():
-            if (found := difference(x, self.source.view(k))) is not None:
+            if is_absent(x):  # donated, which `retiring` tells the caller
+                if k not in self.passed:
+                    self._refuse(x, "changed a captured array")
+            elif (found := difference(x, self.source.view(k))) is not None:
                 if k not in self.passed and k not in self.kept:
                     self._refuse(x, "changed a captured array")
                 if found == -1:

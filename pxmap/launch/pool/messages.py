@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 from pxmap.launch.pool.ambient import Surroundings
 from pxmap.launch.pool.failures import Failure
 from pxmap.launch.pool.packing import Entry
+from pxmap.launch.pool.retiring import Retired
 
 #: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and accounts
 #: for the changes made to the arrays that were sent.
@@ -32,6 +33,8 @@ class Request:
     surroundings: Surroundings | None
     tracing: bool
     dropped: list[Any]
+    #: The positions of the arrays that have the values of a module's own weights.
+    shared: list[int]
 
 
 @dataclasses.dataclass
@@ -50,6 +53,7 @@ class Reply:
     marks: dict[Place, int] = dataclasses.field(default_factory=dict)
     #: For each list, dict or object that was edited, by pickle's number: a hash of its new arrays.
     edits: dict[int, int] = dataclasses.field(default_factory=dict)
+    retired: Retired = dataclasses.field(default_factory=Retired)
     #: For each array to copy back: its position in the request, and in this reply.
     rewritten: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     #: The call's share of `mesh.stats()`: an axis, an operation and its counter's fields.

@@ -16,6 +16,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, travel
+from pxmap.backends.absent import is_absent
 from pxmap.errors import RankError, UsageError
 from pxmap.launch.pool import ambient, functions, modules, patches
 from pxmap.launch.pool.memory import copy_all
@@ -284,6 +285,8 @@ class _Pickler(cloudpickle.Pickler):
         return rule(self, obj) if rule else NotImplemented
 
     def _array(self, obj: Array) -> Any:
+        if is_absent(obj):
+            return obj.reduced()
         rules = travel.of(backends.of(obj).name)
         if (description := rules.describe(obj)) is None:
             return NotImplemented

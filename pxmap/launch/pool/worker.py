@@ -18,7 +18,7 @@ import xxhash
 
 from pxmap import tree
 from pxmap.errors import MismatchError, PxmapError, UsageError
-from pxmap.launch.pool import ambient, modules, packing
+from pxmap.launch.pool import ambient, modules, packing, retiring
 from pxmap.launch.pool.changes import Changes
 from pxmap.launch.pool.failures import Failure
 from pxmap.launch.pool.memory import Mailbox, Recycler
@@ -195,6 +195,10 @@ class _Call:
             with mesh, contextlib.ExitStack() as stack:
                 if request.tracing:
                     stack.enter_context(Recorder(reply.events).recording())
+                if changes := self.changes:
+                    sent = changes.arrays, request.shared, changes.applies
+                    stack.enter_context(retiring.recording(reply.retired, *sent))
+                    del sent
                 result = fn(*args, **kwargs)
                 background.drain()
             reply.seconds = time.perf_counter() - start
