@@ -7,7 +7,6 @@ from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 from models import mlp, module_state, native_stepper
 
 import pxmap as px
-from pxmap.collectives import provenance
 
 TORCH, MLX = FRAMEWORKS["torch"], FRAMEWORKS["mlx"]
 TORCH_NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD"
@@ -223,7 +222,6 @@ def test_a_weight_that_no_rank_used_stands_still(name, options, split, tmp_path)
 
     def step(p, state, heads, x):
         grads = px.grad(loss)(p, heads, x)
-        provenance.note_unused(getattr(grads[k], "local", grads[k]) for k in p if k not in heads)
         return opt.update(p, px.clip_by_global_norm(grads, 0.5), state, donate=True)
 
     step, state = (px.shard if split else px.pmap)(step), opt.init(params)
