@@ -40,11 +40,8 @@ def main(argv=None):
     opt = px.optimizer(torch.optim.AdamW, lr=args.lr)
 
     def loss_fn(params, batch):
-        labels = batch["labels"]
-        with torch.autocast(labels.device.type, torch.bfloat16, enabled=not args.float32):
-            loss = apply(params, **batch, use_cache=False).loss
-        # The model's loss is a mean over the labels that it predicts, which are all but the first.
-        return px.Mean(loss, (labels[:, 1:] != -100).sum())
+        with torch.autocast(batch["labels"].device.type, torch.bfloat16, enabled=not args.float32):
+            return apply(params, **batch).loss
 
     @px.shard(axis="dp", gather="layer")
     def step(params, state, batch):

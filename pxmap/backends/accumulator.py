@@ -22,3 +22,10 @@ class Accumulator:
         """The sum, with one last gradient. It is the caller's from now on."""
         self.add(key, gradient, scale)
         return self.sums.pop(key, None)
+
+    def peek(self, key: Hashable, gradient: Array | None, scale: Any) -> Array | None:
+        """What `take` would return, with the sum left as it is."""
+        term = Accumulator(self.add_scaled).take(key, gradient, scale)
+        if term is None or key not in self.sums:
+            return self.sums.get(key) if term is None else term
+        return self.add_scaled(term, self.sums[key], 1)

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
-from pxmap.backends import Array
+from pxmap.backends import Array, dtypes
 from pxmap.collectives import buckets, compression
 from pxmap.collectives.buckets import Bucket, Load
-from pxmap.collectives.plan import Plan, Spec
+from pxmap.collectives.plan import Flat, Plan, Spec
 from pxmap.mesh import background
 from pxmap.mesh.group import Group, activity
 from pxmap.transports.base import Method, Transport, pace
@@ -27,6 +27,16 @@ _WANTED_BUCKETS, _SMALLEST_BYTES, _SMALLEST_ON_GPU = 16, 2**20, 2**22
 
 # By ranks: the reducer that has the thread, from its start until it has finished.
 _overlapping: dict[tuple[int, ...], "Reducer"] = {}
+
+
+def plan_of_sums(flat: Flat) -> Plan:
+    """The plan of an `Accumulator`'s sums of these arrays, which are at least float32."""
+    specs = flat.plan.specs
+    if all(spec.dtype.itemsize >= 4 for spec in specs):
+        return flat.plan
+    pairs = zip(specs, flat.arrays, strict=True)
+    zeros = [(s, s.backend.cast(s.backend.zeros((), x), dtypes.wide(s.dtype))) for s, x in pairs]
+    return flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros]).plan
 
 
 def _total_bytes(plan: Plan) -> int:

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 
 from pxmap import tree
-from pxmap.backends import Array, Framework, dtypes
+from pxmap.backends import Array, Framework
 from pxmap.collectives.plan import Plan, placed
-from pxmap.collectives.reducer import Reducer
+from pxmap.collectives.reducer import Reducer, plan_of_sums
 from pxmap.errors import UsageError
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
@@ -47,13 +47,7 @@ def early_reducer(
         flat.plan.memo(remaining_axes, params.layouts, mesh, data_axes)
     ):
         return None
-    if wide and any(spec.dtype.itemsize < 4 for spec in flat.plan.specs):
-        pairs = zip(flat.plan.specs, flat.arrays, strict=True)
-        zeros = [
-            (s, s.backend.cast(s.backend.zeros((), x), dtypes.wide(s.dtype))) for s, x in pairs
-        ]
-        flat = flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros])
-    return Reducer(group, flat.plan, owner)
+    return Reducer(group, plan_of_sums(flat) if wide else flat.plan, owner)
 
 
 def reduce_gradient(

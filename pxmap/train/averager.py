@@ -3,10 +3,11 @@
 import itertools
 from typing import Any
 
-from pxmap.backends import Array, Framework, dtypes
+from pxmap.backends import Array, Framework
+from pxmap.backends.accumulator import Accumulator
 from pxmap.collectives.autodiff import native_backwards
 from pxmap.collectives.plan import Flat, Plan
-from pxmap.collectives.reducer import Reducer
+from pxmap.collectives.reducer import Reducer, plan_of_sums
 from pxmap.collectives.reductions import as_weight
 from pxmap.collectives.sameness import Claim, check_same, is_thorough
 from pxmap.errors import MismatchError
@@ -45,7 +46,7 @@ class Averager:
 
     def _open_window(self) -> None:
         #: The weighted sum of the window's earlier gradients, their count and their total weight.
-        self.sums: Named = {}
+        self.earlier = Accumulator(self.framework.add_scaled)
         self.count, self.total = 0, 0.0
         #: The weights of the passes that went through a collective.
         self.coupled: list[float] = []
@@ -113,14 +114,8 @@ class Averager:
         self.reducer.reduction = self.reduction
 
     def _plan(self, like: Named) -> Plan:
-        framework = self.framework
-        if self.accumulate > 1:  # sums are kept in at least float32
-            like = like | {
-                name: framework.broadcast_to(framework.cast(framework.zeros((), x), wide), x.shape)
-                for name, x in like.items()
-                if (wide := dtypes.wide(framework.dtype(x))) != framework.dtype(x)
-            }
-        return Flat.of(like).plan
+        flat = Flat.of(like)
+        return plan_of_sums(flat) if self.accumulate > 1 else flat.plan
 
     def _reduction(self, weights: tuple[float, ...]) -> Reduction:
         if self.accumulate > 1:  # each rank has applied its own weights
@@ -136,13 +131,9 @@ class Averager:
 
     def _with_earlier(self, name: str, grad: Array | None) -> Array | None:
         """This rank's term for the whole window. It leaves the window as it is."""
-        earlier = self.sums.get(name)
-        if grad is None or not self.weight:
-            return earlier
-        if self.accumulate == 1:
-            return grad
-        term = self.framework.add_scaled(None, grad, self.weight)
-        return term if earlier is None else self.framework.add_scaled(term, earlier, 1)
+        if self.accumulate == 1:  # the reduction applies the weight
+            return grad if self.weight else None
+        return self.earlier.peek(name, grad, self.weight)
 
     def add(self, name: str, grad: Array) -> None:
         """Only if `overlapping`. The gradient must be given to `end` as well."""
@@ -168,15 +159,16 @@ class Averager:
                 self._open_window()
                 self.like = {}
         self.count, self.total, self.like = self.count + 1, self.total + self.weight, {}
-        if self.weight:
-            for name, grad in grads.items():
-                self.sums[name] = self.framework.add_scaled(self.sums.get(name), grad, self.weight)
-        self.framework.evaluate(list(self.sums.values()))
+        for name, grad in grads.items():
+            self.earlier.add(name, grad, self.weight)
+        self.framework.evaluate(list(self.earlier.sums.values()))
         return None
 
     def _close(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]]:
         group, names = self.group, list(self.positions)
-        unused = [x for x in names if x not in self.sums and not (self.weight and x in grads)]
+        unused = [
+            x for x in names if x not in self.earlier.sums and not (self.weight and x in grads)
+        ]
         own = unused, sparse, self.twice, self.coupled
         shared = group.agree(f"the end of {_OPERATION}", None, dict, own)
         all_unused, all_sparse, twice, coupled = zip(*shared, strict=True)
