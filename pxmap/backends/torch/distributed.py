@@ -137,7 +137,7 @@ class _Loop:
 
     def _begin(self, place: str, counted: bool = True) -> None:
         params = {name: p for name, ref in self.params.items() if (p := ref()) is not None}
-        sums = self.averager.sums
+        sums = self.averager.earlier.sums
         trained = {
             name: p
             for name, p in params.items()
