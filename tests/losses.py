@@ -81,6 +81,12 @@ def _normalised(m):
     return (((h - h.mean(0)) / (h.std(0) + 0.1)) @ m.p["out"] + m.flat).square().mean()
 
 
+def _added_in_place(m):
+    loss = m.ce()
+    loss += 0.3 * m.hidden.square().mean()
+    return loss
+
+
 def _skipping_empty_parts(m):
     return m.ce() if m.mask.any() else 0 * m.logits.sum()
 
@@ -134,6 +140,7 @@ ONLY_TORCH = {
     "two counts": lambda m: m.ce() + F.cross_entropy(m.logits[:, 0], m.y[:, 0]),
     "two heads": lambda m: torch.stack([m.ce(), m.ce(label_smoothing=0.5)]).mean(),
     "as a trainer does": lambda m: m.ce().mean(),
+    "added in place": _added_in_place,
     "skipping empty parts": _skipping_empty_parts,
 }
 #: These cross rows, and must be refused.

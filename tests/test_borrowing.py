@@ -37,7 +37,7 @@ def train(transform, loss=loss, between=lambda n, params: params, mesh=None):
 
     @transform
     def step(params, state, x):
-        return opt.update(params, px.grad(loss)(params, x), state, donate=True)
+        return opt.update(params, px.grad(loss, check=False)(params, x), state, donate=True)
 
     state = opt.init(params)
     with mesh:
@@ -68,7 +68,7 @@ def test_one_model_after_another_is_read_in_place():
 
 @pytest.mark.ranks(2)
 def test_many_live_models_hold_few_descriptors():
-    before, step = mappings(), px.shard(px.grad(loss))
+    before, step = mappings(), px.shard(px.grad(loss, check=False))
     with px.Mesh(dp=2, many=1), pytest.MonkeyPatch.context() as patch:
         patch.setattr(borrowing, "_MOST_HOMES", 2)
         for params in (models := [px.scatter(start(), "dp") for _ in range(3)]):

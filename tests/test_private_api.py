@@ -148,3 +148,33 @@ def test_a_modules_tables_are_its_own():
     layer = torch.nn.BatchNorm1d(2)
     assert private.child_table(torch.nn.Sequential(layer)) == {"0": layer}
     assert private.buffer_table(layer)["running_mean"] is layer.running_mean
+
+
+def test_what_the_end_of_a_loss_s_graph_shows():
+    import torch.nn.functional as F
+
+    from pxmap.backends.torch import losses
+
+    def read(loss):
+        return [(x.kind, float(x.count)) for x in losses.read(loss, True).averages]
+
+    x, y = torch.randn(4, 3, requires_grad=True), torch.tensor([0, 1, -100, 2])
+    none = torch.zeros(4, 3, dtype=torch.bool)
+    assert read(F.cross_entropy(x, y)) == [("labels", 3)]
+    assert read(F.cross_entropy(x.T[None], y[None], label_smoothing=0.1)) == [("labels", 3)]
+    assert read(x.mean(0).mean() + F.mse_loss(x[1:], x[:3].detach())) == [("size", 12), ("size", 9)]
+    assert read(x.sum() / 5 - x.sum() / torch.tensor(7)) == [("number", 5), ("divisor", 7)]
+    one = torch.tensor(1)
+    for empty in x * none, x.masked_fill(~none, 0), x.where(none, 0), x[none]:
+        assert read(empty.sum() / one) == [("divisor", 0)]
+    assert read(F.cross_entropy(x, y * 0 - 100, reduction="sum") / one) == [("divisor", 0)]
+
+
+def test_what_mlx_s_drawing_of_a_graph_shows():
+    import mlx.core as mx
+
+    from pxmap.backends.mlx import losses
+
+    x, mask = mx.array([1.0, 2.0]), mx.array([1, 0])
+    assert losses.divides_by(2 * (x * mask).sum() / mask.sum() + x.mean(), [x, mask]) == [1]
+    assert losses.divides_by((x / mask).mean(), [x, mask]) == []

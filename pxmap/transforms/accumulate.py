@@ -152,7 +152,7 @@ class Accumulate(Splitter):
         before = microbatches.gradients
         call = outer.call or Call(False, set(), set(), {})
         inner = outer._replace(call=call, microbatch=microbatches)
-        if len(own) > 1:
+        if sum(map(bool, itertools.chain(*sizes))) > 1:
             rehearse = functools.partial(self._rehearse, arguments)
             cut = Cut(self, arguments.columns, sizes, index, False, rehearse, outer)
             inner = self.with_cut(inner, cut, sizes)

@@ -45,8 +45,9 @@ _SWAP_NARROW = Tolerance(6e-3, 4e-3, 1e-2, 1e-3)
 # Another shape can tip a ReLU or a router the other way, which changes a gradient by far more
 # than rounding does.
 _CUT = Tolerance(5e-5, 2e-6, 0.1, 1e-2)
-_CUT_NARROW = Tolerance(2e-2, 2e-2, 0.15, 0.1)
+_CUT_NARROW = Tolerance(6e-3, 6e-3, 0.1, 4e-2)
 _MOST_REDRAWS = 24
+_OF_THE_LOSS = ("loss", "by count", "by rows")
 
 
 class Side(NamedTuple):
@@ -88,6 +89,11 @@ class Experiment:
         ends = {frozenset(run.found("generators")) for run in found}
         return Side(found[:2], found[2:]) if len(found) == 4 and len(ends) == 1 else None
 
+    @property
+    def order(self) -> Side | None:
+        """AB against BA, which shows a row with a fixed role."""
+        return Side(self.swap.left[:1], self.swap.left[1:]) if self.swap and self.cut else None
+
     @functools.cached_property
     def repeat(self) -> Side | None:
         """AB once more, with a seed that rounds differently. It shows how much is only noise."""
@@ -122,16 +128,18 @@ class Experiment:
         whole, *parts = (_not_finite(run) for run in (*self.cut.left, *self.cut.right))
         return bool(whole or not any(parts))
 
-    def value_fault(self, key: Hashable) -> str | None:
+    def value_fault(self, key: tuple[Any, ...]) -> str | None:
         """How a value fails to add up, if it does."""
         if self.is_exact(key):
             return None
         for narrow in self._precisions():
-            rounded = narrow and "rounded" in self.facts
+            # Only of the loss's own scalars is it known whether they were rounded.
+            rounded = narrow and ("rounded" in self.facts or key[0] not in _OF_THE_LOSS)
             fault = self._differs(self.swap, key, _SWAP_NARROW if rounded else _SWAP)
             noisy = "drew" in self.facts
             if not fault and not noisy:
-                fault = self._differs(self.cut, key, _CUT_NARROW if narrow else _CUT)
+                wide = _CUT_NARROW if narrow else _CUT
+                fault = self._differs(self.cut, key, wide) or self._differs(self.order, key, wide)
             if not fault:
                 return self._bias(key) if noisy else None
         return self._bias(key) if self._unrepeatable(key) else fault
@@ -147,8 +155,8 @@ class Experiment:
             fault = None
             if self.swap and _worst(self.swap, tolerance):
                 fault = _worst(self.swap, tolerance, self.repeat)
-            if not fault and self.cut and "drew" not in self.facts:
-                fault = _worst(self.cut, _CUT_NARROW if narrow else _CUT)
+            for side in () if "drew" in self.facts else (self.cut, self.order):
+                fault = fault or (side and _worst(side, _CUT_NARROW if narrow else _CUT))
             if not fault:
                 return None
         return None if self._unrepeatable(("loss", 0)) else fault
@@ -174,15 +182,14 @@ class Experiment:
         allowed += tolerance.floor * weight * self._summand_size
         if not abs(sum(left) - sum(right)) > allowed:  # NaN says nothing
             return None
-        return _described(len(left) > 1, left, right, weight)
+        return _described(len(left) == len(right), left, right, weight)
 
     @functools.cached_property
     def _summand_size(self) -> float:
         """A loss that cancels to 0 still has a gradient of the size of its summands."""
         assert self.whole is not None
         peak = max([_peak(x) for x in self.whole.gradients.values()], default=0)
-        weights = self.whole.weights
-        return max(1, peak * self.whole.values["rows"] / (weights.get(("loss", 0)) or 1))
+        return max(1, peak / (self.whole.values.get("seed") or 1))
 
     def _bias(self, key: Hashable) -> str | None:
         """With random numbers, AB equals A + B only on average. Draw until that is clear."""

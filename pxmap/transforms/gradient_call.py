@@ -1,6 +1,7 @@
 """One call of a gradient function: weigh the loss, seed the backward pass, accumulate, reduce."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,7 +21,7 @@ from pxmap.sharded.borrowing import Borrower
 from pxmap.sharded.gradients import early_reducer, reduce_gradient
 from pxmap.sharded.parts import Layouts, Parts
 from pxmap.sharded.unlike import device_kinds
-from pxmap.transforms import marks, results, swap_check, weighing
+from pxmap.transforms import marks, results, swap_check, trials, weighing
 from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.marks import Mark, Mean, Sum, Weight
 from pxmap.transforms.microbatches import Leave, Microbatches
@@ -166,9 +167,13 @@ class GradientCall:
                     for apply in self.modules:  # their statistics have seen this batch already
                         cleanup.callback(apply.snapshot())
 
-    def _again(self) -> None:
+    def _again(self, arrays: dict[int, Array]) -> None:
         """The same call in the present scope, for a check that cannot run the whole step."""
-        GradientCall(self.function, self.args, self.kwargs).run()
+        function = copy.copy(self.function)
+        function.fn, args, kwargs = trials.substituted(
+            (function.fn, self.args, self.kwargs), arrays
+        )
+        GradientCall(function, args, kwargs).run()
 
     def _run(self) -> tuple[Tree, Tree]:
         microbatches, params, here = self.microbatches, self.params, self.scope

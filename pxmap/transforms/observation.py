@@ -77,7 +77,9 @@ class Observation:
     def seeds(self, loss: Mark, rows: int) -> list[float]:
         weights = [_number(marks.weight_of(term, not rows)) for term in loss.terms]
         pairs = zip(loss.terms, weights, strict=True)
-        return [(self.seed or 0) * w / (1 if type(x) is Sum else self.rows) for x, w in pairs]
+        shares = [w / (1 if type(x) is Sum else self.rows) for x, w in pairs]
+        self.values["seed"] += max(shares)
+        return [(self.seed or 0) * share for share in shares]
 
     def _add(self, key: Hashable, weight: float, value: Any, factor: Any = 1) -> None:
         self.values[key] += weight * _number(value) if weight else 0

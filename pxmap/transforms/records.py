@@ -9,6 +9,7 @@ from typing import Any
 
 from pxmap import backends
 from pxmap.mesh import direct
+from pxmap.transforms.trials import is_empty
 from pxmap.transforms.weighing import Weighing
 
 _MOST_FLAGS, _MOST_STEPS = 8, 256
@@ -89,7 +90,7 @@ def _identity(x: Any, depth: int) -> Hashable:
         return None
     inner: Any = None
     if type(x) is types.FunctionType:
-        cells = [cell.cell_contents for cell in x.__closure__ or () if _is_bound(cell)]
+        cells = [cell.cell_contents for cell in x.__closure__ or () if not is_empty(cell)]
         names = [x.__globals__.get(name) for name in x.__code__.co_names]
         own = str(x.__module__).partition(".")[0] != "pxmap"
         inner = [*cells, *(names if own else ()), x.__defaults__, x.__kwdefaults__]
@@ -108,10 +109,6 @@ def _identity(x: Any, depth: int) -> Hashable:
     if inner is None:
         return _weak(x)
     return (type(x), *(_identity(y, depth - 1) for y in inner)) if depth > 0 else object()
-
-
-def _is_bound(cell: types.CellType) -> bool:
-    return cell != types.CellType()  # an empty cell is compared by itself, never by contents
 
 
 def _weak(x: Any) -> Hashable:

@@ -11,7 +11,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from pxmap.backends import Array
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import scope, watching
 from pxmap.mesh.group import Group, group_of
-from pxmap.transforms import marks, samples, trials, verdict
+from pxmap.transforms import choosing, marks, trials, verdict
 from pxmap.transforms.experiment import Experiment
 from pxmap.transforms.microbatches import Leave
 from pxmap.transforms.observation import Observation
@@ -28,6 +28,8 @@ from pxmap.transforms.samples import Column, Sample
 from pxmap.transforms.weighing import DIVIDED, Weighing
 
 T = TypeVar("T")
+#: Takes the gradient once more, with other arrays in place of those that have these ids.
+Again: TypeAlias = Callable[[dict[int, Array]], None]
 
 _OPERATION = "the swap check"
 _COLLECTIVES = {
@@ -71,8 +73,8 @@ def weighing_for(where: str, owner: Hashable) -> Weighing:
     return here.checks.weighing(where, owner)
 
 
-def check(weighing: Weighing, again: Callable[[], None], args: Sequence[Any]) -> None:
-    """Check the gradient that the step has reached, if it is due. `again` takes it once more."""
+def check(weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
+    """Check the gradient that the step has reached, if it is due."""
     here = scope.current()
     if (weighing.due or weighing.only_for is not None) and here.trial is None:
         fresh = [cut for cut in here.cuts if cut.gradients == here.checks.gradients]
@@ -89,9 +91,12 @@ def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
     sizes = repr([cut.shape or cut.sizes for cut in cuts])
     if not weighing.due and (weighing.only_for is None or sizes in weighing.only_for):
         return
-    with _uncounted():
-        grouped = [_Check(cut, weighing, learns=cut is cuts[0]).run() for cut in cuts]
-    weighing.due, weighing.checked = False, True
+    try:
+        with _uncounted():
+            grouped = [_Check(cut, weighing, learns=cut is cuts[0]).run() for cut in cuts]
+    finally:
+        weighing.pinned = {}
+    weighing.due, weighing.checked, weighing.fresh = False, True, True
     weighing.forms |= weighing.seen
     if any(grouped):
         if weighing.only_for is None or len(weighing.only_for) >= _MOST_SIZES:
@@ -172,11 +177,11 @@ class _Check:
         """Raise if the step cannot be cut. Returns whether that depends on where the cuts fall."""
         cut = self.cut
         sizes, index = (cut.sizes, cut.position) if cut.sees_all else ([cut.sizes[cut.position]], 0)
-        parts, visible = samples.parts(sizes, index), sum(map(sum, sizes))
-        sample = samples.contrasting(self.batch, visible, self.own_rows, self.group_size)
+        parts, visible = choosing.parts(sizes, index), sum(map(sum, sizes))
+        sample = choosing.contrasting(self.batch, visible, self.own_rows, self.group_size)
         experiment = self._experiment(sample)
         if not experiment.conclusive:  # the step may need its rows in order
-            sample = samples.halves(max((a for a, _ in parts), key=len), self.group_size)
+            sample = choosing.halves(max((a for a, _ in parts), key=len), self.group_size)
             experiment = self._experiment(sample)
         if not experiment.conclusive:
             if self.error and not isinstance(self.error, PxmapError):  # the step will raise that
@@ -190,12 +195,16 @@ class _Check:
         self._find_masks(experiment)
         fault = self._fault(experiment)
         if not fault and self._may_hide_a_count(experiment):
-            sample = sample._replace(padded=True)
-            fault = self._fault(self._experiment(sample))
+            # Its weight would show only between rows with unequal padding. A mask of all ones has
+            # none until a later batch, so it is given some.
+            sample, unequal = choosing.extremes(self.batch, visible, self.group_size)
+            padded = self.ranks.any(any(column.is_full_mask() for column in self.batch))
+            if self.ranks.any(unequal) or padded:
+                sample = sample._replace(padded=padded)
+                fault = self._fault(self._experiment(sample))
         # Rows may interact only inside groups that the step's own cuts do not separate.
-        for a, b in parts if fault else ():
-            pair = samples.neighbours(a, b)._replace(padded=sample.padded)
-            experiment = self._experiment(pair, real=True)
+        for _, pair in parts if fault else ():
+            experiment = self._experiment(pair._replace(padded=sample.padded), real=True)
             if found := self._fault(experiment) if experiment.conclusive else fault:
                 raise Refusal(f"{cut.transform.where}: {found}")
         return bool(fault)
@@ -215,14 +224,11 @@ class _Check:
         self.weighing.masks = tuple(sorted(masks))
 
     def _may_hide_a_count(self, experiment: Experiment) -> bool:
-        """A mask of all ones looks like no mask, until a later batch has padding."""
         plain = ("plain", 0) in experiment.facts or bool(self.weighing.rules)
-        if not plain or self.weighing.unit or self.weighing.masks:
-            return False
-        return self.ranks.any(any(column.is_full_mask() for column in self.batch))
+        return plain and not self.weighing.unit and not self.weighing.masks
 
     def _experiment(self, sample: Sample, real: bool = False) -> Experiment:
-        columns = sample.of(self.batch)
+        columns, self.weighing.pinned = sample.of(self.batch), {}
         a, b = np.split(np.arange(len(sample.rows)), [sample.first])
         run = functools.partial(self._trial, columns, len(sample.rows))
         experiment = Experiment(run, a, b, real)
@@ -256,7 +262,8 @@ class _Check:
         inside = inside._replace(rows=len(rows), counts=counts, cuts=(self.cut,))
         self.ranks.collective, found = False, None
         try:
-            with watching.watched(self.ranks):
+            # A warning about rows that the user never put together would only confuse.
+            with watching.watched(self.ranks), warnings.catch_warnings(action="ignore"):
                 found = observe(inside, lambda: self.cut.run(arrays), observation, draws)
         except Refusal:
             raise
@@ -270,30 +277,30 @@ class _Check:
 class _LaterCheck(_Check):
     """A step cannot start again once it may have updated a weight, so only its loss is run.
 
-    The batch's arrays are given other rows in place, which reaches those in closures too. What the
-    step has computed from them stays as it is, which does no harm to the swap test.
+    Other rows take the place of the batch's arrays in its arguments and its closure. What the step
+    has computed from them stays as it is, which does no harm to the swap test.
     """
 
-    def __init__(self, weighing: Weighing, again: Callable[[], None], args: Sequence[Any]) -> None:
+    def __init__(self, weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
         here = scope.current()
         assert here.call is not None
         rows, found = here.rows or 0, {id(x): Column(x, dim) for x, dim in here.call.columns}
         for x in tree.leaves(args[-1]) if len(args) > 1 else ():
             if backends.is_array(x) and x.shape[:1] == (rows,) and id(x) not in here.call.compared:
                 found.setdefault(id(x), Column(x, 0))
-        batch = [column for column in found.values() if backends.framework_of(column.values)]
 
         def run(arrays: Sequence[Array]) -> None:
-            with samples.in_place_of(batch if rows else [], arrays if rows else []):
-                again()
+            again(dict(zip(found, arrays, strict=True)) if rows else {})
 
-        cut = Cut(here.cuts[-1].transform, lambda: batch, [[rows]], 0, False, run, here)
+        cut = Cut(
+            here.cuts[-1].transform, lambda: list(found.values()), [[rows]], 0, False, run, here
+        )
         super().__init__(cut, weighing, learns=False)
 
     def run(self) -> bool:
         if self.ranks.any(0 < self.own_rows < 2 * self.group_size):
             return False
-        experiment = self._experiment(samples.halves(range(self.own_rows), self.group_size))
+        experiment = self._experiment(choosing.halves(range(self.own_rows), self.group_size))
         if not verdict.is_total(experiment):  # other sizes may not fit what was computed before
             experiment.cut = None
         self._find_masks(experiment)

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
+import operator
+import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import xxhash
 
@@ -105,6 +107,38 @@ def _copied(duplicate: Callable[[Array], Array], seen: dict[int, Any], x: Any) -
         if other is not x:
             vars(other).update(tree.map(functools.partial(_copied, duplicate, seen), vars(x)))
     return seen[id(x)]
+
+
+def substituted(value: T, arrays: dict[int, Array], depth: int = 3) -> T:
+    """A tree with other arrays in place of those with these ids, also inside its functions."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, functools.partial) and depth:
+            fn, args, keywords = substituted((x.func, x.args, x.keywords), arrays, depth - 1)
+            return functools.partial(fn, *args, **keywords)
+        if type(x) is types.FunctionType and depth:
+            cells = [
+                cell
+                if is_empty(cell)
+                else types.CellType(substituted(cell.cell_contents, arrays, depth - 1))
+                for cell in x.__closure__ or ()
+            ]
+            defaults = substituted(x.__defaults__, arrays, depth - 1)
+            other = types.FunctionType(
+                x.__code__, x.__globals__, x.__name__, defaults, tuple(cells)
+            )
+            other.__kwdefaults__ = x.__kwdefaults__
+            vars(other).update(vars(x))
+            return other
+        return arrays.get(id(x), x)
+
+    leaves, treedef = tree.flatten(value)
+    new = list(map(leaf, leaves))
+    return value if all(map(operator.is_, new, leaves)) else cast(T, treedef.unflatten(new))
+
+
+def is_empty(cell: types.CellType) -> bool:
+    return cell == types.CellType()  # against an empty cell, the contents are not compared
 
 
 def share_outcome(group: Group, operation: str, outcome: T) -> list[T]:

@@ -1,5 +1,6 @@
 """Drawing conclusions from an `Experiment`: how to weigh a loss, and whether it can be split."""
 
+import itertools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -44,12 +45,10 @@ def _counts_items(experiment: Experiment, kinds: Kinds, i: int) -> bool:
     whole, *parts = counts = experiment.value(("count", kinds, i))
     if "drew" in experiment.facts:  # as when the loss masks tokens at random
         return not whole or not _steady(counts)
+    # A part whose term is 0 may have had no item, and a count that was clamped to 1.
     terms = experiment.value(("by rows", kinds, i))[1:]
-    unclamped = [
-        0 if count == 1 and not x else count for count, x in zip(parts, terms, strict=True)
-    ]
-    # A count in bfloat16 is rounded.
-    return _close(whole, sum(parts), 1e-2) or (whole > 1 and _close(whole, sum(unclamped), 1e-2))
+    unclamped = sum(itertools.compress(parts, terms)) if not _steady(counts) else math.nan
+    return any(_close(whole, x, 1e-2) for x in (sum(parts), unclamped))  # bfloat16 rounds counts
 
 
 def learn_rule(experiment: Experiment, weighing: Weighing, on_device: bool) -> bool:
@@ -95,9 +94,12 @@ def learn_rule(experiment: Experiment, weighing: Weighing, on_device: bool) -> b
     unit = weighing.unit
     if rule.by is not None and (kinds[rule.by] in ("labels", "divisor") or not even):
         weighing.unit = kinds[rule.by]
-    if unit != weighing.unit and weighing.unit == "number":
-        return True
-    return rule != old and not (even and not old.apart and old.by in (None, *counts))
+    # Counts that follow the rows give the same weights under any rule.
+    same = rule == old or (even and not old.apart and old.by in (None, *counts))
+    if same and (unit == weighing.unit or weighing.unit != "number"):
+        weighing.pinned = {kinds: old}
+        return False
+    return True
 
 
 def is_total(experiment: Experiment) -> bool:
@@ -141,12 +143,17 @@ def aux_fault(experiment: Experiment, weighing: Weighing) -> str | None:
         fits = fits or [key for key in (count, rows) if not experiment.value_fault(key)]
         if not fits:
             return f"{_aux_name(name)} {experiment.value_fault(rows)}. {_AUX}"
-        weighing.aux_by_count.discard(name)
-        if fits[0] == count and _keys(experiment, "weight"):
-            weighing.aux_by_count.add(name)
+        counted = bool(_keys(experiment, "weight"))
         constant = bool(experiment.cut) and _steady(_per_row(experiment, rows), 1e-7)
-        if constant or (len(fits) == 2 and name in weighing.aux_by_count):
+        if not constant and (len(fits) == 1 or not counted):
+            weighing.aux_decided.add(name)
+        elif name in weighing.aux_decided:
+            continue
+        else:
             weighing.aux_undecided[name] = constant
+        weighing.aux_by_count.discard(name)
+        if fits[0] == count and counted:  # beside a token mean, most figures are over tokens too
+            weighing.aux_by_count.add(name)
     for key in _keys(experiment, "integer") if experiment.cut else ():
         whole, *parts = experiment.value(key)
         if _steady([whole, *parts]) and (whole or ("Python's", key[1]) in experiment.facts):

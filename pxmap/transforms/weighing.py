@@ -85,6 +85,8 @@ class Weighing:
     #: Rows interact inside groups, so the check holds only for these parts' row counts.
     only_for: set[str] | None = None
     rules: dict[Kinds, Rule] = dataclasses.field(default_factory=dict)
+    #: During one experiment: the rules that its first runs used, and so all of them must.
+    pinned: dict[Kinds, Rule] = dataclasses.field(default_factory=dict)
     #: The forms of the loss and of aux that have been checked, and all that this rank has met.
     forms: set[Hashable] = dataclasses.field(default_factory=set)
     seen: set[Hashable] = dataclasses.field(default_factory=set)
@@ -103,9 +105,14 @@ class Weighing:
     #: Scalars of aux, by name: means over the loss's items, and integers that add up.
     aux_by_count: set[str] = dataclasses.field(default_factory=set)
     aux_totals: set[str] = dataclasses.field(default_factory=set)
-    #: Scalars of aux for which the check could not tell, and whether they were constant in it.
+    #: Scalars of aux that may yet turn out to add up otherwise, and whether that is because they
+    #: were the same for all rows. The others fitted both the rows and the count.
     aux_undecided: dict[str, bool] = dataclasses.field(default_factory=dict)
-    aux_checks: int = 0
+    aux_decided: set[str] = dataclasses.field(default_factory=set)
+    #: How many more checks may be spent on those: when counts are uneven, and when they are not.
+    aux_checks: list[int] = dataclasses.field(default_factory=lambda: [_AUX_CHECKS] * 2)
+    #: The check has run on the present batch.
+    fresh: bool = False
     #: The rule that was found with torch.compile turned off, and that form's kinds.
     eager: tuple[Kinds, Rule, bool] | None = None
     #: The arrays of the batch that the loss's divisor is computed from, where it cannot be read.
@@ -123,8 +130,8 @@ class Weighing:
     def rule(self, kinds: Kinds) -> Rule:
         if self.by_rows or self.empty:
             return Rule()
-        if kinds in self.rules:
-            return self.rules[kinds]
+        if (known := self.pinned.get(kinds, self.rules.get(kinds))) is not None:
+            return known
         # Unchecked, trust only a count that is plainly one.
         found = [i for i, kind in enumerate(kinds) if kind in ("labels", "divisor")]
         return Rule(found[0] if found else 0 if kinds == ("size",) else None)
@@ -188,7 +195,7 @@ class Weighing:
 
     def with_undecided(self, note: Note, report: Flat) -> Note:
         """Call it once the report has been computed. Values on a device are not waited for."""
-        if not self.aux_undecided or self.aux_checks >= _AUX_CHECKS:
+        if not self.aux_undecided or not any(self.aux_checks):
             return note
         found = dict(zip(report.structure.names, report.leaves, strict=True))
         values = [getattr(found.get(name), "value", 0) for name in self.aux_undecided]
@@ -255,18 +262,25 @@ class Weighing:
             for kinds, rule in self.rules.items():
                 self.rules[kinds] = rule._replace(apart=rule.apart or rule.even, even=())
             raise Restart
-        if self.aux_undecided and self.aux_checks < _AUX_CHECKS:
-            columns = zip(*(note.undecided for note in notes), strict=False)
-            for constant, values in zip(self.aux_undecided.values(), columns, strict=False):
-                if (constant or uneven) and not alike(values):
-                    self.aux_checks, self.due = self.aux_checks + 1, True
-                    raise Restart
+        if self.aux_undecided and not self.fresh:
+            self._review_aux(notes, uneven)
         if uneven and not rescaled:
             self.unit = notes[0].unit
             raise Restart
         if not retried and "marks" not in units and all(note.density == 0 for note in notes):
             self.empty = True
             raise Restart
+        self.fresh = False
+
+    def _review_aux(self, notes: Sequence[Note], uneven: bool) -> None:
+        """Check again if this batch can tell what the last one could not."""
+        columns = zip(*(note.undecided for note in notes), strict=False)
+        for constant, values in zip(self.aux_undecided.values(), columns, strict=False):
+            kind = int(constant and not uneven)
+            if (constant or uneven) and self.aux_checks[kind] and not alike(values):
+                self.aux_checks[kind] -= 1
+                self.due = True
+                raise Restart
 
     def _reconcile(self, notes: Sequence[Note], units: set[str]) -> None:
         """The loss took another branch on some parts, and their weights cannot be compared."""

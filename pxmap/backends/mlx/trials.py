@@ -19,12 +19,6 @@ def guarded(x: Array) -> Array:
     return x.astype(x.dtype)  # a new handle is enough: MLX never writes to an array's memory
 
 
-def rebind(x: Array, values: Array) -> Array:
-    old = guarded(x)
-    x.__init__(values)
-    return old
-
-
 def _keyless(draw: Callable[..., Any]) -> Callable[..., Any]:
     """A draw from the global generator, which a trial seeds, watches and puts back."""
     return lambda *args, key=None, **kwargs: draw(*args, **kwargs)

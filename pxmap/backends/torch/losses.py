@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from pxmap.backends.losses import Average, Reading
 from pxmap.backends.protocol import Array
@@ -58,8 +59,11 @@ class _Reader:
                 found.append(Average("labels", node._saved_total_weight, (node,)))
             elif name in _MEANS and not _joins_scalars(edges[0]):
                 found.append(Average("size", _averaged(node), (node,)))
-            elif name in _LINEAR or name in _MEANS:
-                stack.append((edges[0][0], _joins_scalars(edges[0])))
+            elif (name in _LINEAR or name in _MEANS) and _joins_scalars(edges[0]):
+                stack.append((edges[0][0], True))
+            elif name in _LINEAR:
+                inner = self.averages(edges[0][0], False, depth)
+                found += [x._replace(nodes=(*x.nodes, node)) for x in inner]
             elif scalar and (smoothed := _label_smoothing(name, edges)):
                 found.append(Average("labels", smoothed._saved_total_weight, (node,)))
             elif scalar and (name in _ADDS or name == "StackBackward0"):
@@ -187,7 +191,7 @@ class _Scalars(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: dict[Node, Array] = {}
+        self.values: dict[Node, tuple[Array, GradientEdge]] = {}
         self.rounded = self.narrow = False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -196,11 +200,15 @@ class _Scalars(torch.overrides.TorchFunctionMode):
             return y
         narrow = y.dtype in (torch.bfloat16, torch.float16)
         self.narrow |= narrow
-        if y.numel() == 1:
-            self.rounded |= narrow
-            if (node := y.grad_fn) is not None and node not in self.values:
-                self.values[node] = y
-                self._zero_if_empty(y, node)
+        if y.numel() != 1:
+            return y
+        node = y.grad_fn
+        self.rounded |= narrow and not y.ndim and node is not None
+        if node is not None and node not in self.values:
+            self._zero_if_empty(y, node)
+            # A copy, because `loss += term` writes to this very tensor.
+            with torch.enable_grad():
+                self.values[node] = y.clone().reshape(()), GradientEdge(node, y.output_nr)
         return y
 
     def _zero_if_empty(self, y: Array, node: Node) -> None:
@@ -217,13 +225,12 @@ class _Scalars(torch.overrides.TorchFunctionMode):
                     _cut_if_empty(node, count)
 
     def terms(self, loss: Array, averages: Sequence[Average]) -> list[tuple[Array, Array] | None]:
-        found = [
-            next((self.values[n] for n in x.nodes if n in self.values), None) for x in averages
-        ]
-        values = [x for x in found if x is not None]
+        known = self.values
+        found = [next((known[node] for node in x.nodes if node in known), None) for x in averages]
+        edges = [x[1] for x in found if x]
         # Only the scalar end of the graph runs. A factor may have a gradient of its own.
-        factors = iter(torch.autograd.grad(loss, values, create_graph=True) if values else ())
-        return [None if x is None else (x * (factor := next(factors)), factor) for x in found]
+        factors = iter(torch.autograd.grad(loss, edges, create_graph=True) if edges else ())
+        return [x and (x[0] * (factor := next(factors).reshape(())), factor) for x in found]
 
 
 def _forgotten(x: Array) -> Array:

@@ -205,6 +205,10 @@ class Weights:
             for x in saved.values()
             if isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter)
         ]
+        # And hooks, which transformers installs on a first call, setting a flag to say so.
+        tables += [
+            (x, dict(x)) for layer in self.module.modules() for x in private.hook_tables(layer)
+        ]
         # A trial undoes writes in place by itself, but not `weight.data = new`.
         frozen = [
             (x, x.data) for x in self.own() if type(x) is torch.nn.Parameter and not x.requires_grad

@@ -59,6 +59,11 @@ def child_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """The dicts that hold a module's forward hooks."""
+    return [module._forward_hooks, module._forward_pre_hooks]
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 

@@ -39,12 +39,6 @@ def guarded(x: Array) -> Array:
     return x
 
 
-def rebind(x: Array, values: Array) -> Array:
-    """Make the object `x` stand for other values, and return the old ones."""
-    old, x.data = x.data, values.detach()
-    return old
-
-
 @functools.cache
 def _writes_first_argument(name: str) -> bool:
     in_place = name.endswith("_") and not name.endswith("__")
