@@ -10,6 +10,7 @@ SUITES = {
     "mlx": RANKS,
     "jax": RANKS,
     "single": 1,
+    "check": RANKS,
     "collectives": RANKS,
     "hosts": RANKS,
     "growth": RANKS,

@@ -160,3 +160,17 @@ def test_a_recomputed_layer_that_does_not_repeat_itself_is_an_error():
     step = px.shard(px.grad(lambda w, x: layer(w, x).mean()), gather="layer")
     with pytest.raises(px.PxmapError, match="another result the second time"):
         step(mx.ones(64), mx.ones((2, 64)))
+
+
+@pytest.mark.ranks(2)
+def test_noise_on_sharded_weights_is_that_of_whole_ones(fw):
+    def step(w, x):
+        w = w - px.grad(lambda w: (x @ w).mean())(w)
+        with same_random():
+            return w + (torch.randn_like(w) if fw.name == "torch" else mx.random.normal(w.shape))
+
+    def run(transform):
+        fw.seed(0)
+        return px.gather(transform(step)(fw.normal(0, 3, 8), fw.normal(1, 4, 3)))
+
+    assert_close(run(px.shard), run(px.pmap))

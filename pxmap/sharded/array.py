@@ -136,6 +136,10 @@ class Sharded:
         if name in _REDUCTIONS and isinstance(args[0], Sharded):
             options = {k: v for k, v in (kwargs or {}).items() if not _is_default(v)}
             return args[0]._reduce(name, *args[1:], **options)
+        if func.__name__ in ("randn_like", "rand_like") and isinstance(x := args[0], Sharded):
+            # Each rank draws the whole array, or under px.same_random every part would repeat.
+            whole = func(x.local.new_empty(x.shape), *args[1:], **(kwargs or {}))
+            return Sharded(x._layout.cut(whole).clone(), x._layout)
         in_place = func.__name__.endswith("_") and not func.__name__.endswith("__")
         if name not in _ELEMENTWISE or in_place or (name == "where" and len(args) == 1):
             _refuse(func.__name__)
@@ -180,6 +184,13 @@ def elementwise(fn: Callable[..., Array], args: Sequence[Any], kwargs: dict[str,
             return x.local
         if not backends.is_array(x) or isinstance(x, numbers.Number):
             return scalars.noted(layout, _python(x))
+        if (
+            x.shape
+            and tuple(x.shape) == layout.shape
+            and scope.current().call
+            and not scope.current().tape
+        ):
+            return layout.cut(scalars.noted(layout, x))  # such as noise; the ranks compare it
         if x.shape:
             _refuse(f"arithmetic with a plain array of shape {list(x.shape)}")
         return scalars.shared(layout, x)

@@ -64,9 +64,20 @@ class Experiment:
     def __init__(self, run: Run, a: np.ndarray, b: np.ndarray, real: bool = False) -> None:
         self.run, self.a, self.b, self.real = run, a, b, real
         self.whole = run(np.concatenate([a, b]))
-        parts = [run(a), run(b)] if self.whole else []
-        self.cut = self._cut(self.whole, parts)
+        # If the cut holds although A had another seed, the backward pass is linear in it too.
+        self.larger = self._reseeded(a, 16) if self.whole else None
+        second = run(b) if self.larger else None
+        self.cut = self._cut(self.whole, [self.larger, second])
+        self.exact = bool(self.cut and self._finite and not _worst(self.cut, _EXACT))
+        if self.cut and not self.exact:
+            self.cut = self._cut(self.whole, [run(a), second])
         self._redrawn: list[Side | None] = []
+
+    def _reseeded(self, rows: np.ndarray, seed: float) -> Observation | None:
+        """A run with another seed, which is divided out of its gradient again."""
+        if run := self.run(rows, seed=seed):
+            run.gradients = {names: x / seed for names, x in run.gradients.items()}
+        return run
 
     def _cut(self, whole: Observation | None, parts: list[Observation | None]) -> Side | None:
         found = list(filter(None, parts))
@@ -97,11 +108,8 @@ class Experiment:
     @functools.cached_property
     def repeat(self) -> Side | None:
         """AB once more, with a seed that rounds differently. It shows how much is only noise."""
-        again = self.run(np.concatenate([self.a, self.b]), seed=1.3)
-        if again is None or self.whole is None:
-            return None
-        again.gradients = {names: x / 1.3 for names, x in again.gradients.items()}
-        return Side([self.whole], [again])
+        again = self._reseeded(np.concatenate([self.a, self.b]), 1.3)
+        return Side([self.whole], [again]) if self.whole and again else None
 
     @property
     def conclusive(self) -> bool:
@@ -120,7 +128,7 @@ class Experiment:
     def is_exact(self, key: Hashable) -> bool:
         return self._finite and not self._differs(self.cut, key, _EXACT)
 
-    @functools.cached_property
+    @property
     def _finite(self) -> bool:
         """Whether the cut can be judged. A variance of one row, for one, is NaN."""
         if self.cut is None:
@@ -146,7 +154,7 @@ class Experiment:
 
     def gradient_fault(self) -> str | None:
         """Which weight's gradient fails to add up, and by how much, if any does."""
-        if self.cut and self._finite and not _worst(self.cut, _EXACT):
+        if self.cut and self.exact:
             return None
         if self.cut and self.real and not self._finite and "narrow" not in self.facts:
             return "the loss or its gradient is finite for two parts together, but not for each"
@@ -215,12 +223,12 @@ class Experiment:
 
     def is_linear(self) -> bool:
         """Whether a larger seed gives a gradient that is as much larger."""
-        larger = self.cut and self.run(self.a, seed=16)
-        if not self.cut or not larger:
+        if not self.cut or not self.larger or self.exact:
             return True
-        larger.gradients = {names: x / 16 for names, x in larger.gradients.items()}
         coarse = "narrow" in self.facts or "rounded" in self.facts
-        return not _worst(Side(self.cut.right[:1], [larger]), _SWAP_NARROW if coarse else _SWAP)
+        return not _worst(
+            Side(self.cut.right[:1], [self.larger]), _SWAP_NARROW if coarse else _SWAP
+        )
 
     def constant_part(self) -> str | None:
         """A weight whose gradient is not 0 when the seed is."""

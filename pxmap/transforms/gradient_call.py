@@ -484,4 +484,5 @@ class GradientCall:
             self.borrower.give_back()
         observation.add_report(self.report, self.rows, self.weighing.aux_by_count)
         if not lean:
-            observation.add_gradient(self.name, self.params.plan.specs, arrays, grads)
+            with trials.unwatched():
+                observation.add_gradient(self.name, self.params.plan.specs, arrays, grads)

@@ -1,6 +1,7 @@
 """What a trial run of a gradient leaves behind: figures that should add up over the rows."""
 
 import collections
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Self
@@ -10,9 +11,11 @@ import numpy as np
 from pxmap import backends, tree
 from pxmap.backends import Array, Framework, dtypes, losses
 from pxmap.backends.losses import Reading, Scalars
+from pxmap.backends.protocol import Shape
 from pxmap.collectives.plan import Flat, Plan, Spec
 from pxmap.transforms import marks, results, weighing
 from pxmap.transforms.marks import Mark, Mean, RowMean, Sum
+from pxmap.tree import Path
 
 _SAMPLES = 64  # of each gradient
 # With more weights than this, a run of more rows than the real one does without a backward pass.
@@ -141,17 +144,27 @@ class Observation:
     def add_gradient(
         self, root: str, specs: Sequence[Spec], like: Sequence[Array], grads: Sequence[Array | None]
     ) -> None:
-        backend, names, samples = specs[0].backend, [], []
-        for spec, x, grad in zip(specs, like, grads, strict=True):
-            size = math.prod(x.shape)
-            step = size // _SAMPLES | 1  # odd, so that it seldom stays in one column
-            sample = (
-                backend.zeros((-(-size // step),), x) if grad is None else grad.reshape(-1)[::step]
-            )
-            samples.append(sample.real if spec.dtype.kind == "c" else sample)
-            names.append((tree.show(spec.path, root), len(sample)))
-        found = backend.host(backend.concatenate(samples, 0)).astype(np.float64)
-        self.gradients[tuple(names)] = self.gradients.get(tuple(names), 0) + found
+        backend = specs[0].backend
+        names, steps = _samples(
+            root, tuple([(s.path, tuple(x.shape)) for s, x in zip(specs, like, strict=True)])
+        )
+        samples = [
+            backend.zeros((length,), x) if grad is None else grad.reshape(-1)[::step]
+            for (_, length), step, x, grad in zip(names, steps, like, grads, strict=True)
+        ]
+        found = backend.host(backend.concatenate(samples, 0)).real.astype(np.float64)
+        self.gradients[names] = self.gradients.get(names, 0) + found
+
+
+@functools.lru_cache(4)
+def _samples(
+    root: str, shapes: tuple[tuple[Path, Shape], ...]
+) -> tuple[tuple[tuple[str, int], ...], list[int]]:
+    """Each gradient's name with the length of its sample, and the steps between the entries."""
+    sizes = [math.prod(shape) for _, shape in shapes]
+    steps = [size // _SAMPLES | 1 for size in sizes]  # odd, so that few stay in one column
+    lengths = [-(-size // step) for size, step in zip(sizes, steps, strict=True)]
+    return tuple(zip([tree.show(path, root) for path, _ in shapes], lengths, strict=True)), steps
 
 
 def _is_narrow(spec: Spec) -> bool:

@@ -151,10 +151,14 @@ class _Ranks(watching.Watcher):
 
 
 def observe(
-    inside: scope.Scope, run: Callable[[], Any], observation: Observation, draws: int | None
+    inside: scope.Scope,
+    run: Callable[[], Any],
+    observation: Observation,
+    draws: int | None,
+    snapshots: dict[Any, Callable[[], None]] | None = None,
 ) -> Observation | None:
     """A trial of `run` up to its gradient, or None if it takes none."""
-    trial = trials.Trial(draws, freezes_statistics=draws is not None, observation=observation)
+    trial = trials.Trial(draws, draws is not None, observation, snapshots)
     try:
         with trial.running(inside):
             run()
@@ -171,6 +175,7 @@ class _Check:
         self.ranks, self.batch = _Ranks(cut.scope), cut.batch()
         self.group_size: int = cut.transform.group_size or 1
         self.own_rows = max(cut.sizes[cut.position])
+        self.snapshots: dict[Any, Callable[[], None]] = {}
         self.error: Exception | None = None
 
     def run(self) -> bool:
@@ -264,7 +269,9 @@ class _Check:
         try:
             # A warning about rows that the user never put together would only confuse.
             with watching.watched(self.ranks), warnings.catch_warnings(action="ignore"):
-                found = observe(inside, lambda: self.cut.run(arrays), observation, draws)
+                found = observe(
+                    inside, lambda: self.cut.run(arrays), observation, draws, self.snapshots
+                )
         except Refusal:
             raise
         except Exception as error:

@@ -29,21 +29,29 @@ class Trial:
         freezes_statistics: BatchNorm uses fixed statistics, so that it does not mix the rows.
         observation: where the first gradient leaves its figures before it ends the run. Without
             one, gradients are computed as usual.
+        snapshots: for trials that follow one another to share, as they start from one state.
     """
 
     def __init__(
-        self, seed: int | None = 0, freezes_statistics: bool = False, observation: Any = None
+        self,
+        seed: int | None = 0,
+        freezes_statistics: bool = False,
+        observation: Any = None,
+        snapshots: dict[Any, Callable[[], None]] | None = None,
     ) -> None:
         self.seed, self.observation = seed, observation
         self.freezes_statistics = freezes_statistics
         #: Once it has ended: 0 if it drew no random numbers, or else a hash of where that led.
         self.drew = 0
-        self._restore: dict[int, Callable[[], None]] = {}
+        self._snapshots = {} if snapshots is None else snapshots
+        self._restore: dict[Any, Callable[[], None]] = {}
 
     def enter(self, apply: Any) -> None:
         """A `px.functional` module is about to run."""
-        if id(apply) not in self._restore:
-            self._restore[id(apply)] = apply.snapshot()
+        if apply not in self._snapshots:
+            with unwatched():
+                self._snapshots[apply] = apply.snapshot()
+        self._restore.setdefault(apply, self._snapshots[apply])
 
     @contextlib.contextmanager
     def running(self, inside: scope.Scope) -> Iterator[None]:
@@ -77,6 +85,15 @@ def trial(seed: int | None = 0, **changes: Any) -> contextlib.AbstractContextMan
     return Trial(seed).running(scope.current()._replace(**changes))
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For pxmap's own work on every weight, which a trial would slow down several times."""
+    with contextlib.ExitStack() as stack:
+        for framework in backends.loaded():
+            stack.enter_context(of(framework).unwatched())
+        yield
+
+
 def _guarded(x: Array) -> Array:
     framework = backends.framework_of(x)
     return of(framework).guarded(x) if framework else x.copy()
@@ -89,7 +106,8 @@ def of(framework: Backend) -> Any:
 
 def snapshot(value: T, duplicate: Callable[[Array], Array] = _guarded) -> T:
     """A copy that a trial may change. It reaches into objects, such as a cache of keys."""
-    return tree.map(functools.partial(_copied, duplicate, {}), value)
+    with unwatched():
+        return tree.map(functools.partial(_copied, duplicate, {}), value)
 
 
 def _copied(duplicate: Callable[[Array], Array], seen: dict[int, Any], x: Any) -> Any:

@@ -9,6 +9,8 @@ from mlx import nn
 
 from pxmap.backends.protocol import Array
 
+unwatched = contextlib.nullcontext
+
 _DRAWS = (
     *("bernoulli", "categorical", "gumbel", "laplace", "multivariate_normal", "normal"),
     *("permutation", "randint", "truncated_normal", "uniform"),

@@ -12,6 +12,7 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 inside_torch_func = torch._C._are_functorch_transforms_active
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
+no_torch_function = torch._C.DisableTorchFunction
 no_subclasses = torch._C.DisableTorchFunctionSubclass
 #: A tensor's `requires_grad`, and its gradient hooks of both kinds: None, or a dict of them.
 gradient_settings = operator.attrgetter(

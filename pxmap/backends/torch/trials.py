@@ -13,6 +13,8 @@ from torch.nn import functional as F
 from pxmap.backends.protocol import Array
 from pxmap.backends.torch import private
 
+unwatched = private.no_torch_function
+
 _DROPOUTS = {
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout),
     *(F.feature_alpha_dropout, torch.dropout),
@@ -56,6 +58,8 @@ class _Guard(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        if name == "__get__":  # most calls only read an attribute
+            return func(*args)
         if args and (_writes_first_argument(name) or kwargs.get("inplace")):
             self._keep(args[0])
         if "out" in kwargs:

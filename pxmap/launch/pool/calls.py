@@ -27,8 +27,12 @@ from pxmap.sharded import origins
 
 T = TypeVar("T")
 
-_mesh_bytes = functools.lru_cache(maxsize=32)(cloudpickle.dumps)
+_pickled: "weakref.WeakKeyDictionary[Mesh, bytes]" = weakref.WeakKeyDictionary()
 _cache_keys = itertools.count()
+
+
+def _mesh_bytes(mesh: Mesh) -> bytes:
+    return _pickled.get(mesh) or _pickled.setdefault(mesh, cloudpickle.dumps(mesh))
 
 
 def launch(fn: Callable[..., T], /, *args: Any, mesh: Mesh | None = None, **kwargs: Any) -> T:

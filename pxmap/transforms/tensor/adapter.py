@@ -383,6 +383,7 @@ class Adapter:
             found = Checked(blueprint.blocks(), apply.weights.read() | values, gradients)
             BlockCheck(self, apply, blueprint, found).first(given, values, *call)
             _checked[key] = found
+            weakref.finalize(apply, _checked.pop, key, None).atexit = False
         return _checked[key]
 
     def _guards(self, apply: Any, blueprint: Blueprint, found: Checked) -> Overrides:
