@@ -20,20 +20,21 @@ INTRODUCTION = """\
 
 <!-- Generated from the docstrings by `python docs/generate_api.py`. -->
 
-What is on this page is public, and later releases keep it. Other modules and attributes are
+What is on this page is public, and later releases keep it or give the upgrade step in the
+[changelog](../CHANGELOG.md). Other modules and attributes are
 private, with or without an underscore, and so is the constructor of a class that is shown with
 none. Names are used as in `import pxmap as px`."""
 
 SECTIONS = {
     "Meshes": "Mesh Axis Config Transport convert dispatch",
-    "Transforms": "pmap shard accumulate tensor_parallel linear pipeline plan local",
+    "Transforms": "pmap shard accumulate tensor_parallel linear pipeline plan local same_random",
     "Gradients": "value_and_grad grad Mean Sum global_norm clip_by_global_norm all_finite",
     "Modules and optimizers": "functional assign optimizer distributed",
     "Sharded arrays": "Sharded scatter gather gathered",
     "Checkpoints": "save load",
     "Collectives": "psum pmean pmax pmin all_gather psum_scatter all_to_all ppermute broadcast "
     "send recv axis_index axis_size barrier",
-    "Launching and inspecting": "launch parallel_map explain trace load_fast_blas",
+    "Launching and inspecting": "launch should_stop parallel_map explain trace load_fast_blas",
     "Trees": "tree.map tree.leaves",
     "Errors": "PxmapError",
 }

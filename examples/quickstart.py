@@ -16,7 +16,7 @@ def loss_fn(params, batch):
 
 def train_step(params, opt_state, batch):
     loss, grads = px.value_and_grad(loss_fn)(params, batch)
-    params, opt_state = opt.update(params, grads, opt_state)
+    params, opt_state = opt.update(params, grads, opt_state, donate=True)
     return params, opt_state, loss
 
 
