@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, dtypes, losses
+from pxmap.backends import Array, Framework, dtypes, generators, losses
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.losses import Reading
 from pxmap.collectives import provenance
@@ -23,11 +23,11 @@ from pxmap.sharded.parts import Layouts, Parts
 from pxmap.sharded.unlike import device_kinds
 from pxmap.transforms import marks, results, swap_check, trials, weighing
 from pxmap.transforms.arguments import argument_name
-from pxmap.transforms.marks import Mark, Mean, Sum, Weight
+from pxmap.transforms.marks import Mark, Sum, Weight
 from pxmap.transforms.microbatches import Leave, Microbatches
 from pxmap.transforms.observation import Observation
+from pxmap.transforms.seeding import Seeding
 from pxmap.transforms.weighing import Note, Restart, Weighing
-from pxmap.transports.reduction import Reduction
 from pxmap.tree import Tree
 
 if TYPE_CHECKING:
@@ -37,8 +37,6 @@ _SAME = (
     "Under a data axis the differentiated argument must be the same on every rank. For a "
     "gradient with respect to the batch, use the framework's own autodiff."
 )
-# Rescaling a larger gradient costs more than asking the ranks for their counts beforehand.
-_RESCALED_BYTES = 2**20
 
 
 def _first_unfit(plan: Plan) -> Spec | None:
@@ -47,14 +45,6 @@ def _first_unfit(plan: Plan) -> Spec | None:
         if not dtypes.is_inexact(spec.dtype) or spec.backend is not first or first.name == "numpy":
             return spec
     return None
-
-
-def _has_float16(plan: Plan) -> bool:
-    return any(spec.dtype == dtypes.FLOAT16 for spec in plan.specs)
-
-
-def _is_large(plan: Plan) -> bool:
-    return sum(spec.nbytes for spec in plan.specs) > _RESCALED_BYTES
 
 
 def _on_stages(_: Plan, layouts: Layouts) -> set[int]:
@@ -78,13 +68,7 @@ class GradientCall:
     given: Any
     reading: Reading | None
     scalars: Any
-    #: What the part's gradient is to be multiplied by, and the sum of all then divided by.
-    scale: Weight
-    divisor: Weight
-    #: The divisor is a guess, to be replaced by the loss's total weight.
-    guessed: bool
-    #: Whether the gradient can still be corrected if the parts' counts turn out uneven.
-    rescalable: bool
+    seeding: Seeding
     reducer: Reducer | None = None
 
     def __init__(self, function: "Gradient", args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -98,7 +82,6 @@ class GradientCall:
         self.group = group_of(self.scope.mesh, self.scope.data_axes)
         self.microbatches: Microbatches | None = self.scope.microbatch
         self.rows = 1 if self.scope.rows is None else self.scope.rows
-        self.all_rows = self.microbatches.rows if self.microbatches else sum(self.scope.counts) or 1
         self.owner = _source_of(function.fn)
         self._find_params()
 
@@ -159,11 +142,15 @@ class GradientCall:
             while True:
                 if self.function.check and not (microbatches and microbatches.gradients > 1):
                     swap_check.check(self.weighing, self._again, self.args)
+                # A resumed run must draw what the unbroken one did, whichever of them restarts.
+                draws = self.weighing.may_restart and not microbatches and generators.Snapshot()
                 try:
                     return self._run()
                 except Restart:
                     if microbatches:
                         raise  # `accumulate` starts again from its first
+                    if draws:
+                        draws.restore()
                     for apply in self.modules:  # their statistics have seen this batch already
                         cleanup.callback(apply.snapshot())
 
@@ -212,20 +199,17 @@ class GradientCall:
         """The leaves of the loss and aux, and the gradient, over all ranks and microbatches."""
         microbatches, framework = self.microbatches, self.framework
         overlapping = self.reducer if self.reducer and self.reducer.overlapping else None
-        arrays = self._whole_arrays()
-        grads = self._backward(arrays, self._seeds, self.weighing.recording, overlapping)
+        arrays, plan = self._whole_arrays(), self.params.plan
+        self.seeding = seeding = Seeding(
+            self.scope, self.weighing, plan, self.reducer, self.layered
+        )
+        grads = self._backward(arrays, seeding.seeds, self.weighing.recording, overlapping)
         notes = [self.note]
         if microbatches:
             grads = self._accumulate(microbatches, grads, lazily=bool(overlapping))
             self.report, notes = microbatches.close(), microbatches.notes
-        report = self._settle(notes, grads, overlapping)
-        divisor = self.divisor
-        if self.guessed:
-            total = next(filter(weighing.is_counted, report[0].terms), Mean(0, 0)).weight
-            if microbatches:
-                divisor = total + (total == 0)
-            elif not self.even and total:
-                grads = [x if x is None else x * (self.scale / total) for x in grads]
+        report, notes = self._settle(notes, self._not_used(grads, overlapping))
+        grads, divisor = seeding.corrected(grads, report[0], weighing.is_even(notes))
         late = divisor if backends.is_array(divisor) else None  # the host must not wait for it
         divisor = divisor if late is None else 1
         if self.reducer:
@@ -259,13 +243,13 @@ class GradientCall:
     def _backward(
         self,
         arrays: list[Array],
-        seeds: Callable[[Mark, bool], Sequence[Weight]],
+        seeds: Callable[[Mark, Note, bool], Sequence[Weight]],
         recording: Callable[[Framework], Any],
         overlapping: Reducer | None = None,
     ) -> list[Array | None]:
         """This part's gradient, less what `overlapping` has taken. It sets `report` and `note`.
 
-        `seeds` gets the weighed loss, and whether the backward pass will communicate.
+        `seeds` is as `Seeding.seeds`.
         """
         constants = [x for i, x in enumerate(self.args) if i not in self.positions], self.kwargs
         framework, tape = self.framework, Tape(self.framework, constants=constants)
@@ -284,7 +268,7 @@ class GradientCall:
             cleanup.enter_context(tape.replaying())  # a count may lie in a checkpointed region
             loss = self._weigh(loss, aux)
             coupled = tape.token is not start
-            pairs = zip(loss.terms, seeds(loss, coupled or self.layered), strict=True)
+            pairs = zip(loss.terms, seeds(loss, self.note, coupled), strict=True)
             roots = [(x.value, seed) for x, seed in pairs if not marks.is_zero(seed)]
             roots = [root for root in roots if backends.is_array(root[0])]
             tape.cut = not roots
@@ -353,58 +337,6 @@ class GradientCall:
         self.report, self.note = self.weighing.report(loss, aux, self.note)
         return loss
 
-    def _seeds(self, loss: Mark, coupled: bool) -> list[Weight]:
-        """Each term's seed. It also sets what is to be done with the gradient that results."""
-        microbatches, rows, all_rows = self.microbatches, self.rows, self.all_rows
-        terms, plan = loss.terms, self.params.plan
-        counted: list[Any] = list(filter(weighing.is_counted, terms))
-        totals = microbatches.totals if microbatches else None
-        exact = len(terms) > 1 or self.weighing.exact_seeds
-        partial = bool(microbatches and microbatches.partial)
-        if partial and counted and exact and totals is None:
-            self.scope.checks.count_first()
-            raise Restart
-        assumed: Weight = None
-        leaves_early = self.reducer is not None and self.reducer.overlapping
-        cheap = partial or not (leaves_early or plan.memo(_is_large))
-        self.rescalable = cheap and not (coupled or exact)
-        if totals is None and self.weighing.needs_totals(self.note, loss):
-            unread = any(marks.on_device(term.weight) for term in counted)
-            if self.group.size == 1 and not partial:
-                totals = [marks.weight_of(term) for term in counted]
-            elif not self.rescalable or (unread and not partial):
-                totals = self._add_up(counted or [Mean(0, 0)], coupled)
-                if partial:  # the other microbatches are taken to be like this one
-                    totals = [assumed := totals[0] * all_rows / (sum(self.scope.counts) or 1)]
-        self.rescalable |= totals is not None
-        seeds, guess = weighing.seeds(terms, rows, all_rows, totals)
-        if totals is None and counted and self.rescalable:
-            assumed = guess
-        self.guessed = assumed is not None
-        self.scale, self.divisor = assumed if self.guessed else 1, 1
-        # A small seed would flush small gradients to 0, but a sum of large ones may overflow.
-        if plan.memo(_has_float16) and not self.layered and not isinstance(loss, Sum):
-            boost = all_rows / max([1, *self.scope.counts])
-            seeds = [seed * boost for seed in seeds]
-            if microbatches:
-                self.scale = self.scale / boost
-            else:
-                self.divisor = boost
-        if self.reducer and leaves_early:
-            self.reducer.reduction, self.divisor = Reduction(divisor=self.divisor), 1
-        return seeds
-
-    def _add_up(self, terms: Sequence[Any], coupled: bool) -> list[Weight]:
-        """The terms' weights, summed over the ranks before the backward pass."""
-        own, placeholder = [Mean(0.0, term.weight) for term in terms], self.scope.placeholder
-        with scope.entered(self.scope):
-            tallies = [results.tally(mark, placeholder) for mark in own]
-            shared = self.group.agree("value_and_grad of a px.Mean", len(own), dict, tallies)
-            totals: list[Any] = results.settle(self.group, own, shared, placeholder)
-        if self.reducer and not coupled:
-            self.reducer.release()
-        return [mark.weight for mark in totals]
-
     def _accumulate(
         self, microbatches: Microbatches, grads: list[Array | None], lazily: bool
     ) -> list[Array | None]:
@@ -413,7 +345,7 @@ class GradientCall:
         microbatches.notes.append(self.note)
         accumulator = self._accumulator(microbatches)
         for k in range(len(grads)):
-            accumulator.add(k, grads[k], self.scale)
+            accumulator.add(k, grads[k], self.seeding.scale)
             grads[k] = None
         if not lazily:  # or MLX's sums must stay lazy, for the reducer to compute in turn
             self.framework.evaluate(list(accumulator.sums.values()))
@@ -429,18 +361,23 @@ class GradientCall:
     def _with_earlier(self, k: int, gradient: Array) -> Array | None:
         """The last microbatch's gradient of one array, joined by those of the others."""
         assert self.microbatches is not None
-        return self._accumulator(self.microbatches).take(k, gradient, self.scale)
+        return self._accumulator(self.microbatches).take(k, gradient, self.seeding.scale)
 
-    def _settle(
-        self, notes: list[Note], grads: list[Array | None], overlapping: Reducer | None
-    ) -> list[Any]:
-        """The leaves of the loss and aux over all ranks, once all have reviewed their weights."""
+    def _not_used(self, grads: list[Array | None], overlapping: Reducer | None) -> set[int]:
+        """The weights for which torch would leave this rank's gradient at None."""
+        if self.framework.name != "torch" or type(None) not in map(type, grads):
+            return set()
+        found = {k for k, x in enumerate(grads) if x is None}
+        found -= overlapping.given if overlapping else set()
+        return found - self.params.plan.memo(_on_stages, self.parts.layouts)
+
+    def _settle(self, notes: list[Note], unused: set[int]) -> tuple[list[Any], list[Note]]:
+        """The leaves of the loss and aux over all ranks, and the notes of all parts, reviewed.
+
+        It sets `unused`, the weights that no rank used.
+        """
         report, here = self.report, scope.current()
-        leaves, self.unused = report.leaves.copy(), set()
-        if self.framework.name == "torch" and type(None) in map(type, grads):
-            self.unused = {k for k, x in enumerate(grads) if x is None}
-            self.unused -= overlapping.given if overlapping else set()
-            self.unused -= self.params.plan.memo(_on_stages, self.parts.layouts)
+        leaves, self.unused = report.leaves.copy(), unused
         if self.group.size > 1:
             assert here.call is not None
             rules = results.find_rules(self.function.where, report, None)
@@ -457,24 +394,23 @@ class GradientCall:
                 layout,
                 lambda: layout,
             )
-            all_tallies, all_notes, unused = zip(*shared, strict=True)
+            all_tallies, all_notes, all_unused = zip(*shared, strict=True)
             notes = [Note(*note) for each in all_notes for note in each]
-            self.unused = set.intersection(*unused)
+            self.unused = set.intersection(*all_unused)
         if len(notes) > 1:
-            self.weighing.review(notes, self.rescalable)
-        self.even = weighing.is_even(notes)
+            self.weighing.review(notes, self.seeding.allows_uneven)
         if self.group.size > 1:
             settled = results.settle(self.group, own, all_tallies, here.placeholder)
             for i, mark in zip(rules, settled, strict=True):
                 leaves[i] = mark
-        return leaves
+        return leaves, notes
 
     def _observe(self, observation: Observation) -> None:
         """In a trial: record the loss, its terms and aux, and a sample of the gradient."""
         arrays = self._whole_arrays()
         lean = observation.lean(self.params.plan)
 
-        def seeds(loss: Mark, _: bool) -> list[Weight]:
+        def seeds(loss: Mark, *_: object) -> list[Weight]:
             observation.add_graph(self.framework, self.given, self.rows, self.reading, self.scalars)
             return [0] * len(loss.terms) if lean else observation.seeds(loss, self.rows)
 

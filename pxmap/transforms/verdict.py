@@ -58,7 +58,9 @@ def learn_rule(experiment: Experiment, weighing: Weighing, on_device: bool) -> b
     all_kinds = set().union(*(run.found("form") for run in runs))
     if not all_kinds:  # the user has marked the loss, or the framework does not show its graph
         plain = [key for key in _keys(experiment, "loss") if ("plain", key[1]) in experiment.facts]
-        weighing.constant = all(_steady(_per_row(experiment, key), 1e-7) for key in plain)
+        values = [_per_row(experiment, key) for key in plain]
+        # A term that is 0 may only be switched off for now.
+        weighing.constant = bool(values) and all(x[0] and _steady(x, 1e-7) for x in values)
         return False
     # A form with no average may be a branch for a part with no items, if its loss is 0.
     if len(all_kinds) > 1 and not any(

@@ -121,6 +121,11 @@ class Weighing:
     #: The whole batch has no item, so this once the parts are weighed by their rows.
     empty: bool = False
 
+    @property
+    def may_restart(self) -> bool:
+        """Whether a `Restart` is to be expected, as it is while there is something left to learn."""
+        return self.fresh or bool(self.aux_undecided and any(self.aux_checks))
+
     def recording(self, framework: Framework) -> AbstractContextManager[Scalars | None]:
         """The context of the forward pass."""
         if any(rule.apart for rule in self.rules.values()):
