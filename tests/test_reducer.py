@@ -193,7 +193,7 @@ def test_halves_are_summed_in_float32(fw, transport, steps):
         return sum((w * x.mean()).sum() for w in params)
 
     params, x = [fw.array(np.zeros(8), "f2") for _ in range(3)], fw.array([40000] * 4, "f2")
-    f = px.grad(lambda params, x: loss(params, x[:1]))
+    f = px.grad(lambda params, x: loss(params, x[:1]), check=False)
     step = px.pmap(f if steps == 1 else px.accumulate(f, steps), mesh=mesh_with(transport, 1e-6))
     assert_same(step(params, x), [fw.array([40000] * 8, "f2")] * 3)
 

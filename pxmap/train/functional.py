@@ -149,8 +149,12 @@ class Apply:
         # Neither a trace by torch.compile nor a checkpoint's second run has anything new to tell.
         watched = not (backends.compiling() or (here.tape is not None and here.tape.backward))
         outermost = watched and not _running and self._follow()
-        if here.trial is not None and here.trial.observation is not None:
-            outermost = False  # nor has a trial of a gradient, since the real call follows
+        if (
+            here.trial is not None
+            and here.trial.observation
+            and not here.trial.observation.last_resort
+        ):
+            outermost = False  # nor has a trial of a gradient, if the real call is to follow
         if values.keys() != self.given:
             self._check(values)
         if self.valueless and not all(map(values.__contains__, self.valueless)):

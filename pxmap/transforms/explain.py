@@ -13,10 +13,11 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.errors import UsageError
-from pxmap.launch.pool import ambient, calls, packing
+from pxmap.launch.pool import calls, packing
 from pxmap.mesh import background, direct, scope, watching
 from pxmap.mesh.group import Group
 from pxmap.sharded.array import Sharded
+from pxmap.transforms import trials
 from pxmap.transforms.arguments import argument_name, argument_names
 from pxmap.transforms.marks import Local
 
@@ -124,13 +125,11 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     mesh = direct.mesh_of(step) or calls.mesh_holding(args, kwargs) or scope.current().mesh
     if direct.wanted(mesh):
         return calls.run("launch", mesh, explain, (step, *args), kwargs, "explain")
-    generators, copier = ambient.Generators(), _Copier()
-    try:
+    copier, here = _Copier(), scope.current()
+    with trials.Trial(seed=None).running(here):
         _Observer(*copier.copy((step, args, kwargs))).run()
         seen = _Observer(*copier.copy((step, args, kwargs)))
         seen.run()
-    finally:
-        generators.restore()
     name = getattr(step, "where", None) or getattr(step, "__name__", type(step).__name__)
     names = [argument_name(argument_names(step), i) for i in range(len(args))]
     given = dict(zip(names, args, strict=True)) | kwargs

@@ -210,6 +210,8 @@ class _Check:
         # Rows may interact only inside groups that the step's own cuts do not separate.
         for _, pair in parts if fault else ():
             experiment = self._experiment(pair._replace(padded=sample.padded), real=True)
+            if not experiment.conclusive and isinstance(self.error, UsageError):
+                raise Refusal(str(self.error))
             if found := self._fault(experiment) if experiment.conclusive else fault:
                 raise Refusal(f"{cut.transform.where}: {found}")
         return bool(fault)
@@ -235,7 +237,7 @@ class _Check:
     def _experiment(self, sample: Sample, real: bool = False) -> Experiment:
         columns, self.weighing.pinned = sample.of(self.batch), {}
         a, b = np.split(np.arange(len(sample.rows)), [sample.first])
-        run = functools.partial(self._trial, columns, len(sample.rows))
+        run = functools.partial(self._trial, columns, len(sample.rows), real)
         experiment = Experiment(run, a, b, real)
         if self.learns and experiment.cut:
             on_device = self.ranks.any(any(marks.on_device(x) for x, _ in columns))
@@ -253,6 +255,7 @@ class _Check:
         self,
         columns: list[Column],
         most: int,
+        real: bool,
         rows: np.ndarray,
         *,
         seed: float | None = 1,
@@ -263,6 +266,7 @@ class _Check:
         shared = group_of(inside.mesh, inside.data_axes).agree(_OPERATION, None, dict, own)
         counts, mosts, oversized = zip(*shared, strict=True)
         observation = Observation(sum(mosts) or 1, seed, any(oversized))
+        observation.last_resort = real
         observation.batch = arrays = [column.pick(rows) for column in columns]
         inside = inside._replace(rows=len(rows), counts=counts, cuts=(self.cut,))
         self.ranks.collective, found = False, None

@@ -123,7 +123,7 @@ class Weighing:
 
     @property
     def may_restart(self) -> bool:
-        """Whether a `Restart` is to be expected, as it is while there is something left to learn."""
+        """Whether a `Restart` is to be expected, as while there is something left to learn."""
         return self.fresh or bool(self.aux_undecided and any(self.aux_checks))
 
     def recording(self, framework: Framework) -> AbstractContextManager[Scalars | None]:
