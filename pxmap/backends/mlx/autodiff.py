@@ -1,6 +1,8 @@
 """Gradients through MLX's function transforms."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import mlx.core as mx
 from numpy.lib.array_utils import byte_bounds
@@ -8,6 +10,35 @@ from numpy.lib.array_utils import byte_bounds
 from pxmap.backends.mlx.arrays import copy, evaluate, view
 from pxmap.backends.protocol import Array, Objective, Rule
 from pxmap.errors import UsageError
+
+#: For each running gradient: whether its function has called `mx.jvp`.
+_called_jvp: list[bool] = []
+
+
+@contextlib.contextmanager
+def _noticing_jvp() -> Iterator[None]:
+    """After `mx.jvp`, MLX drops the graph behind any array that is evaluated, and its gradient."""
+    jvp = mx.jvp
+
+    def noticed(*args: Any, **kwargs: Any) -> Any:
+        _called_jvp[-1:] = [True] if _called_jvp else []
+        return jvp(*args, **kwargs)
+
+    _called_jvp.append(False)
+    mx.jvp = noticed
+    try:
+        yield
+    finally:
+        mx.jvp = jvp
+        _called_jvp.pop()
+
+
+def _refuse_jvp() -> None:
+    raise UsageError(
+        "the loss calls mx.jvp, and ranks communicate inside it or after it, as for a collective, "
+        "BatchNorm, tensor_parallel or a pipeline. MLX would lose the gradient there. Take the "
+        "inner derivative with mx.grad or mx.vjp, or by a finite difference."
+    )
 
 
 def recording() -> bool:
@@ -23,11 +54,15 @@ def _listed(xs: Array | Sequence[Array]) -> list[Array]:
 
 
 def custom(forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
+    if any(_called_jvp):
+        _refuse_jvp()
     function = mx.custom_function(lambda *xs: tuple(forward(list(xs))))
     function.vjp(lambda _, cotangents, __: tuple(backward(_listed(cotangents))))
 
     @function.jvp
     def push(primals: Array, tangents: Array) -> tuple[Array, ...]:
+        if _called_jvp:  # it was imported by name
+            _refuse_jvp()
         if not linear:  # with no rule, MLX would give zeros
             raise UsageError("this operation has no forward-mode derivative; use a backward pass")
         pairs = zip(_listed(primals), _listed(tangents), strict=True)
@@ -38,7 +73,8 @@ def custom(forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list
 
 def gradients(f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:
     def objective(leaves: list[Array]) -> Array:
-        terms = [y.reshape(()) * seed for y, seed in f(leaves)]
+        with _noticing_jvp():
+            terms = [y.reshape(()) * seed for y, seed in f(leaves)]
         return sum(terms[1:], terms[0]) if terms else mx.array(0.0)
 
     return mx.grad(objective)(xs)  # lazy, so that the caller can evaluate them a few at a time
