@@ -6,7 +6,7 @@ from typing import Any
 from pxmap import backends
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
-from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.mesh import Mesh, unentered
 from pxmap.mesh.scope import Scope
 
 
@@ -33,7 +33,14 @@ class MeshFinder:
             raise UsageError(
                 f"{self.where} needs a mesh to lay {self.axes} over {job.size()} ranks"
             )
-        return _whole_job(self.axes[0])
+        axis = self.axes[0]
+        meant = unentered.get(axis) if self.where == "a collective" else None
+        if meant and len(meant.axes) > 1 and meant.shape[axis] != job.size():
+            raise UsageError(
+                f'a collective along "{axis}" would span all {job.size()} ranks, because {meant} '
+                "has not been entered. Call it inside `with mesh:`."
+            )
+        return _whole_job(axis)
 
 
 def _local_gpus(axis: str) -> Mesh | None:

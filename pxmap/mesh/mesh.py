@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias, cast
 
@@ -14,6 +15,9 @@ from pxmap.mesh import counters, descriptions, job, scope
 from pxmap.mesh.options import Axis, Config
 
 AxisName: TypeAlias = str | tuple[str, ...]
+
+#: By axis name, the latest mesh that was built with it, unless one has been entered since.
+unentered: "weakref.WeakValueDictionary[str, Mesh]" = weakref.WeakValueDictionary()
 
 
 class Mesh:
@@ -65,6 +69,7 @@ class Mesh:
         vars(self).update(
             _named_device=device, _may_differ=len(set(map(devices.kind, choices))) > 1
         )
+        unentered.update(dict.fromkeys(axes, self))
 
     @property
     def shape(self) -> dict[str, int]:
@@ -169,6 +174,8 @@ class Mesh:
         _ = self.rank  # joins the job, so that a rank that fails from here on ends it
         if job.size() > 1:
             _ = self.device  # NCCL is chosen only if torch is there by the first collective
+        for name, _axis in self.axes:
+            unentered.pop(name, None)
         scope.stack.append(here if here.data_axes else here._replace(mesh=self))
         return self
 
