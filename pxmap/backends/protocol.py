@@ -65,6 +65,9 @@ class Backend(Protocol):
     def bytes_of(self, xs: Sequence[Array]) -> Any:
         """The bytes of `pack(xs)`, for small arrays that are all vectors or all not."""
 
+    def sample(self, xs: Sequence[Array], positions: np.ndarray) -> bytes:
+        """The bytes of each array's entries at its row of flat `positions`."""
+
     def unpack(self, flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
         """The reverse of `pack`. It may take over the memory of `flat`."""
 

@@ -6,28 +6,28 @@ from typing import Any
 
 import xxhash
 
-from pxmap import backends
-from pxmap.backends import Backend
+from pxmap.backends import Backend, generators
+from pxmap.backends.generators import Source
 
 
-def _digest(source: Backend) -> int:
+def _digest(source: Source) -> int:
     return xxhash.xxh3_64_intdigest(source.random_bytes(source.random_state()))
 
 
 def digests() -> dict[str, int]:
-    return {source.name: _digest(source) for source in backends.loaded()}
+    return {source.name: _digest(source) for source in generators.in_use()}
 
 
-def _seeds(shared: Sequence[dict[str, int]]) -> dict[str, int]:
+def _seeds(shared: Sequence[dict[str, int]]) -> list[tuple[Source, int]]:
     """A common seed for each of this rank's generators on which the ranks differ."""
-    found = {s.name: [each[s.name] for each in shared if s.name in each] for s in backends.loaded()}
-    return {name: each[0] for name, each in found.items() if len(set(each)) > 1}
+    found = [(s, [each[s.name] for each in shared if s.name in each]) for s in generators.in_use()]
+    return [(source, each[0]) for source, each in found if len(set(each)) > 1]
 
 
 def rejoin(shared: Sequence[dict[str, int]]) -> None:
     """Bring the generators into step, if the ranks' `digests` show them apart."""
-    for name, seed in _seeds(shared).items():
-        backends.named(name).seed(seed)
+    for source, seed in _seeds(shared):
+        source.seed(seed)
 
 
 class Streams:
@@ -86,8 +86,7 @@ class Streams:
 def in_step(shared: Sequence[dict[str, int]]) -> Iterator[None]:
     """Inside, the ranks with these `digests` draw alike. If they agree already, nothing changes."""
     saved = []
-    for name, seed in _seeds(shared).items():
-        source = backends.named(name)
+    for source, seed in _seeds(shared):
         state, own = source.random_state(), _digest(source)
         source.seed(seed)
         saved.append((source, state, own, _digest(source)))
