@@ -1,6 +1,6 @@
 """What a pipeline needs from a framework: forward passes whose backward passes come later."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
@@ -53,6 +53,9 @@ class Stages(Protocol):
 
     def varying(self, xs: list[Array], constants: Any) -> list[bool]:
         """Which may depend on what is being differentiated. `constants` is the tape's."""
+
+    def leaves(self, ys: list[Array]) -> set[Hashable]:
+        """What stands for the differentiated arrays from which these were computed."""
 
     def isolated(self, xs: list[Array], constants: Any) -> list[Array]:
         """Arrays for a `Recorder`, which must not reach the enclosing gradient's graph."""

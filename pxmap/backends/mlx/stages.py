@@ -9,7 +9,7 @@ cotangent as the graph is built, the forward pass runs a second time instead.
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import mlx.core as mx
 
@@ -47,6 +47,10 @@ def _traced(x: Array) -> bool:
     except ValueError:  # it refuses traced arrays
         return True
     return False
+
+
+def leaves(ys: list[Array]) -> set[Hashable]:
+    return set(filter(None, map(_traced, ys)))  # MLX tells only whether there is any
 
 
 def isolated(xs: list[Array], constants: Tree) -> list[Array]:

@@ -1,10 +1,11 @@
 """A pipeline stage's forward and backward passes, through torch's autograd."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from pxmap import tree
 from pxmap.backends.accumulator import Accumulator
@@ -22,6 +23,17 @@ def constant(x: Array) -> Array:
 
 def varying(xs: list[Array], constants: Any) -> list[bool]:
     return [x.requires_grad for x in xs]
+
+
+def leaves(ys: list[Array]) -> set[Hashable]:
+    nodes: list[Any] = [get_gradient_edge(y).node for y in ys if y.requires_grad]
+    seen = set(nodes)
+    for node in nodes:  # it grows as we go
+        fresh = {x for x, _ in node.next_functions if x is not None} - seen
+        seen |= fresh
+        nodes += fresh
+    # A Parameter is a module's own, which px.value_and_grad never differentiates.
+    return {x for node in nodes if type(x := getattr(node, "variable", None)) is torch.Tensor}
 
 
 def isolated(xs: list[Array], constants: Any) -> list[Array]:

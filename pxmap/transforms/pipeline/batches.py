@@ -1,11 +1,13 @@
 """Cutting a pipeline's batch into microbatches, and joining their results."""
 
+import collections
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from pxmap import backends, tree
-from pxmap.collectives.plan import Flat
+from pxmap.backends import generators, origins
+from pxmap.collectives.plan import PLAIN_VALUES, Flat
 from pxmap.transforms import marks
 from pxmap.transforms.accumulate import microbatch_sizes
 from pxmap.transforms.marks import Mark, RowMean
@@ -13,7 +15,7 @@ from pxmap.transforms.microbatches import combine
 from pxmap.transforms.pipeline.layers import Layers
 from pxmap.transforms.pipeline.schedules import ranges
 from pxmap.transforms.weighing import is_float_scalar
-from pxmap.tree import Tree
+from pxmap.tree import Path, Tree
 
 
 def unpair(layers: Layers, batch: Tree) -> tuple[Flat, Flat, int]:
@@ -41,6 +43,32 @@ def unpair(layers: Layers, batch: Tree) -> tuple[Flat, Flat, int]:
     if 0 in lengths:
         layers.refuse("the batch has no rows, so skip this call.")
     return x, target, next(iter(lengths))
+
+
+def check_cuttable(layers: Layers, name: str, flat: Flat, rows: int) -> None:
+    """Only arrays in a tree are cut, so any other rows would reach every microbatch whole."""
+    structure = flat.structure
+    lengths = collections.Counter[Path]()
+    for i in structure.others:
+        x, path = flat.leaves[i], structure.paths[i]
+        if isinstance(x, PLAIN_VALUES):
+            if path and isinstance(path[-1], int):
+                lengths[path[:-1]] += 1
+        elif not callable(x) and not generators.is_generator(type(x)):
+            inside = origins.reachable(x, lambda cls: bool(backends.of_type(cls)), callable)
+            if any(tuple(y.shape[:1]) == (rows,) for y in inside):
+                layers.refuse(
+                    f"{tree.show(path, name)} is a {type(x).__name__} that holds rows, which "
+                    "cannot be cut into microbatches. Make it a dict or a dataclass."
+                )
+    for path, length in lengths.items():
+        entries = [i for i, at in enumerate(structure.paths) if at[: len(path)] == path]
+        if length == rows == len(entries):
+            layers.refuse(
+                f"{tree.show(path, name)} has an entry for each of the {rows} rows, but only "
+                "arrays are cut into microbatches. Pass an array of numbers, such as positions in "
+                "a list that the layer captures. If it is not per-row, let the layer capture it."
+            )
 
 
 def microbatches(rows: int, most: int, count: int, group_size: int) -> list[range]:

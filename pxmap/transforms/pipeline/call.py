@@ -1,36 +1,23 @@
-"""One call of a pipeline: the stages agree, run the schedule, and share the result.
-
-Under `px.value_and_grad` the backward passes run here too, in the schedule's order. The loss is
-a scalar, so whatever is then made of it only multiplies their gradients by a number. That is done
-when the enclosing backward pass arrives.
-"""
+"""One call of a pipeline: the stages agree, check what is new, run, and share the result."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from pxmap import backends, tree
-from pxmap.backends import Array, Framework, dtypes, losses, stages
+from pxmap import tree
+from pxmap.backends import stages
 from pxmap.collectives.plan import Flat
 from pxmap.collectives.sameness import Claim, check_same
-from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
 from pxmap.sharded.parts import Parts
-from pxmap.transforms import swap_check
-from pxmap.transforms.marks import Mark, Mean
-from pxmap.transforms.microbatches import Leave, Microbatches
-from pxmap.transforms.observation import Observation
-from pxmap.transforms.pipeline import batches, schedules
-from pxmap.transforms.pipeline.interpreter import Stage, Task
-from pxmap.transforms.pipeline.mailbox import Mailbox
-from pxmap.transforms.pipeline.operands import Operand, differentiated, floats
+from pxmap.transforms.pipeline import autodiff, batches, effects, rehearsals
+from pxmap.transforms.pipeline.execution import Outcome, execute
+from pxmap.transforms.pipeline.interpreter import Task
+from pxmap.transforms.pipeline.operands import Operand, differentiated
 from pxmap.transforms.pipeline.packing import find_home
 from pxmap.transforms.pipeline.placement import Placement
-from pxmap.transforms.randomness import Streams
-from pxmap.transforms.samples import Column
-from pxmap.transforms.swap_check import Cut
-from pxmap.transforms.weighing import Note, Restart, Weighing, seeds
+from pxmap.transforms.records import Record
+from pxmap.transforms.weighing import Restart, Weighing
 from pxmap.tree import Tree
 
 if TYPE_CHECKING:
@@ -44,201 +31,77 @@ _SAME_BATCH = (
     "Every stage must pass the same batch, or copy the first's with px.broadcast. With px.local, "
     "choose the rows by the position along the data axis, not by the rank."
 )
-
-
-class Outcome(NamedTuple):
-    """What a stage tells the others when it has finished. All but `drawn` are the last one's."""
-
-    drawn: list[str]
-    forms: list[Mark | None]
-    marked: list[bool]
-    notes: list[Note]
-    assumed: float | None
-    needs_totals: bool
+#: Among a record's flags: a gradient has turned the swap check off, which holds for evaluation too.
+_UNCHECKED = "check=False"
 
 
 class Call:
     def __init__(
-        self,
-        options: "Pipeline",
-        placement: Placement,
-        parts: Parts,
-        batch: Tree,
-        weighing: Weighing,
+        self, options: "Pipeline", placement: Placement, parts: Parts, batch: Tree
     ) -> None:
-        self.options, self.placement, self.parts, self.weighing = (
-            options,
-            placement,
-            parts,
-            weighing,
-        )
+        self.options, self.placement, self.parts = options, placement, parts
         self.layers, self.group, self.outer = placement.layers, placement.group, scope.current()
         x, target, self.rows = batches.unpair(self.layers, batch)
         x.evaluate()  # raises under mx.compile, as it would with more stages
         self.flats = [parts.flat, x, target]
         self.home = find_home(self.flats)
         self.framework: Any = self.home.backend if self.home.backend.name != "numpy" else None
-        self.least = options.group_size or 1
-        # Ranks along a data axis run equally many, in case a layer gathers a sharded array.
-        most = max(self.rows, *self.outer.counts, 1)
-        self.microbatches = batches.microbatches(self.rows, most, options.microbatches, self.least)
         self.data_group = group_of(self.outer.mesh, self.outer.data_axes)
 
-    def run(self, thorough: bool) -> Tree:
-        wanted = self._agree(self.options.schedule, self.options.microbatches, thorough)
+    def run(self, first: bool, thorough: bool) -> Tree:
+        wanted, record = self._agree(self._record(first), thorough)
+        task, tape = self._task(wanted, record, thorough), self.outer.tape
+        if tape and not tape.check:
+            record.flags.add(_UNCHECKED)
+        checked = tape.check if tape else _UNCHECKED not in record.flags
+        effects.check(task, record.flags, checked)
         while True:
-            if any(wanted):
-                self._check(wanted)
+            if checked:
+                rehearsals.check(task, self.options)
             with contextlib.suppress(Restart):
-                return self._attempt(wanted)
+                return self._attempt(task)
 
-    def _attempt(self, wanted: list[list[int]]) -> Tree:
-        outer, task = self.outer, self._task(self.flats, wanted, self.microbatches)
-        if task.training and self.weighing.counts_first:
-            task = task._replace(totals=self._count(task))
-        grads, trees, outcome = self._run_schedule(task)
-        leaves, treedef = tree.flatten(trees[-1][0])
+    def _attempt(self, task: Task) -> Tree:
+        if task.training and task.weighing.counts_first:
+            task = task._replace(totals=rehearsals.count(task))
+        result, gradients, outcome = execute(task)
+        leaves, treedef = tree.flatten(result)
         if self.layers.loss:
-            self._review(outcome, task.training)
+            self._review(task, outcome)
         if task.training:
-            batch_grads = [x for _, each in trees for x in each]
-            inputs, all_grads = self._gradients(wanted, grads, batch_grads)
-            leaves[0] = self._differentiable(task, leaves[0], outcome, inputs, all_grads)
-        self._guard(leaves, 1 if task.training else 0)
+            leaves[0] = autodiff.with_gradient(task, self.flats, leaves[0], outcome, gradients)
+        if self.framework:
+            autodiff.forbid_gradients(task, self.flats, leaves)
+        outer = self.outer
         if outer.data_axes or outer.tape or (outer.microbatch and outer.microbatch.open):
             for i, (form, marked) in enumerate(zip(outcome.forms, outcome.marked, strict=True)):
                 if form and marked and not (i == 0 and task.totals):  # what encloses it needs them
                     leaves[i] = batches.marked(leaves[i], form)
         return treedef.unflatten(leaves)
 
-    def _run_schedule(self, task: Task) -> tuple[dict[int, Array], list[Tree], Outcome]:
-        """This stage's gradients, each stage's result and batch gradients, and the outcome."""
-        group, training = self.group, task.training
-        runs, count = len(self.placement.runs), len(task.microbatches)
-        schedule = schedules.build(self.options.schedule, group.size, runs, count, training)
-        with Mailbox(group, self.home) as mail:
-            with self._streams() as streams, self._mode(training):
-                stage = Stage(task, mail)
-                stage.run(schedule[group.index])
-            grads = stage.gradients() if training else {}
-            if task.observation and grads and task.observation.seed is not None:
-                specs = [self.parts.flat.plan.specs[k] for k in grads]
-                like = [stage.arrays[k] for k in grads]
-                task.observation.add_gradient("params", specs, like, list(grads.values()))
-            if training:
-                self.placement.repay(mail, grads)
-            result, forms = (
-                batches.join(self.layers, stage.results) if stage.results else (None, [])
-            )
-            own = Outcome(
-                streams.drawn, forms, stage.marked, stage.notes, stage.assumed, stage.needs_totals
-            )
-            trees, outcomes = mail.finish((result, stage.batch_gradients()), own)
-        streams.advance({name for each in outcomes for name in each.drawn})
-        return grads, trees, outcomes[-1]
-
-    def _review(self, outcome: Outcome, training: bool) -> None:
+    def _review(self, task: Task, outcome: Outcome) -> None:
+        """Raise `Restart` unless every microbatch was weighed rightly."""
         notes = outcome.notes
-        if training:  # all data ranks must come to know the same
+        if task.training:  # all data ranks must come to know the same
             shared = self.data_group.agree(self.layers.where, None, dict, notes)
             notes = [note for each in shared for note in each]
-        else:  # there will be no check of another form
+        else:  # data ranks do not meet, so none of them may ask for another check
             notes = [note._replace(new=False, undecided=()) for note in notes]
-        self.weighing.review(notes, rescaled=True)
+        task.weighing.review(notes, rescaled=True)
         if outcome.needs_totals:
-            self.weighing.counts_first = True
+            task.weighing.counts_first = True
             raise Restart
 
-    def _check(self, wanted: list[list[int]]) -> None:
-        """The swap check of the microbatches. An enclosing transform checks its own cut."""
-        outer, batch = self.outer, self.flats[1:]
-        if len(self.microbatches) < 2 or not outer.tape.check:
-            return
-        if outer.trial and not outer.trial.observation:
-            return
+    def _record(self, first: bool) -> Record:
+        """What has been checked. Ranks that have found different records start again together."""
+        records, mesh, adapter = self.options.records, self.group.mesh, self.outer.adapter
+        for group in [self.data_group, *([adapter.group] if adapter else [])] if first else ():
+            own = _progress(records.of(self.options, mesh))
+            if len(set(group.agree(self.layers.where, None, dict, own))) > 1:
+                records.forget(mesh)
+        return records.of(self.options, mesh)
 
-        def columns() -> list[Column]:
-            return [Column(x, 0) for flat in batch for x in flat.arrays if x.shape]
-
-        def rehearse(arrays: Sequence[Array]) -> NoReturn:
-            here, given = scope.current(), iter(arrays)
-            flats = [
-                flat.replace([next(given) if x.shape and here.rows else x for x in flat.arrays])
-                for flat in batch
-            ]
-            run = range(here.rows or self.rows)
-            self._observe(self._task([self.flats[0], *flats], wanted, [run]))
-
-        sizes = [0 if outer.placeholder else len(run) for run in self.microbatches]
-        shape = outer.counts or self.rows, len(sizes)
-        cut = Cut(
-            self.options,
-            columns,
-            [sizes],
-            0,
-            False,
-            rehearse,
-            outer,
-            shape=shape,
-            guards_masks=False,
-        )
-        swap_check.check_cuts(self.weighing, [cut])
-
-    def _observe(self, task: Task) -> NoReturn:
-        here = scope.current()
-        here.trial.observation.lean(self.parts.flat.plan)
-        inner = here._replace(microbatch=task.scope.microbatch)
-        self._run_schedule(task._replace(scope=inner, observation=here.trial.observation))
-        raise Leave
-
-    def _count(self, task: Task) -> tuple[list[float], int]:
-        """The totals of the loss's terms, from a run that leaves no trace."""
-        outer, observation = self.outer, Observation(seed=None)
-        if outer.microbatch and outer.microbatch.partial:
-            self.layers.refuse(
-                "its loss adds up terms of different weights, so it must see all of the batch, but "
-                "it is inside accumulate. Give the pipeline more microbatches instead."
-            )
-        if outer.trial and outer.trial.observation:  # the loss is the whole batch's in any case
-            outer.trial.observation.facts.add("collective")
-        swap_check.observe(outer, lambda: self._observe(task), observation, None)
-        for group in self.group, self.data_group:
-            observation = Observation.total(
-                group.agree("pipeline", None, dict, observation.figures())
-            )
-        return observation.counts, round(observation.values["rows"])
-
-    def _differentiable(
-        self,
-        task: Task,
-        loss: Any,
-        outcome: Outcome,
-        inputs: list[Array],
-        grads: list[Array | None],
-    ) -> Any:
-        """The loss, such that an enclosing gradient that weighs it as usual is right."""
-        form = outcome.forms[0]
-        assert form is not None
-        weight = getattr(form, "weight", 0)
-        if task.totals:  # this rank's share of the whole batch's loss, as a mean over its rows
-            totals, all_rows = task.totals
-            terms, rows = (
-                batches.marked(loss, form).terms,
-                0 if self.outer.placeholder else self.rows,
-            )
-            shares, _ = seeds(terms, rows, all_rows, totals)
-            correction = all_rows / self.rows
-            loss = sum(
-                (x.value * (s * correction) for x, s in zip(terms, shares, strict=True)), 0 * loss
-            )
-        else:
-            correction = outcome.assumed / weight if outcome.assumed and weight else 1
-        loss = self._attach(loss, inputs, grads, correction)
-        if not task.totals and not outcome.marked[0] and type(form) is Mean:
-            losses.of(self.framework).label(loss, weight)
-        return loss
-
-    def _agree(self, name: str, microbatches: int, thorough: bool) -> list[list[int]]:
+    def _agree(self, record: Record, thorough: bool) -> tuple[list[list[int]], Record]:
         """Check that the stages make one call. Returns the arrays that any differentiates."""
         tape, loss = self.outer.tape, self.layers.loss
         wanted = [list[int]() for _ in self.flats]
@@ -246,122 +109,49 @@ class Call:
             wanted = [differentiated(tape, flat) for flat in self.flats]
             wanted[0] = [k for k in wanted[0] if k in self.placement.users]
         if self.group.size == 1:
-            return wanted
+            return wanted, record
         claims = [
             self.parts.claim("params", self.group, SAME_PARAMS),
             Claim("x", self.flats[1], _SAME_BATCH, always=True),
             Claim("target", self.flats[2], _SAME_BATCH, always=True),
         ]
         options = {
-            "schedule": name,
-            "microbatches": str(microbatches),
+            "schedule": self.options.schedule,
+            "microbatches": str(self.options.microbatches),
             "split": str([len(run) for run in self.placement.runs]),
-            "group_size": str(self.least),
+            "group_size": str(self.options.group_size or 1),
             "loss": "given" if loss else "None",
         }
+        own = wanted, _progress(record)
         shared = check_same(
-            self.group, self.layers.where, claims, thorough, wanted, options, lambda: options
+            self.group, self.layers.where, claims, thorough, own, options, lambda: options
         )
-        return [sorted(set().union(*each)) for each in zip(*shared, strict=True)]
+        all_wanted, progress = zip(*shared, strict=True)
+        if len(set(progress)) > 1:
+            record = self.options.records.forget(self.group.mesh)
+        return [sorted(set().union(*each)) for each in zip(*all_wanted, strict=True)], record
 
-    def _task(self, flats: list[Flat], wanted: list[list[int]], cuts: list[range]) -> Task:
-        outer, training = self.outer, any(wanted)
-        params, x, target = map(self._isolated if training else Operand, flats, wanted)
-        microbatches = Microbatches(self.layers.where, outer)
-        microbatches.partial = microbatches.spent = True
-        inner = outer._replace(microbatch=microbatches)
+    def _task(self, wanted: list[list[int]], record: Record, thorough: bool) -> Task:
+        options, training = self.options, any(wanted)
+        params, x, target = map(self._isolated if training else Operand, self.flats, wanted)
+        # Ranks along a data axis run equally many, in case a layer gathers a sharded array.
+        most, least = max(self.rows, *self.outer.counts, 1), options.group_size or 1
+        microbatches = batches.microbatches(self.rows, most, options.microbatches, least)
+        if len(microbatches) > 1 and self.rows > 1:
+            batches.check_cuttable(self.layers, "x", x.flat, self.rows)
+            batches.check_cuttable(self.layers, "target", target.flat, self.rows)
+        # A check in evaluation sees no gradient, so it does not do for training.
+        weighing = record.weighings.get(training) or Weighing(self.layers.where)
+        record.weighings[training] = weighing
         return Task(
-            self.placement, params, x, target, cuts, inner, training, self.weighing, self.least
+            *(self.placement, options.schedule, self.home, params, x, target, microbatches),
+            *(training, weighing, least, thorough),
         )
 
     def _isolated(self, flat: Flat, wanted: list[int]) -> Operand:
         arrays = stages.of(self.framework).isolated(flat.arrays, self.outer.tape.constants)
         return Operand(flat if arrays is flat.arrays else flat.replace(arrays), wanted)
 
-    def _streams(self) -> Streams:
-        sources: list[Any] = []
-        if self.group.size > 1:
-            sources = (
-                backends.loaded() if self.framework else [*backends.loaded(), self.home.backend]
-            )
-        return Streams(sources, f"{self.group.name} {self.group.index}")
 
-    def _mode(self, training: bool) -> contextlib.AbstractContextManager[Any]:
-        if training or not self.framework:
-            return contextlib.nullcontext()
-        return stages.of(self.framework).unrecorded()
-
-    def _gradients(
-        self, wanted: list[list[int]], grads: dict[int, Array], batch_grads: list[Array]
-    ) -> tuple[list[Array], list[Array | None]]:
-        """The differentiated arrays that this stage holds, and their gradients."""
-        placement, arrays = self.placement, self.flats[0].arrays
-        held = sorted(set(placement.held).intersection(wanted[0]))
-        whole = {k: arrays[k] for k in held if k not in placement.owners}
-        if whole and self.group.size > 1:
-            placement.add_up(self.framework, whole, grads)
-        inputs = [arrays[k] for k in held]
-        inputs += [self.flats[n].arrays[k] for n in (1, 2) for k in wanted[n]]
-        return inputs, [*(grads.pop(k, None) for k in held), *batch_grads]
-
-    def _attach(
-        self, loss: Any, inputs: list[Array], grads: list[Array | None], correction: float
-    ) -> Array:
-        """The loss, with `grads` as its gradient."""
-        framework: Framework = self.framework
-        tape = self.outer.tape
-        if not backends.is_array(loss) or not inputs:
-            return loss
-
-        def pull(cotangents: list[Array]) -> list[Array]:
-            if not tape.backward or not grads:
-                self._refuse_native()
-            factor, pulled = backends.number(cotangents[0]) * correction, []
-            for x in reversed(inputs):
-                grad = grads.pop()  # one at a time, so that the gradient is never held twice
-                if grad is None or not factor:  # a loss of weight 0 is cut, even if it is NaN
-                    grad = framework.zeros(x.shape, x)
-                elif factor != 1:
-                    grad = grad * factor
-                same = grad.dtype == x.dtype
-                pulled.append(grad if same else framework.cast(grad, framework.dtype(x)))
-            return pulled[::-1]
-
-        return framework.custom(lambda _: [loss], pull, inputs, False)[0]
-
-    def _guard(self, leaves: list[Any], start: int) -> None:
-        """Make it an error to differentiate the leaves from `start` on, which would give zeros."""
-        framework = self.framework
-        if not framework or not framework.recording():
-            return
-        chosen = [
-            i
-            for i in range(start, len(leaves))
-            if backends.framework_of(leaves[i]) is framework
-            and dtypes.is_inexact(backends.of(leaves[i]).dtype(leaves[i]))
-        ]
-        if not chosen:
-            return
-        inputs = [x for flat in self.flats for x in floats(flat, framework).variables]
-        inputs = [x for x in inputs if framework.tracked(x) is not False]
-        if inputs:
-            values = [leaves[i] for i in chosen]
-            guarded = framework.custom(lambda _: values, self._refuse_output, inputs, False)
-            framework.evaluate(guarded)
-            for i, x in zip(chosen, guarded, strict=True):
-                leaves[i] = x
-
-    def _refuse_native(self) -> NoReturn:
-        raise UsageError(
-            f"native autodiff cannot see through {self.layers.where}. Give it a loss=, and use "
-            "px.value_and_grad."
-        )
-
-    def _refuse_output(self, _: list[Array]) -> NoReturn:
-        if not self.outer.tape:
-            self._refuse_native()
-        self.layers.refuse(
-            "only the value of its loss= has a gradient, because each backward pass starts as soon "
-            "as its microbatch is through. Move into loss= what is computed from the output or the "
-            "aux, or detach them."
-        )
+def _progress(record: Record) -> tuple[int, int]:
+    return len(record.flags), len(record.weighings)

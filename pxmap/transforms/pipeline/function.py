@@ -22,7 +22,6 @@ from pxmap.transforms.pipeline.layers import Layers, captured
 from pxmap.transforms.pipeline.operands import differentiated
 from pxmap.transforms.pipeline.placement import Placement
 from pxmap.transforms.records import Records
-from pxmap.transforms.weighing import Weighing
 from pxmap.tree import Tree
 
 _PLACEMENTS_KEPT = 8
@@ -131,10 +130,8 @@ class Pipeline:
             if any(parts.layouts) and parts.gathering(only_flat=True).steps:
                 # Once for all microbatches: a sum over a data axis needs this rank's weight.
                 parts = Parts.of(gather_parts(parts, only_flat=True))
-            record = self.records.of(self, group.mesh)
-            weighing = record.weighings.setdefault(None, Weighing(self.where))
-            call = Call(self, self._placement(group, parts), parts, batch, weighing)
-            return call.run(is_thorough(calls))
+            call = Call(self, self._placement(group, parts), parts, batch)
+            return call.run(first=not calls, thorough=is_thorough(calls))
 
     @eager
     def place(self, params: Tree) -> Tree:
@@ -147,7 +144,8 @@ class Pipeline:
             return direct.call(mesh, self.place, (params,), {})
         params = on_device(mesh, params)
         group, parts = group_of(mesh, (self.axis,)), Parts.of(params)
-        users = Placement(self.layers, self._runs(group.size), group, Parts(parts.flat, ())).users
+        plain = Parts(parts.flat, (None,) * len(parts.layouts))
+        users = Placement(self.layers, self._runs(group.size), group, plain).users
         check_same(group, "place", [parts.claim("params", group, SAME_PARAMS)], True, None)
         if group.size == 1:
             return params

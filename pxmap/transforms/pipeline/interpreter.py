@@ -13,13 +13,14 @@ from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.plan import Flat
 from pxmap.mesh import scope, watching
 from pxmap.mesh.scope import Scope
-from pxmap.sharded.array import Sharded
 from pxmap.transforms import marks, weighing
 from pxmap.transforms.marks import Mark, Mean
+from pxmap.transforms.microbatches import Microbatches
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.pipeline import batches
 from pxmap.transforms.pipeline.mailbox import Mailbox
 from pxmap.transforms.pipeline.operands import Operand, floats
+from pxmap.transforms.pipeline.packing import Home
 from pxmap.transforms.pipeline.placement import Placement
 from pxmap.transforms.pipeline.schedules import Action
 from pxmap.transforms.weighing import Note, Weighing
@@ -30,20 +31,34 @@ class Task(NamedTuple):
     """One call of a pipeline, as every stage sees it."""
 
     placement: Placement
+    schedule: str
+    home: Home
     params: Operand
     x: Operand
     target: Operand
     microbatches: list[range]
-    #: What the layers run in.
-    scope: Scope
     training: bool
     weighing: Weighing
     #: The rows of a placeholder.
     least: int
+    #: Whether this call compares by value what others only glance at.
+    thorough: bool
     #: The loss's counts and rows over all data ranks, where the seeds must be exact.
     totals: tuple[list[float], int] | None = None
     #: In a trial of the pipeline itself.
     observation: Observation | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.microbatches[-1].stop
+
+
+def microbatch_scope(where: str) -> Scope:
+    """What the layers run in, for one pass over the microbatches."""
+    outer = scope.current()
+    microbatches = Microbatches(where, outer)
+    microbatches.partial = microbatches.spent = True
+    return outer._replace(microbatch=microbatches)
 
 
 class Stage:
@@ -52,6 +67,7 @@ class Stage:
     def __init__(self, task: Task, mail: Mailbox) -> None:
         self.task, self.mail, self.placement = task, mail, task.placement
         self.layers, self.last_run = self.placement.layers, len(self.placement.runs) - 1
+        self.scope = microbatch_scope(self.layers.where)
         index, size = mail.group.index, mail.group.size
         self.previous, self.next = (index - 1) % size, (index + 1) % size
         self.framework = cast(Framework, mail.home.backend)
@@ -113,7 +129,7 @@ class Stage:
         compute = self._record if task.training else self._evaluate
         output, wanted = compute(run, m, x, target)
         if last:
-            leaves = list(map(_kept, self.report.leaves if target else output.leaves))
+            leaves = list(map(kept, self.report.leaves if target else output.leaves))
             self.results.append((output.treedef.unflatten(leaves), len(rows)))
             self.marked = [isinstance(leaf, Mark) for leaf in output.leaves]
             if target:
@@ -130,7 +146,7 @@ class Stage:
             if target:
                 y, _ = self._loss(m, y, given, None)
         # The layer may write to the same memory again before this has been sent.
-        return Operand(Flat.of(y if run == self.last_run else tree.map(_kept, y)), [])
+        return Operand(Flat.of(y if run == self.last_run else tree.map(kept, y)), [])
 
     def _record(self, run: int, m: int, x: Operand, target: Operand | None) -> Operand:
         """The run's output. Its backward pass is kept in `pending`."""
@@ -164,15 +180,11 @@ class Stage:
 
     def _compute(self, run: int, m: int, arrays: Sequence[Array], x: Tree) -> Tree:
         """The run's layers."""
-        layers, placement, flat = self.layers, self.placement, self.task.params.flat
-        values, adapter = flat.leaves.copy(), self.task.scope.adapter
-        for k in placement.used[run]:
-            layout = placement.layouts[k]
-            values[flat.structure.arrays[k]] = Sharded(arrays[k], layout) if layout else arrays[k]
+        layers, placement = self.layers, self.placement
+        values = placement.values(run, self.task.params.flat, arrays)
         for n in placement.runs[run]:
-            fn, args = layers.functions[n], (placement.selections[n].of(values), x)
             try:
-                x = adapter.run(fn, args, {}, label=n) if adapter else fn(*args)
+                x = layers.call(n, placement.selections[n].of(values), x)
             except Exception as error:
                 error.add_note(self._note(f"in {layers.name(n)}", m))
                 raise
@@ -181,7 +193,7 @@ class Stage:
     def _loss(self, m: int, y: Tree, target: Tree, tape: Tape | None) -> tuple[Tree, Mark]:
         """What the loss function returns, and the loss weighed. It sets `report` and `note`."""
         task, framework, rows = self.task, self.framework, scope.current().rows or 0
-        fn, adapter, observation = cast(Any, self.layers.loss), task.scope.adapter, task.observation
+        observation = task.observation
         with contextlib.ExitStack() as stack:
             if not tape and framework.name != "numpy":
                 # Without a graph, a mean over tokens would pass for one over rows.
@@ -192,9 +204,7 @@ class Stage:
                 else task.weighing.recording(framework)
             )
             with self._explained("in the loss", m), recording as scalars:
-                result = (
-                    adapter.run(fn, (y, target), {}, label="loss") if adapter else fn(y, target)
-                )
+                result = self.layers.call("loss", y, target)
             given, aux = batches.loss_and_aux(self.layers, result, len(task.microbatches[m]))
             if tape:  # a count may lie in a checkpointed region
                 stack.enter_context(tape.replaying())
@@ -222,7 +232,7 @@ class Stage:
         else:
             # All microbatches add to one gradient, so all must assume the same total.
             known = None if self.assumed is None else [self.assumed]
-            seeds, assumed = weighing.seeds(terms, rows, task.microbatches[-1].stop, known)
+            seeds, assumed = weighing.seeds(terms, rows, task.rows, known)
             if self.assumed is None and weighing.is_counted(terms[0]) and assumed:
                 self.assumed = assumed
         roots = [(x.value, seed) for x, seed in zip(terms, seeds, strict=True) if seed]
@@ -240,19 +250,19 @@ class Stage:
         def send(grads: Gradients) -> None:
             if run == self.last_run:
                 end = len(grads) - len(self.task.target.wanted)
-                grads, self.target_grads[rows] = grads[:end], list(map(_kept, grads[end:]))
+                grads, self.target_grads[rows] = grads[:end], list(map(kept, grads[end:]))
             if run:
                 self.mail.put(self.previous, ("B", run - 1, m), Flat.of(grads))
             else:
-                self.x_grads[rows] = list(map(_kept, grads))
+                self.x_grads[rows] = list(map(kept, grads))
 
         layers = self.placement.runs[run]
         with self._explained(f"in the backward pass of layers {layers[0]} to {layers[-1]}", m):
             backward(cotangents, send)
 
     def _scope(self, m: int, tape: Tape | None) -> Scope:
-        rows = 0 if self.task.scope.placeholder else len(self.task.microbatches[m])
-        return self.task.scope._replace(rows=rows, tape=tape)
+        rows = 0 if self.scope.placeholder else len(self.task.microbatches[m])
+        return self.scope._replace(rows=rows, tape=tape)
 
     def _note(self, place: str, m: int) -> str:
         return f"This was on pipeline stage {self.mail.group.index}, {place}, in microbatch {m}."
@@ -280,10 +290,10 @@ def _release(tape: Tape) -> None:
     tape.token, tape.modules = None, {}
 
 
-def _kept(x: Any) -> Any:
+def kept(x: Any) -> Any:
     """A copy of a leaf that does not hold on to its microbatch's activations."""
     if isinstance(x, Mark):
-        return _kept_weights(x).map(_kept)
+        return _kept_weights(x).map(kept)
     framework = backends.framework_of(x)
     return stages.of(framework).constant(x) if framework else x
 

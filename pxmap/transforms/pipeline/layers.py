@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from pxmap import backends, tree
 from pxmap.backends import Array
 from pxmap.errors import UsageError
+from pxmap.mesh import scope
 from pxmap.mesh.options import is_integer
 from pxmap.sharded.array import Sharded
 from pxmap.transforms.base import Function
@@ -61,6 +62,12 @@ class Layers:
 
     def refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.where}: {problem}")
+
+    def call(self, i: int | str, *args: Tree) -> Tree:
+        """Layer `i`, or the "loss"."""
+        fn: Any = self.functions[i] if isinstance(i, int) else self.loss
+        adapter = scope.current().adapter
+        return adapter.run(fn, args, {}, label=i) if adapter else fn(*args)
 
     def name(self, i: int) -> str:
         key = self.keys[i]

@@ -5,14 +5,17 @@ it for the call and returns its gradient. So there are no copies to keep equal.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from pxmap import tree
 from pxmap.backends import Array, Framework, dtypes
 from pxmap.collectives import ops
 from pxmap.collectives.plan import Flat
 from pxmap.mesh.group import Group
+from pxmap.sharded.array import Sharded
 from pxmap.sharded.layout import Layout, check_mesh, layout_of
 from pxmap.sharded.parts import Parts
+from pxmap.transforms.pipeline.buffers import Buffers
 from pxmap.transforms.pipeline.layers import Layers
 from pxmap.transforms.pipeline.mailbox import Mailbox
 
@@ -34,6 +37,10 @@ class Placement:
         for r, used in enumerate(self.used):
             for k in used:
                 self.users.setdefault(k, []).append(r % group.size)
+        self.buffers = Buffers(layers)
+        pairs = zip(parts.flat.plan.specs, parts.layouts, strict=True)
+        #: Each array's shape before any cut.
+        self.shapes = [layout.shape if layout else spec.shape for spec, layout in pairs]
         self.owners: dict[int, int] = {}
         #: The cuts, other than by stage, with which a layer gets each array.
         self.layouts = list(parts.layouts)
@@ -61,6 +68,14 @@ class Placement:
 
     def _between(self, owner: int, user: int) -> list[int]:
         return [k for k, stage in self.owners.items() if stage == owner and user in self.users[k]]
+
+    def values(self, run: int, params: Flat, arrays: Sequence[Array]) -> list[Any]:
+        """The leaves of the parameters, with those of `arrays` that a run of layers uses."""
+        values = params.leaves.copy()
+        for k in self.used[run]:
+            layout = self.layouts[k]
+            values[params.structure.arrays[k]] = Sharded(arrays[k], layout) if layout else arrays[k]
+        return values
 
     def lend(self, mail: Mailbox, arrays: Sequence[Array]) -> list[Array]:
         """The arrays, with those that this stage borrows filled in."""
