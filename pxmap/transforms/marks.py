@@ -36,10 +36,6 @@ class Mark:
     def terms(self) -> "tuple[Mean | Sum, ...]":
         return (self,)  # type: ignore[return-value]
 
-    def map(self, change: Callable[[Any], Any]) -> "Mark":
-        """The same weights with changed values."""
-        return joined([term.holding(change(term.value)) for term in self.terms])
-
     def __add__(self, other: Any) -> "Mark":
         if not isinstance(other, Mark):
             if isinstance(other, numbers.Number) and other == 0:  # as `sum` starts
@@ -52,14 +48,14 @@ class Mark:
             if (i := next(alike, None)) is None:
                 terms.append(new)
             else:
-                terms[i] = new.holding(terms[i].value + new.value)
+                terms[i] = holding(new, terms[i].value + new.value)
         return joined(terms)
 
     def __mul__(self, factor: Any) -> "Mark":
-        return self.map(lambda x: x * _factor(factor))
+        return mapped(self, lambda x: x * _factor(factor))
 
     def __truediv__(self, divisor: Any) -> "Mark":
-        return self.map(lambda x: x / _factor(divisor))
+        return mapped(self, lambda x: x / _factor(divisor))
 
     def __neg__(self) -> "Mark":
         return self * -1
@@ -110,9 +106,6 @@ class Mean(Mark):
     def __init__(self, value: Any, weight: Any) -> None:
         self.value, self.weight = _checked(value, "Mean"), weight
 
-    def holding(self, value: Any) -> "Mean":
-        return type(self)(value, self.weight)
-
     def __repr__(self) -> str:
         return f"Mean({self.value!r}, {self.weight!r})"
 
@@ -133,9 +126,6 @@ class Sum(Mark):
 
     def __init__(self, value: Any) -> None:
         self.value = _checked(value, "Sum")
-
-    def holding(self, value: Any) -> "Sum":
-        return Sum(value)
 
     def __repr__(self) -> str:
         return f"Sum({self.value!r})"
@@ -166,6 +156,15 @@ KINDS = frozenset((Mean, RowMean, Sum, Terms))
 
 def joined(terms: Sequence[Mean | Sum]) -> Mark:
     return terms[0] if len(terms) == 1 else Terms(terms)
+
+
+def holding(term: Mean | Sum, value: Any) -> Mean | Sum:
+    """The same kind of term, of the same weight, with another value."""
+    return type(term)(value, term.weight) if isinstance(term, Mean) else Sum(value)
+
+
+def mapped(mark: Mark, change: Callable[[Any], Any]) -> Mark:
+    return joined([holding(term, change(term.value)) for term in mark.terms])
 
 
 class Local:

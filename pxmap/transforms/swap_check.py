@@ -81,7 +81,7 @@ def check(weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
         if fresh:
             check_cuts(weighing, fresh[::-1])
         elif weighing.due:
-            with _uncounted():
+            with uncounted():
                 _LaterCheck(weighing, again, args).run()
             weighing.due = False
 
@@ -92,7 +92,7 @@ def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
     if not weighing.due and (weighing.only_for is None or sizes in weighing.only_for):
         return
     try:
-        with _uncounted():
+        with uncounted():
             grouped = [_Check(cut, weighing, learns=cut is cuts[0]).run() for cut in cuts]
     finally:
         weighing.pinned = {}
@@ -105,7 +105,7 @@ def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
 
 
 @contextlib.contextmanager
-def _uncounted() -> Iterator[None]:
+def uncounted() -> Iterator[None]:
     """`mesh.stats()` is for what steps cost, so it leaves the check out."""
     mesh = scope.current().mesh
     groups = mesh._groups if mesh else {}

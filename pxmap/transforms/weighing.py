@@ -218,9 +218,8 @@ class Weighing:
         """Any weights that add up to 1 do for a regulariser, and one term is quicker than two."""
         terms = loss.terms
         if self.constant and len(terms) == 2 and set(map(type, terms)) == {Mean, RowMean}:
-            return next(x for x in terms if type(x) is Mean).holding(
-                terms[0].value + terms[1].value
-            )
+            counted = next(filter(is_counted, terms))
+            return marks.holding(counted, terms[0].value + terms[1].value)
         return loss
 
     def _compiled(self, loss: Array, rows: int, averages: list[Average]) -> tuple[Mark, Note]:
@@ -320,7 +319,7 @@ def is_float_scalar(x: Any) -> bool:
 
 
 def _detached(mark: Mark, rows: int) -> Mark:
-    terms = [term.holding(backends.detach(term.value)) for term in mark.terms]
+    terms = [marks.holding(term, backends.detach(term.value)) for term in mark.terms]
     for term in terms:
         if isinstance(term, Mean):
             term.weight = marks.weight_of(term, placeholder=not rows)

@@ -111,7 +111,9 @@ def join(layers: Layers, parts: Sequence[tuple[Tree, int]]) -> tuple[Tree, list[
             _check_rows(layers, flats[-1][0], rows)
     whole = combine(layers.where, "result", flats)
     forms = [
-        x.map(_on_host if len(x.terms) > 1 else lambda _: 0) if isinstance(x, Mark) else None
+        marks.mapped(x, _on_host if len(x.terms) > 1 else lambda _: 0)
+        if isinstance(x, Mark)
+        else None
         for x in whole.leaves
     ]
     values = [marks.plain(x) if isinstance(x, Mark) else x for x in whole.leaves]
@@ -136,5 +138,5 @@ def _check_rows(layers: Layers, result: Flat, rows: int) -> None:
 def marked(value: Any, form: Mark) -> Mark:
     """A leaf of what `join` gave, as it was before."""
     if len(form.terms) == 1:
-        return form.map(lambda _: value)
-    return form.map(lambda x: backends.like(value, x) if backends.is_array(x) else x)
+        return marks.mapped(form, lambda _: value)
+    return marks.mapped(form, lambda x: backends.like(value, x) if backends.is_array(x) else x)

@@ -57,7 +57,7 @@ def check(task: Task, done: set[Hashable], microbatches_too: bool) -> None:
         return
     trial = _Trials(task, several, differentiated and outer.tape.framework is backend)
     groups = [group, group_of(outer.mesh, outer.data_axes)]
-    with swap_check._uncounted():
+    with swap_check.uncounted():
         found = trial.problem(), trial.left_state
         for each in groups + ([outer.adapter.group] if outer.adapter else []):
             problems, left = zip(*trials.share_outcome(each, "pipeline", found), strict=True)

@@ -293,7 +293,7 @@ def _release(tape: Tape) -> None:
 def kept(x: Any) -> Any:
     """A copy of a leaf that does not hold on to its microbatch's activations."""
     if isinstance(x, Mark):
-        return _kept_weights(x).map(kept)
+        return marks.mapped(_kept_weights(x), kept)
     framework = backends.framework_of(x)
     return stages.of(framework).constant(x) if framework else x
 
