@@ -56,6 +56,18 @@ def flatten(tree: Tree) -> tuple[list[Any], TreeDef]:
             _seen_types.add(cls)
 
 
+def flatten_until(tree: Tree, stop: Callable[[Any], bool]) -> tuple[list[Path], list[Any], TreeDef]:
+    """Paths, leaves and structure, where every node at which `stop` is true counts as a leaf."""
+    while True:
+        paths, found, treedef = optree.tree_flatten_with_path(tree, stop, namespace=_NAMESPACE)
+        new = set(builtins.map(type, found)) - _seen_types - {list, tuple}
+        if not new:
+            return paths, found, treedef
+        for cls in new:
+            _register(cls)
+            _seen_types.add(cls)
+
+
 def _register(cls: type) -> None:
     if any(base.__module__.startswith("mlx.nn") for base in cls.__mro__):
         return  # an MLX module is a dict, but cannot be rebuilt from its items
@@ -77,6 +89,13 @@ def _open_mapping(node: Mapping[Any, Any]) -> tuple[list[Any], Path, Path]:
 
 def _mapping(cls: type, keys: Path, values: Iterable[Any]) -> Any:
     items = dict(zip(keys, values, strict=True))
+    if dataclasses.is_dataclass(cls) and issubclass(cls, dict):
+        # The constructor of a transformers ModelOutput drops a key whose value is None.
+        node: Any = cls.__new__(cls)
+        for key, value in items.items():
+            node[key] = value
+            object.__setattr__(node, key, value)
+        return node
     try:
         return cls(**items) if dataclasses.is_dataclass(cls) else cls(items)
     except TypeError:
@@ -132,18 +151,46 @@ def spread(prefix: Tree, paths: Sequence[Path], option: str, root: str) -> list[
     >>> spread((None, 0), [(0, "w"), (1,)], "in_axes", "args")
     [None, 0]
     """
-    flatten(prefix)  # registers its containers
-    where, entries, _ = optree.tree_flatten_with_path(
-        prefix, none_is_leaf=True, namespace=_NAMESPACE
-    )
-    table = dict(zip(where, entries, strict=True))
-    result = []
+    table, result = entries(prefix), []
     for path in paths:
-        above = [path[:n] for n in range(len(path) + 1) if path[:n] in table]
-        if not above:
+        if (found := entry(table, path, ...)) is ...:
             raise UsageError(
                 f"{option} has no entry for {show(path, root)}: {prefix!r} does not fit. "
                 f"Give one entry for all of {root}, or a tree that is a prefix of it."
             )
-        result.append(table[above[0]])
+        result.append(found)
     return result
+
+
+def entries(prefix: Tree) -> dict[Path, Any]:
+    """The entries of a tree prefix, such as `in_axes`, by path."""
+    if prefix is None or isinstance(prefix, int | str):
+        return {(): prefix}
+    flatten(prefix)  # registers its containers
+    paths, found, _ = optree.tree_flatten_with_path(prefix, none_is_leaf=True, namespace=_NAMESPACE)
+    return dict(zip(paths, found, strict=True))
+
+
+def entry(table: Mapping[Path, Any], path: Path, default: Any = None) -> Any:
+    """The one of `entries` that lies at or above `path`."""
+    for n in range(len(path) + 1):
+        if path[:n] in table:
+            return table[path[:n]]
+    return default
+
+
+def replaced(tree: Tree, new: Mapping[Path, Any]) -> Tree:
+    """The tree with other values at these paths, each of which leads to a leaf, list or tuple.
+
+    >>> replaced({"a": ([1, 2], 3)}, {("a", 0): None})
+    {'a': (None, 3)}
+    """
+    if not new or () in new:
+        return new.get((), tree)
+    paths, found, treedef = flatten_until(
+        tree, lambda x: x is not tree and type(x) in (list, tuple)
+    )
+    return treedef.unflatten(
+        replaced(x, {p[len(path) :]: y for p, y in new.items() if p[: len(path)] == path})
+        for path, x in zip(paths, found, strict=True)
+    )

@@ -15,13 +15,14 @@ from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
-from pxmap.transforms import marks, results, swap_check, trials
-from pxmap.transforms.arguments import Arguments, check_in_axes
+from pxmap.transforms import lists, marks, results, state, swap_check, trials
+from pxmap.transforms.arguments import Arguments, Writes, check_in_axes
 from pxmap.transforms.base import Function, Splitter, Unstated, grouped
 from pxmap.transforms.microbatches import Leave, Microbatches
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.pmap import DataParallel
 from pxmap.transforms.records import Checks
+from pxmap.transforms.samples import Column
 from pxmap.transforms.swap_check import Cut
 from pxmap.transforms.weighing import Restart
 from pxmap.transports.base import even_bounds
@@ -42,8 +43,9 @@ def accumulate(
     """Run `f` on one microbatch at a time, holding only that microbatch's activations.
 
     If `f` takes a gradient with `px.value_and_grad`, the code before it runs per microbatch, and
-    the rest of `f` runs once, with the whole batch's loss, aux and gradient. The rest sees only
-    the last microbatch's arguments. Otherwise the results are combined by `out_axes`.
+    the rest of `f` runs once, with the whole batch's loss, aux and gradient. On torch its
+    arguments then hold all the rows too; on MLX they are the last microbatch's, as is all that was
+    computed before the gradient. With no gradient, the results are combined by `out_axes`.
 
     Args:
         f: the function. Without it, `accumulate` returns a decorator.
@@ -86,6 +88,43 @@ def microbatch_sizes(
     return [0] * (count - len(sizes)) + sizes
 
 
+@dataclasses.dataclass
+class _Microbatch:
+    """The arguments of one run of the function, and where their rows came from."""
+
+    arguments: Arguments
+    run: range
+    #: Each per-row list that the function got, and the whole one.
+    lists: list[tuple[Any, Any]]
+    columns: list[Column]
+    writes: Writes | None
+    written: bool = False
+
+    def write_back(self) -> bool:
+        """Give the whole batch the step's writes to these rows. Returns whether there were any."""
+        for k in self.writes.found() if self.writes and self.run else ():
+            self.written = True
+            self.arguments.columns()[k].write(self.run.start, self.columns[k].values)
+        return self.written
+
+    def become_whole(self) -> None:
+        """For the code after the gradient: these very tensors and lists hold all the rows.
+
+        Only a torch tensor can change its shape, and the arguments must keep fitting each other.
+        """
+        wholes, arrays = self.arguments.columns(), [x for x in self.columns if not x.is_list()]
+        if any(getattr(x, "requires_grad", True) for x, _ in arrays):
+            return
+        self.write_back()
+        for (x, _), (whole, _) in zip(self.columns, wholes, strict=True):
+            if backends.is_array(x) and backends.of(x).name == "torch":
+                x.data = whole
+        for own, whole in self.lists:
+            if type(own) is list:
+                own[:] = whole
+        self.run, self.writes = range(self.run.stop), self.writes and Writes(self.columns)
+
+
 class Accumulate(Splitter):
     kind = "accumulate"
 
@@ -114,19 +153,34 @@ class Accumulate(Splitter):
     @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = scope.current()
-        arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes)
+        arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes, self.source)
         sizes = self._agree_on_sizes(outer, arguments)
         if outer.checks is None:
             outer = outer._replace(checks=Checks(self.records.of(self, outer.mesh), args, kwargs))
+        due = None if outer.trial else self.schedule.is_due(args, kwargs)
+        with arguments.in_use(outer.checks):
+            result = self._run_until_weighed(outer, arguments, sizes, bool(due))
+        if due:
+            self.schedule.passed(due)
+        return result
+
+    def _run_until_weighed(
+        self, outer: Scope, arguments: Arguments, sizes: list[list[int]], watched: bool
+    ) -> Any:
         if outer.microbatch is not None and outer.microbatch.open:
-            return self._run(outer, arguments, sizes, outer.microbatch)
+            return self._run(outer, arguments, sizes, outer.microbatch, watched)
         observed = outer.trial is not None and outer.trial.observation is not None
         while True:
             microbatches = Microbatches(self.where, outer, sum(map(sum, sizes)) or 1)
             if outer.checks.counts_first and not observed:
                 microbatches.totals = self._count(outer, arguments, sizes)
             with contextlib.suppress(Restart):
-                return self._run(outer, arguments, sizes, microbatches)
+                return self._run(outer, arguments, sizes, microbatches, watched)
+            if self.schedule.get("writes"):
+                raise UsageError(
+                    f"{self.where}: the step changes its batch in place, but this loss needs it "
+                    "to run twice on the same rows. Change a copy, as in x = x * 2."
+                )
 
     def _count(self, outer: Scope, arguments: Arguments, sizes: list[list[int]]) -> list[float]:
         """The total weights of the loss's terms, from forward passes that leave no trace.
@@ -144,7 +198,12 @@ class Accumulate(Splitter):
         return Observation.total(group.agree(self.kind, None, dict, observation.figures())).counts
 
     def _run(
-        self, outer: Scope, arguments: Arguments, sizes: list[list[int]], microbatches: Microbatches
+        self,
+        outer: Scope,
+        arguments: Arguments,
+        sizes: list[list[int]],
+        microbatches: Microbatches,
+        watched: bool = False,
     ) -> Any:
         index = group_of(outer.mesh, outer.data_axes).index
         own, nested = sizes[index], microbatches is outer.microbatch
@@ -156,7 +215,9 @@ class Accumulate(Splitter):
             rehearse = functools.partial(self._rehearse, arguments)
             cut = Cut(self, arguments.columns, sizes, index, False, rehearse, outer)
             inner = self.with_cut(inner, cut, sizes)
-        parts: list[tuple[Flat, int]] = []
+        watch = arguments.watch(self.fn, grads=True) if watched and len(own) > 1 else None
+        tracks = not outer.trial and (watched or self.schedule.get("writes"))
+        parts: list[tuple[Tree, int]] = []
         for n, (rows, start) in enumerate(zip(own, itertools.accumulate([0, *own]), strict=False)):
             run, last = range(start, start + rows), n == len(own) - 1
             part, columns = arguments.take(run, run, least=self.group_size or 1)
@@ -170,6 +231,10 @@ class Accumulate(Splitter):
                 call=dataclasses.replace(call, split=split, columns=columns),
             )
             microbatches.last = ends and last
+            writes = Writes(columns) if tracks else None
+            here = _Microbatch(arguments, run, arguments.latest_lists, columns, writes)
+            if microbatches.last and len(own) > 1:
+                microbatches.at_close.append(here.become_whole)
             try:
                 with scope.entered(inner):
                     result = self.fn(*part, **kwargs)
@@ -177,13 +242,34 @@ class Accumulate(Splitter):
                 self._check_alike(not parts)
                 if last:
                     raise  # it is a trial, or an enclosing accumulate has more microbatches
+                self._check_state(watch if n < 2 else None, first=n == 0)
                 continue
+            finally:
+                if here.write_back():
+                    self.schedule["writes"] = True
             if microbatches.gradients > before:
                 self._check_alike(not parts and not microbatches.open)
                 return result
-            parts.append((Flat.of(result), rows))
-            parts[-1][0].evaluate()
-        return self._combine(parts, keep_marks=bool(outer.data_axes or outer.tape or nested))
+            self._check_state(watch if n < 2 else None, first=n == 0)
+            parts.append((result, rows))
+            Flat.of(result).evaluate()
+        keep_marks = bool(outer.data_axes or outer.tape or nested)
+        if not lists.joins(self.out_axes):
+            return self._combine(parts, keep_marks)
+        pulled = [lists.Pulled(x, self.out_axes, arguments.has_samples) for x, _ in parts]
+        rest = self._combine([(x.rest, n) for x, n in zip(pulled, own, strict=True)], keep_marks)
+        return pulled[0].restored(self.where, rest, [x.lists for x in pulled], own)
+
+    def _check_state(self, watch: state.Watch | None, first: bool) -> None:
+        """The next microbatch must find what this one found. A captured table may be built once."""
+        known = set(watch.digests) if watch else set()
+        for x in watch.changes() if watch else ():
+            if x.passed or x.name in known or not first:
+                raise UsageError(
+                    f"{self.where}: the step changes {x.name} in place, so each microbatch would "
+                    "see what the one before it left there. Change it after px.value_and_grad or "
+                    "outside accumulate, from a result. A cache needs the whole batch at once."
+                )
 
     def _rehearse(self, arguments: Arguments, arrays: Sequence[Array]) -> None:
         here = scope.current()
@@ -221,9 +307,9 @@ class Accumulate(Splitter):
         count = -(-most // size) if size else min(self.steps or 1, most)
         return [microbatch_sizes(rows, count, size, group_size) for rows in all_rows]
 
-    def _combine(self, parts: list[tuple[Flat, int]], keep_marks: bool) -> Tree:
-        real = [(flat, rows) for flat, rows in parts if rows] or [(parts[0][0], 1)]
-        flats, rows = zip(*real, strict=True)
+    def _combine(self, parts: list[tuple[Tree, int]], keep_marks: bool) -> Tree:
+        real = [(x, rows) for x, rows in parts if rows] or [(parts[0][0], 1)]
+        flats, rows = [Flat.of(x) for x, _ in real], [rows for _, rows in real]
         rules = results.find_rules(self.where, flats[0], self.out_axes)
         leaves = results.across_microbatches(self.where, "result", flats, rows, rules)
         if isinstance(self.out_axes, Unstated) and len(flats) > 1:

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeAlias
 
 from pxmap.backends import Array
@@ -16,6 +16,7 @@ from pxmap.mesh.scope import Call, Scope
 from pxmap.transforms import trials
 from pxmap.transforms.arguments import LAST, Arguments, argument_names
 from pxmap.transforms.records import Records
+from pxmap.transforms.state import Schedule
 from pxmap.transforms.swap_check import Cut
 from pxmap.tree import Tree
 
@@ -59,11 +60,20 @@ class Splitter(Transformed):
         super().__init__(fn)
         self.group_size = checked_group_size(self.where, group_size)
         self.records = Records()
+        self.schedule = Schedule()
+
+    @property
+    def source(self) -> Hashable:
+        """What names the function from call to call, although a loop may wrap it anew."""
+        fn: Any = self.fn
+        while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
+            fn = inner
+        return getattr(fn, "__code__", None) or type(fn).__qualname__
 
     def around(self, fn: Function, **changes: Any) -> Self:
         """The same transform around another function, or with other settings."""
         other = copy.copy(self)
-        vars(other).update(fn=fn, records=Records(), **changes)
+        vars(other).update(fn=fn, records=Records(), schedule=Schedule(), **changes)
         return other
 
     def adopt(self, inner: Function) -> Function:

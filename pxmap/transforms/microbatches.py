@@ -1,5 +1,6 @@
 """The gradient that builds up over the microbatches of one `accumulate` call."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pxmap import backends
@@ -10,7 +11,7 @@ from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.scope import Scope
-from pxmap.transforms import results
+from pxmap.transforms import lists, results
 from pxmap.transforms.marks import Mark, Weight
 from pxmap.transforms.weighing import Note
 
@@ -39,6 +40,8 @@ class Microbatches:
         #: Each microbatch's loss and aux with its row count, and how it was weighed.
         self.reports: list[tuple[Flat, int]] = []
         self.notes: list[Note] = []
+        #: What to call when the gradient is complete, the outermost `accumulate`'s first.
+        self.at_close: list[Callable[[], None]] = []
 
     def check(self, name: str, params: Flat) -> None:
         """Call before each microbatch's gradient."""
@@ -65,9 +68,24 @@ class Microbatches:
         self.open, self.partial, self.spent = False, False, True
         whole = self.outer._replace(microbatch=self)
         scope.stack[self.depth :] = [whole] * (len(scope.stack) - self.depth)
-        report = combine(self.where, "(loss, aux)", self.reports)
+        report = _with_lists_joined(self.where, self.reports)
+        while self.at_close:
+            self.at_close.pop(0)()
         self.accumulator, self.reports, self.gathered = None, [], []
         return report
+
+
+def _with_lists_joined(where: str, parts: list[tuple[Flat, int]]) -> Flat:
+    """`combine` for the loss and aux, which may hold a list with an entry for each row."""
+    if any(flat.structure.values for flat, _ in parts):
+        pulled = [lists.Pulled(flat.treedef.unflatten(flat.leaves), 0) for flat, _ in parts]
+        rows = [count for _, count in parts]
+        pairs = list(zip(pulled, rows, strict=True))
+        if pulled[0].lists and all(len(x) == n for p, n in pairs if n for x in p.lists.values()):
+            flat = combine(where, "(loss, aux)", [(Flat.of(p.rest), n) for p, n in pairs])
+            rest = flat.treedef.unflatten(flat.leaves)
+            return Flat.of(pulled[0].restored(where, rest, [p.lists for p in pulled], rows))
+    return combine(where, "(loss, aux)", parts)
 
 
 def combine(where: str, root: str, parts: list[tuple[Flat, int]]) -> Flat:

@@ -3,14 +3,16 @@
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
+from pxmap.collectives.moves import all_gather
 from pxmap.collectives.plan import Flat, Plan, placed
 from pxmap.collectives.sameness import Claim, check_same, is_thorough
-from pxmap.errors import UsageError
+from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
@@ -19,12 +21,14 @@ from pxmap.mesh.scope import Call, Scope
 from pxmap.sharded.parts import Parts, Reader
 from pxmap.sharded.scalars import claims as scalar_claims
 from pxmap.sharded.unlike import device_kinds, reconciled
-from pxmap.transforms import marks, randomness, results
-from pxmap.transforms.arguments import Argument, Arguments, check_in_axes
+from pxmap.transforms import lists, marks, randomness, results, state
+from pxmap.transforms.arguments import Argument, Arguments, Writes, check_in_axes, refuse_unreadable
 from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
-from pxmap.transforms.records import Checks
+from pxmap.transforms.records import Checks, Record
+from pxmap.transforms.samples import Column
 from pxmap.transforms.swap_check import Cut
+from pxmap.transforms.weighing import Weighing
 from pxmap.transports.base import even_bounds
 from pxmap.tree import Tree
 
@@ -43,6 +47,16 @@ _RESULT = (
 _MODULE = (
     "A module's buffers and frozen weights must be the same on every rank: build it from one "
     "seed or use px.broadcast, and update buffers only from values that went through px.pmean."
+)
+_CAPTURED = (
+    ". What a function captures, and a module that it is passed, must be the same on every rank: "
+    "build it from one seed, and update it only from values that went through px.pmean. If it is "
+    "this rank's own data, pass it as an argument, in px.local."
+)
+_CHANGED = (
+    " after the step changed it in place. To train a live module, use px.distributed instead of "
+    "this transform, or px.functional and px.value_and_grad inside it. Update a statistic from "
+    "values that went through px.pmean. Pass a cache of this rank's own rows in px.local."
 )
 
 
@@ -107,7 +121,19 @@ class DataParallel(Splitter):
         outer = scope.current()
         self._check_nesting(outer)
         group = group_of(self.finder.find(outer), self.axes)
-        arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes, self.readers)
+        if group.size > 1:
+            self._refuse_torch_func()
+        try:
+            return self._call(outer, group, args, kwargs)
+        except (RuntimeError, TypeError) as error:
+            if group.size > 1 and not isinstance(error, PxmapError):
+                refuse_unreadable(self.where, self.names, args, kwargs)
+            raise
+
+    def _call(self, outer: Scope, group: Group, args: Any, kwargs: dict[str, Any]) -> Any:
+        arguments = Arguments(
+            self.where, self.names, args, kwargs, self.in_axes, self.source, self.readers, False
+        )
         if device := group.mesh.device if group.mesh else None:
             arguments.move(device)
         for argument in arguments.all:  # or a result that only ever comes back would grow a graph
@@ -116,19 +142,37 @@ class DataParallel(Splitter):
         thorough, self.cache["calls"] = is_thorough(calls), calls + 1
 
         claims = [self._claim(a, group) for a in arguments.all]
-        layout = {rows.name: f"split along dimension {rows.dim}" for rows in arguments.rows}
+        layout = {x.name: f"split along dimension {x.dim}" for x in arguments.rows if not x.local}
         layout["group_size"] = repr(self.group_size)
         record = outer.checks.record if outer.checks else self.records.of(self, group.mesh)
-        own = arguments.local, len(record.weighings)
+        due = None if outer.trial else self.schedule.is_due(args, kwargs)
+        # Unlike devices round differently, and each has its own framework's arrays.
+        alike = group.size > 1 and not device_kinds(group)
+        watch = arguments.watch(self.fn) if due and alike else None
+        own = arguments.local, len(record.weighings), arguments.uncounted, watch and watch.shared
         shared = check_same(group, self.kind, claims, thorough, own, layout, lambda: layout)
-        local_counts, known = zip(*shared, strict=True)
+        local_counts, known, reasons, captured = zip(*shared, strict=True)
+        if any(captured):
+            state.check_alike(self.where, group, [x or {} for x in captured], _CAPTURED)
         if len(set(known)) > 1 and not outer.checks:
             record = self.records.forget(group.mesh)
-        run, own_counts = self._own_rows(group, arguments, local_counts)
+        if uncounted := next(filter(None, reasons), None):
+            if arguments.whole is not None:
+                raise UsageError(f"{self.where}: {uncounted}")
+            own_counts = [int(bool(x or y)) for x, y in zip(local_counts, reasons, strict=True)]
+            run = range(own_counts[group.index])
+        else:
+            run, own_counts = self._own_rows(group, arguments, local_counts)
+        if 0 in local_counts:
+            arguments.stand_ins = self._first_entries(group, arguments)
         compared = set(map(id, itertools.chain(*[claim.flat.arrays for claim in claims])))
         del claims
         outer = self._enter(group, arguments, outer, compared)
-        part, columns = arguments.take(run, range(len(run)), device, self.group_size or 1)
+        if uncounted and run:
+            part, columns = arguments.holding([x for x, _ in arguments.columns()], device)
+        else:
+            part, columns = arguments.take(run, range(len(run)), device, self.group_size or 1)
+        writes = Writes(columns) if due or self.cache.get("writes") else None
 
         rows, data_axes = 0 if outer.placeholder else len(run), outer.data_axes + self.axes
         counts = own_counts
@@ -148,7 +192,7 @@ class DataParallel(Splitter):
             call=call,
             checks=checks,
         )
-        if arguments.rows and group.size > 1 and sum(map(bool, counts)) > 1:
+        if (arguments.rows or uncounted) and group.size > 1 and sum(map(bool, counts)) > 1:
             sees_all = arguments.local is None
             runs = () if sees_all else (run, range(len(run)))
             sizes = [[0 if outer.placeholder else count] for count in own_counts]
@@ -156,11 +200,53 @@ class DataParallel(Splitter):
             rehearse = functools.partial(self.rehearse, arguments)
             cut = Cut(self, batch, sizes, group.index, sees_all, rehearse, inner)
             inner = self.with_cut(inner, cut, [[count] for count in counts])
+            if uncounted:
+                inner = inner._replace(checks=_OnlyMarks(record, uncounted))
 
         with scope.entered(inner):
-            with self._streams(group, arguments) as streams:
+            with self._streams(group, arguments) as streams, arguments.in_use(inner.checks):
                 result = self.fn(*part, **arguments.kwargs)
-            return self._finish(group, result, streams, nested=bool(outer.data_axes))
+            pulled = None
+            if group.size > 1 and lists.joins(self.out_axes):
+                pulled = lists.Pulled(result, self.out_axes, arguments.has_samples)
+                result = pulled.rest if pulled.lists else result
+            ending = _Ending(streams, watch, writes, pulled)
+            result = self._finish(group, result, ending, nested=bool(outer.data_axes))
+            if ending.written:
+                self._write_back(group, arguments, columns, ending.written)
+        if due:
+            self.schedule.passed(due)
+        if pulled and pulled.lists:
+            return pulled.restored(self.where, result, ending.lists, own_counts)
+        return result
+
+    def _refuse_torch_func(self) -> None:
+        if (
+            "torch" in sys.modules
+            and cast(Any, backends.named("torch.private")).inside_torch_func()
+        ):
+            raise UsageError(
+                f"native autodiff cannot see through {self.where}, and nor can torch.func.vmap. "
+                f"Use px.value_and_grad, as in {self.kind}(value_and_grad(f)), or move the "
+                f"torch.func transform inside {self.kind}."
+            )
+
+    def _first_entries(self, group: Group, arguments: Arguments) -> dict[str, Any]:
+        """An entry of each `px.local` list, for the ranks that have no rows."""
+        own = {x.name: x.value[0] for x in arguments.finder.split if x.local and x.value}
+        return {name: x for each in group.share(self.kind, own) for name, x in each.items()}
+
+    def _write_back(
+        self, group: Group, arguments: Arguments, parts: Sequence[Column], written: list[int]
+    ) -> None:
+        """Give the caller's batch the changes that the step has made to its rows."""
+        self.cache["writes"], wholes = True, arguments.columns()
+        for k in written:
+            x, dim = backends.detach(parts[k].values), parts[k].dim
+            if not arguments.rows[k].local:
+                x = all_gather(x, group.axes, axis=dim, tiled=True) if group.size > 1 else x
+            if x.shape == wholes[k].values.shape:  # or it is a placeholder
+                wholes[k].write(0, x)
 
     def _claim(self, argument: Argument, group: Group) -> Claim:
         if argument.rows:
@@ -225,7 +311,7 @@ class DataParallel(Splitter):
         sources: list[Any] = [*backends.loaded(), backends.named("numpy")]
         return Streams(sources, f"{group.name} {group.index}", objects)
 
-    def _finish(self, group: Group, result: Tree, streams: Streams, nested: bool) -> Tree:
+    def _finish(self, group: Group, result: Tree, ending: "_Ending", nested: bool) -> Tree:
         call = scope.current().call
         assert call is not None
         if (
@@ -241,10 +327,12 @@ class DataParallel(Splitter):
         has_marks = not parts.flat.structure.kinds.isdisjoint(marks.KINDS)
         mixed = bool(device_kinds(group))
         if self.out_axes is None and not (mixed or has_marks or any(map(_has_gradient, scalars))):
-            self._compare(group, parts, {}, [], streams)
+            self._compare(group, parts, {}, [], ending)
             return result
         flat = Flat.of(result)
         rules = results.find_rules(self.where, flat, self.out_axes)
+        if isinstance(checks := scope.current().checks, _OnlyMarks) and "mean" in rules.values():
+            raise checks.refusal(self.where)
         marked = [i for i, rule in rules.items() if rule == results.MARKED]
         leaves = flat.leaves.copy()
         if group.size > 1:
@@ -258,7 +346,7 @@ class DataParallel(Splitter):
                 parts if same is flat else Parts.of_leaves(same.leaves, same.treedef),
                 results.describe_rules(flat, rules, "result"),
                 [results.tally(leaves[i], scope.current().placeholder) for i in marked],
-                streams,
+                ending,
             )
             settled = results.settle(
                 group, [leaves[i] for i in marked], tallies, scope.current().placeholder
@@ -274,10 +362,15 @@ class DataParallel(Splitter):
         return flat.treedef.unflatten(leaves)
 
     def _compare(
-        self, group: Group, same: Parts, rules: dict[str, str], tallies: list[Any], streams: Streams
+        self,
+        group: Group,
+        same: Parts,
+        rules: dict[str, str],
+        tallies: list[Any],
+        ending: "_Ending",
     ) -> list[list[Any]]:
         """Check what must be the same on every rank, and return every rank's tallies."""
-        call = scope.current().call
+        call, streams = scope.current().call, ending.streams
         assert call is not None
         self.cache["drew"] = bool(streams.drawn)
         remedy = f"{randomness.DREW} {_RESULT}" if streams.drawn else _RESULT
@@ -288,10 +381,15 @@ class DataParallel(Splitter):
         where = f"on {kinds[group.index]}, " if kinds else ""  # only like devices can agree
         for module in call.modules.values():
             claims.append(Claim(where + module.name, module.state(), _MODULE, optional=True))
-        own = streams.drawn, tallies
+        own = streams.drawn, tallies, ending.news()
         shared = check_same(group, self.end, claims, call.thorough, own, rules, lambda: rules)
-        streams.advance({name for drawn, _ in shared for name in drawn})
-        return [each for _, each in shared]
+        drawn, all_tallies, news = zip(*shared, strict=True)
+        streams.advance(set().union(*drawn))
+        if any(news):
+            digests, written, ending.lists = zip(*[x or ({}, [], {}) for x in news], strict=True)
+            state.check_alike(self.where, group, digests, _CHANGED)
+            ending.written = sorted(set().union(*written))
+        return list(all_tallies)
 
     def _forbid_backward(self, before: Any, after: Any) -> Any:
         """Native autodiff from outside would find only this rank's share of the gradient."""
@@ -311,6 +409,58 @@ class DataParallel(Splitter):
         guarded = framework.custom(lambda _: [framework.detach(after)], refuse, [before], False)
         framework.evaluate(guarded)
         return guarded[0]
+
+
+class _Ending:
+    """What the ranks tell each other when a call ends, besides its result."""
+
+    def __init__(
+        self,
+        streams: Streams,
+        watch: state.Watch | None,
+        writes: Writes | None,
+        pulled: lists.Pulled | None,
+    ) -> None:
+        self.streams, self.watch = streams, watch
+        #: The columns that were written to, and the result's lists: this rank's, then all ranks'.
+        self.written = writes.found() if writes else []
+        self.lists: Sequence[dict[str, Any]] = [pulled.lists if pulled else {}]
+
+    def news(self) -> tuple[dict[str, int], list[int], dict[str, Any]] | None:
+        digests = {}
+        if watch := self.watch:
+            names = {*watch.shared, *(found.name for found in watch.changes())}
+            digests = {name: x for name, x in watch.digests.items() if name in names}
+        news = digests, self.written, self.lists[0]
+        return news if any(news) else None
+
+
+class _OnlyMarks(Checks):
+    """For `px.local` parts with no row count, such as packed rows: nothing can be weighed by it."""
+
+    def __init__(self, record: Record, reason: str) -> None:
+        super().__init__(record, (), {})
+        self.reason = reason
+
+    def refusal(self, where: str) -> UsageError:
+        return UsageError(
+            f"{where}: a plain mean is weighed by rows, but this px.local part has no row count. "
+            f"Return px.Mean(value, count) or px.Sum(value), or else mend the part: {self.reason}"
+        )
+
+    def weighing(self, where: str, owner: Hashable) -> Weighing:
+        weighing = _ByMarks(where, due=False, by_rows=True)
+        weighing.refusal = self.refusal
+        return weighing
+
+
+class _ByMarks(Weighing):
+    refusal: Callable[[str], UsageError]
+
+    def weigh(self, loss: Any, rows: int, scalars: Any) -> Any:
+        if not isinstance(loss, marks.Mark):
+            raise self.refusal(self.where)
+        return super().weigh(loss, rows, scalars)
 
 
 def _has_gradient(x: Any) -> bool:

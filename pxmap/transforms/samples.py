@@ -2,18 +2,22 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pxmap import backends
+from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
 from pxmap.transforms import trials
 
 
 class Column(NamedTuple):
-    """An array of the batch, and the dimension that holds its rows."""
+    """An array of the batch, and the dimension that holds its rows.
+
+    A per-row list is a numpy array of objects.
+    """
 
     values: Array
     dim: int
@@ -36,10 +40,20 @@ class Column(NamedTuple):
             x.requires_grad_()
         return Column(x, self.dim)
 
+    def write(self, start: int, values: Array) -> None:
+        """Overwrite the rows from this one on, in the array itself."""
+        x, stop = self.values, start + values.shape[self.dim]
+        values = backends.like(x, backends.of(values).host(backends.detach(values)).copy())
+        x = x.detach() if getattr(x, "requires_grad", False) else x
+        x[(slice(None),) * self.dim + (slice(start, stop),)] = values
+
     def repeated_row(self) -> bytes | None:
         """The row that all rows equal, if they do."""
         values = self.host()
         return values[:1].tobytes() if (values == values[:1]).all() else None
+
+    def is_list(self) -> bool:
+        return isinstance(self.values, np.ndarray) and self.values.dtype.hasobject
 
     def is_full_mask(self) -> bool:
         values = self.host()
@@ -61,13 +75,11 @@ class Sample(NamedTuple):
             pairs = zip(columns, batch, strict=True)
             return [x.changed(self.first, _pad) if y.is_full_mask() else x for x, y in pairs]
         # Rows that are all alike would pass any test, and any other values will do as well.
-        if self.first and all(_repeats(column.host(), self.first) for column in columns):
-            masks = [column.is_full_mask() for column in columns]
-            flagged = zip(columns, masks, strict=True)
-            return [
-                x if mask and not all(masks) else x.changed(self.first, _vary)
-                for x, mask in flagged
-            ]
+        arrays = {k: x for k, x in enumerate(columns) if not x.is_list()}
+        if self.first and all(_repeats(x.host(), self.first) for x in arrays.values()):
+            masks = {k for k, x in arrays.items() if x.is_full_mask()}
+            for k in arrays.keys() - masks or masks:
+                columns[k] = columns[k].changed(self.first, _vary)
         return columns
 
 
@@ -104,11 +116,21 @@ def contrasting(batch: Sequence[Column], visible: int, rows: int, group_size: in
             exact = values.dtype.kind in "biu"  # ignored labels are negative
             filled += (values > 0 if exact else values != 0).sum(1)
             total += values.sum(1) if exact else 0
+        elif column.is_list():
+            filled += np.reshape(list(map(_size, values)), (groups, -1)).sum(1)
     order = np.lexsort((-total, -filled))
     count = min(max(rows // group_size, 2), groups)
     chosen = np.concatenate([order[: count // 2], order[groups - (count - count // 2) :]])
     picked = chosen[:, None] * group_size + np.arange(group_size)
     return Sample(picked.reshape(-1), count // 2 * group_size)
+
+
+def _size(entry: Any) -> int:
+    """How much one entry of a per-row list holds, in characters or numbers."""
+    return sum(
+        len(x) if isinstance(x, str) else math.prod(getattr(x, "shape", ()))
+        for x in tree.leaves(entry)
+    )
 
 
 def halves(part: range, group_size: int) -> Sample:

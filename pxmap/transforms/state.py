@@ -1,0 +1,218 @@
+"""The arrays that a step can change in place: those in its arguments, and those that it captures.
+
+Finding them takes Python for each object, so it is done only on a function's first calls with
+each kind of arguments, and at growing intervals after that.
+"""
+
+import dis
+import functools
+import math
+import types
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from pxmap import backends, tree
+from pxmap.backends import Array, dtypes, generators, origins
+from pxmap.backends.absent import is_absent
+from pxmap.collectives.plan import PLAIN_VALUES
+from pxmap.collectives.sameness import is_thorough
+from pxmap.errors import MismatchError
+from pxmap.mesh import direct, scope
+from pxmap.mesh.group import Group
+from pxmap.transforms.lists import why_not_dense
+
+# Larger arrays are sampled. An update reaches most of a weight, but only a little of a cache.
+_WEIGHT_BYTES, _CACHE_BYTES, _SAMPLE = 2**16, 2**26, 2**12
+_MOST_ITEMS = 4096  # a longer container is data, such as a vocabulary or a data set
+_CLOSED = (*PLAIN_VALUES, type, type(None), types.ModuleType)
+_MOST_KINDS = 64
+
+
+class Found(NamedTuple):
+    name: str
+    array: Array
+    #: It is an argument's, and not captured.
+    passed: bool
+    #: Ranks must hold it alike. What lies in a plain object or a list may be a rank's own data.
+    shared: bool
+
+
+@functools.lru_cache(1024)
+def _globals_read(code: types.CodeType) -> list[str]:
+    names = [x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
+    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    return list(dict.fromkeys([*names, *(name for x in inner for name in _globals_read(x))]))
+
+
+def _captured(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    code = fn.__code__
+    if wrapped := getattr(fn, "__wrapped__", None):
+        yield "", wrapped
+    if not origins.is_users_function(fn):
+        return
+    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+        if cell != types.CellType():
+            yield name, cell.cell_contents
+    parameters = code.co_varnames[: code.co_argcount]
+    yield from zip(reversed(parameters), reversed(fn.__defaults__ or ()), strict=False)
+    yield from ((name, fn.__globals__.get(name)) for name in _globals_read(code))
+
+
+def _attributes(x: Any) -> Iterator[tuple[str, Any]]:
+    for cls in type(x).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                yield f".{name}", getattr(x, name, None)
+    yield from ((f".{name}", y) for name, y in getattr(x, "__dict__", {}).items())
+
+
+def _module_arrays(module: Any) -> Iterable[tuple[str, Any]] | None:
+    """A module's weights and buffers, without what it merely keeps, such as an attention map."""
+    if hasattr(type(module), "named_parameters"):
+        return [(f".{k}", x) for k, x in (*module.named_parameters(), *module.named_buffers())]
+    if isinstance(module, dict):  # MLX's
+        return [(f".{k}", x) for k, x in dict.items(module) if not k.startswith("_")]
+    return None
+
+
+def arrays(
+    passed: Mapping[str, Any], fn: Any = None, skip: Iterable[Any] = (), grads: bool = False
+) -> Iterator[Found]:
+    """Each array once. A `px.functional` module has checks of its own, so it is left out."""
+    seen = {id(x) for x in (*skip, *scope.modules.values())}
+    alive = []  # or the id of a temporary object could come again
+    stack = [("", fn, False, True), *((k, x, True, True) for k, x in [*passed.items()][::-1])]
+    while stack:
+        name, x, is_passed, shared = stack.pop()
+        cls: Any = type(x)
+        if issubclass(cls, _CLOSED) or id(x) in seen or generators.is_generator(cls):
+            continue
+        seen.add(id(x))
+        alive.append(x)
+        inner: Iterable[tuple[str, Any]] = ()
+        if backends.of_type(cls):
+            if _is_readable(x):
+                yield Found(name, x, is_passed, shared)
+                if grads and getattr(x, "is_leaf", False):
+                    inner = [(".grad", x.grad)]
+        elif cls is types.FunctionType:
+            name, is_passed = "", False
+            inner = [(key and f"{x.__qualname__}'s {key}", y) for key, y in _captured(x)]
+        elif cls is types.MethodType:
+            inner = [("", x.__func__), ("" if name else "self", x.__self__)]
+        elif cls is functools.partial:
+            inner = [("", x.func), (".args", x.args), (".keywords", x.keywords)]
+        elif cls.__module__.startswith("pxmap."):
+            inner = [("", vars(x).get("fn"))] if callable(x) else []
+        elif backends.owner_of(cls) and (own := _module_arrays(x)) is not None:
+            name, inner, shared = name or cls.__name__, own, True
+        elif issubclass(cls, dict | list | tuple):
+            if len(x) <= _MOST_ITEMS:
+                items = dict.items(x) if issubclass(cls, dict) else enumerate(x)
+                inner = [(_key(key, n), y) for n, (key, y) in enumerate(items)]
+                shared = shared and not issubclass(cls, list)
+        else:
+            name, inner, shared = name or cls.__name__, _attributes(x), False
+        stack += reversed([(name + key, y, is_passed, shared) for key, y in inner])
+
+
+def _key(key: Any, position: int) -> str:
+    # A torch optimizer's state is keyed by tensors.
+    return tree.show((key if isinstance(key, str | int) else position,))
+
+
+def _is_readable(x: Array) -> bool:
+    if is_absent(x) or why_not_dense(x):
+        return False
+    if isinstance(x, np.ndarray):
+        return type(x) is np.ndarray and dtypes.is_number(x.dtype)
+    plain = type(x).__name__ in ("Tensor", "Parameter", "array")
+    return plain and not getattr(x, "is_meta", False) and not getattr(x, "is_quantized", False)
+
+
+def first_array(x: Any) -> str | None:
+    """The path to an array inside an object. Modules and the like are no data."""
+    if callable(x) or backends.owner_of(type(x)):
+        return None
+    return next((found.name.removeprefix("x") for found in arrays({"x": x})), None)
+
+
+def digest(x: Array, most_bytes: float = math.inf) -> int:
+    """A hash of the shape and the values, or of an even sample of a larger array's."""
+    shape, x = tuple(x.shape), backends.detach(x)
+    if x.nbytes > most_bytes:
+        left, steps = _SAMPLE, [1] * len(shape)
+        for done, k in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
+            steps[k] = math.ceil(shape[k] / left ** (1 / (len(shape) - done)))
+            left = max(1, left // math.ceil(shape[k] / steps[k]))
+        x = x[tuple(slice(None, None, step) for step in steps)]
+    return xxhash.xxh3_64_intdigest(repr(shape).encode() + backends.of(x).host(x).tobytes())
+
+
+class Watch:
+    """Tells which arrays a run of the function has changed, replaced or added."""
+
+    def __init__(
+        self, passed: Mapping[str, Any], fn: Any, skip: Sequence[Any], grads: bool
+    ) -> None:
+        self.find = functools.partial(arrays, passed, fn, skip, grads)
+        self.digests: dict[str, int] = {}
+        #: The digests that ranks must have alike from the start.
+        self.shared = {x.name: self.digests[x.name] for x in self._look() if x.shared}
+
+    def _look(self) -> list[Found]:
+        self.digests, found = {}, []
+        for x in self.find():
+            while x.name in self.digests:  # two closures of one function
+                x = x._replace(name=x.name + "'")
+            self.digests[x.name] = digest(x.array, _WEIGHT_BYTES if x.shared else _CACHE_BYTES)
+            found.append(x)
+        return found
+
+    def changes(self) -> list[Found]:
+        """Since the last look. A new entry in a captured list or dict is a log, and is left out."""
+        before = self.digests
+        return [
+            x
+            for x in self._look()
+            if self.digests[x.name] != before.get(x.name)
+            and (x.name in before or x.passed or not x.name.endswith("]"))
+        ]
+
+
+class Schedule(direct.Cache):
+    """Which calls of one transform are looked at."""
+
+    def is_due(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+        """The kind of arguments if this call is, to be given to `passed` if it ends well."""
+        values = *args, *kwargs.values()
+        kind: Any = len(args), *[x if type(x) is bool else type(x) for x in values]
+        n = self.get(kind, 0)
+        if is_thorough(n) or not n & (n - 1):
+            return kind
+        self[kind] = n + 1
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule, (self.kept,)
+
+    def passed(self, kind: Hashable) -> None:
+        if len(self) > _MOST_KINDS:
+            self.clear()
+        self[kind] = self.get(kind, 0) + 1
+
+
+def check_alike(where: str, group: Group, digests: Sequence[dict[str, int]], remedy: str) -> None:
+    """Raise if two ranks have other values under one name."""
+    first: dict[str, tuple[int, int]] = {}
+    for rank, each in zip(group.ranks, digests, strict=True):
+        for name, value in each.items():
+            other, expected = first.setdefault(name, (rank, value))
+            if value != expected:
+                raise MismatchError(
+                    f'{where}: along "{group.name}", {name} differs between rank {other} and '
+                    f"rank {rank}{remedy}"
+                )

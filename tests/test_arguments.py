@@ -1,0 +1,165 @@
+"""Lists, objects and in-place changes among a transform's arguments and results."""
+
+import numpy as np
+import pytest
+import torch
+from frameworks import assert_close
+
+import pxmap as px
+
+TEXTS = ["a", "bb", "ccc", "dddd", "eeeee"]
+
+
+def splitters(f, **options):
+    return (
+        px.pmap(f, **options),
+        px.accumulate(f, 2, **options),
+        px.pmap(px.accumulate(f, 2), **options),
+    )
+
+
+class Holder:
+    def __init__(self, x=None):
+        self.x = x
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("rows", [1, 5])
+def test_lists_follow_the_rows(fw, rows):
+    def f(b):
+        pairs = zip(b["text"], b["name"], b["chat"], strict=True)
+        return [t + n + chat[0]["say"] for t, n, chat in pairs], list(map(sum, b["ids"]))
+
+    texts = TEXTS[:rows]
+    lists = {"text": texts, "name": tuple(texts), "chat": [[{"say": t}] for t in texts]}
+    lists["ids"] = [list(range(n + 1)) for n in range(rows)]
+    for step in splitters(f, out_axes=0):
+        assert step(lists) == step(lists | {"x": fw.normal(0, rows)}) == f(lists)
+
+
+@pytest.mark.ranks(2)
+def test_a_loss_reads_lists(fw):
+    def loss(w, b):
+        return ((b["x"] @ w - fw.array([float(len(t)) for t in b["text"]])) ** 2).mean()
+
+    w, batch = fw.normal(0, 3), {"x": fw.normal(1, 5, 3), "text": TEXTS}
+    for step in splitters(px.grad(loss)):
+        assert_close(step(w, batch), fw.grad(loss, w, batch))
+
+
+@pytest.mark.ranks(2)
+def test_other_lists_stay_whole(fw):
+    def f(b):
+        assert (b["shape"], b["betas"]) == ([3, 4], (0.9, 0.99))
+        return b["x"]
+
+    for step in splitters(f, out_axes=0):
+        for x in fw.normal(0, 4), fw.normal(0, 2):
+            assert_close(step({"x": x, "shape": [3, 4], "betas": (0.9, 0.99)}), x)
+
+
+@pytest.mark.ranks(2)
+def test_lists_of_samples(fw):
+    def loss(w, b):
+        pairs = zip(b["x"], b["targets"], strict=True)
+        return sum((w * x * t["boxes"]).std() for x, t in pairs) / len(b["x"])
+
+    targets = [{"boxes": fw.normal(n, n + 1, 4)} for n in range(5)]
+    w, batch = fw.normal(0, 4), {"x": fw.normal(9, 5, 4), "targets": targets}
+    for step in splitters(px.grad(loss)):
+        assert_close(step(w, batch), fw.grad(loss, w, batch))
+    images = [fw.normal(n, 3, 4, 4) for n in range(4)]
+    for step in splitters(lambda b: sum(x.std() for x in b) / len(b), out_axes="mean"):
+        with pytest.raises(px.PxmapError, match="4 rows or 3"):
+            step(images)
+    x = fw.normal(0, 2, 2)
+    assert_close(px.pmap(lambda b: b[0] * b[1], out_axes=0)([x, x + 1]), x * (x + 1))
+
+
+@pytest.mark.ranks(2)
+def test_arrays_inside_an_object_are_refused(fw):
+    x = fw.normal(0, 4)
+    for step in splitters(lambda b: b["x"], out_axes=0):
+        with pytest.raises(px.PxmapError, match=r'b\["y"\].x is an array inside a Holder'):
+            step({"x": x, "y": Holder(x + 1)})
+    assert_close(px.pmap(lambda c, b: c.x * b, out_axes=0)(Holder(x[0]), x), x[0] * x)
+
+
+@pytest.mark.ranks(2)
+def test_a_cache_is_refused(fw):
+    def f(cache, x):
+        cache.x = x * 2
+        return x
+
+    for step in splitters(f, out_axes=0):
+        with pytest.raises(px.PxmapError, match=r"cache\.x .*in place"):
+            step(Holder(), fw.normal(0, 4))
+
+
+@pytest.mark.ranks(2)
+def test_a_captured_module_must_not_diverge():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    with pytest.raises(px.PxmapError, match=r"model.weight differs.*px.distributed"):
+        px.pmap(step)(torch.randn(4, 2))
+    with pytest.raises(px.PxmapError, match=r"model.weight differs.*captures"):
+        px.pmap(lambda x: model(x), out_axes=0)(torch.randn(4, 2))
+
+
+@pytest.mark.ranks(2)
+def test_writes_reach_the_callers_batch(fw):
+    def f(x):
+        x *= 2
+        return x + 1
+
+    for step in splitters(f, out_axes=0):
+        x = fw.array(np.arange(5.0))
+        for factor in 2, 4, 8, 16:
+            assert_close((step(x), x), (np.arange(5) * factor + 1, np.arange(5) * factor))
+
+
+@pytest.mark.ranks(2)
+def test_the_code_after_the_gradient_sees_all_tensor_rows():
+    def step(w, b):
+        px.grad(lambda w, x: (w * x).mean())(w, b["x"])
+        return b["x"] * w, b["text"]
+
+    w, batch = torch.tensor(2.0), {"x": torch.arange(5.0), "text": TEXTS}
+    for f in splitters(step, out_axes=0):
+        values, texts = f(w, batch)
+        assert_close(values, batch["x"] * 2)
+        assert texts == TEXTS
+
+
+@pytest.mark.ranks(2)
+def test_packed_local_parts_need_marks(fw):
+    rank = px.Mesh(dp=-1).rank
+    part = px.local({"x": fw.array([[[1.0, 2, 3]], [[6.0]]][rank]), "ends": fw.array([0, 1])})
+    marked = px.grad(lambda w, b: px.Mean((w * b["x"]).mean(), b["x"].shape[1]))
+    assert_close(px.pmap(marked)(fw.array(1.0), part), 3)
+    with pytest.raises(px.PxmapError, match="no row count"):
+        px.pmap(px.grad(lambda w, b: (w * b["x"]).mean()))(fw.array(1.0), part)
+
+
+@pytest.mark.ranks(2)
+def test_what_torch_cannot_split_is_named():
+    f, x = px.pmap(lambda w, b: b, in_axes=(None, 0), out_axes=0), torch.eye(2)
+    for args, name in ((1, x.to_sparse()), "b"), ((x.to_sparse(), x), "w"):
+        with pytest.raises(px.PxmapError, match=f"{name} is a sparse tensor"):
+            f(*args)
+    with pytest.raises(px.PxmapError, match="b is a nested tensor"):
+        f(1, torch.nested.nested_tensor([x[0], x[0, :1]], layout=torch.jagged))
+    with pytest.raises(px.PxmapError, match="cannot see through"):
+        torch.func.grad(lambda x: f(1, x).sum())(x)
+
+
+def test_a_model_output_keeps_a_key_whose_value_is_none():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    found = px.tree.map(lambda _: None, outputs.CausalLMOutput(loss=1.0, logits=2.0))
+    assert (list(found), found.hidden_states) == (["loss", "logits"], None)
