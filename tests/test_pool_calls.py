@@ -373,7 +373,7 @@ def test_a_change_to_a_captured_array_is_an_error(fw):
 
     with pytest.raises(px.PxmapError, match=r"changed .* `totals.seen`.*px\.launch"):
         pmap(in_place)(np.ones(2))
-    with pytest.raises(px.PxmapError, match=r"replaced a captured array.*px\.launch"):
+    with pytest.raises(px.PxmapError, match=r"totals\[.seen.\] differs.*in place"):
         pmap(replace_on_one_rank)(np.ones(2))
     assert totals["seen"].tolist() == [0]
 
