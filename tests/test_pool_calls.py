@@ -415,9 +415,10 @@ def test_arguments_change_in_place_as_on_one_device(fw):
     assert set(w.tolist()) == {6}
 
 
-def test_rows_changed_in_place_are_an_error():
-    with pytest.raises(px.PxmapError, match="differently on ranks 0 and 1"):
-        pmap(lambda x: x.fill(0))(np.ones(10_000))
+def test_rows_changed_in_place_reach_the_caller():
+    x = np.ones(10_000)
+    pmap(lambda x: x.fill(0))(x)
+    assert not x.any()
 
 
 def test_what_cannot_be_sent_is_explained():
