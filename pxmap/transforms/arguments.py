@@ -143,7 +143,7 @@ class Arguments:
         self.stand_ins: dict[str, Any] = {}
         #: The lists that `holding` made last, each with the whole one.
         self.latest_lists: list[tuple[Any, Any]] = []
-        self.finder = lists.Finder(self._refuse, source)
+        self.finder = lists.Finder(where, source)
         self._find_lists(prefixes, default, stated=isinstance(in_axes, tuple | list))
         for argument, prefix in zip(self.positional, prefixes, strict=True):
             self._find_rows(argument, prefix, default)

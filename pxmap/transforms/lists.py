@@ -115,12 +115,12 @@ class Finder:
     """Sorts the lists of one call's batch.
 
     Args:
-        refuse: raises the transform's error.
+        where: names the transform in errors.
         source: what names the function from call to call.
     """
 
-    def __init__(self, refuse: Callable[[str], NoReturn], source: Hashable) -> None:
-        self.refuse, self.source = refuse, source
+    def __init__(self, where: str, source: Hashable) -> None:
+        self.where, self.source = where, source
         #: The row count of the arrays outside lists, for the whole batch and for `px.local` parts.
         self.rows: dict[bool, int] = {}
         #: Lists that hold no arrays, lists of like things that do, and objects that are no trees.
@@ -130,6 +130,9 @@ class Finder:
         self.split, self.whole = list[Node](), list[Node]()
         #: Why a list was taken for `[x, y]` on too little evidence.
         self.doubt: str | None = None
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise UsageError(f"{self.where}: {problem}")
 
     def add(self, node: Node, axes: Mapping[Path, Any], local: Callable[[Path], bool]) -> None:
         """Look through an argument or a part of one. `axes` are the entries of its `in_axes`."""
