@@ -87,6 +87,12 @@ def _added_in_place(m):
     return loss
 
 
+def _running_total(m):
+    loss = torch.zeros(1)
+    loss += m.ce()
+    return loss.sum()
+
+
 def _skipping_empty_parts(m):
     return m.ce() if m.mask.any() else 0 * m.logits.sum()
 
@@ -142,6 +148,14 @@ ONLY_TORCH = {
     "as a trainer does": lambda m: m.ce().mean(),
     "added in place": _added_in_place,
     "skipping empty parts": _skipping_empty_parts,
+    "running total": _running_total,
+    "weighted stack": lambda m: (
+        torch.stack([m.ce(), m.rows.mean()]) * torch.tensor([1, 0.3])
+    ).sum(),
+    "guarded": lambda m: torch.where((loss := m.ce()).isnan(), 0.0, loss),
+    "soft labels": lambda m: F.cross_entropy(m.logits[m.mask], m.logits[m.mask].cos().softmax(-1)),
+    "mean of features": lambda m: (m.logits.square().mean(-1) * m.mask).sum() / m.count(),
+    "switched off": lambda m: m.ce() + torch.tensor(0.0) * m.p["w"].square().sum(),
 }
 #: These cross rows, and must be refused.
 WRONG = {

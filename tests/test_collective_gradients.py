@@ -127,12 +127,12 @@ def test_weighted_gradients_of_every_collective(ranks, fw):
     counts = [3, 1, 2][:ranks]
     runs = [slice(a, b) for a, b in itertools.pairwise(np.cumsum([0, *counts]).tolist())]
     w, batch = fw.normal(0, ranks, 2), fw.normal(1, sum(counts), ranks, 2)
-    with px.Mesh(dp=px.Axis(ranks, shares=counts)) as mesh:
+    with px.Mesh(dp=px.Axis(ranks, shares=counts)):
         for collective, options, plain in cases(fw.xp, ranks):
             f = through(collective, options | ({"weight": 1} if collective is px.pmean else {}))
 
             def loss(w, rows, f=f):
-                return score(f(w * rows.mean(0)), mesh.rank)
+                return score(f(w * rows.mean(0)), px.axis_index("dp"))
 
             def whole(w, plain=plain):
                 x = fw.xp.stack([w * batch[run].mean(0) for run in runs])

@@ -112,7 +112,7 @@ def test_an_exception_names_its_place_and_reaches_every_stage(fw, schedule):
         f = px.pipeline(layers, microbatches=4, loss=squared_error, schedule=schedule)
         message = r"(?s)broken.*stage 1, in layer 1 \('block'\), in microbatch 2"
         with pytest.raises(KeyError if mesh.rank == 1 else RankError, match=message):
-            px.grad(f)(dict(zip(names, params, strict=True)), batch(fw, 4, 3000))
+            px.grad(f, check=False)(dict(zip(names, params, strict=True)), batch(fw, 4, 3000))
         # Nothing is left over to confuse the next call.
         f = px.pipeline([dense(fw)] * 3, microbatches=4, loss=squared_error)
         assert_trains_as(fw, f, in_order([dense(fw)] * 3, squared_error), params, batch(fw, 4))

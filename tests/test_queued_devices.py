@@ -24,7 +24,9 @@ def test_the_loss_and_aux_are_reduced_without_being_read(queued):
         mock.patch("pxmap.backends.devices.is_queued", return_value=rank in queued),
         mock.patch("pxmap.backends.number", side_effect=backends.number) as number,
     ):
-        found = [step(torch.tensor(2.0), x) for _ in range(3)]
+        found = [step(torch.tensor(2.0), x)]
+        number.reset_mock()  # the first call's check does read
+        found += [step(torch.tensor(2.0), x) for _ in range(2)]
     plan._structure.cache_clear()
     assert_close(found, [((4.0, {"rows": 2, "top": 2.0}), 2.0)] * 3)
     if len(queued) == 3:

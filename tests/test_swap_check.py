@@ -185,7 +185,8 @@ def test_it_runs_once_and_leaves_no_trace(fw, transform):
         apply, params = px.functional(fw.nn.Sequential(model, fw.nn.Dropout(0.5)))
 
         def step(params, count, x):
-            count += 1
+            if "accumulate" not in transform:  # or each microbatch would count
+                count += 1
             x *= 2
             calls.append(1)
             return px.grad(lambda p: apply(p, x).square().mean(), check=check)(params), count
@@ -256,6 +257,43 @@ def test_code_between_two_transforms_is_checked(fw):
     assert_close(px.pmap(lambda w, x: gradient(w, 2 * x))(w, x), gradient(w, 2 * x))
     with pytest.raises(px.PxmapError, match=REFUSED):
         px.pmap(lambda w, x: gradient(w, x - x.mean()))(w, x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["total", "total over a shared count"])
+def test_a_collective_in_the_step_hides_no_fault(fw, how):
+    def step(w, x):
+        count = px.psum((x > 0).sum(), "dp")
+        return px.grad(lambda w: (w * x).sum() / (1 if how == "total" else count))(w)
+
+    with pytest.raises(px.PxmapError, match="although the step shares rows"):
+        px.pmap(step)(fw.array(1.0), fw.normal(0, 8).square())
+
+
+@pytest.mark.ranks(2)
+def test_padding_that_comes_later_brings_another_check(fw):
+    def loss(w, x, ids):  # the count is hidden in the terms of the sum
+        return (w * x * ((ids > 0) / (ids > 0).sum())).sum()
+
+    step, w, x = px.pmap(px.grad(loss), in_axes=(None, 0, 0)), fw.array(1.0), fw.normal(0, 4, 3)
+    full = np.arange(1, 13).reshape(4, 3)
+    assert_close(step(w, x, fw.array(full)), x.mean())
+    with pytest.raises(px.PxmapError, match=REFUSED):
+        step(w, x, fw.array(np.where(full > 7, full % 3 == 1, full)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["factor", "rewards"])
+def test_a_first_step_of_zeros_is_not_the_last_check(fw, how):
+    def loss(w, beta, x, rewards):
+        return (w * x * (rewards - rewards.mean()) * beta).mean()
+
+    step, w, x = px.pmap(px.grad(loss), in_axes=(None, None, 0, 0)), fw.array(1.0), fw.normal(0, 8)
+    rewards = fw.normal(1, 8)
+    first = (0.0, x, rewards) if how == "factor" else (1.0, x, 0 * rewards)
+    assert_close(step(w, *first), 0 * w)
+    with pytest.raises(px.PxmapError, match=REFUSED):
+        step(w, 1.0, x, rewards)
 
 
 @pytest.mark.ranks(2)

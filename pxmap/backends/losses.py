@@ -11,10 +11,10 @@ from pxmap.backends.protocol import Array, Backend
 class Average(NamedTuple):
     """A part of a loss that is divided by something, which may be a count of items."""
 
-    #: Where the count comes from. "labels": a cross-entropy's; "divisor": an array that a total is
-    #: divided by; "size": an array's shape; "number": a Python number, often only a constant
-    #: factor; "compiled": what a compiled function saved.
-    kind: Literal["labels", "divisor", "size", "number", "compiled"]
+    #: Where the count comes from. "labels": a cross-entropy's. "divisor", "factor": an array that a
+    #: total is divided or multiplied by. "size": an array's shape. "number": a Python number, often
+    #: only a constant. "compiled": what a compiled function saved.
+    kind: Literal["labels", "divisor", "factor", "size", "number", "compiled"]
     #: A number or a scalar array, up to a constant factor. None if there is none to be found.
     count: Any
     #: The framework's records of the operations that made it, the earliest first.

@@ -21,12 +21,16 @@ from pxmap.tree import Tree, flatten, show
 
 def axis_index(axis_name: AxisName) -> int:
     """This rank's position along an axis of the enclosing mesh, or else in the whole job."""
+    if trial := scope.current().trial:
+        trial.asked_for_layout = True
     return group_named(axis_name).index
 
 
 def axis_size(axis_name: AxisName) -> int:
     """The number of ranks along an axis of the enclosing mesh, or else in the whole job."""
     group, here = group_named(axis_name), scope.current()
+    if here.trial:
+        here.trial.asked_for_layout = True
     if here.call and group.size > 1 and not set(group.axes).isdisjoint(here.data_axes):
         History.of(here.call).note(counted=True)
     return group.size

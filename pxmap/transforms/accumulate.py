@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes, eager
+from pxmap.backends import Array, dtypes, eager, generators
 from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
@@ -170,12 +170,15 @@ class Accumulate(Splitter):
         if outer.microbatch is not None and outer.microbatch.open:
             return self._run(outer, arguments, sizes, outer.microbatch, watched)
         observed = outer.trial is not None and outer.trial.observation is not None
+        # A resumed run must draw what the unbroken one did, whichever of them restarts.
+        draws = generators.Snapshot()
         while True:
             microbatches = Microbatches(self.where, outer, sum(map(sum, sizes)) or 1)
             if outer.checks.counts_first and not observed:
                 microbatches.totals = self._count(outer, arguments, sizes)
             with contextlib.suppress(Restart):
                 return self._run(outer, arguments, sizes, microbatches, watched)
+            draws.restore()
             if self.schedule.get("writes"):
                 raise UsageError(
                     f"{self.where}: the step changes its batch in place, but this loss needs it "

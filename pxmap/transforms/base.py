@@ -15,7 +15,7 @@ from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
 from pxmap.transforms import trials
 from pxmap.transforms.arguments import LAST, Arguments, argument_names
-from pxmap.transforms.records import Records
+from pxmap.transforms.records import Records, source_of
 from pxmap.transforms.state import Schedule
 from pxmap.transforms.swap_check import Cut
 from pxmap.tree import Tree
@@ -64,11 +64,7 @@ class Splitter(Transformed):
 
     @property
     def source(self) -> Hashable:
-        """What names the function from call to call, although a loop may wrap it anew."""
-        fn: Any = self.fn
-        while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
-            fn = inner
-        return getattr(fn, "__code__", None) or type(fn).__qualname__
+        return source_of(self.fn)
 
     def around(self, fn: Function, **changes: Any) -> Self:
         """The same transform around another function, or with other settings."""

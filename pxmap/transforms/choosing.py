@@ -1,11 +1,15 @@
 """Which rows the swap check runs on."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from pxmap import backends, tree
 from pxmap.backends import dtypes
+from pxmap.transforms.marks import on_device
 from pxmap.transforms.samples import Column, Sample
 
 
@@ -52,7 +56,32 @@ def _filled(batch: Sequence[Column], groups: int, group_size: int) -> np.ndarray
             if values.dtype.kind == "i":
                 present = values >= 0 if values.ndim == 1 or values.min() < 0 else present
             filled += present.reshape(groups, -1).sum(1)
+            if values.dtype.kind == "i" and values.ndim > 1:  # another id pads by repeating
+                filled += (values[..., 1:] != values[..., :-1]).reshape(groups, -1).sum(1)
+            if values.dtype.kind == "i" and values[0].size <= 2:  # it may be a length
+                most = 2 * group_size * np.abs(values).max() + 1
+                filled += values.reshape(groups, -1).sum(1) / most
+        elif column.is_list():
+            filled += np.reshape(list(map(_size, values)), (groups, -1)).sum(1)
     return filled
+
+
+def _size(entry: Any) -> int:
+    """How much one entry of a per-row list holds, in characters or numbers."""
+    leaves = tree.leaves(entry)
+    return sum(len(x) if isinstance(x, str) else math.prod(getattr(x, "shape", ())) for x in leaves)
+
+
+def signs_of_padding(column: Column) -> list[str]:
+    """What an array of integers on the host shows that one with no padding would not."""
+    x = column.values
+    if not backends.is_array(x) or on_device(x) or backends.of(x).dtype(x).kind not in "biu":
+        return []
+    values = column.host()
+    signs = {"negative": values < 0, "zero": values == 0, "unequal": values != values[:1]}
+    if values.ndim > 1 and values.shape[-1] > 2:
+        signs["repeated"] = values[..., -1] == values[..., -2]
+    return [sign for sign, found in signs.items() if found.any()]
 
 
 def _of_groups(groups: np.ndarray, first: int, group_size: int) -> Sample:

@@ -112,6 +112,12 @@ class Experiment:
         return Side([self.whole], [again]) if self.whole and again else None
 
     @property
+    def blank(self) -> bool:
+        """Whether the gradient is 0, as when all rewards of a first batch are equal."""
+        gradients = self.whole.gradients.values() if self.whole else ()
+        return bool(gradients) and not any(x.any() for x in gradients)
+
+    @property
     def conclusive(self) -> bool:
         return bool(self.cut or self.swap)
 
@@ -159,15 +165,15 @@ class Experiment:
         if self.cut and self.real and not self._finite and "narrow" not in self.facts:
             return "the loss or its gradient is finite for two parts together, but not for each"
         for narrow in self._precisions():
-            tolerance = _SWAP_NARROW if narrow else _SWAP
-            fault = None
-            if self.swap and _worst(self.swap, tolerance):
-                fault = _worst(self.swap, tolerance, self.repeat)
+            fault = self._beyond_noise(self.swap, _SWAP_NARROW if narrow else _SWAP)
             for side in () if "drew" in self.facts else (self.cut, self.order):
-                fault = fault or (side and _worst(side, _CUT_NARROW if narrow else _CUT))
+                fault = fault or self._beyond_noise(side, _CUT_NARROW if narrow else _CUT)
             if not fault:
                 return None
         return None if self._unrepeatable(("loss", 0)) else fault
+
+    def _beyond_noise(self, side: Side | None, tolerance: Tolerance) -> str | None:
+        return _worst(side, tolerance, self.repeat) if side and _worst(side, tolerance) else None
 
     def _precisions(self) -> Iterator[bool]:
         """Whether to allow for narrow types. If none is known of, look again before refusing."""
@@ -240,6 +246,20 @@ class Experiment:
             if excess.max(initial=0) > 1e-12:
                 return names[int(excess.argmax())][0]
         return None
+
+
+def layout_fault(together: Observation, apart: Observation) -> str | None:
+    """How a step that shares its rows differs between all rows on one rank and rows on several."""
+    key, weights = ("loss", 0), [run.weights.get(("loss", 0), 0) for run in (together, apart)]
+    if "drew" in together.facts or not all(weights):
+        return None
+    tolerance = _CUT_NARROW if "narrow" in together.facts else _CUT
+    means = [run.values[key] / w for run, w in zip((together, apart), weights, strict=True)]
+    if ("loss", 1) in together.values or not together.facts & {("plain", 0), ("counted", 0)}:
+        return None  # several terms, or a px.Sum, whose weights the user has given
+    if abs(means[0] - means[1]) > tolerance.value * sum(map(abs, means)) + 4 * tolerance.floor:
+        return f"the loss is {means[0]:.6g} on one rank, but {means[1]:.6g} on several"
+    return _worst(Side([together], [apart], weights[1] / weights[0]), tolerance)
 
 
 def _described(swapped: bool, left: list[float], right: list[float], weight: float) -> str:

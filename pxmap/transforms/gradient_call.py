@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pxmap import backends, tree
@@ -26,6 +26,7 @@ from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.marks import Mark, Sum, Weight
 from pxmap.transforms.microbatches import Leave, Microbatches
 from pxmap.transforms.observation import Observation
+from pxmap.transforms.records import source_of
 from pxmap.transforms.seeding import Seeding
 from pxmap.transforms.weighing import Note, Restart, Weighing
 from pxmap.tree import Tree
@@ -52,13 +53,6 @@ def _on_stages(_: Plan, layouts: Layouts) -> set[int]:
     return {k for k, x in enumerate(layouts) if x and any(cut.kind == "stage" for cut in x.splits)}
 
 
-def _source_of(fn: Any) -> Hashable:
-    """What names a loss from step to step, although each step may make the function anew."""
-    while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
-        fn = inner
-    return getattr(fn, "__code__", None) or type(fn).__qualname__
-
-
 class GradientCall:
     weighing: Weighing
     #: This part's loss and aux, and how the loss was weighed.
@@ -82,7 +76,7 @@ class GradientCall:
         self.group = group_of(self.scope.mesh, self.scope.data_axes)
         self.microbatches: Microbatches | None = self.scope.microbatch
         self.rows = 1 if self.scope.rows is None else self.scope.rows
-        self.owner = _source_of(function.fn)
+        self.owner = source_of(function.fn)
         self._find_params()
 
     def _refuse(self, problem: str) -> NoReturn:
@@ -285,8 +279,8 @@ class GradientCall:
         self.scalars = self.reading = self.given = None  # they lead to the graph
         self.report.evaluate()
         self.note = self.weighing.with_undecided(self.note, self.report)
-        if self.weighing.masks and self.scope.call:
-            self.note = self.weighing.with_masks(self.note, self.scope.call.columns)
+        if self.scope.call:
+            self.note = self.weighing.with_batch(self.note, self.scope.call.columns)
         return grads[:-1]
 
     def _only_copied(self) -> bool:

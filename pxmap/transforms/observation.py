@@ -132,6 +132,7 @@ class Observation:
             self._add(("loss", n), weight, term.value, size if type(term) is RowMean else 1)
             if weighing.is_counted(term):
                 self.values["weight", n] += (count := weight)
+                self.facts.add(("counted", n))
             elif type(term) is RowMean:
                 self.facts.add(("plain", n))
         for name, x in zip(report.structure.names[1:], report.leaves[1:], strict=True):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from pxmap import backends
@@ -35,7 +35,7 @@ class Checks:
         #: How many gradients the call has finished.
         self.gradients = 0
         # A switch among the arguments may choose another loss.
-        self.flags = tuple([x for x in (*args, *kwargs.values()) if type(x) in (bool, str)])
+        self.flags = _switches((*args, *kwargs.values()))
         if len(record.flags) < _MOST_FLAGS:
             record.flags.add(self.flags)
         if self.flags not in record.flags:
@@ -54,6 +54,18 @@ class Checks:
         return (self.gradients, self.flags) in self.record.counted_first
 
 
+def _switches(values: Iterable[Any]) -> tuple[Hashable, ...]:
+    found: list[Hashable] = []
+    for x in values:
+        if type(x) in (bool, str):
+            found.append(x)
+        elif type(x) is float:  # the factor of a term, during a warm-up
+            found.append(x != 0)
+        elif type(x) is dict and type(next(iter(x.values()), None)) in (bool, str, float, int):
+            found.append(_switches(x.values()))
+    return tuple(found)
+
+
 class Records:
     """A transform's record. A loop may wrap its function anew at each step, and finds the same."""
 
@@ -70,6 +82,13 @@ class Records:
         """Ranks that have found different records start again together."""
         record = self.cache[tuple(mesh.shape.items())] = Record()
         return record
+
+
+def source_of(fn: Any) -> Hashable:
+    """What names a function from step to step, although each step may make or wrap it anew."""
+    while inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None):
+        fn = inner
+    return getattr(fn, "__code__", None) or type(fn).__qualname__
 
 
 @functools.lru_cache(_MOST_STEPS)

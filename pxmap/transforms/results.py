@@ -213,7 +213,10 @@ def across_microbatches(
 def _why_not(values: list[Any], rule: Any) -> str | None:
     forms = {tuple(type(t) is Sum for t in x.terms) if isinstance(x, Mark) else () for x in values}
     if len(forms) > 1:
-        return "is a px.Mean or px.Sum for only some microbatches. Mark it alike in all."
+        return (
+            "is a px.Mean or px.Sum for only some microbatches, or has other terms in some. Give "
+            "it the same terms in all: one with no items is px.Mean(0 * y.sum(), 0)."
+        )
     if isinstance(values[0], Sharded) and any(x is not values[0] for x in values):
         return "is a px.Sharded that is made anew for each microbatch. Return its px.gather."
     if rule is None:

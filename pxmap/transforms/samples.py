@@ -1,16 +1,12 @@
-"""Choosing the rows on which the swap check runs."""
+"""The batch as the swap check sees it, and samples of its rows."""
 
-import contextlib
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from pxmap import backends, tree
+from pxmap import backends
 from pxmap.backends import Array, dtypes
-from pxmap.transforms import trials
 
 
 class Column(NamedTuple):
@@ -98,67 +94,3 @@ def _vary(values: np.ndarray) -> np.ndarray:
     if dtypes.is_inexact(values.dtype):
         return np.where(values == 0, 0, values.astype(dtypes.wide(values.dtype)) * 0.6)
     return np.roll(values, 1, -1) if values.ndim > 1 else values
-
-
-def contrasting(batch: Sequence[Column], visible: int, rows: int, group_size: int) -> Sample:
-    """About `rows` rows, of which A has the least padding and B the most.
-
-    A wrong weight shows only between rows that differ, and those may lie in different parts.
-    """
-    groups = visible // group_size
-    if groups < 2:
-        return halves(range(visible), group_size)
-    filled, total = np.zeros((2, groups))
-    for column in batch:
-        values = column.host()[: groups * group_size]
-        if dtypes.is_number(values.dtype) and values.size:
-            values = values.reshape(groups, -1)
-            exact = values.dtype.kind in "biu"  # ignored labels are negative
-            filled += (values > 0 if exact else values != 0).sum(1)
-            total += values.sum(1) if exact else 0
-        elif column.is_list():
-            filled += np.reshape(list(map(_size, values)), (groups, -1)).sum(1)
-    order = np.lexsort((-total, -filled))
-    count = min(max(rows // group_size, 2), groups)
-    chosen = np.concatenate([order[: count // 2], order[groups - (count - count // 2) :]])
-    picked = chosen[:, None] * group_size + np.arange(group_size)
-    return Sample(picked.reshape(-1), count // 2 * group_size)
-
-
-def _size(entry: Any) -> int:
-    """How much one entry of a per-row list holds, in characters or numbers."""
-    return sum(
-        len(x) if isinstance(x, str) else math.prod(getattr(x, "shape", ()))
-        for x in tree.leaves(entry)
-    )
-
-
-def halves(part: range, group_size: int) -> Sample:
-    """A part, cut in the middle. One that cannot be cut is taken twice."""
-    half = len(part) // group_size // 2 * group_size
-    return Sample(np.array(part, int), half) if half else neighbours(part, part)
-
-
-def neighbours(a: range, b: range) -> Sample:
-    return Sample(np.array([*a, *b], int), len(a))
-
-
-def parts(sizes: Sequence[Sequence[int]], index: int) -> list[tuple[range, range]]:
-    """Each part of the rank at `index`, with the next part that has rows, or else the first."""
-    bounds = itertools.accumulate(itertools.chain(*sizes), initial=0)
-    runs = list(itertools.starmap(range, itertools.pairwise(bounds)))
-    start = sum(map(len, sizes[:index]))
-    return [
-        (runs[n], next(filter(None, runs[n + 1 :] + runs)) if runs[n] else runs[n])
-        for n in range(start, start + len(sizes[index]))
-    ]
-
-
-@contextlib.contextmanager
-def in_place_of(columns: Sequence[Column], arrays: Sequence[Array]) -> Iterator[None]:
-    """Inside, the columns' own array objects hold these values. No memory is written to."""
-    with contextlib.ExitStack() as stack:
-        for (x, _), values in zip(columns, arrays, strict=True):
-            rebind = trials.of(backends.of(x)).rebind
-            stack.callback(rebind, x, rebind(x, values))
-        yield

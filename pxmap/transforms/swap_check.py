@@ -21,21 +21,20 @@ from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import scope, watching
 from pxmap.mesh.group import Group, group_of
 from pxmap.transforms import choosing, marks, trials, verdict
-from pxmap.transforms.experiment import Experiment
+from pxmap.transforms.experiment import Experiment, layout_fault
 from pxmap.transforms.microbatches import Leave
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.samples import Column, Sample
-from pxmap.transforms.weighing import DIVIDED, Weighing
+from pxmap.transforms.weighing import DIVIDED, Kinds, Rule, Weighing
 
 T = TypeVar("T")
 #: Takes the gradient once more, with other arrays in place of those that have these ids.
 Again: TypeAlias = Callable[[dict[int, Array]], None]
 
 _OPERATION = "the swap check"
-_COLLECTIVES = {
-    *("psum", "pmean", "pmax", "pmin", "psum_scatter"),
-    *("all_gather", "all_to_all", "ppermute", "broadcast", "send", "recv"),
-}
+# What the first kind give does not depend on how the rows are dealt to the ranks.
+_SHARING = {"psum", "pmean", "pmax", "pmin", "all_gather"}
+_COLLECTIVES = _SHARING | {"psum_scatter", "all_to_all", "ppermute", "broadcast", "send", "recv"}
 _MOST_SIZES = 64
 
 
@@ -93,11 +92,14 @@ def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
         return
     try:
         with uncounted():
-            grouped = [_Check(cut, weighing, learns=cut is cuts[0]).run() for cut in cuts]
+            checks = [_Check(cut, weighing, learns=cut is cuts[0]) for cut in cuts]
+            grouped = [each.run() for each in checks]
     finally:
         weighing.pinned = {}
     weighing.due, weighing.checked, weighing.fresh = False, True, True
     weighing.forms |= weighing.seen
+    if checks[0].blank and weighing.blank_checks:
+        weighing.due, weighing.blank_checks = True, weighing.blank_checks - 1
     if any(grouped):
         if weighing.only_for is None or len(weighing.only_for) >= _MOST_SIZES:
             weighing.only_for = set()
@@ -125,7 +127,9 @@ class _Ranks(watching.Watcher):
         known = [group_of(inside.mesh, inside.data_axes)]
         known += [inside.adapter.group] if inside.adapter else []
         self.groups = {(group.name, group.size): group for group in known}
-        self.data_axes, self.collective = set(inside.data_axes), False
+        self.data_axes = set(inside.data_axes)
+        #: Those that the latest trial called along a data axis.
+        self.collectives: set[str] = set()
 
     def communicate(
         self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
@@ -133,7 +137,8 @@ class _Ranks(watching.Watcher):
         if operation not in ("send", "recv"):  # which only two of the group make
             self.groups.setdefault((group.name, group.size), group)
         data_axes = self.data_axes.union(scope.current().data_axes)
-        self.collective |= operation in _COLLECTIVES and not data_axes.isdisjoint(group.axes)
+        if operation in _COLLECTIVES and not data_axes.isdisjoint(group.axes):
+            self.collectives.add(operation)
         return call()
 
     def total(self, observation: Observation | None) -> Observation | None:
@@ -165,6 +170,8 @@ def observe(
     except Leave:
         if trial.drew:
             observation.facts |= {"drew", ("generators", trial.drew)}
+        if trial.asked_for_layout:
+            observation.facts.add("layout")
         return observation
     return None
 
@@ -176,6 +183,7 @@ class _Check:
         self.group_size: int = cut.transform.group_size or 1
         self.own_rows = max(cut.sizes[cut.position])
         self.snapshots: dict[Any, Callable[[], None]] = {}
+        self.blank = False
         self.error: Exception | None = None
 
     def run(self) -> bool:
@@ -197,6 +205,9 @@ class _Check:
                     stacklevel=2,
                 )
             return False
+        self.blank = experiment.blank
+        if "collective" in experiment.facts:
+            return self._check_layout(experiment, sample, parts)
         self._find_masks(experiment)
         fault = self._fault(experiment)
         if not fault and self._may_hide_a_count(experiment):
@@ -215,6 +226,31 @@ class _Check:
             if found := self._fault(experiment) if experiment.conclusive else fault:
                 raise Refusal(f"{cut.transform.where}: {found}")
         return bool(fault)
+
+    def _check_layout(
+        self, experiment: Experiment, sample: Sample, parts: list[tuple[range, Sample]]
+    ) -> bool:
+        """A step that shares its rows must give the same for all on one rank as for them apart."""
+        if "layout" in experiment.facts or not self.cut.sees_all or len(parts) > 1:
+            return False  # it has no meaning on one device, or no rank has all the rows
+
+        def fault(columns: list[Column], count: int, own: np.ndarray) -> str | None:
+            first = self.cut.position == 0
+            together = self._trial(columns, count, False, np.arange(count if first else 0))
+            apart = together and self._trial(columns, count, False, own)
+            return layout_fault(together, apart) if together and apart else None
+
+        halves = [experiment.a, experiment.b, *[experiment.a[:0]] * self.cut.position]
+        if not fault(sample.of(self.batch), len(sample.rows), halves[self.cut.position]):
+            return False
+        if found := fault(self.batch, sum(map(sum, self.cut.sizes)), np.array(parts[0][0], int)):
+            raise Refusal(
+                f"{self.cut.transform.where}: {found}, although the step shares rows between them. "
+                "Each rank's loss must be a mean over its rows, the whole batch's loss, a "
+                "px.Mean(loss, count) or a px.Sum(loss). If it is meant to depend on the ranks, "
+                "have it call px.axis_size or px.axis_index."
+            )
+        return True
 
     def _find_masks(self, experiment: Experiment) -> None:
         # Only AB counts: for one row a sum is no operation, and each row may have its own divisor.
@@ -269,7 +305,7 @@ class _Check:
         observation.last_resort = real
         observation.batch = arrays = [column.pick(rows) for column in columns]
         inside = inside._replace(rows=len(rows), counts=counts, cuts=(self.cut,))
-        self.ranks.collective, found = False, None
+        self.ranks.collectives, found = set(), None
         try:
             # A warning about rows that the user never put together would only confuse.
             with watching.watched(self.ranks), warnings.catch_warnings(action="ignore"):
@@ -280,8 +316,10 @@ class _Check:
             raise
         except Exception as error:
             self.error = self.error or error.with_traceback(None)
-        if self.ranks.collective:
+        if self.ranks.collectives:
             observation.facts.add("collective")
+        if self.ranks.collectives - _SHARING:
+            observation.facts.add("layout")
         return self.ranks.total(found)
 
 
@@ -311,11 +349,27 @@ class _LaterCheck(_Check):
     def run(self) -> bool:
         if self.ranks.any(0 < self.own_rows < 2 * self.group_size):
             return False
-        experiment = self._experiment(choosing.halves(range(self.own_rows), self.group_size))
-        if not verdict.is_total(experiment):  # other sizes may not fit what was computed before
-            experiment.cut = None
-        self._find_masks(experiment)
-        judged = experiment.conclusive and "collective" not in experiment.facts
-        if judged and (fault := verdict.loss_fault(experiment, self.weighing)):
+        fault = self._fault_under(None)
+        # Sizes cannot be varied, so which averages count items cannot be learnt. Any that does not
+        # is a regulariser, which is right with any weight.
+        for kinds in self.forms:
+            counts = tuple(
+                i for i, kind in enumerate(kinds) if kind in ("labels", "divisor", "size")
+            )
+            if len(counts) > 1:
+                fault = fault and self._fault_under({kinds: Rule(apart=counts)})
+                self.weighing.rules.setdefault(kinds, Rule(even=counts))
+        if fault:
             raise Refusal(f"{self.cut.transform.where}: {fault}")
         return False
+
+    def _fault_under(self, rules: dict[Kinds, Rule] | None) -> str | None:
+        self.weighing.rules |= rules or {}
+        experiment = self._experiment(choosing.halves(range(self.own_rows), self.group_size))
+        self.forms = experiment.whole.found("form") if experiment.whole else set()
+        if not verdict.is_total(experiment):  # other sizes may not fit what was computed before
+            experiment.cut, experiment.exact = None, False
+        self._find_masks(experiment)
+        if "collective" in experiment.facts or not experiment.conclusive:
+            return None
+        return verdict.loss_fault(experiment, self.weighing)

@@ -43,6 +43,8 @@ class Trial:
         self.freezes_statistics = freezes_statistics
         #: Once it has ended: 0 if it drew no random numbers, or else a hash of where that led.
         self.drew = 0
+        #: Whether it asked for this rank's place along an axis, or for an axis's size.
+        self.asked_for_layout = False
         self._snapshots = {} if snapshots is None else snapshots
         self._restore: dict[Any, Callable[[], None]] = {}
 

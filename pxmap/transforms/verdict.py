@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from pxmap.transforms.experiment import Experiment
-from pxmap.transforms.weighing import Kinds, Rule, Weighing
+from pxmap.transforms.weighing import FROM_DATA, Kinds, Rule, Weighing
 
 _LOSS = (
     "So the parts of the batch would not give the whole batch's gradient. For a mean over tokens "
@@ -43,6 +43,8 @@ def _steady(values: list[float], tolerance: float = 1e-5) -> bool:
 
 def _counts_items(experiment: Experiment, kinds: Kinds, i: int) -> bool:
     whole, *parts = counts = experiment.value(("count", kinds, i))
+    if kinds[i] == "factor" and not whole:  # a term that is switched off
+        return False
     if "drew" in experiment.facts:  # as when the loss masks tokens at random
         return not whole or not _steady(counts)
     # A part whose term is 0 may have had no item, and a count that was clamped to 1.
@@ -85,7 +87,7 @@ def learn_rule(experiment: Experiment, weighing: Weighing, on_device: bool) -> b
         )
     rounding = 1e-2 if "rounded" in experiment.facts else 1e-6
     holds_rows = max(rest) - min(rest) > rounding * scale
-    unread = on_device and any(kinds[i] in ("labels", "divisor") for i in counts)
+    unread = on_device and any(kinds[i] in FROM_DATA for i in counts)
     if len(counts) == 1 and not holds_rows:
         rule = Rule(counts[0])
     elif not weighing.uneven and not unread:
@@ -94,7 +96,7 @@ def learn_rule(experiment: Experiment, weighing: Weighing, on_device: bool) -> b
         rule = Rule(apart=tuple(counts))
     weighing.rules[kinds], weighing.eager = rule, (kinds, rule, not weighing.uneven)
     unit = weighing.unit
-    if rule.by is not None and (kinds[rule.by] in ("labels", "divisor") or not even):
+    if rule.by is not None and (kinds[rule.by] in FROM_DATA or not even):
         weighing.unit = kinds[rule.by]
     # Counts that follow the rows give the same weights under any rule.
     same = rule == old or (even and not old.apart and old.by in (None, *counts))

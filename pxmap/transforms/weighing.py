@@ -20,6 +20,7 @@ from pxmap.backends.losses import Average, Reading, Scalars
 from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
 from pxmap.transforms import marks
+from pxmap.transforms.choosing import signs_of_padding
 from pxmap.transforms.marks import Mark, Mean, RowMean, Sum, Weight
 from pxmap.transforms.samples import Column
 from pxmap.tree import Tree
@@ -34,8 +35,10 @@ DIVIDED = (
     "px.Mean(*default_loss(...))."
 )
 #: Counts that depend on the data. The others come from shapes, and usually follow the rows.
-_FROM_DATA = ("labels", "divisor", "compiled")
+FROM_DATA = ("labels", "divisor", "factor", "compiled")
 _AUX_CHECKS = 3
+# What torch's graph shows for a cross-entropy of no soft labels, which it fills with NaN.
+_MEAN_OF_NOTHING = frozenset({"FillBackward2"})
 
 
 class Restart(BaseException):
@@ -69,6 +72,8 @@ class Note(NamedTuple):
     undecided: tuple[float, ...] = ()
     #: A hash of the row that each of `Weighing.masks` repeats.
     masks: int | None = None
+    #: Signs of padding in the part's rows, while the loss is taken to be a mean over rows.
+    padding: frozenset[Hashable] = frozenset()
     #: Why the part cannot be weighed.
     problem: str | None = None
 
@@ -118,6 +123,11 @@ class Weighing:
     #: The arrays of the batch that the loss's divisor is computed from, where it cannot be read.
     #: The rows are the right weight for as long as all rows of these are alike.
     masks: tuple[int, ...] = ()
+    #: The signs of padding that batches have had so far. A count that cannot be read shows only
+    #: in padded rows, so each new sign brings another check.
+    padding: set[Hashable] = dataclasses.field(default_factory=set)
+    #: How many more checks may find a gradient of 0, which says nothing, and be repeated.
+    blank_checks: int = 8
     #: The whole batch has no item, so this once the parts are weighed by their rows.
     empty: bool = False
 
@@ -157,6 +167,8 @@ class Weighing:
         kinds = tuple([average.kind for average in averages])
         if "compiled" in kinds:
             return *self._compiled(loss, rows, averages), reading
+        if self.unit and not self.empty and not kinds and reading.others == _MEAN_OF_NOTHING:
+            loss = framework.zeros((), loss)
         if self.unit and not kinds and _is_zero(loss):
             # A branch for a part with no items, as in `if not mask.any(): return 0 * y.sum()`.
             return Mean(loss, 0), Note(rows, self.unit, 0), reading
@@ -208,7 +220,13 @@ class Weighing:
             undecided=tuple(0 if marks.on_device(x) else backends.number(x) for x in values)
         )
 
-    def with_masks(self, note: Note, columns: Sequence[Column]) -> Note:
+    def with_batch(self, note: Note, columns: Sequence[Column]) -> Note:
+        """What the part's rows show, where a count that cannot be read may depend on them."""
+        if self.checked and not self.unit and (note.unit != "marks" or self.aux_decided):
+            signs = {(k, sign) for k, x in enumerate(columns) for sign in signs_of_padding(x)}
+            note = note._replace(padding=frozenset(signs - self.padding))
+        if not self.masks:
+            return note
         rows = [columns[k].repeated_row() for k in self.masks if k < len(columns)]
         if None in rows:
             return note._replace(problem=DIVIDED)
@@ -227,7 +245,7 @@ class Weighing:
         kinds, rule, even = self.eager or ((), Rule(), True)
         kind = None if rule.by is None else kinds[rule.by]
         saved = [average.count for average in averages if average.kind == "compiled"]
-        if kind in _FROM_DATA and len(saved) == 1 and saved[0] is not None and not self.empty:
+        if kind in FROM_DATA and len(saved) == 1 and saved[0] is not None and not self.empty:
             mark = Mean(loss, count_of(Average("compiled", saved[0])))
             return mark, Note(rows, "compiled", _density(mark.weight, rows))
         problem = None
@@ -249,6 +267,11 @@ class Weighing:
                 raise UsageError(f"{self.where}: {note.problem}")
         if len({note.masks for note in notes}) > 1:
             raise UsageError(f"{self.where}: {DIVIDED}")
+        if signs := set().union(*(note.padding for note in notes)):
+            self.padding |= signs
+            if not self.fresh:
+                self.due, self.aux_decided = True, set()
+                raise Restart
         if any(note.new for note in notes):
             self.due, self.forms = True, self.forms | self.seen
             raise Restart
@@ -256,8 +279,9 @@ class Weighing:
         units = {note.unit for note in notes}
         if len(units) > 1 and any(note.unit == "marks" and note.density != 0 for note in notes):
             raise UsageError(
-                f"{self.where}: the loss is a px.Mean or px.Sum for only some parts of the batch. "
-                "Mark it alike on all ranks and in all microbatches."
+                f"{self.where}: the loss is a px.Mean or px.Sum for only some parts of the batch, "
+                "or has other terms in some. Give it the same terms on all ranks and in all "
+                "microbatches: one with no items is px.Mean(0 * y.sum(), 0)."
             )
         if len(units) > 1 and "marks" not in units:
             self._reconcile(notes, units)
@@ -304,7 +328,7 @@ class Weighing:
         """Whether the counts may differ from the rows. All ranks give the same answer."""
         if note.unit == "marks":
             return any(map(is_counted, loss.terms))
-        return note.unit in _FROM_DATA or self.unit is not None
+        return note.unit in FROM_DATA or self.unit is not None
 
 
 def is_even(notes: Sequence[Note]) -> bool:

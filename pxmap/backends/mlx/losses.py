@@ -18,7 +18,7 @@ _NOTHING = Reading([], frozenset())
 # The operations that a loss goes through after its last reduction.
 _SCALAR = {
     *("Add", "Subtract", "Multiply", "Divide", "Negative", "Select", "AsType", "Copy"),
-    *("Broadcast", "Reshape", "Squeeze", "ExpandDims", "Full"),
+    *("Broadcast", "Reshape", "Squeeze", "ExpandDims", "Full", "CustomTransforms", "Depends"),
 }
 _OPERATION = re.compile(r'^\{ (\d+) \[label ="(\w+)', re.M)
 _INPUT = re.compile(r'^"(\w+)" -> (\d+)$', re.M)

@@ -62,6 +62,10 @@ def _dense(grad: Array) -> Array:
     return grad.detach() if grad.requires_grad else grad
 
 
+def _options(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{k: x for k, x in g.items() if k not in ("params", "param_names")} for g in groups]
+
+
 class _Loop:
     """The parameters' hooks own it, and it owns neither them nor the optimizer.
 
@@ -71,6 +75,8 @@ class _Loop:
     def __init__(self, optimizer: Optimizer, averager: Any) -> None:
         self.optimizer, self.averager = weakref.ref(optimizer), averager
         self.params: dict[str, weakref.ref[Array]] = {}
+        #: Each group's settings, as last seen: they must outlive an optimizer that was dropped.
+        self.options: list[dict[str, Any]] = []
         #: The buffers of the model that the parameters belong to.
         self.buffers: dict[str, owners.Place] = {}
         #: The callback that ends the running backward pass. A failed pass drops it.
@@ -86,7 +92,7 @@ class _Loop:
         self.waiting = False
 
     def adopt(self, groups: list[dict[str, Any]]) -> None:
-        new = {}
+        new, self.options = {}, _options(groups)
         for g, group in enumerate(groups):
             names = group.get("param_names")
             for i, p in enumerate(group["params"]):
@@ -146,12 +152,10 @@ class _Loop:
         self.arrived = set()
         optimizer = self.optimizer()
         weight = getattr(optimizer, "weight", self.weight)
-        groups = [
-            {key: x for key, x in group.items() if key not in ("params", "param_names")}
-            for group in (optimizer.param_groups if optimizer else ())
-        ]
+        if optimizer:
+            self.options = _options(optimizer.param_groups)
         self.averager.begin(
-            place, weight if counted else None, trained, params, groups, self._read_buffers
+            place, weight if counted else None, trained, params, self.options, self._read_buffers
         )
         self.weight = number(weight)
 

@@ -26,6 +26,7 @@ def _names(*operations: str) -> frozenset[str]:
 
 _SUMS, _MEANS = _names("Sum", "Nansum"), _names("Mean")
 _ADDS, _MULS, _DIVS = _names("Add", "Sub", "Rsub"), _names("Mul"), _names("Div")
+_ADDS_OR_PICKS = _ADDS | _names("Where")
 _NLL = _names("NllLoss", "NllLoss2D")
 _RESHAPES = _names("View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze")
 _LINEAR = _SUMS | _RESHAPES | _names("Neg", "ToCopy", "Clone", "Alias", "NanToNum")
@@ -57,16 +58,16 @@ class _Reader:
             name, edges = type(node).__name__, node.next_functions
             if name in _NLL and node._saved_reduction == _MEAN_REDUCTION:
                 found.append(Average("labels", node._saved_total_weight, (node,)))
-            elif name in _MEANS and not _joins_scalars(edges[0]):
-                found.append(Average("size", _averaged(node), (node,)))
             elif (name in _LINEAR or name in _MEANS) and _joins_scalars(edges[0]):
                 stack.append((edges[0][0], True))
-            elif name in _LINEAR:
+            elif name in _MEANS and _may_average_rows(node):
+                found.append(self._mean(node, depth))
+            elif name in _LINEAR or name in _MEANS:
                 inner = self.averages(edges[0][0], False, depth)
                 found += [x._replace(nodes=(*x.nodes, node)) for x in inner]
             elif scalar and (smoothed := _label_smoothing(name, edges)):
                 found.append(Average("labels", smoothed._saved_total_weight, (node,)))
-            elif scalar and (name in _ADDS or name == "StackBackward0"):
+            elif (scalar and name in _ADDS_OR_PICKS) or _stacks_scalars(node):
                 stack += [(child, True) for child, _ in reversed(edges)]
             elif (name in _MULS or name in _DIVS) and depth < _DEEPEST:
                 found += self._scaled(node, name in _DIVS, scalar, depth + 1)
@@ -81,6 +82,14 @@ class _Reader:
             else:
                 self.others.add(name)
         return found
+
+    def _mean(self, node: Node, depth: int) -> Average:
+        """A mean, which may only average what a division by a count has left."""
+        child = node.next_functions[0][0]
+        inner = self.averages(child, False, depth) if type(child).__name__ in _DIVS else []
+        if [x.kind for x in inner] == ["divisor"]:
+            return Average("divisor", inner[0].count * _averaged(node), (node,))
+        return Average("size", _averaged(node), (node,))
 
     def _scaled(self, node: Node, divides: bool, scalar: bool, depth: int) -> list[Average]:
         first, second = [*(child for child, _ in node.next_functions), None][:2]
@@ -103,13 +112,15 @@ class _Reader:
         if not divides:
             if number and not count:
                 return []
-            count = 1 / count
+            count = 1 / count if number else (1 / count).nan_to_num(posinf=0)
         elif not number or self.clamped:
             count = _unclamped(count, first)
         if divides and not number and not count.is_cpu:
             _cut_if_empty(node, count)
         if not found:
-            return [Average("number" if number else "divisor", count, (node,))]
+            return [
+                Average("number" if number else "divisor" if divides else "factor", count, (node,))
+            ]
         return [
             x._replace(
                 kind=x.kind if number else "divisor",
@@ -126,8 +137,24 @@ def _shape(edge: tuple[Node, int]) -> Sequence[int]:
 
 def _joins_scalars(edge: tuple[Node, int]) -> bool:
     """Whether a tensor is a scalar, or a stack of them."""
-    rank = len(_shape(edge))
-    return not rank or (rank == 1 and type(edge[0]).__name__ == "StackBackward0")
+    return not _shape(edge) or _stacks_scalars(edge[0]) or _is_running_total(edge)
+
+
+def _stacks_scalars(node: Node) -> bool:
+    return type(node).__name__ == "StackBackward0" and len(_shape((node, 0))) == 1
+
+
+def _is_running_total(edge: tuple[Node, int]) -> bool:
+    """As in `total = torch.zeros(1); total += loss`."""
+    added = type(edge[0]).__name__ in _ADDS and tuple(_shape(edge)) == (1,)
+    return added and any(child[0] and not _shape(child) for child in edge[0].next_functions)
+
+
+def _may_average_rows(mean: Node) -> bool:
+    """False for a mean along later dimensions, such as the features, that keeps the first."""
+    dims, rank = getattr(mean, "_saved_dim", None), len(_shape(mean.next_functions[0]))
+    # A negative dimension comes unsigned.
+    return not dims or any((dim - (dim >> 63 << 64)) % rank == 0 for dim in dims)
 
 
 def _averaged(mean: Node) -> int:

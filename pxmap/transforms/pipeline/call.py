@@ -4,7 +4,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from pxmap import tree
-from pxmap.backends import stages
+from pxmap.backends import generators, stages
 from pxmap.collectives.plan import Flat
 from pxmap.collectives.sameness import Claim, check_same
 from pxmap.mesh import scope
@@ -58,8 +58,11 @@ class Call:
         while True:
             if checked:
                 rehearsals.check(task, self.options)
+            # A resumed run must draw what the unbroken one did, whichever of them restarts.
+            draws = generators.Snapshot()
             with contextlib.suppress(Restart):
                 return self._attempt(task)
+            draws.restore()
 
     def _attempt(self, task: Task) -> Tree:
         if task.training and task.weighing.counts_first:
