@@ -94,6 +94,9 @@ def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
         with uncounted():
             checks = [_Check(cut, weighing, learns=cut is cuts[0]) for cut in cuts]
             grouped = [each.run() for each in checks]
+    except Refusal:
+        weighing.padding = set()  # a later batch with the same signs must be refused too
+        raise
     finally:
         weighing.pinned = {}
     weighing.due, weighing.checked, weighing.fresh = False, True, True
