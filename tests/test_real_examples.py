@@ -101,7 +101,7 @@ def save_pretrained(folder):
     (folder / "lines.txt").write_text("\n\n".join(LINES))
 
 
-@pytest.mark.ranks(2, timeout=120)
+@pytest.mark.ranks(2, 3, timeout=120)
 def test_finetune_saves_what_a_torch_loop_would(tmp_path):
     recipe, mesh = example("finetune.py"), px.Mesh(dp=-1)
     if mesh.rank == 0:
