@@ -163,3 +163,15 @@ def test_a_model_output_keeps_a_key_whose_value_is_none():
     outputs = pytest.importorskip("transformers.modeling_outputs")
     found = px.tree.map(lambda _: None, outputs.CausalLMOutput(loss=1.0, logits=2.0))
     assert (list(found), found.hidden_states) == (["loss", "logits"], None)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shape", [(), (5,), (3, 4)], ids=str)
+def test_under_shard_a_write_to_a_whole_argument_reaches_the_caller(fw, shape):
+    def step(w, total, x):
+        total += px.grad(lambda w: (w.sum() * x).mean())(w)
+
+    w, total, x = fw.normal(0, *shape), fw.xp.zeros(shape), fw.normal(1, 7)
+    for _ in range(2):
+        px.shard(step)(w, total, x)
+    assert_close(total, 2 * x.mean() + 0 * w)

@@ -52,7 +52,7 @@ class Sharded:
     use `px.gather`.
     """
 
-    __slots__ = ("__weakref__", "_layout", "local")
+    __slots__ = ("__weakref__", "_layout", "_written", "local")
 
     def __init__(self, local: Array, layout: Layout) -> None:
         self.local, self._layout = local, layout
@@ -121,7 +121,7 @@ class Sharded:
                 (self, *args),
                 kwargs,
             )
-            return self if name in _IN_PLACE else result
+            return _written(self) if name in _IN_PLACE else result
 
         return method
 
@@ -131,7 +131,7 @@ class Sharded:
             return _for_each(func, args, kwargs or {})
         if func.__name__ in _IN_PLACE and isinstance(args[0], Sharded):
             elementwise(func, args, kwargs or {})
-            return args[0]
+            return _written(args[0])
         name = func.__name__.strip("_").replace("linalg_", "").replace("vector_", "")
         if name in _REDUCTIONS and isinstance(args[0], Sharded):
             options = {k: v for k, v in (kwargs or {}).items() if not _is_default(v)}
@@ -198,6 +198,16 @@ def elementwise(fn: Callable[..., Array], args: Sequence[Any], kwargs: dict[str,
     return Sharded(fn(*map(part, args), **{k: part(x) for k, x in kwargs.items()}), layout)
 
 
+def _written(x: Sharded) -> Sharded:
+    x._written = True  # type: ignore[attr-defined]
+    return x
+
+
+def was_written(x: Sharded) -> bool:
+    """Whether an operation has changed it in place."""
+    return hasattr(x, "_written")
+
+
 def _for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """One of torch's `_foreach_` functions, on lists that may mix parts and plain tensors."""
     name = func.__name__.removeprefix("_foreach_")
@@ -215,6 +225,8 @@ def _for_each(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         items = [x[k] if wrap else x for x, wrap in zip(args, listed, strict=True)]
         split = any(isinstance(x, Sharded) for x in items)
         results.append(elementwise(on_one, items, kwargs) if split else on_one(*items, **kwargs))
+        if name in _IN_PLACE and isinstance(items[0], Sharded):
+            _written(items[0])
     return args[0] if name in _IN_PLACE else results
 
 
@@ -229,7 +241,7 @@ def _define_operators() -> None:
         # Or Python would only rebind the name in `for g in grads.values(): g /= n`.
         def method(self: Sharded, other: Any) -> Sharded:
             self.local = elementwise(op, (self, other), {}).local
-            return self
+            return _written(self)
 
         return method
 

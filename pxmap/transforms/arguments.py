@@ -69,6 +69,8 @@ class Argument:
         self.local_paths: list[Path] = []
         self.rows: list[Rows] = []
         self.lists: dict[Path, lists.Node] = {}
+        #: The caller's leaves that this call has replaced with a `Sharded`, each with that.
+        self.sharded: list[tuple[Array, Any]] = []
         if read:
             self.parts = read(value)
         if Local in (self.flat.structure.kinds if read else map(type, tree.leaves(value))):

@@ -214,6 +214,7 @@ class DataParallel(Splitter):
             result = self._finish(group, result, ending, nested=bool(outer.data_axes))
             if ending.written:
                 self._write_back(group, arguments, columns, ending.written)
+            self._leave(arguments)
         if due:
             self.schedule.passed(due)
         if pulled and pulled.lists:
@@ -263,6 +264,9 @@ class DataParallel(Splitter):
     def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
         """A subclass's chance to change the checked arguments and the scope."""
         return outer
+
+    def _leave(self, arguments: Arguments) -> None:
+        """A subclass's last chance to act in the call's scope."""
 
     def _check_nesting(self, outer: Scope) -> None:
         if outer.tape or (outer.microbatch and outer.microbatch.open):

@@ -2,19 +2,22 @@
 
 import functools
 
+from pxmap import tree
 from pxmap.collectives.plan import Plan, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.mesh import AxisName, Mesh
 from pxmap.mesh.scope import Scope
 from pxmap.sharded import origins
+from pxmap.sharded.array import Sharded, was_written
 from pxmap.sharded.layers import SHARDED_STEP
 from pxmap.sharded.layout import Split, check_mesh
 from pxmap.sharded.parts import Layouts, Parts
-from pxmap.sharded.trees import flat_split, split_tree
+from pxmap.sharded.trees import flat_split, gather, split_tree
 from pxmap.transforms.arguments import Argument, Arguments
 from pxmap.transforms.base import Function
 from pxmap.transforms.pmap import DataParallel
+from pxmap.transforms.samples import Column
 from pxmap.tree import Tree
 
 
@@ -77,10 +80,23 @@ class ShardedDataParallel(DataParallel):
             return None if spec.path in rows or argument.is_local(spec.path) else split(spec)
 
         self.cache["wholes", argument.name] = list(filter(origins.is_shared, argument.flat.arrays))
+        before = tree.leaves(argument.value)
         argument.value = split_tree(Parts.of(argument.value), group.mesh, choose, release=False)
         argument.parts = Parts.of(argument.value)
         pairs = zip(argument.flat.arrays, argument.parts.layouts, strict=True)
         compared.update(id(x) for x, layout in pairs if layout)
+        argument.sharded = [
+            (x, part)
+            for x, part in zip(before, tree.leaves(argument.value), strict=True)
+            if isinstance(part, Sharded) and not isinstance(x, Sharded)
+        ]
+
+    def _leave(self, arguments: Arguments) -> None:
+        """On one device, a write in place would have reached the caller's array."""
+        for argument in arguments.all:
+            for whole, part in argument.sharded:
+                if was_written(part):
+                    Column(whole, 0).write(0, gather(part))
 
 
 def _is_split(plan: Plan, layouts: Layouts, mesh: Mesh | None, axes: tuple[str, ...]) -> bool:
