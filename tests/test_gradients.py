@@ -181,8 +181,9 @@ def test_one_collective_per_bucket(fw, transport):
 
     def count(params, bucket_mb, steps=1):
         config = px.Config(bucket_mb=bucket_mb, transport=transport, overlap=False)
-        mesh = px.Mesh(dp=2, config=config)
-        px.pmap(px.accumulate(px.grad(loss), steps), mesh=mesh)(params, fw.normal(0, 8))
+        for _ in range(2):  # a step's first call may have to run again
+            mesh = px.Mesh(dp=2, config=config)
+            px.pmap(px.accumulate(px.grad(loss), steps), mesh=mesh)(params, fw.normal(0, 8))
         stats = mesh.stats()["dp"]
         assert set(stats) == {"agree", "gradient"}
         # pmap, accumulate, the gradient, the results; and over Gloo, where the arrays lie.

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from drawing import draw
 from frameworks import assert_close, to_numpy
-from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import pxmap as px
@@ -35,22 +35,9 @@ problems = st.fixed_dictionaries(
 )
 
 
-def draw_problems(count):
-    """Drawn once, here, because all ranks must try the same ones in the same order."""
-    drawn = []
-
-    @settings(max_examples=count, derandomize=True, database=None, phases=[Phase.generate])
-    @given(problems)
-    def collect(problem):
-        drawn.append(problem)
-
-    collect()
-    return drawn
-
-
 @pytest.fixture(scope="module")
 def drawn():
-    return draw_problems(60)
+    return draw(problems, 60)
 
 
 @pytest.mark.ranks(1, 2, 3)

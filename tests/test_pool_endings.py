@@ -143,11 +143,11 @@ def test_sizes_forks_and_advice(script):
         assert os.waitpid(child, 0)[1] == 0
         assert (pids(), value.sum()) == (two, 3)
 
-        step, big = px.pmap(lambda x: None, mesh=mesh), np.ones(2**22)
+        step, big = px.pmap(lambda w, x: None, mesh=mesh), np.ones(2**22)
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             for _ in range(40):
-                step(big)
+                step(big, np.ones(2))
         assert [w.filename for w in said] == [__file__], said
         expect(str(said[0].message), "32.0 MiB", "px.launch")
     """)

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from drawing import draw
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
-from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from losses import ONLY_TORCH, OVER_ROWS, OVER_TOKENS, WRONG, Model, batch_for, params_for, plain
 from models import mlp, module_state
@@ -37,22 +37,9 @@ problems = st.fixed_dictionaries(
 )
 
 
-def draw_problems(count):
-    """Drawn once, here, because all ranks must try the same ones in the same order."""
-    drawn = []
-
-    @settings(max_examples=count, derandomize=True, database=None, phases=[Phase.generate])
-    @given(problems)
-    def collect(problem):
-        drawn.append(problem)
-
-    collect()
-    return drawn
-
-
 @pytest.fixture(scope="module")
 def drawn():
-    return draw_problems(120)
+    return draw(problems, 120)
 
 
 def outcome(fw, name, transform, lengths, dropout, precision, seed):

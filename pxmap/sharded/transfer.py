@@ -76,8 +76,14 @@ class Transfer:
             for spec, x in zip(specs, layouts, strict=True)
         }
         self.digest = xxhash.xxh3_64_intdigest(repr(self.description).encode())
-        self._buckets = functools.cache(self._plan_buckets)
-        self._blanks = functools.cache(self._make_blanks)
+        # A cache around a bound method would be a cycle, which only the collector frees.
+        self._bucket_plans: dict[float, list[_Bucket]] = {}
+        self._blank_arrays: dict[bool, list[Array]] = {}
+
+    def _buckets(self, limit_bytes: float) -> list[_Bucket]:
+        if limit_bytes not in self._bucket_plans:
+            self._bucket_plans[limit_bytes] = self._plan_buckets(limit_bytes)
+        return self._bucket_plans[limit_bytes]
 
     def _plan_buckets(self, limit_bytes: float) -> list[_Bucket]:
         nbytes = [sum(sizes) * self.specs[0].dtype.itemsize for sizes in self.sizes]
@@ -89,9 +95,11 @@ class Transfer:
             _bucket(members, self.sizes) for members in plan_buckets(nbytes, kinds, limit_bytes)
         ]
 
-    def _make_blanks(self, whole: bool) -> list[Array]:
-        shapes = [x.parent_shape if whole else x.local_shape for x in self.layouts]
-        return blanks([self.specs[0]._replace(shape=shape) for shape in shapes])
+    def _blanks(self, whole: bool) -> list[Array]:
+        if whole not in self._blank_arrays:
+            shapes = [x.parent_shape if whole else x.local_shape for x in self.layouts]
+            self._blank_arrays[whole] = blanks([self.specs[0]._replace(shape=x) for x in shapes])
+        return self._blank_arrays[whole]
 
     def _meet(self, group: Group, operation: str, home: str | None) -> Transport | None:
         """The transport, once the ranks have agreed; None for a rank alone."""
