@@ -175,3 +175,26 @@ def test_under_shard_a_write_to_a_whole_argument_reaches_the_caller(fw, shape):
     for _ in range(2):
         px.shard(step)(w, total, x)
     assert_close(total, 2 * x.mean() + 0 * w)
+
+
+@pytest.mark.ranks(2)
+def test_a_local_cache_goes_beside_a_whole_batch(fw):
+    def step(cache, x):
+        cache.x = x if cache.x is None else cache.x + x
+        return cache.x
+
+    cache, x = Holder(), fw.normal(0, 5)
+    for calls in 1, 2, 3:
+        assert_close(px.pmap(step, out_axes=0)(px.local(cache), x), calls * x)
+
+
+@pytest.mark.ranks(2)
+def test_a_list_in_aux_is_joined_even_if_a_rank_has_no_rows(fw):
+    def loss(w, batch):
+        return (w * batch["x"]).mean(), [text.upper() for text in batch["texts"]]
+
+    w, x, rows = fw.array(1.0), fw.normal(0, 5), 5 * px.axis_index("dp")
+    step = px.pmap(px.grad(loss, has_aux=True), out_axes=(None, 0))
+    gradient, texts = step(w, px.local({"x": x[:rows], "texts": TEXTS[:rows]}))
+    assert_close(gradient, x.mean())
+    assert texts == [text.upper() for text in TEXTS]

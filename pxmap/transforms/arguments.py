@@ -192,7 +192,7 @@ class Arguments:
         finder.decide()
         for node in finder.objects:
             if path := state.first_array(node.value):
-                if not self.cuts_local and node.local and True in finder.rows:
+                if not self.cuts_local and node.local and finder.rows:
                     continue
                 self._refuse_unless_local(
                     node.local,
