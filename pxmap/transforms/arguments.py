@@ -177,8 +177,10 @@ class Arguments:
         self.uncounted = self.uncounted or problem
 
     def _find_lists(self, prefixes: list[Tree], default: bool, stated: bool) -> None:
-        finder = self.finder
-        for argument, prefix in zip(self.positional, prefixes, strict=True):
+        finder, pairs = self.finder, list(zip(self.positional, prefixes, strict=True))
+        if all(lists.only_arrays(a.value) for a, x in pairs if x is not None or a.local_paths):
+            return
+        for argument, prefix in pairs:
             if prefix is not None:
                 axes = tree.entries(prefix)
             elif default and argument.local_paths:

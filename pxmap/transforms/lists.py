@@ -303,6 +303,12 @@ def _is_sparse(layout: Any) -> bool:
     return "sparse" in str(layout)
 
 
+def only_arrays(x: Any) -> bool:
+    """Whether it is a dense array or a dict of them, as most batches are."""
+    values = x.values() if type(x) is dict else (x,)
+    return all(backends.is_array(y) and not why_not_dense(y) for y in values)
+
+
 def why_not_dense(x: Any) -> str | None:
     if not hasattr(type(x), "is_nested"):
         return None
