@@ -92,6 +92,15 @@ def test_random_losses_are_right_or_refused_as_they_should_be(fw, drawn):
     assert not errors, "\n".join(map(repr, errors))
 
 
+@pytest.mark.ranks(2)
+@each_transform
+@pytest.mark.parametrize("name", ["soft labels", "skipping empty parts"])
+def test_a_first_batch_may_have_parts_with_no_item(name, transform):
+    for lengths in [3, 0], [3, 2, 0, 2], [3, 0, 1, 3, 0, 0, 4, 0, 0]:
+        for precision in "float32", "autocast":
+            assert outcome(TORCH, name, transform, lengths, 0, precision, 0) == "right"
+
+
 def pairs(fw):
     def loss(w, x):
         scores = (w * x).reshape(-1, 2)

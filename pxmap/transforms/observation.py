@@ -107,6 +107,8 @@ class Observation:
         kinds = tuple(average.kind for average in averages)
         self.facts.add(("form", kinds))
         if not averages:
+            if abs(_number(loss)) > 0:  # 0 or NaN may be a branch for a part with no items
+                self.facts.add("no average")
             return
         self._add(("form", kinds), rows, loss)
         alone = len(averages) == 1 and not reading.others

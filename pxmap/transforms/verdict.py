@@ -64,10 +64,7 @@ def learn_rule(experiment: Experiment, weighing: Weighing, on_device: bool) -> b
         # A term that is 0 may only be switched off for now.
         weighing.constant = bool(values) and all(x[0] and _steady(x, 1e-7) for x in values)
         return False
-    # A form with no average may be a branch for a part with no items, if its loss is 0.
-    if len(all_kinds) > 1 and not any(
-        run.values["loss", 0] for run in runs if () in run.found("form")
-    ):
+    if len(all_kinds) > 1 and "no average" not in experiment.facts:
         all_kinds.discard(())
     if len(all_kinds) > 1:
         weighing.by_rows = True

@@ -167,7 +167,8 @@ class Weighing:
         kinds = tuple([average.kind for average in averages])
         if "compiled" in kinds:
             return *self._compiled(loss, rows, averages), reading
-        if self.unit and not self.empty and not kinds and reading.others == _MEAN_OF_NOTHING:
+        weighed = (self.unit or scalars) and not self.empty
+        if weighed and not kinds and reading.others == _MEAN_OF_NOTHING:
             loss = framework.zeros((), loss)
         if self.unit and not kinds and _is_zero(loss):
             # A branch for a part with no items, as in `if not mask.any(): return 0 * y.sum()`.
