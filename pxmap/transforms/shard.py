@@ -3,6 +3,7 @@
 import functools
 
 from pxmap import tree
+from pxmap.backends.absent import is_absent
 from pxmap.collectives.plan import Plan, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -95,7 +96,7 @@ class ShardedDataParallel(DataParallel):
         """On one device, a write in place would have reached the caller's array."""
         for argument in arguments.all:
             for whole, part in argument.sharded:
-                if was_written(part):
+                if was_written(part) and not is_absent(part.local):  # or it has been donated
                     Column(whole, 0).write(0, gather(part))
 
 
