@@ -218,3 +218,20 @@ def test_without_a_true_page_table_a_write_still_lasts_for_one_step(table, first
     with pytest.MonkeyPatch.context() as patch:
         found, _ = train(px.shard, spoiling)
     assert_close(found, train(alone)[0])
+
+
+@pytest.mark.ranks(2)
+def test_the_swap_check_does_not_turn_loans_into_copies():
+    loans, lend = [], common.Common.lend
+
+    def noting(self):
+        loans.append(not (memory := lend(self)).flags.owndata)
+        return memory
+
+    with px.Mesh(dp=-1, **{f"run{next(RUNS)}": 1}), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(common.Common, "lend", noting)
+        params, step = px.scatter(start()), px.shard(px.grad(loss))
+        for _ in range(4):
+            step(params, torch.randn(7, 331))
+    assert loans
+    assert all(loans)

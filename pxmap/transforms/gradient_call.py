@@ -410,8 +410,7 @@ class GradientCall:
 
         recorder = losses.of(self.framework)
         grads = self._backward(arrays, seeds, lambda _: recorder.recording(lean))
-        if self.gathering and (not self.microbatches or self.microbatches.last):
-            self.borrower.give_back()
+        # The next gather ends any loan: ending it while `arrays` lives would stop all later ones.
         observation.add_report(self.report, self.rows, self.weighing.aux_by_count)
         if not lean:
             with trials.unwatched():
