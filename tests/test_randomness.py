@@ -10,7 +10,6 @@ import torch
 from frameworks import assert_close, assert_same
 
 import pxmap as px
-from pxmap import backends
 from pxmap.backends import generators
 from pxmap.transforms.randomness import Streams, same_random
 
@@ -77,7 +76,7 @@ def test_streams_of_a_generator_object(kind):
     def two_calls(label):
         generator, found = make(), []
         for _ in range(2):
-            with Streams(backends.loaded(), label, ["text", generator, generator]) as streams:
+            with Streams(label, ["text", generator, generator]) as streams:
                 found.append(float(draw(generator)))
             streams.advance(set(streams.drawn))
         return found, float(draw(generator))

@@ -172,6 +172,10 @@ def among(objects: Iterable[Any]) -> list[Source]:
     return found
 
 
+def state_bytes(source: Source) -> bytes:
+    return source.random_bytes(source.random_state())
+
+
 def in_use() -> list[Source]:
     return [*backends.loaded(), *HOST, *given]
 

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pxmap import backends
 from pxmap.backends import generators
 from pxmap.collectives.plan import Flat
 from pxmap.errors import UsageError
@@ -100,13 +99,12 @@ def _work(
     """This rank's results, by index."""
     group, results = _everyone(mesh), {}
     _ = mesh and mesh.device  # imports its framework, whose generator is then among these
-    sources: list[Any] = [backends.named("numpy"), *backends.loaded()]
     # Every rank has a copy of a captured generator, so without a stream items would repeat draws.
     captured = generators.held_by(fn, skip=functools.partial(_one_for_each, len(items)))
     drawn = set[str]()
 
     def run(index: int) -> T:
-        with Streams(sources, f"item {index}", captured) as streams, watching.watched(_Alone()):
+        with Streams(f"item {index}", captured) as streams, watching.watched(_Alone()):
             result = fn(on_device(mesh, items[index]()))
             Flat.of(result).evaluate()  # or a lazy result would be computed by whoever reads it
         drawn.update(streams.drawn)
@@ -121,7 +119,7 @@ def _work(
             dealer.give_up(Failure.of(error, group.index, _dumps_whole))
             raise
     if not dealer.failure:
-        Streams(sources, "", captured).advance(drawn.union(*group.share(_NAME, drawn)))
+        Streams(_NAME, captured).advance(drawn.union(*group.share(_NAME, drawn)))
     elif not pooled:  # the pool's caller hears of it from the rank that failed
         raise dealer.failure.exception(group.size, _loads_whole)
     return results

@@ -310,10 +310,9 @@ class DataParallel(Splitter):
 
     def _streams(self, group: Group, arguments: Arguments) -> Streams:
         if group.size == 1:
-            return Streams([], "")
+            return Streams()
         objects = [a.flat.leaves[i] for a in arguments.all for i in a.flat.structure.others]
-        sources: list[Any] = [*backends.loaded(), backends.named("numpy")]
-        return Streams(sources, f"{group.name} {group.index}", objects)
+        return Streams(f"{group.name} {group.index}", objects)
 
     def _finish(self, group: Group, result: Tree, ending: "_Ending", nested: bool) -> Tree:
         call = scope.current().call

@@ -1,13 +1,14 @@
 """Giving each rank its own random stream for the length of a call, or all ranks the same one."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import xxhash
 
+from pxmap import backends
 from pxmap.backends import generators
-from pxmap.backends.generators import Source
+from pxmap.backends.generators import Source, state_bytes
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
@@ -28,26 +29,21 @@ def _derived_seed(state: bytes, label: str) -> int:
     return xxhash.xxh3_64_intdigest(state + label.encode())
 
 
-def _bytes(source: Source) -> bytes:
-    return source.random_bytes(source.random_state())
-
-
 def _move_on(source: Source) -> None:
-    source.seed(_derived_seed(_bytes(source), "next"))
+    source.seed(_derived_seed(state_bytes(source), "next"))
 
 
 class Streams:
     """Inside, generators run from a seed made of their own state and `label`.
 
-    They are the global ones of `sources`, numpy and Python, and those among `objects`. With no
-    `sources` nothing changes. On leaving they are put back, so a call that draws nothing leaves
+    They are the global ones of the frameworks, numpy and Python, and those among `objects`. With
+    no `label` nothing changes. On leaving they are put back, so a call that draws nothing leaves
     them as one device would.
     """
 
-    def __init__(self, sources: Sequence[Source], label: str, objects: Iterable[Any] = ()) -> None:
-        self.label, self.given = label, generators.among(objects) if sources and objects else []
-        frameworks = [source for source in sources if source.name != "numpy"]
-        self.sources = [*frameworks, *generators.HOST, *self.given] if sources else []
+    def __init__(self, label: str = "", objects: Iterable[Any] = ()) -> None:
+        self.label, self.given = label, generators.among(objects)
+        self.sources = [*backends.loaded(), *generators.HOST, *self.given] if label else []
         #: The names of the generators that were used inside.
         self.drawn: list[str] = []
 
@@ -77,7 +73,7 @@ class Streams:
     def __exit__(self, *_: object) -> None:
         del generators.given[self.depth :]
         for source, state, start in reversed(self.saved):  # one generator may be listed twice
-            if _bytes(source) != start:
+            if state_bytes(source) != start:
                 self.drawn.append(source.name)
             source.set_random_state(state)
 
@@ -120,11 +116,11 @@ def same_random() -> Iterator[None]:
     shared = group.agree("px.same_random", None, dict, own)
     for source, _ in saved:
         source.seed(next(seeds[source.name] for seeds in shared if source.name in seeds))
-    starts = [_bytes(source) for source, _ in saved]
+    starts = [state_bytes(source) for source, _ in saved]
     try:
         yield
     finally:
-        drawn = [s for (s, _), start in zip(saved, starts, strict=True) if _bytes(s) != start]
+        drawn = [s for (s, _), start in zip(saved, starts, strict=True) if state_bytes(s) != start]
         for source, state in saved:
             source.set_random_state(state)
         for source in drawn:

@@ -23,6 +23,7 @@ from pxmap.errors import MismatchError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import Group
 from pxmap.transforms.lists import why_not_dense
+from pxmap.transforms.trials import is_empty
 
 # Larger arrays are sampled. An update reaches most of a weight, but only a little of a cache.
 _WEIGHT_BYTES, _CACHE_BYTES, _SAMPLE = 2**16, 2**26, 2**12
@@ -54,7 +55,7 @@ def _captured(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
     if not origins.is_users_function(fn):
         return
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-        if cell != types.CellType():
+        if not is_empty(cell):
             yield name, cell.cell_contents
     parameters = code.co_varnames[: code.co_argcount]
     yield from zip(reversed(parameters), reversed(fn.__defaults__ or ()), strict=False)

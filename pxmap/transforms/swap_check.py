@@ -352,7 +352,7 @@ class _LaterCheck(_Check):
     def run(self) -> bool:
         if self.ranks.any(0 < self.own_rows < 2 * self.group_size):
             return False
-        fault = self._fault_under(None)
+        fault = self._fault_under({})
         # Sizes cannot be varied, so which averages count items cannot be learnt. Any that does not
         # is a regulariser, which is right with any weight.
         for kinds in self.forms:
@@ -366,8 +366,8 @@ class _LaterCheck(_Check):
             raise Refusal(f"{self.cut.transform.where}: {fault}")
         return False
 
-    def _fault_under(self, rules: dict[Kinds, Rule] | None) -> str | None:
-        self.weighing.rules |= rules or {}
+    def _fault_under(self, rules: dict[Kinds, Rule]) -> str | None:
+        self.weighing.rules |= rules
         experiment = self._experiment(choosing.halves(range(self.own_rows), self.group_size))
         self.forms = experiment.whole.found("form") if experiment.whole else set()
         if not verdict.is_total(experiment):  # other sizes may not fit what was computed before

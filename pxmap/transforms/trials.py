@@ -78,7 +78,7 @@ class Trial:
 
 
 def _draws() -> bytes:
-    return b"".join(source.random_bytes(source.random_state()) for source in generators.in_use())
+    return b"".join(map(generators.state_bytes, generators.in_use()))
 
 
 def trial(seed: int | None = 0, **changes: Any) -> contextlib.AbstractContextManager[None]:

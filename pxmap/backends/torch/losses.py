@@ -153,8 +153,12 @@ def _is_running_total(edge: tuple[Node, int]) -> bool:
 def _may_average_rows(mean: Node) -> bool:
     """False for a mean along later dimensions, such as the features, that keeps the first."""
     dims, rank = getattr(mean, "_saved_dim", None), len(_shape(mean.next_functions[0]))
-    # A negative dimension comes unsigned.
-    return not dims or any((dim - (dim >> 63 << 64)) % rank == 0 for dim in dims)
+    return not dims or any(_signed(dim) % rank == 0 for dim in dims)
+
+
+def _signed(saved: int) -> int:
+    """A node gives a negative integer as an unsigned one."""
+    return saved - (saved >> 63 << 64)
 
 
 def _averaged(mean: Node) -> int:
@@ -194,8 +198,7 @@ def _any_item(node: Node) -> Any:
         node = node.next_functions[0][0]
     name, children = type(node).__name__, [child for child, _ in node.next_functions]
     if name in _NLL:
-        ignored = node._saved_ignore_index
-        return (node._saved_target != ignored - (ignored >> 63 << 64)).any()  # it comes unsigned
+        return (node._saved_target != _signed(node._saved_ignore_index)).any()
     if name == "MaskedFillBackward0":
         return ~node._saved_mask.all()
     if name == "WhereBackward0" and not all(children):

@@ -47,7 +47,7 @@ class Estimates:
         self.costs, self.params = costs.of(self.framework), params
         self.selections = layers.select(params.treedef)
         # As on a placeholder row, no BatchNorm statistic moves. The generators are put back too.
-        with scope.entered(scope.Scope(rows=0)), Streams(backends.loaded(), "plan"):
+        with scope.entered(scope.Scope(rows=0)), Streams("plan"):
             self.few, self.more = (np.array(self._measure(batch, rows)) for rows in (_FEW, _MORE))
         self._count_weights()
 

@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any, NamedTuple
 
-from pxmap import backends
 from pxmap.backends import Array, stages
 from pxmap.mesh import scope
 from pxmap.transforms.marks import Mark
@@ -68,11 +67,10 @@ def execute(task: Task) -> tuple[Tree, Gradients, Outcome]:
 def _streams(task: Task) -> Streams:
     group = task.placement.group
     if group.size == 1:
-        return Streams([], "")
+        return Streams()
     flats = task.params.flat, task.x.flat, task.target.flat
     objects = [flat.leaves[i] for flat in flats for i in flat.structure.others]
-    sources: list[Any] = [*backends.loaded(), backends.named("numpy")]
-    return Streams(sources, f"{group.name} {group.index}", objects)
+    return Streams(f"{group.name} {group.index}", objects)
 
 
 def _mode(task: Task) -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ from pxmap.backends.generators import Source
 
 
 def _digest(source: Source) -> int:
-    return xxhash.xxh3_64_intdigest(source.random_bytes(source.random_state()))
+    return xxhash.xxh3_64_intdigest(generators.state_bytes(source))
 
 
 def digests() -> dict[str, int]:
