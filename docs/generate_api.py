@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pxmap as px
 from pxmap.collectives.calls import Handle
-from pxmap.mesh.tracing import Trace
+from pxmap.pipeline.estimates import Cost
+from pxmap.pipeline.function import Pipeline
+from pxmap.pipeline.plan import Plan
+from pxmap.profiling.explain import Bucket, Explanation, Placed, Traffic
+from pxmap.profiling.tracing import Trace
 from pxmap.train.optimizer import Optimizer
-from pxmap.transforms.explain import Bucket, Explanation, Placed, Traffic
-from pxmap.transforms.pipeline.estimates import Cost
-from pxmap.transforms.pipeline.function import Pipeline
-from pxmap.transforms.pipeline.plan import Plan
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\

@@ -1,6 +1,8 @@
 """Pure function transforms over named device meshes, for PyTorch and MLX."""
 
 from pxmap import tree
+from pxmap.checkpoint.loading import load
+from pxmap.checkpoint.saving import save
 from pxmap.collectives.messages import recv, send
 from pxmap.collectives.moves import (
     all_gather,
@@ -14,34 +16,32 @@ from pxmap.collectives.moves import (
 from pxmap.collectives.reductions import pmax, pmean, pmin, psum, psum_scatter
 from pxmap.errors import PxmapError
 from pxmap.launch.blas import load_fast_blas
-from pxmap.launch.pool.calls import launch
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
 from pxmap.mesh.stopping import should_stop
-from pxmap.mesh.tracing import trace
-from pxmap.sharded.array import Sharded
-from pxmap.sharded.converting import convert, dispatch
-from pxmap.sharded.layers import gathered
-from pxmap.sharded.trees import gather, scatter
-from pxmap.train.checkpoint.loading import load
-from pxmap.train.checkpoint.saving import save
+from pxmap.pipeline.function import pipeline
+from pxmap.pipeline.plan import plan
+from pxmap.pool.calls import launch
+from pxmap.pool.parallel_map import parallel_map
+from pxmap.profiling.explain import explain
+from pxmap.profiling.tracing import trace
+from pxmap.sharding.array import Sharded
+from pxmap.sharding.converting import convert, dispatch
+from pxmap.sharding.layers import gathered
+from pxmap.sharding.trees import gather, scatter
+from pxmap.tensor.linear import linear
+from pxmap.tensor.transform import tensor_parallel
 from pxmap.train.distributed import distributed
 from pxmap.train.functional import assign, functional
 from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
 from pxmap.train.optimizer import optimizer
 from pxmap.transforms.accumulate import accumulate
-from pxmap.transforms.explain import explain
 from pxmap.transforms.gradients import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local
-from pxmap.transforms.parallel_map import parallel_map
-from pxmap.transforms.pipeline.function import pipeline
-from pxmap.transforms.pipeline.plan import plan
 from pxmap.transforms.pmap import pmap
 from pxmap.transforms.randomness import same_random
 from pxmap.transforms.shard import shard
-from pxmap.transforms.tensor.linear import linear
-from pxmap.transforms.tensor.transform import tensor_parallel
-from pxmap.transports.custom import Transport
+from pxmap.transport.custom import Transport
 
 __all__ = [
     "Axis",

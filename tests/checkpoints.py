@@ -8,9 +8,9 @@ import numpy as np
 from frameworks import assert_same
 
 import pxmap as px
-from pxmap.sharded.array import Sharded
-from pxmap.sharded.layout import layout_of
-from pxmap.train.checkpoint import index
+from pxmap.checkpoint import index
+from pxmap.mesh.layout import layout_of
+from pxmap.sharding.array import Sharded
 
 
 def split(mesh, x, *splits):

@@ -8,16 +8,18 @@ files given, or else the core's on 2 ranks.
 """
 
 import inspect
+import sys
 
 import pytest
 from frameworks import FRAMEWORKS
-from ranks import Job
+from ranks import TEST_FOLDERS, Job
 
 from benchmarks.hosts import Unavailable, two_hosts
 
 CORE = ("collectives", "collective_calls", "reducer", "mesh", "gradients", "sharded")
 
 _jobs, _settings = {}, {}
+sys.path += TEST_FOLDERS  # a test may use the helpers of one in another folder
 
 
 def pytest_addoption(parser):

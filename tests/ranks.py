@@ -18,6 +18,7 @@ from jobs import job_command, started
 from pxmap.launch.environment import rank_environment
 
 START_SECONDS = 180
+TEST_FOLDERS = {str(path.parent) for path in Path(__file__).parent.glob("*/test_*.py")}
 
 
 class Job:
@@ -78,6 +79,7 @@ class Server:
 
         import pxmap as px
 
+        sys.path += TEST_FOLDERS
         with Client(self.address) as connection, contextlib.suppress(EOFError):
             connection.send(px.Mesh(all=-1).rank)
             while True:

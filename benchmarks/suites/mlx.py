@@ -80,7 +80,7 @@ def stepper(train_step, params, state):
     return step
 
 
-def averager(backend, all_reduce_size):
+def grad_sync(backend, all_reduce_size):
     group = mlx_groups.join(backend)
     return partial(nn.average_gradients, group=group, all_reduce_size=all_reduce_size)
 
@@ -100,13 +100,13 @@ def pmap(workload):
 @SYSTEMS.add("mlx-dp", settings=AVERAGING, peer_of=["pmap"])
 def mlx_dp(workload, **setting):
     """`nn.average_gradients`; the loss and the update are compiled, as for pmap."""
-    return native_step(workload, average=averager(**setting))
+    return native_step(workload, average=grad_sync(**setting))
 
 
 @SYSTEMS.add("mlx-dp-compiled", settings=AVERAGING, peer_of=["pmap"])
 def mlx_dp_compiled(workload, **setting):
     """The same with the whole step inside `mx.compile`, which pxmap does not allow."""
-    return native_step(workload, average=averager(**setting), compile_whole=True)
+    return native_step(workload, average=grad_sync(**setting), compile_whole=True)
 
 
 def main(options):

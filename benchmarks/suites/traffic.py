@@ -6,7 +6,7 @@ import numpy as np
 
 import pxmap as px
 from benchmarks import tables, world
-from pxmap.transports.mpi import MpiTransport
+from pxmap.transport.mpi import MpiTransport
 
 LEAVES, LEAF_BYTES = 16, 2**18
 NOTES = f"""\

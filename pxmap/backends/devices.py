@@ -29,7 +29,7 @@ def kind(device: str) -> str:
     return device if device == "mlx:cpu" else device.partition(":")[0]
 
 
-def is_queued(place: str) -> bool:
+def is_async(place: str) -> bool:
     """Whether reading an array there makes the host wait for all the work that it has queued."""
     return place.startswith("cuda")
 

@@ -22,7 +22,7 @@ from pxmap.launch.environment import THREAD_VARIABLES
 from pxmap.launch.hosts import is_here
 from pxmap.launch.mpiexec import GFORKER, portless_command
 from pxmap.mesh.cores import usable_cores
-from pxmap.transports import shared_files
+from pxmap.transport import shared_files
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"
 _OLDEST = {"torch": (2, 11), "mlx": (0, 32)}

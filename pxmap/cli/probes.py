@@ -31,7 +31,7 @@ def ranks() -> dict[str, Any] | None:
         total = px.psum(values * (mesh.rank + 1), "dp")
         right = np.array_equal(total, values * sum(range(mesh.size + 1)))
         group = group_of(mesh, ("dp",))
-        shared = group.share("doctor", (right, os.uname().nodename))
+        shared = group.all_gather_object("doctor", (right, os.uname().nodename))
     from mpi4py import MPI
 
     name, version = MPI.get_vendor()

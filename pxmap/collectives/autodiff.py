@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, cast
 
 from pxmap.backends import Array, Framework, dtypes
-from pxmap.collectives.plan import Flat
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 
-Op: TypeAlias = Callable[[Flat], list[Array]]
+Op: TypeAlias = Callable[[FlatTree], list[Array]]
 
 #: How many native backward passes have gone through a collective, by axis.
 native_backwards: collections.Counter[str] = collections.Counter()
@@ -53,7 +53,7 @@ class Tape:
             yield
 
 
-def framework_of(flat: Flat) -> Framework | None:
+def framework_of(flat: FlatTree) -> Framework | None:
     """The framework of the tree's arrays, unless they are all numpy's."""
     return cast(Framework, next((b for b in flat.structure.by_backend if b.name != "numpy"), None))
 
@@ -61,7 +61,7 @@ def framework_of(flat: Flat) -> Framework | None:
 def differentiable(
     group: Group,
     operation: str,
-    flat: Flat,
+    flat: FlatTree,
     forward: Op,
     backward: Op,
     *,
@@ -85,7 +85,7 @@ def differentiable(
     ]
     if tape and collective:  # a value may be constant here and differentiated on another rank
         try:
-            shared = group.agree(operation, len(specs), flat.plan.describe, wanted)
+            shared = group.handshake(operation, len(specs), flat.plan.describe, wanted)
         except MismatchError as error:
             if tape.backward and framework.name == "mlx":
                 raise MismatchError(f"{error} {_MLX_CHECKPOINT}") from None
@@ -104,11 +104,11 @@ def differentiable(
     positions = flat.structure.arrays
     results: list[Array] = []
 
-    def placed(arrays: dict[int, Array]) -> Flat:
+    def placed(arrays: dict[int, Array]) -> FlatTree:
         leaves = blank.leaves.copy()
         for k, x in arrays.items():
             leaves[positions[k]] = x
-        return Flat(leaves, blank.treedef)
+        return FlatTree(leaves, blank.treedef)
 
     def run(xs: list[Array]) -> list[Array]:
         given = dict(enumerate(constants)) | dict(zip(chosen, xs, strict=False))
@@ -143,5 +143,5 @@ def differentiable(
     return arrays
 
 
-def _once(_: Flat) -> list[Array]:
+def _once(_: FlatTree) -> list[Array]:
     raise UsageError("pmax and pmin have no second derivative")

@@ -11,11 +11,11 @@ from pxmap import backends
 from pxmap.backends import Array, Backend
 from pxmap.backends import numpy as numpy_backend
 from pxmap.backends.protocol import Output
-from pxmap.collectives import spare
-from pxmap.collectives.plan import Plan, Spec
+from pxmap.collectives import buffer_pool
+from pxmap.collectives.flat_tree import Signature, Spec
 from pxmap.mesh.group import Group
-from pxmap.transports.base import Buffer, Buffers, Transport, empty
-from pxmap.transports.reduction import Reduction
+from pxmap.transport.base import Buffer, Buffers, Transport, empty
+from pxmap.transport.reduction import Reduction
 
 Parts: TypeAlias = Sequence[Sequence[Buffer]]  # by array, then by rank; of any strides
 
@@ -60,13 +60,13 @@ def home_of(specs: Sequence[Spec]) -> str | None:
     return specs[0].device if usual else None
 
 
-def home(plan: Plan) -> str | None:
+def home(plan: Signature) -> str | None:
     return home_of(plan.specs)
 
 
-def memory(backend: Backend, resident: bool) -> Backend:
+def memory(backend: Backend, on_device: bool) -> Backend:
     """What turns this backend's arrays into a transport's buffers, and back."""
-    return backends.named("torch.resident") if resident else backend
+    return backends.named("torch.resident") if on_device else backend
 
 
 class Bucket(NamedTuple):
@@ -86,7 +86,7 @@ def bucket_of(specs: Sequence[Spec], members: list[int], in_place_bytes: float) 
     return Bucket(packed, apart, sum(specs[i].nbytes for i in members), backend)
 
 
-def reduction_buckets(plan: Plan, limit_bytes: float, in_place_bytes: float) -> list[Bucket]:
+def reduction_buckets(plan: Signature, limit_bytes: float, in_place_bytes: float) -> list[Bucket]:
     specs = plan.specs
     groups = plan_buckets([s.nbytes for s in specs], [s.dtype for s in specs], limit_bytes)
     return [bucket_of(specs, members, in_place_bytes) for members in groups]
@@ -99,15 +99,15 @@ def blanks(specs: Sequence[Spec]) -> list[Array]:
     return [s.backend.broadcast_to(zeros[s.backend, s.device], s.shape) for s in specs]
 
 
-def _blanks_of(plan: Plan) -> list[Array]:
+def _blanks_of(plan: Signature) -> list[Array]:
     return blanks(plan.specs)
 
 
-def _output(spec: Spec, nbytes: int, resident: bool) -> Output:
+def _output(spec: Spec, nbytes: int, on_device: bool) -> Output:
     _, shape, dtype, backend, device = spec
-    if nbytes not in spare.SIZES or resident or backend.name == "mlx":  # which keeps its own
-        return memory(backend, resident).output(shape, dtype, device)
-    values = spare.empty(shape, dtype)
+    if nbytes not in buffer_pool.SIZES or on_device or backend.name == "mlx":  # which keeps its own
+        return memory(backend, on_device).output(shape, dtype, device)
+    values = buffer_pool.empty(shape, dtype)
     return Output(values, lambda: backend.from_host(values, device))
 
 
@@ -119,20 +119,20 @@ class Load:
         bucket: Bucket,
         specs: Sequence[Spec],
         arrays: Sequence[Array] | Mapping[int, Array],
-        resident: bool,
+        on_device: bool,
         in_place: Container[int] = (),
     ) -> None:
         self.bucket = bucket
         self.pairs: list[tuple[Buffer, Buffer]] = []
         self._outputs: dict[int, Output] = {}
         for i in bucket.apart:
-            source = out = memory(specs[i].backend, resident).host(arrays[i]).reshape(-1)
+            source = out = memory(specs[i].backend, on_device).host(arrays[i]).reshape(-1)
             if i not in in_place:
-                self._outputs[i] = _output(specs[i], source.nbytes, resident)
+                self._outputs[i] = _output(specs[i], source.nbytes, on_device)
                 out = self._outputs[i].host.reshape(-1)
             self.pairs.append((source, out))
         if bucket.packed:
-            self._backend = bucket.backend and memory(bucket.backend, resident)
+            self._backend = bucket.backend and memory(bucket.backend, on_device)
             self._like = list(map(arrays.__getitem__, bucket.packed))
             self.pairs.append((flat := _pack(self._backend, self._like), flat))
 
@@ -140,7 +140,7 @@ class Load:
         for source, out in self.pairs:
             transport.all_reduce(source, out, reduction)
 
-    def drop_packed(self, plan: Plan) -> None:
+    def drop_packed(self, plan: Signature) -> None:
         """Let go of the arrays that have been copied."""
         self._like = list(map(plan.memo(_blanks_of).__getitem__, self.bucket.packed))
 
@@ -161,14 +161,14 @@ def all_reduce(
     group: Group,
     transport: Transport,
     operation: str,
-    plan: Plan,
+    plan: Signature,
     arrays: Sequence[Array],
     reduction: Reduction,
 ) -> list[Array]:
     """Each array reduced over the group, in new memory."""
     results = list(arrays)
     for bucket in plan.memo(reduction_buckets, group.bucket_bytes, transport.in_place_bytes):
-        load = Load(bucket, plan.specs, arrays, transport.resident)
+        load = Load(bucket, plan.specs, arrays, transport.on_device)
         group.run(operation, bucket.nbytes, functools.partial(load.reduce, transport, reduction))
         load.unload(results)
     return results

@@ -11,7 +11,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
 from pxmap.collectives import coverage
 from pxmap.collectives.autodiff import Op, differentiable, framework_of
-from pxmap.collectives.plan import PLAIN_VALUES, Flat, Plan, Spec, placed
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, Spec, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import background, job, scope
 from pxmap.mesh.finder import MeshFinder
@@ -41,11 +41,11 @@ class Handle:
         return self._result[0]
 
 
-def _first_non_number(plan: Plan) -> Spec | None:
+def _first_non_number(plan: Signature) -> Spec | None:
     return next((spec for spec in plan.specs if not dtypes.is_number(spec.dtype)), None)
 
 
-def _hidden(flat: Flat) -> bool:
+def _hidden(flat: FlatTree) -> bool:
     """Whether torch.func hides the arrays' memory from all but a custom function."""
     framework = framework_of(flat)
     if framework is None or framework.name != "torch":
@@ -119,7 +119,7 @@ class Call:
         #: whose parts stand in for them.
         self.kept: dict[int, Any] = {}
         self.sharded: dict[int, Any] = {}
-        flat = Flat.of(value)
+        flat = FlatTree.of(value)
         self.flat = self._checked(self._parts(flat) if elementwise else flat)
         #: The rows of the batch that this rank's values stand for.
         self.rows = self.scope.rows
@@ -129,7 +129,7 @@ class Call:
                 self.rows = coverage.rows(operation, self.scope, self.group, self.flat, earlier)
                 earlier.update(self.group.axes)
 
-    def _parts(self, flat: Flat) -> Flat:
+    def _parts(self, flat: FlatTree) -> FlatTree:
         leaves = flat.leaves
         # The class belongs to a layer above this one.
         self.sharded = {
@@ -137,7 +137,7 @@ class Call:
         }
         for i, x in self.sharded.items():
             leaves[i] = x.local
-        return Flat(leaves, flat.treedef) if self.sharded else flat
+        return FlatTree(leaves, flat.treedef) if self.sharded else flat
 
     def keep(self, positions: Sequence[int]) -> None:
         """Leave the arrays at these leaf positions out of the collective."""
@@ -145,7 +145,7 @@ class Call:
             self.kept = {i: self.flat.leaves[i] for i in positions}
             self.flat = self.flat.without(positions)
 
-    def _checked(self, flat: Flat) -> Flat:
+    def _checked(self, flat: FlatTree) -> FlatTree:
         structure, leaves = flat.structure, flat.leaves
         self.numbers = [i for i in structure.values if isinstance(leaves[i], numbers.Number)]
         for i in structure.others:
@@ -154,7 +154,7 @@ class Call:
         if self.numbers:
             for i in self.numbers:
                 leaves[i] = np.asarray(leaves[i])
-            flat = Flat(leaves, flat.treedef)
+            flat = FlatTree(leaves, flat.treedef)
         if spec := flat.plan.memo(_first_non_number):
             self.refuse(spec.path, f"has dtype {spec.dtype}, which is not a number type")
         return flat
@@ -220,7 +220,7 @@ class Call:
             future = background.submit(lambda: forward(copy))
             unread = [future]
 
-            def collect(given: Flat) -> list[Array]:
+            def collect(given: FlatTree) -> list[Array]:
                 if not unread:  # autodiff calls again, with tangents
                     return forward(given)
                 return list(map(backends.like, flat.arrays, unread.pop().result()))

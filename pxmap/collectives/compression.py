@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pxmap.backends import dtypes
-from pxmap.transports.base import Buffer, Buffers, Transport, empty, split
-from pxmap.transports.reduction import Reduction
+from pxmap.transport.base import Buffer, Buffers, Transport, empty, split
+from pxmap.transport.reduction import Reduction
 
 _BLOCK = 128  # values that share a scale
 _SMALLEST_SCALE = 1e-37

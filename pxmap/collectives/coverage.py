@@ -8,14 +8,16 @@ follows, so the two cases can be told apart by comparing values.
 
 import numpy as np
 
-from pxmap.collectives.plan import Flat
-from pxmap.collectives.sameness import fingerprint
+from pxmap.collectives.consistency import fingerprint
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.scope import Scope
 
 
-def rows(operation: str, here: Scope, group: Group, flat: Flat, earlier: set[str]) -> int | None:
+def rows(
+    operation: str, here: Scope, group: Group, flat: FlatTree, earlier: set[str]
+) -> int | None:
     """This rank's weight in `group`, after collectives along the data axes `earlier`."""
     others = [d for d, axis in enumerate(here.data_axes) if axis in earlier - set(group.axes)]
     if not others or len(set(here.counts)) == 1 or here.mesh is None or not flat.arrays:
@@ -25,8 +27,8 @@ def rows(operation: str, here: Scope, group: Group, flat: Flat, earlier: set[str
     if counts.all() and all(_is_proportional(counts, d) for d in others):
         return here.rows
     everyone = group_of(here.mesh, here.data_axes)
-    own = [fingerprint(Flat.of(x), True) for x in flat.arrays]
-    shared = everyone.agree(operation, len(own), flat.plan.describe, own)
+    own = [fingerprint(FlatTree.of(x), True) for x in flat.arrays]
+    shared = everyone.handshake(operation, len(own), flat.plan.describe, own)
     covered = {
         tuple(d for d in others if (hashes == hashes.take([0], d)).all())
         for hashes in np.array(shared, np.uint64).T.reshape(-1, *shape)

@@ -10,7 +10,7 @@ import numpy as np
 from pxmap.backends import Array, eager
 from pxmap.collectives.autodiff import differentiable
 from pxmap.collectives.calls import Call, Handle
-from pxmap.collectives.plan import Flat
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.mesh import AxisName
@@ -20,7 +20,7 @@ from pxmap.tree import Tree
 _waiting: dict[Any, collections.deque[Handle]] = collections.defaultdict(collections.deque)
 
 
-def _post(group: Group, peer: int, flat: Flat) -> list[Array]:
+def _post(group: Group, peer: int, flat: FlatTree) -> list[Array]:
     flat.evaluate()
     pairs = list(zip(flat.plan.specs, flat.arrays, strict=True))
     # Copies, so that send returns at once: two ranks may each send before they receive.
@@ -33,7 +33,7 @@ def _post(group: Group, peer: int, flat: Flat) -> list[Array]:
     return [spec.backend.zeros(spec.shape, x) for spec, x in pairs]
 
 
-def _take(group: Group, peer: int, like: Flat, into: Flat | None = None) -> list[Array]:
+def _take(group: Group, peer: int, like: FlatTree, into: FlatTree | None = None) -> list[Array]:
     """The next arrays from `peer`. Strings that came with them go to the leaves of `into`."""
     channel, specs = group.messages("send"), like.plan.specs
     note = group.run("recv", 0, lambda: channel.take_note(peer), "agree")

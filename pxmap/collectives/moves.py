@@ -10,7 +10,7 @@ from pxmap.backends import Array, eager, is_array
 from pxmap.backends.protocol import Shape
 from pxmap.collectives import ops
 from pxmap.collectives.calls import Call, Handle, History, group_named
-from pxmap.collectives.plan import PLAIN_VALUES, Flat, Spec, placed
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Spec, placed
 from pxmap.collectives.reductions import IndexGroups
 from pxmap.errors import UsageError
 from pxmap.mesh import background, scope
@@ -45,7 +45,7 @@ def barrier(axis_name: AxisName | None = None, *, wait: bool = True) -> Any:
         group = group_named("dp" if axis_name is None else axis_name)
 
     def meet() -> None:
-        group.agree("barrier", None, dict, None)
+        group.handshake("barrier", None, dict, None)
 
     if not wait and group.size > 1 and background.available():
         future = background.submit(meet)
@@ -81,7 +81,7 @@ def _gather_lists(call: Call, lists: dict[int, Any], paths: list[Any], tiled: bo
     kinds = {
         name: "a string" if isinstance(x, str | bytes) else "a list" for name, x in own.items()
     }
-    shared = call.group.agree("all_gather", kinds, lambda: kinds, None if call.absent else own)
+    shared = call.group.handshake("all_gather", kinds, lambda: kinds, None if call.absent else own)
     gathered: list[Any] = []
     for (i, x), name in zip(lists.items(), own, strict=True):
         parts = [each[name] for each in shared if each]
@@ -124,7 +124,7 @@ def all_gather(
         call.map(lambda spec, x: take(x, dims[spec.path], 0, 0))
     lengths: ops.Lengths = {}
 
-    def forward(flat: Flat) -> list[Array]:
+    def forward(flat: FlatTree) -> list[Array]:
         results, found = ops.all_gather(group, "all_gather", flat, dims)
         lengths.update(found)
         return results
@@ -216,7 +216,7 @@ def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = Tr
     group, root, flat = call.group, call.position(root, "root"), call.flat
     if texts := flat.structure.values:
         own = [flat.leaves[i] for i in texts]
-        shared = group.agree("broadcast", flat.plan.digest, flat.plan.describe, own)
+        shared = group.handshake("broadcast", flat.plan.digest, flat.plan.describe, own)
         for i, text in zip(texts, shared[root], strict=True):
             flat.leaves[i] = text
     tape = call.scope.tape
@@ -225,7 +225,7 @@ def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = Tr
     if group.index != root and tape and not (tape.backward and tape.framework.name == "mlx"):
         call.map(lambda spec, x: spec.backend.detach(x))
 
-    def backward(flat: Flat) -> list[Array]:
+    def backward(flat: FlatTree) -> list[Array]:
         totals, _ = ops.all_reduce(group, "broadcast's gradient", flat)
         pairs = zip(flat.plan.specs, totals, strict=True)
         return totals if group.index == root else [s.backend.zeros(s.shape, x) for s, x in pairs]

@@ -12,11 +12,11 @@ from pxmap import tree
 from pxmap.backends import Array
 from pxmap.backends.protocol import Output, Shape
 from pxmap.collectives import buckets
-from pxmap.collectives.plan import Flat, Spec
+from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
-from pxmap.transports.base import Buffer, Transport, empty
-from pxmap.transports.reduction import Reduction
+from pxmap.transport.base import Buffer, Transport, empty
+from pxmap.transport.reduction import Reduction
 from pxmap.tree import Path
 
 Dims: TypeAlias = Mapping[Path, int]
@@ -24,7 +24,7 @@ Lengths: TypeAlias = dict[Path, Sequence[int]]  # each rank's length along an ar
 
 
 def _agree(
-    group: Group, operation: str, flat: Flat, options: Any = None, value: Any = None
+    group: Group, operation: str, flat: FlatTree, options: Any = None, value: Any = None
 ) -> tuple[Transport, Sequence[Any]]:
     """The transport for the ranks' arrays, and every rank's `value`."""
 
@@ -33,14 +33,14 @@ def _agree(
 
     flat.evaluate()  # under mx.compile it raises, on every rank and before any of them waits
     own = flat.plan.memo(buckets.home), value
-    shared = group.agree(operation, (flat.plan.digest, options), describe, own)
+    shared = group.handshake(operation, (flat.plan.digest, options), describe, own)
     homes, values = zip(*shared, strict=True)
     return group.ready(homes), values
 
 
-def _buffers(transport: Transport, flat: Flat) -> list[Buffer]:
+def _buffers(transport: Transport, flat: FlatTree) -> list[Buffer]:
     pairs = zip(flat.plan.specs, flat.arrays, strict=True)
-    return [buckets.memory(spec.backend, transport.resident).host(x) for spec, x in pairs]
+    return [buckets.memory(spec.backend, transport.on_device).host(x) for spec, x in pairs]
 
 
 def resized(shape: Shape, dim: int, length: Any) -> Shape:
@@ -48,7 +48,7 @@ def resized(shape: Shape, dim: int, length: Any) -> Shape:
 
 
 def _output(transport: Transport, spec: Spec, shape: Shape) -> Output:
-    return buckets.memory(spec.backend, transport.resident).output(shape, spec.dtype, spec.device)
+    return buckets.memory(spec.backend, transport.on_device).output(shape, spec.dtype, spec.device)
 
 
 def _cut(values: Buffer, dim: int, lengths: Sequence[int]) -> list[Buffer]:
@@ -73,7 +73,7 @@ def _reduction(op: str, weights: Sequence[float]) -> Reduction:
 
 
 def all_reduce(
-    group: Group, operation: str, flat: Flat, op: str = "sum", weight: float | None = 1
+    group: Group, operation: str, flat: FlatTree, op: str = "sum", weight: float | None = 1
 ) -> tuple[list[Array], float]:
     """The "sum", "mean", "max" or "min" over ranks of weight above 0, and this rank's share.
 
@@ -87,7 +87,9 @@ def all_reduce(
     return results, (weight or 0) / (sum(weights) or 1)
 
 
-def all_gather(group: Group, operation: str, flat: Flat, dims: Dims) -> tuple[list[Array], Lengths]:
+def all_gather(
+    group: Group, operation: str, flat: FlatTree, dims: Dims
+) -> tuple[list[Array], Lengths]:
     """Every rank's arrays joined along `dims`, and the lengths that the ranks gave."""
     specs = flat.plan.specs
     flat.evaluate()
@@ -96,7 +98,7 @@ def all_gather(group: Group, operation: str, flat: Flat, dims: Dims) -> tuple[li
         for s in specs
     }
     own = [flat.plan.memo(buckets.home), *(spec.shape[dims[spec.path]] for spec in specs)]
-    homes, *shared = zip(*group.agree(operation, shapes, lambda: shapes, own), strict=True)
+    homes, *shared = zip(*group.handshake(operation, shapes, lambda: shapes, own), strict=True)
     lengths: Lengths = dict(zip((s.path for s in specs), shared, strict=True))
     transport = group.ready(homes)
     outputs = [
@@ -129,7 +131,7 @@ def _gather(
 
 
 def reduce_scatter(
-    group: Group, operation: str, flat: Flat, dims: Dims, lengths: Lengths, weight: float = 1
+    group: Group, operation: str, flat: FlatTree, dims: Dims, lengths: Lengths, weight: float = 1
 ) -> list[Array]:
     """This rank's run, along `dims`, of the sum over ranks."""
     specs = flat.plan.specs
@@ -150,7 +152,9 @@ def reduce_scatter(
     return [output.finish() for output in outputs]
 
 
-def all_to_all(group: Group, operation: str, flat: Flat, split: Dims, join: Dims) -> list[Array]:
+def all_to_all(
+    group: Group, operation: str, flat: FlatTree, split: Dims, join: Dims
+) -> list[Array]:
     """Send equal runs along `split` to the ranks, and join what arrives along `join`."""
     specs = flat.plan.specs
     transport, _ = _agree(group, operation, flat, [(split[s.path], join[s.path]) for s in specs])
@@ -169,7 +173,9 @@ def _only(group: Group, values: Buffer, position: int | None) -> list[Buffer]:
     return [values if r == position else nothing for r in range(group.size)]
 
 
-def permute(group: Group, operation: str, flat: Flat, pairs: list[tuple[int, int]]) -> list[Array]:
+def permute(
+    group: Group, operation: str, flat: FlatTree, pairs: list[tuple[int, int]]
+) -> list[Array]:
     """Move arrays from source to destination. A rank that is no destination gets zeros."""
     specs = flat.plan.specs
     transport, _ = _agree(group, operation, flat, sorted(pairs))
@@ -185,14 +191,14 @@ def permute(group: Group, operation: str, flat: Flat, pairs: list[tuple[int, int
     return [output.finish() for output in outputs]
 
 
-def broadcast(group: Group, operation: str, flat: Flat, root: int) -> list[Array]:
+def broadcast(group: Group, operation: str, flat: FlatTree, root: int) -> list[Array]:
     """The arrays of the rank at position `root`."""
     transport, _ = _agree(group, operation, flat, root)
     return agreed_broadcast(group, transport, operation, flat, root)
 
 
 def agreed_broadcast(
-    group: Group, transport: Transport, operation: str, flat: Flat, root: int
+    group: Group, transport: Transport, operation: str, flat: FlatTree, root: int
 ) -> list[Array]:
     """`broadcast`, for ranks that have just compared their trees and the root."""
     outputs = [_output(transport, spec, spec.shape) for spec in flat.plan.specs]

@@ -15,21 +15,21 @@ from typing import Any
 from pxmap.backends import Array, dtypes
 from pxmap.collectives import buckets, compression
 from pxmap.collectives.buckets import Bucket, Load
-from pxmap.collectives.plan import Flat, Plan, Spec
+from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.mesh import background
 from pxmap.mesh.group import Group, activity
-from pxmap.transports.base import Method, Transport, pace
-from pxmap.transports.reduction import Reduction
+from pxmap.transport.base import Method, Transport, pace
+from pxmap.transport.reduction import Reduction
 
 _OPERATION = "gradient"
 # The first bucket should leave early and the last be short, but each has a fixed cost.
 _WANTED_BUCKETS, _SMALLEST_BYTES, _SMALLEST_ON_GPU = 16, 2**20, 2**22
 
 # By ranks: the reducer that has the thread, from its start until it has finished.
-_overlapping: dict[tuple[int, ...], "Reducer"] = {}
+_overlapping: dict[tuple[int, ...], "GradReducer"] = {}
 
 
-def plan_of_sums(flat: Flat) -> Plan:
+def plan_of_sums(flat: FlatTree) -> Signature:
     """The plan of an `Accumulator`'s sums of these arrays, which are at least float32."""
     specs = flat.plan.specs
     if all(spec.dtype.itemsize >= 4 for spec in specs):
@@ -39,15 +39,15 @@ def plan_of_sums(flat: Flat) -> Plan:
     return flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros]).plan
 
 
-def _total_bytes(plan: Plan) -> int:
+def _total_bytes(plan: Signature) -> int:
     return sum(spec.nbytes for spec in plan.specs)
 
 
-def _limit(group: Group, plan: Plan, smallest: int) -> float:
+def _limit(group: Group, plan: Signature, smallest: int) -> float:
     return min(group.bucket_bytes, max(smallest, plan.memo(_total_bytes) / _WANTED_BUCKETS))
 
 
-def _overlap_pays(group: Group, plan: Plan) -> bool:
+def _overlap_pays(group: Group, plan: Signature) -> bool:
     if not group.config.overlap or plan.memo(_total_bytes) <= _limit(group, plan, _SMALLEST_BYTES):
         return False
     # On a window the ranks' own cores do all of the work, so there is no wait to hide.
@@ -55,7 +55,9 @@ def _overlap_pays(group: Group, plan: Plan) -> bool:
     return bool(idle) and background.available()
 
 
-def _in_order(plan: Plan, order: tuple[int, ...], limit: float, in_place: float) -> list[Bucket]:
+def _in_order(
+    plan: Signature, order: tuple[int, ...], limit: float, in_place: float
+) -> list[Bucket]:
     """Buckets in the order in which they fill. Arrays that `order` lacks come last."""
     specs = plan.specs
     order += tuple(sorted(set(range(len(specs))) - set(order), reverse=True))
@@ -83,7 +85,7 @@ def _method(strategy: str, codec: compression.Codec | None) -> Method:
     return method
 
 
-class Reducer:
+class GradReducer:
     """One gradient's sum over a group of several ranks, all of which make one at the same point.
 
     `plan` describes the gradient's arrays, which are float arrays of one framework. `owner` names
@@ -95,7 +97,9 @@ class Reducer:
     reduction = Reduction()
     overlapping = False
 
-    def __init__(self, group: Group, plan: Plan, owner: Hashable, overlap: bool = True) -> None:
+    def __init__(
+        self, group: Group, plan: Signature, owner: Hashable, overlap: bool = True
+    ) -> None:
         self.group, self.plan, config = group, plan, group.config
         self._framework: Any = plan.specs[0].backend
         self._arrays: dict[int, Array] = {}
@@ -125,7 +129,7 @@ class Reducer:
             memory.get("order hash"),
         )
         digest = plan.digest, *options.values()
-        shared = group.agree(_OPERATION, digest, lambda: plan.describe("params") | options, own)
+        shared = group.handshake(_OPERATION, digest, lambda: plan.describe("params") | options, own)
         homes, willing, started, hashes = zip(*shared, strict=True)
         if failed:
             failed._catch_up(max(started))
@@ -135,9 +139,11 @@ class Reducer:
             return
         if None in hashes or len(set(hashes)) > 1:
             # A rank that had no rows, or took another branch, has seen less of the order.
-            memory["order"] = order = max(group.share(_OPERATION, memory.get("seen", ())), key=len)
+            memory["order"] = order = max(
+                group.all_gather_object(_OPERATION, memory.get("seen", ())), key=len
+            )
             memory["order hash"] = hash(order) if order else None
-        smallest = _SMALLEST_ON_GPU if self._transport.queued else _SMALLEST_BYTES
+        smallest = _SMALLEST_ON_GPU if self._transport.is_async else _SMALLEST_BYTES
         limits = _limit(group, plan, smallest), self._transport.in_place_bytes
         self._buckets = plan.memo(_in_order, memory["order"], *limits)
         self._seen: list[int] = []
@@ -182,7 +188,7 @@ class Reducer:
             self._arrays[k] = gradient
             return
         if not self._seen:
-            self._held = self._transport.resident and activity[0] != self._activity
+            self._held = self._transport.on_device and activity[0] != self._activity
         self._seen.append(k)
         self._arrays[k] = gradient
         self._bucket_of[k].remove(k)
@@ -197,10 +203,10 @@ class Reducer:
         for k in itertools.filterfalse(arrays.__contains__, members):
             arrays[k] = self._zeros(specs[k])
         self._framework.evaluate(list(map(arrays.__getitem__, members)))
-        return Load(bucket, specs, arrays, self._transport.resident, in_place)
+        return Load(bucket, specs, arrays, self._transport.on_device, in_place)
 
     def _zeros(self, spec: Spec) -> Array:
-        memory = buckets.memory(spec.backend, self._transport.resident)
+        memory = buckets.memory(spec.backend, self._transport.on_device)
         output = memory.output(spec.shape, spec.dtype, spec.device)
         output.host[...] = 0
         return output.finish()
@@ -212,7 +218,7 @@ class Reducer:
             del self._arrays[k]
         if load.bucket.packed:
             load.drop_packed(self.plan)
-        if self._transport.queued:
+        if self._transport.is_async:
             self._reduce_aside(n, load)
             self._started.append((load, None))
         else:
@@ -223,11 +229,11 @@ class Reducer:
         start = time.perf_counter()
         pace.relaxed = lambda: 0 < len(self._started) < len(self._buckets)
         try:
-            with self._transport.aside():
+            with self._transport.side_stream():
                 self._reduce(n, load, self.reduction)
         finally:
             del pace.relaxed
-        if not self._transport.queued:  # or the device may not have read them yet
+        if not self._transport.is_async:  # or the device may not have read them yet
             load.drop_sources()
         return time.perf_counter() - start
 
@@ -280,7 +286,7 @@ class Reducer:
             self._start(n)  # MLX computes a bucket here, while the one before it travels
         start = time.perf_counter()
         seconds = sum(future.result() for _, future in self._started if future)
-        self._transport.rejoin()
+        self._transport.wait_stream()
         self.group.counters[_OPERATION].hidden += max(seconds - (time.perf_counter() - start), 0)
         del _overlapping[self.group.ranks]
 
@@ -292,7 +298,9 @@ class Reducer:
         if in_place:  # all arrays are asked, as a packed one may share memory with one of these
             writable = self._framework.writable(list(self._arrays.values()))
             in_place &= set(itertools.compress(self._arrays, writable))
-        if not self._transport.resident:  # a buffer is then a copy, unless the array is on the host
+        if (
+            not self._transport.on_device
+        ):  # a buffer is then a copy, unless the array is on the host
             in_place = {k for k in in_place if self.plan.specs[k].device in ("cpu", "mlx")}
         background.drain()
         reduction = self.reduction._replace(divisor=self.reduction.divisor * divisor)

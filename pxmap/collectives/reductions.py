@@ -12,10 +12,10 @@ from pxmap import backends
 from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives import ops, provenance
 from pxmap.collectives.calls import Call, History
-from pxmap.collectives.plan import Flat, Plan, Spec
+from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.mesh import AxisName
-from pxmap.transports.base import even_bounds
+from pxmap.transport.base import even_bounds
 from pxmap.tree import Path, Tree
 
 IndexGroups: TypeAlias = Sequence[Sequence[int]] | None
@@ -29,7 +29,7 @@ def as_weight(weight: Any, what: str) -> float:
     return float(value)
 
 
-def _dtypes(plan: Plan) -> set[np.dtype]:
+def _dtypes(plan: Signature) -> set[np.dtype]:
     return {spec.dtype for spec in plan.specs}
 
 
@@ -129,12 +129,12 @@ def pmean(
         call.map(lambda spec, x: spec.backend.detach(x))
     group, share = call.group, 0.0
 
-    def forward(flat: Flat) -> list[Array]:
+    def forward(flat: FlatTree) -> list[Array]:
         nonlocal share
         results, share = ops.all_reduce(group, "pmean", flat, "mean", weight)
         return results
 
-    def backward(flat: Flat) -> list[Array]:
+    def backward(flat: FlatTree) -> list[Array]:
         means, _ = ops.all_reduce(group, "pmean's gradient", flat, "mean")
         return [x * (share * group.size) for x in means]
 
@@ -150,7 +150,7 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
     group, weight = call.group, int(not call.absent)
     holds: dict[Path, Array] = {}
 
-    def forward(flat: Flat) -> list[Array]:
+    def forward(flat: FlatTree) -> list[Array]:
         results, _ = ops.all_reduce(group, f"p{op}", flat, op, weight)
         # Compared now, because either array may be changed in place before the backward pass.
         for spec, own, extreme in zip(flat.plan.specs, flat.arrays, results, strict=True):
@@ -159,7 +159,7 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
             holds[spec.path] = own == extreme
         return results
 
-    def backward(flat: Flat) -> list[Array]:
+    def backward(flat: FlatTree) -> list[Array]:
         # The ranks that hold the extreme value share its gradient equally.
         hits = []
         for spec, like in zip(flat.plan.specs, flat.arrays, strict=True):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from pxmap.mesh.cores import usable_cores
-from pxmap.transports.shared_files import local_transports
+from pxmap.transport.shared_files import local_transports
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",

@@ -26,7 +26,7 @@ if __name__ == "__main__":  # pxmap's __init__ would import numpy, once more for
 
 from pxmap.launch.environment import thread_environment
 from pxmap.launch.reports import Reporter, readable
-from pxmap.transports import shared_files
+from pxmap.transport import shared_files
 
 JOB_VARIABLE = "PXMAP_JOB"
 BEAT_SECONDS = 1.0

@@ -20,8 +20,8 @@ from pxmap.errors import RankError
 from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 from pxmap.launch.reports import Reporter
 from pxmap.mesh.joining import Stage
-from pxmap.transports import whereabouts
-from pxmap.transports.base_world import BaseWorld
+from pxmap.transport import tracebacks
+from pxmap.transport.base_world import BaseWorld
 
 
 class BeforeImport:
@@ -74,7 +74,7 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
         has_status = isinstance(stop.code, int | None)
         status = (stop.code or 0) % 256 if isinstance(stop.code, int | None) else 1
         if status and os.getpid() == report.pid:
-            line = whereabouts.user_line(traceback.extract_tb(stop.__traceback__))
+            line = tracebacks.user_line(traceback.extract_tb(stop.__traceback__))
             said = "" if has_status else f"{stop.code}\n"
             text = f"{said}pxmap: rank {rank} exited with status {status}, at {line}.\n"
             fail(status, text, "exit" if has_status else "error")
@@ -83,9 +83,9 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
     except KeyboardInterrupt:
         fail(128 + signal.SIGINT, f"pxmap: rank {rank} was interrupted.\n", "exit")
     except BaseException as error:
-        text = whereabouts.headline(rank, size, error)
+        text = tracebacks.headline(rank, size, error)
         if sys.excepthook is sys.__excepthook__:
-            text += whereabouts.traceback_text(error)
+            text += tracebacks.traceback_text(error)
         else:
             sys.excepthook(type(error), error, error.__traceback__)
         fail(1, text, "waited" if isinstance(error, RankError) else "error")

@@ -18,7 +18,7 @@ from pxmap.launch.environment import rank_environment, without_launchers
 from pxmap.launch.hosts import Host, own_address
 from pxmap.launch.mpiexec import find_mpiexec, launcher_environment, portless_command
 from pxmap.launch.reports import readable
-from pxmap.transports.shared_files import check_room
+from pxmap.transport.shared_files import check_room
 
 _GUARD = [sys.executable, "-S", "-P", guard.__file__]
 # With no terminal, ssh could only hang on a question.

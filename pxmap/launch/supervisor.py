@@ -17,8 +17,8 @@ from pxmap.launch.guard import JOB_SIGNALS
 from pxmap.launch.reports import Reader, ending, readable
 from pxmap.launch.starting import Job, fill_standard_streams
 from pxmap.mesh.joining import SLOW_START, Stage, start_timeout
-from pxmap.transports.waiting import Stopwatch, name_ranks
-from pxmap.transports.whereabouts import say
+from pxmap.transport.tracebacks import say
+from pxmap.transport.waiting import Stopwatch, name_ranks
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)

@@ -16,8 +16,8 @@ from pxmap.mesh.counters import Counter
 from pxmap.mesh.links import Links, open_links, open_messages, preferred
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Config
-from pxmap.transports import waiting, whereabouts
-from pxmap.transports.base import Channel, Transport
+from pxmap.transport import tracebacks, waiting
+from pxmap.transport.base import Channel, Transport
 
 T = TypeVar("T")
 Describe: TypeAlias = Callable[[], dict[str, str]]
@@ -118,7 +118,7 @@ class Group:
                 and self.links.devices
                 and all(h and h[:4] in self.links.devices for h in homes)
             ):
-                transport = self.links.resident(lane, tuple(homes)) or transport
+                transport = self.links.on_device(lane, tuple(homes)) or transport
             transport = transport or self.links.host(lane)
         except waiting.Stalled as stall:
             _stalls.append(str(stall))
@@ -126,7 +126,9 @@ class Group:
         transport.set_timeout(self.config.timeout)
         return transport
 
-    def share(self, operation: str, value: T, describe: Describe | None = None) -> list[T]:
+    def all_gather_object(
+        self, operation: str, value: T, describe: Describe | None = None
+    ) -> list[T]:
         """Every rank's small Python value. Only for ranks that are known to be in step."""
         if self.size == 1:
             return [value]
@@ -134,17 +136,17 @@ class Group:
         notes = self.run(operation, len(note), lambda: self.ready().share(note), "agree", describe)
         return [value if other == note else pickle.loads(other) for other in notes]
 
-    def agree(self, operation: str, digest: Any, describe: Describe, value: T) -> list[T]:
+    def handshake(self, operation: str, digest: Any, describe: Describe, value: T) -> list[T]:
         """Check that all ranks are in this operation with this digest, and share `value`.
 
         `describe` gives what the digest stands for, by leaf; it runs only to explain an error.
         """
         key = (operation, digest, self.bucket_bytes)
-        shared = self.share(operation, (key, value), describe)
+        shared = self.all_gather_object(operation, (key, value), describe)
         if any(other != key for other, _ in shared):
             settings = {"Config.bucket_mb": f"{self.config.bucket_mb:g}"}
-            own = operation, describe() | settings, whereabouts.user_line()
-            raise MismatchError(self._difference(self.share(operation, own)))
+            own = operation, describe() | settings, tracebacks.user_line()
+            raise MismatchError(self._difference(self.all_gather_object(operation, own)))
         return [value for _, value in shared]
 
     def _difference(self, views: Sequence[tuple[str, dict[str, str], str]]) -> str:

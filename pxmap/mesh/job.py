@@ -11,7 +11,7 @@ from pxmap.mesh import children, joining, launchers
 from pxmap.mesh.cores import usable_cores
 
 if TYPE_CHECKING:
-    from pxmap.transports.base_world import BaseWorld
+    from pxmap.transport.base_world import BaseWorld
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -98,7 +98,7 @@ def world() -> "BaseWorld":
 
 def _join_gloo(started: launchers.Launch, crowded: bool) -> "BaseWorld":
     try:
-        from pxmap.transports.gloo import GlooWorld
+        from pxmap.transport.gloo import GlooWorld
     except ImportError as error:
         raise UsageError(
             f"these {started.size} ranks were started as torchrun does it, so only torch can "

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 
 from pxmap.errors import UsageError
 from pxmap.mesh.joining import Stage, deadline_to_join
-from pxmap.transports.base_world import BaseWorld
-from pxmap.transports.shared_files import check_room, local_transports
+from pxmap.transport.base_world import BaseWorld
+from pxmap.transport.shared_files import check_room, local_transports
 
 if TYPE_CHECKING:
-    from pxmap.transports.world import World
+    from pxmap.transport.world import World
 
 _OPEN_MPI = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"
 _REMEDIES = {
@@ -113,7 +113,7 @@ def join_mpi(launch: Launch, crowded: bool) -> "World":
     with deadline_to_join(launch.rank, launch.local_size):
         _start_mpi()
         BaseWorld.tell("reached", Stage.MPI_STARTED)
-        from pxmap.transports.world import MPI, World
+        from pxmap.transport.world import MPI, World
 
         if MPI.COMM_WORLD.size != launch.size:
             raise _refusal(launch, f"MPI sees {MPI.COMM_WORLD.size} ({MPI.get_vendor()[0]})")

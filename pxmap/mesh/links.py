@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from pxmap.errors import UsageError
 from pxmap.mesh import job
-from pxmap.transports.base import Channel, Transport
-from pxmap.transports.custom import CustomTransport
+from pxmap.transport.base import Channel, Transport
+from pxmap.transport.custom import CustomTransport
 
 if TYPE_CHECKING:
-    from pxmap.transports.mpi import MpiTransport
+    from pxmap.transport.mpi import MpiTransport
 
 # Along several axes at once, the first of these that any of them asks for.
 _PRIORITY = ("mpi", "gloo", "nccl", "shm", "auto")
@@ -35,10 +35,10 @@ def open_messages(ranks: tuple[int, ...], purpose: str) -> Channel:
 def _new_channel(ranks: tuple[int, ...], purpose: str) -> Channel:
     world: Any = job.world()
     if job.has_mpi():
-        from pxmap.transports.mpi import MpiTransport
+        from pxmap.transport.mpi import MpiTransport
 
         return MpiTransport(world, ranks, purpose, 0)
-    from pxmap.transports.gloo import GlooChannel
+    from pxmap.transport.gloo import GlooChannel
 
     return GlooChannel(world, world.connection, ranks, purpose)
 
@@ -67,7 +67,7 @@ class Links:
         #: The kinds of device whose tensors can travel where they lie.
         self.devices = ("cpu",) * self.gloo + ("cuda",) * (gpus and kind in ("auto", "nccl"))
         if job.has_mpi():
-            from pxmap.transports.window import find_hosts
+            from pxmap.transport.window import find_hosts
 
             self.hosts = find_hosts(self._mpi(ranks, "collectives"))
             self.one_host = len(self.hosts) == 1
@@ -98,7 +98,7 @@ class Links:
                 self._warn("Gloo", f'"{self.kind}" needs MPI, which torchrun does not start')
             return open_messages(self.ranks, lane)
         if self.kind == "gloo":
-            from pxmap.transports import gloo
+            from pxmap.transport import gloo
 
             store = gloo.open_store(job.world(), self.control, lane, self.one_host)
             connect = functools.partial(
@@ -115,8 +115,8 @@ class Links:
         return self._with_windows(lane)
 
     def _with_windows(self, lane: str) -> Transport:
-        from pxmap.transports.hosts import HostsTransport
-        from pxmap.transports.window import open_window
+        from pxmap.transport.hosts import HostsTransport
+        from pxmap.transport.window import open_window
 
         everyone = self._mpi(self.ranks, lane)
         host = next(host for host in self.hosts if everyone.index in host)
@@ -135,10 +135,10 @@ class Links:
             everyone, self.hosts, near, far if far.size == len(self.hosts) else None
         )
 
-    def resident(self, lane: str, homes: tuple[str, ...]) -> Transport | None:
+    def on_device(self, lane: str, homes: tuple[str, ...]) -> Transport | None:
         """The transport for tensors that lie on `homes[r]` at each position, if there is one."""
         if (lane, homes) not in self._opened:
-            from pxmap.transports import tensors
+            from pxmap.transport import tensors
 
             own, opened = homes[self.control.index], None
             gpus = [gpu for gpu in self.control.share(tensors.identity(own)) if gpu]

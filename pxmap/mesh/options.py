@@ -8,7 +8,7 @@ from typing import Any
 
 from pxmap.backends.devices import check as check_device
 from pxmap.errors import UsageError
-from pxmap.transports.custom import Transport
+from pxmap.transport.custom import Transport
 
 TRANSPORTS = ("auto", "shm", "mpi", "nccl", "gloo")
 _CHOICES = {

@@ -15,7 +15,7 @@ class Call:
     """What one call of a transform knows about its arguments."""
 
     #: Whether large arrays are compared between ranks this time.
-    thorough: bool
+    full_check: bool
     #: Arrays that hold rows of the batch, by id.
     split: set[int]
     #: Arrays that have been compared between ranks already, by id.

@@ -13,7 +13,7 @@ from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import group_of
-from pxmap.transports.base_world import BaseWorld
+from pxmap.transport.base_world import BaseWorld
 
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -38,7 +38,7 @@ def should_stop() -> bool:
     here = scope.current()
     mesh = MeshFinder("should_stop", ("all",), None).find(here) if job.size() > 1 else None
     group = group_of(mesh, tuple(mesh.shape) if mesh else ())
-    return any(group.agree("should_stop", None, dict, bool(_received)))
+    return any(group.handshake("should_stop", None, dict, bool(_received)))
 
 
 def pass_requests_to(pids: list[int]) -> None:

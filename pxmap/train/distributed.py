@@ -10,7 +10,7 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.options import is_integer
-from pxmap.train.averager import Averager
+from pxmap.train.grad_sync import GradSync
 
 T = TypeVar("T")
 
@@ -58,5 +58,5 @@ def distributed(
             f"px.distributed needs the whole loop to run on every rank of {found}, but this "
             "process is alone. Start the script with `pxmap run`, or put the loop in px.launch."
         )
-    adapter.attach(optimizer, Averager(framework, group_of(found, axes), accumulate))
+    adapter.attach(optimizer, GradSync(framework, group_of(found, axes), accumulate))
     return optimizer

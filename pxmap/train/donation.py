@@ -7,8 +7,8 @@ from typing import Any
 from pxmap import backends, tree
 from pxmap.backends import Array
 from pxmap.backends.protocol import Slots
-from pxmap.sharded import origins
-from pxmap.sharded.array import Sharded
+from pxmap.sharding import origins
+from pxmap.sharding.array import Sharded
 from pxmap.train.ownership import local
 from pxmap.tree import Tree
 

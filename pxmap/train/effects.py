@@ -60,7 +60,7 @@ class Writes:
         in_parts = bool(here.microbatch and here.microbatch.partial)
         on_copies = split or here.gather != "step"
         mode = self.module.training, in_parts, on_copies
-        thorough = mode not in self.modes
+        full_check = mode not in self.modes
         if here.trial is None:
             self.modes.add(mode)
 
@@ -79,19 +79,19 @@ class Writes:
                     "`self.weight * mask`."
                 )
 
-        return functools.partial(self._watching, judge, thorough)
+        return functools.partial(self._watching, judge, full_check)
 
     @contextlib.contextmanager
     def _watching(
-        self, judge: Callable[[str, bool], None], thorough: bool, places: Any
+        self, judge: Callable[[str, bool], None], full_check: bool, places: Any
     ) -> Iterator[None]:
         weights, tape = self.weights, scope.current().tape
-        if (tape and tape.backward) or not (thorough or places is None):
+        if (tape and tape.backward) or not (full_check or places is None):
             yield  # a second run, or one layer of many, which is looked at on first calls only
             return
         own = weights.own if places is None else Lookup(at[0] for at in places.values())
         marks = weights.marks(before := own())
-        sums = list(map(_checksum, before)) if thorough else None
+        sums = list(map(_checksum, before)) if full_check else None
         yield
         after = own()
         if (now := weights.marks(after)) == marks and sums is None:
@@ -116,7 +116,7 @@ class _Batch:
     marks: dict[str, Any]
     values: dict[str, Array]
     #: Whether to compare every buffer's values, and not only those of the suspects.
-    thorough: bool
+    full_check: bool
     #: Tells the running microbatch from the others.
     microbatch: list[Any]
     first: bool = True
@@ -153,22 +153,22 @@ class Microbatches:
         )
 
     def _begin(self, given: Collection[str], microbatch: list[Any]) -> _Batch:
-        state, thorough = self._state(given), self.module.training not in self.modes
+        state, full_check = self._state(given), self.module.training not in self.modes
         if scope.current().trial is None:
             self.modes.add(self.module.training)
         values = {name: backends.of(x).copy(x) for name, x in state.items() if _has_values(x)}
         # With sync_batchnorm=False, the statistics are meant to move in each microbatch.
-        restore = self.weights.snapshot(self.sync) if state or thorough else lambda: None
+        restore = self.weights.snapshot(self.sync) if state or full_check else lambda: None
         running = self.running
         window = weakref.ref(scope.current().microbatch, lambda _: running.clear())
-        return _Batch(window, restore, self._marks(state), values, thorough, microbatch)
+        return _Batch(window, restore, self._marks(state), values, full_check, microbatch)
 
     def _changes(self, batch: _Batch, given: Collection[str]) -> dict[str, Array]:
         state, found = self._state(given), {}
         marks = self._marks(state)
         for name, x in state.items():
             suspect = (
-                batch.thorough or name in self.restless or marks[name] != batch.marks.get(name)
+                batch.full_check or name in self.restless or marks[name] != batch.marks.get(name)
             )
             if not suspect or not _has_values(x):
                 continue

@@ -12,15 +12,15 @@ from pxmap.backends import Array, devices, dtypes, eager
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import Binding
 from pxmap.backends.protocol import BatchStatistics, Shape, Weights
-from pxmap.collectives.plan import Flat
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.collectives.reductions import psum
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.scope import Scope
-from pxmap.sharded import origins
-from pxmap.sharded.array import Sharded
-from pxmap.sharded.layers import gathering_binding
-from pxmap.sharded.trees import gather
+from pxmap.sharding import origins
+from pxmap.sharding.array import Sharded
+from pxmap.sharding.layers import gathering_binding
+from pxmap.sharding.trees import gather
 from pxmap.train.effects import Microbatches, Writes
 from pxmap.train.ownership import Ownership, local
 
@@ -264,13 +264,13 @@ class Apply:
         """Copy what a forward pass may change, and return the function that puts it back."""
         return self.weights.snapshot(batchnorm=True)
 
-    def state(self) -> Flat:
+    def state(self) -> FlatTree:
         """The arrays that stay in the module, which every rank must hold alike."""
         state = self.weights.buffers(batchnorm=self.sync)
         if kept := self.allowed - self.given:
             own = self.weights.read()
             state |= {name: own[name] for name in kept}
-        return Flat.of(state)
+        return FlatTree.of(state)
 
 
 def _is_meta(x: Any) -> bool:

@@ -11,10 +11,10 @@ from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives import provenance
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
-from pxmap.sharded import scalars
-from pxmap.sharded.array import Sharded
-from pxmap.sharded.layout import Layout
-from pxmap.sharded.parts import Parts
+from pxmap.mesh.layout import Layout
+from pxmap.sharding import scalars
+from pxmap.sharding.array import Sharded
+from pxmap.sharding.parts import Parts
 from pxmap.transforms import marks
 from pxmap.tree import Tree
 from pxmap.tree import map as map_tree

@@ -10,17 +10,17 @@ from pxmap import backends, tree
 from pxmap.backends import Array, Framework, devices, dtypes, eager
 from pxmap.backends.protocol import Ages, Groups, Stepper
 from pxmap.collectives import provenance
-from pxmap.collectives.plan import Flat, Plan
+from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
-from pxmap.sharded import origins
-from pxmap.sharded.array import Sharded
-from pxmap.sharded.converting import moved
-from pxmap.sharded.parts import Layouts, Parts
-from pxmap.sharded.trees import gather, relayout
-from pxmap.sharded.unlike import device_kinds, taken_from
+from pxmap.sharding import origins
+from pxmap.sharding.array import Sharded
+from pxmap.sharding.converting import moved
+from pxmap.sharding.heterogeneous import device_kinds, taken_from
+from pxmap.sharding.parts import Layouts, Parts
+from pxmap.sharding.trees import gather, relayout
 from pxmap.train.donation import Donation, retire, taken_over
 from pxmap.train.sharded_steps import for_parts
 from pxmap.tree import Tree
@@ -168,7 +168,7 @@ class Optimizer:
         extra = extra | {"missed": missed} if missed else extra
         return parts.rebuild(arrays), state | {"extra": extra}
 
-    def _setup(self, flat: Flat, layouts: Layouts) -> _Setup:
+    def _setup(self, flat: FlatTree, layouts: Layouts) -> _Setup:
         setup = self._setups.get((flat.plan, layouts))
         if setup is None:
             if len(self._setups) >= _PLANS_KEPT:
@@ -190,7 +190,7 @@ class Optimizer:
             setup = self._setups[flat.plan, layouts] = _Setup(names, stepper, Donation())
         return setup
 
-    def _names(self, plan: Plan) -> list[str]:
+    def _names(self, plan: Signature) -> list[str]:
         for spec in plan.specs:
             if spec.backend is not self._framework or not dtypes.is_inexact(spec.dtype):
                 raise UsageError(

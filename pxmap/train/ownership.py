@@ -11,8 +11,8 @@ from pxmap.backends.modules import Lookup, label
 from pxmap.backends.protocol import Weights
 from pxmap.errors import UsageError
 from pxmap.mesh.scope import Scope
-from pxmap.sharded import origins
-from pxmap.sharded.array import Sharded
+from pxmap.sharding import origins
+from pxmap.sharding.array import Sharded
 
 _AGAIN = (
     "Change a module before px.functional. After training, call px.assign(module, params), make "

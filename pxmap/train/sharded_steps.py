@@ -7,10 +7,10 @@ from typing import Any
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.protocol import Ages, Groups, Reach, Slots, Stepper
-from pxmap.sharded.array import Sharded
-from pxmap.sharded.layout import Layout
-from pxmap.sharded.parts import Layouts, Parts, wrap
-from pxmap.sharded.trees import gather, relayout
+from pxmap.mesh.layout import Layout
+from pxmap.sharding.array import Sharded
+from pxmap.sharding.parts import Layouts, Parts, wrap
+from pxmap.sharding.trees import gather, relayout
 
 Step = tuple[list[Array], list[Slots], dict[str, Any]]
 

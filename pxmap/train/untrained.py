@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.collectives import buckets, ops
-from pxmap.collectives.plan import Flat
-from pxmap.collectives.sameness import fingerprint
+from pxmap.collectives.consistency import fingerprint
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.mesh.group import Group
 
 Named: TypeAlias = dict[str, Array]
@@ -21,15 +21,15 @@ def differing(group: Group, arrays: Named, root: int = 0) -> Named:
     """The root's values of the arrays that all ranks have in one shape, but with other values."""
     if group.size == 1:
         return {}
-    flats = {name: Flat.of(x) for name, x in arrays.items()}
+    flats = {name: FlatTree.of(x) for name, x in arrays.items()}
     own = {name: (flat.plan.digest, fingerprint(flat, True)) for name, flat in flats.items()}
-    shared = group.agree(_OPERATION, None, dict, own)
+    shared = group.handshake(_OPERATION, None, dict, own)
     names = []
     for name in set(own).intersection(*shared):
         digests, hashes = zip(*(each[name] for each in shared), strict=True)
         if len(set(digests)) == 1 < len(set(hashes)):
             names.append(name)
-    flat = Flat.of({name: backends.detach(arrays[name]) for name in sorted(names)})
+    flat = FlatTree.of({name: backends.detach(arrays[name]) for name in sorted(names)})
     return flat.rebuild(ops.broadcast(group, _OPERATION, flat, root)) if names else {}
 
 
@@ -43,21 +43,26 @@ class Buffers:
     def __init__(self, group: Group) -> None:
         self.group, self.changing = group, list[str]()
 
-    def offer(self, read: Read) -> tuple[Flat | None, Any]:
+    def offer(self, read: Read) -> tuple[FlatTree | None, Any]:
         """The changing buffers, and a note about them to share in the update's own handshake."""
         if not self.changing:
             return None, None
-        flat = Flat.of(read(self.changing))
+        flat = FlatTree.of(read(self.changing))
         return flat, (flat.plan.digest, flat.plan.memo(buckets.home))
 
     def copies(
-        self, read: Read, offered: Flat | None, notes: Sequence[Any], root: int, thorough: bool
+        self,
+        read: Read,
+        offered: FlatTree | None,
+        notes: Sequence[Any],
+        root: int,
+        full_check: bool,
     ) -> Named:
         """The values to give this rank's buffers."""
         group = self.group
-        if thorough or (offered and len({digest for digest, _ in notes}) > 1):
+        if full_check or (offered and len({digest for digest, _ in notes}) > 1):
             found = differing(group, read(None), root)
-            self.changing = sorted({*self.changing, *found} if thorough else found)
+            self.changing = sorted({*self.changing, *found} if full_check else found)
             return found
         if offered is None:
             return {}

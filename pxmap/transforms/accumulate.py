@@ -9,7 +9,7 @@ from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array, dtypes, eager, generators
-from pxmap.collectives.plan import Flat
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
@@ -25,7 +25,7 @@ from pxmap.transforms.records import Checks
 from pxmap.transforms.samples import Column
 from pxmap.transforms.swap_check import Cut
 from pxmap.transforms.weighing import Restart
-from pxmap.transports.base import even_bounds
+from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree
 
 _MEAN = Unstated("mean")
@@ -198,7 +198,9 @@ class Accumulate(Splitter):
         observation = Observation(seed=None)
         swap_check.observe(outer, run, observation, None)
         group = group_of(outer.mesh, outer.data_axes)
-        return Observation.total(group.agree(self.kind, None, dict, observation.figures())).counts
+        return Observation.total(
+            group.handshake(self.kind, None, dict, observation.figures())
+        ).counts
 
     def _run(
         self,
@@ -255,7 +257,7 @@ class Accumulate(Splitter):
                 return result
             self._check_state(watch if n < 2 else None, first=n == 0)
             parts.append((result, rows))
-            Flat.of(result).evaluate()
+            FlatTree.of(result).evaluate()
         keep_marks = bool(outer.data_axes or outer.tape or nested)
         if not lists.joins(self.out_axes):
             return self._combine(parts, keep_marks)
@@ -299,7 +301,7 @@ class Accumulate(Splitter):
         group = group_of(outer.mesh, outer.data_axes)
         options = {"steps": repr(self.steps), "microbatch_size": repr(self.size)}
         rows = 0 if outer.placeholder else counts.pop()
-        all_rows = group.agree(self.kind, options, lambda: options, rows)
+        all_rows = group.handshake(self.kind, options, lambda: options, rows)
         group_size = self.group_size or 1
         most, size = -(-max(*all_rows, 1) // group_size), self.size and self.size // group_size
         if size == 0:
@@ -312,7 +314,7 @@ class Accumulate(Splitter):
 
     def _combine(self, parts: list[tuple[Tree, int]], keep_marks: bool) -> Tree:
         real = [(x, rows) for x, rows in parts if rows] or [(parts[0][0], 1)]
-        flats, rows = [Flat.of(x) for x, _ in real], [rows for _, rows in real]
+        flats, rows = [FlatTree.of(x) for x, _ in real], [rows for _, rows in real]
         rules = results.find_rules(self.where, flats[0], self.out_axes)
         leaves = results.across_microbatches(self.where, "result", flats, rows, rules)
         if isinstance(self.out_axes, Unstated) and len(flats) > 1:
@@ -322,7 +324,7 @@ class Accumulate(Splitter):
         return flats[0].treedef.unflatten(leaves)
 
     def _refuse_to_guess(
-        self, flats: Sequence[Flat], rows: Sequence[int], rules: dict[int, Any]
+        self, flats: Sequence[FlatTree], rows: Sequence[int], rules: dict[int, Any]
     ) -> None:
         """The default is a mean, which is wrong for a count and for per-row values."""
         for i in (i for i, rule in rules.items() if rule == "mean"):

@@ -11,13 +11,13 @@ import numpy as np
 
 from pxmap import tree
 from pxmap.backends import Array
+from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.collectives.moves import take
 from pxmap.collectives.ops import resized
-from pxmap.collectives.plan import Flat, Spec
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh.options import is_integer
-from pxmap.sharded.converting import is_on, moved, moved_arrays
-from pxmap.sharded.parts import Parts, Reader
+from pxmap.sharding.converting import is_on, moved, moved_arrays
+from pxmap.sharding.parts import Parts, Reader
 from pxmap.transforms import lists, state
 from pxmap.transforms.marks import Local
 from pxmap.transforms.samples import Column
@@ -88,7 +88,7 @@ class Argument:
         return Parts.of(self.value)
 
     @property
-    def flat(self) -> Flat:
+    def flat(self) -> FlatTree:
         return self.parts.flat
 
     def is_local(self, path: Path) -> bool:

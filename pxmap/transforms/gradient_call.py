@@ -11,16 +11,16 @@ from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.losses import Reading
 from pxmap.collectives import provenance
 from pxmap.collectives.autodiff import Tape, framework_of
-from pxmap.collectives.plan import Flat, Plan, Spec
-from pxmap.collectives.reducer import Reducer
-from pxmap.collectives.sameness import check_same
+from pxmap.collectives.consistency import check_replicated
+from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
+from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
-from pxmap.sharded.borrowing import Borrower
-from pxmap.sharded.gradients import early_reducer, reduce_gradient
-from pxmap.sharded.parts import Layouts, Parts
-from pxmap.sharded.unlike import device_kinds
+from pxmap.sharding.gradients import early_reducer, reduce_gradient
+from pxmap.sharding.heterogeneous import device_kinds
+from pxmap.sharding.parts import Layouts, Parts
+from pxmap.sharding.zero_copy import Borrower
 from pxmap.transforms import marks, results, swap_check, trials, weighing
 from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.marks import Mark, Sum, Weight
@@ -40,7 +40,7 @@ _SAME = (
 )
 
 
-def _first_unfit(plan: Plan) -> Spec | None:
+def _first_unfit(plan: Signature) -> Spec | None:
     first = plan.specs[0].backend
     for spec in plan.specs:
         if not dtypes.is_inexact(spec.dtype) or spec.backend is not first or first.name == "numpy":
@@ -48,7 +48,7 @@ def _first_unfit(plan: Plan) -> Spec | None:
     return None
 
 
-def _on_stages(_: Plan, layouts: Layouts) -> set[int]:
+def _on_stages(_: Signature, layouts: Layouts) -> set[int]:
     """The arrays that lie on one stage of a pipeline. The other stages never use them."""
     return {k for k, x in enumerate(layouts) if x and any(cut.kind == "stage" for cut in x.splits)}
 
@@ -56,14 +56,14 @@ def _on_stages(_: Plan, layouts: Layouts) -> set[int]:
 class GradientCall:
     weighing: Weighing
     #: This part's loss and aux, and how the loss was weighed.
-    report: Flat
+    report: FlatTree
     note: Note
     #: While the graph lives: the loss as the function returned it, and what is known of its terms.
     given: Any
     reading: Reading | None
     scalars: Any
     seeding: Seeding
-    reducer: Reducer | None = None
+    reducer: GradReducer | None = None
 
     def __init__(self, function: "Gradient", args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, list(args), kwargs
@@ -239,7 +239,7 @@ class GradientCall:
         arrays: list[Array],
         seeds: Callable[[Mark, Note, bool], Sequence[Weight]],
         recording: Callable[[Framework], Any],
-        overlapping: Reducer | None = None,
+        overlapping: GradReducer | None = None,
     ) -> list[Array | None]:
         """This part's gradient, less what `overlapping` has taken. It sets `report` and `note`.
 
@@ -357,7 +357,7 @@ class GradientCall:
         assert self.microbatches is not None
         return self._accumulator(self.microbatches).take(k, gradient, self.seeding.scale)
 
-    def _not_used(self, grads: list[Array | None], overlapping: Reducer | None) -> set[int]:
+    def _not_used(self, grads: list[Array | None], overlapping: GradReducer | None) -> set[int]:
         """The weights for which torch would leave this rank's gradient at None."""
         if self.framework.name != "torch" or type(None) not in map(type, grads):
             return set()
@@ -379,11 +379,11 @@ class GradientCall:
             compared = here.call.compared.issuperset(map(id, self.params.arrays))
             own = [leaves[i] for i in rules]
             tallies = [results.tally(mark, here.placeholder) for mark in own]
-            shared = check_same(
+            shared = check_replicated(
                 self.group,
                 "value_and_grad",
                 [self.parts.claim(self.name, self.group, _SAME, compared)],
-                here.call.thorough,
+                here.call.full_check,
                 (tallies, list(map(tuple, notes)), self.unused),
                 layout,
                 lambda: layout,

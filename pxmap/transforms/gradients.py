@@ -9,7 +9,7 @@ from pxmap.backends import eager
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
 from pxmap.mesh.options import is_integer
-from pxmap.sharded import origins
+from pxmap.sharding import origins
 from pxmap.transforms.base import Function, Splitter, Transformed
 from pxmap.transforms.gradient_call import GradientCall
 from pxmap.transforms.marks import Mark, Sum

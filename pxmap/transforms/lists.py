@@ -15,8 +15,8 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import dtypes
-from pxmap.collectives.plan import PLAIN_VALUES, Flat
-from pxmap.collectives.sameness import fingerprint
+from pxmap.collectives.consistency import fingerprint
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.options import is_integer
@@ -82,7 +82,7 @@ def digest(entries: Sequence[Any]) -> int:
     leaves, treedef = tree.flatten(entries)
     if all(issubclass(cls, PLAIN_VALUES) for cls in set(map(type, leaves))):
         return xxhash.xxh3_64_intdigest(repr((leaves, treedef)).encode())
-    return fingerprint(Flat(leaves, treedef), False, large=True)
+    return fingerprint(FlatTree(leaves, treedef), False, large=True)
 
 
 def has_arrays(x: Tree) -> bool:

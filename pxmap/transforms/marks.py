@@ -190,7 +190,7 @@ def local(batch: Tree) -> Any:
 
 def on_device(x: Any) -> bool:
     """Whether the host would have to wait to read `x`."""
-    return backends.is_array(x) and devices.is_queued(backends.of(x).device(x))
+    return backends.is_array(x) and devices.is_async(backends.of(x).device(x))
 
 
 def weight_of(term: Mean | Sum, placeholder: bool = False) -> Weight:

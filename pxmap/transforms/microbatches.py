@@ -6,8 +6,8 @@ from typing import Any
 from pxmap import backends
 from pxmap.backends import Array, dtypes
 from pxmap.backends.accumulator import Accumulator
-from pxmap.collectives import sameness
-from pxmap.collectives.plan import Flat
+from pxmap.collectives import consistency
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.scope import Scope
@@ -38,12 +38,12 @@ class Microbatches:
         self.accumulator: Accumulator | None = None
         self.gathered: list[Array] = []
         #: Each microbatch's loss and aux with its row count, and how it was weighed.
-        self.reports: list[tuple[Flat, int]] = []
+        self.reports: list[tuple[FlatTree, int]] = []
         self.notes: list[Note] = []
         #: What to call when the gradient is complete, the outermost `accumulate`'s first.
         self.at_close: list[Callable[[], None]] = []
 
-    def check(self, name: str, params: Flat) -> None:
+    def check(self, name: str, params: FlatTree) -> None:
         """Call before each microbatch's gradient."""
         if self.spent:
             raise UsageError(
@@ -56,14 +56,14 @@ class Microbatches:
             return
         first = self.params
         if list(map(id, params.arrays)) != list(map(id, first.arrays)) and (
-            sameness.fingerprint(params, False) != sameness.fingerprint(first, False)
+            consistency.fingerprint(params, False) != consistency.fingerprint(first, False)
         ):
             raise UsageError(
                 f"{self.where}: the differentiated argument {name} changes between microbatches. "
                 "For a gradient with respect to the batch, use the framework's own autodiff."
             )
 
-    def close(self) -> Flat:
+    def close(self) -> FlatTree:
         """The loss and aux of all microbatches. The rest of the step has the whole batch's."""
         self.open, self.partial, self.spent = False, False, True
         whole = self.outer._replace(microbatch=self)
@@ -75,20 +75,20 @@ class Microbatches:
         return report
 
 
-def _with_lists_joined(where: str, parts: list[tuple[Flat, int]]) -> Flat:
+def _with_lists_joined(where: str, parts: list[tuple[FlatTree, int]]) -> FlatTree:
     """`combine` for the loss and aux, which may hold a list with an entry for each row."""
     if any(flat.structure.values for flat, _ in parts):
         pulled = [lists.Pulled(flat.treedef.unflatten(flat.leaves), 0) for flat, _ in parts]
         rows = [count for _, count in parts]
         pairs = list(zip(pulled, rows, strict=True))
         if pulled[0].lists and all(len(x) == n for p, n in pairs if n for x in p.lists.values()):
-            flat = combine(where, "(loss, aux)", [(Flat.of(p.rest), n) for p, n in pairs])
+            flat = combine(where, "(loss, aux)", [(FlatTree.of(p.rest), n) for p, n in pairs])
             rest = flat.treedef.unflatten(flat.leaves)
-            return Flat.of(pulled[0].restored(where, rest, [p.lists for p in pulled], rows))
+            return FlatTree.of(pulled[0].restored(where, rest, [p.lists for p in pulled], rows))
     return combine(where, "(loss, aux)", parts)
 
 
-def combine(where: str, root: str, parts: list[tuple[Flat, int]]) -> Flat:
+def combine(where: str, root: str, parts: list[tuple[FlatTree, int]]) -> FlatTree:
     """One result from each microbatch's and its rows: marks are merged, and rows are joined."""
     real = [(flat, rows) for flat, rows in parts if rows] or [(parts[0][0], 1)]
     flats, rows = zip(*real, strict=True)
@@ -98,7 +98,7 @@ def combine(where: str, root: str, parts: list[tuple[Flat, int]]) -> Flat:
         rule = _rule([flat.leaves[i] for flat in flats], rows, name)
         if rule is not None:
             rules[i] = rule
-    return Flat(results.across_microbatches(where, root, flats, rows, rules), flats[0].treedef)
+    return FlatTree(results.across_microbatches(where, root, flats, rows, rules), flats[0].treedef)
 
 
 def _rule(values: list[Any], rows: tuple[int, ...], name: str) -> Any:

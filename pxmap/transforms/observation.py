@@ -12,7 +12,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, Framework, dtypes, losses
 from pxmap.backends.losses import Reading, Scalars
 from pxmap.backends.protocol import Shape
-from pxmap.collectives.plan import Flat, Plan, Spec
+from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.transforms import marks, results, weighing
 from pxmap.transforms.marks import Mark, Mean, RowMean, Sum
 from pxmap.tree import Path
@@ -72,7 +72,7 @@ class Observation:
             total.facts |= facts
         return total
 
-    def lean(self, params: Plan) -> bool:
+    def lean(self, params: Signature) -> bool:
         """Whether this run does without a backward pass."""
         if any(map(_is_narrow, params.specs)):
             self.facts.add("narrow")
@@ -122,7 +122,7 @@ class Observation:
             if average.in_product:
                 self.facts.add(("in product", kinds, i))
 
-    def add_report(self, report: Flat, rows: int, by_count: set[str]) -> None:
+    def add_report(self, report: FlatTree, rows: int, by_count: set[str]) -> None:
         """The weighed loss, and the scalars of aux that the user has not marked."""
         self.values["rows"] += rows
         count: float = rows

@@ -9,18 +9,18 @@ from typing import Any, cast
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
+from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
+from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.collectives.moves import all_gather
-from pxmap.collectives.plan import Flat, Plan, placed
-from pxmap.collectives.sameness import Claim, check_same, is_thorough
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Scope
-from pxmap.sharded.parts import Parts, Reader
-from pxmap.sharded.scalars import claims as scalar_claims
-from pxmap.sharded.unlike import device_kinds, reconciled
+from pxmap.sharding.heterogeneous import device_kinds, reconciled
+from pxmap.sharding.parts import Parts, Reader
+from pxmap.sharding.scalars import claims as scalar_claims
 from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.arguments import Argument, Arguments, Writes, check_in_axes, refuse_unreadable
 from pxmap.transforms.base import Function, Splitter, grouped
@@ -29,7 +29,7 @@ from pxmap.transforms.records import Checks, Record
 from pxmap.transforms.samples import Column
 from pxmap.transforms.swap_check import Cut
 from pxmap.transforms.weighing import Weighing
-from pxmap.transports.base import even_bounds
+from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree
 
 _REPLICATED = (
@@ -139,7 +139,7 @@ class DataParallel(Splitter):
         for argument in arguments.all:  # or a result that only ever comes back would grow a graph
             argument.flat.evaluate()
         calls = self.cache.get("calls", 0)
-        thorough, self.cache["calls"] = is_thorough(calls), calls + 1
+        full_check, self.cache["calls"] = is_full_check(calls), calls + 1
 
         claims = [self._claim(a, group) for a in arguments.all]
         layout = {x.name: f"split along dimension {x.dim}" for x in arguments.rows if not x.local}
@@ -150,7 +150,7 @@ class DataParallel(Splitter):
         alike = group.size > 1 and not device_kinds(group)
         watch = arguments.watch(self.fn) if due and alike else None
         own = arguments.local, len(record.weighings), arguments.uncounted, watch and watch.shared
-        shared = check_same(group, self.kind, claims, thorough, own, layout, lambda: layout)
+        shared = check_replicated(group, self.kind, claims, full_check, own, layout, lambda: layout)
         local_counts, known, reasons, captured = zip(*shared, strict=True)
         if any(captured):
             state.check_alike(self.where, group, [x or {} for x in captured], _CAPTURED)
@@ -177,9 +177,9 @@ class DataParallel(Splitter):
         rows, data_axes = 0 if outer.placeholder else len(run), outer.data_axes + self.axes
         counts = own_counts
         if outer.data_axes:
-            counts = group_of(group.mesh, data_axes).agree(self.kind, None, dict, rows)
+            counts = group_of(group.mesh, data_axes).handshake(self.kind, None, dict, rows)
         split, modules = {id(x) for x, _ in columns}, outer.call.modules if outer.call else {}
-        call = Call(thorough, split, compared, modules, columns=columns)
+        call = Call(full_check, split, compared, modules, columns=columns)
         if outer.call:
             call.split |= outer.call.split
             call.compared &= outer.call.compared
@@ -235,7 +235,9 @@ class DataParallel(Splitter):
     def _first_entries(self, group: Group, arguments: Arguments) -> dict[str, Any]:
         """An entry of each `px.local` list, for the ranks that have no rows."""
         own = {x.name: x.value[0] for x in arguments.finder.split if x.local and x.value}
-        return {name: x for each in group.share(self.kind, own) for name, x in each.items()}
+        return {
+            name: x for each in group.all_gather_object(self.kind, own) for name, x in each.items()
+        }
 
     def _write_back(
         self, group: Group, arguments: Arguments, parts: Sequence[Column], written: list[int]
@@ -249,7 +251,7 @@ class DataParallel(Splitter):
             if x.shape == wholes[k].values.shape:  # or it is a placeholder
                 wholes[k].write(0, x)
 
-    def _claim(self, argument: Argument, group: Group) -> Claim:
+    def _claim(self, argument: Argument, group: Group) -> Replicated:
         if argument.rows:
             return argument.shared().claim(argument.name, group, _BATCH)._replace(always=True)
         drew = f" {randomness.DREW}" if self.cache.get("drew") else ""
@@ -332,7 +334,7 @@ class DataParallel(Splitter):
         if self.out_axes is None and not (mixed or has_marks or any(map(_has_gradient, scalars))):
             self._compare(group, parts, {}, [], ending)
             return result
-        flat = Flat.of(result)
+        flat = FlatTree.of(result)
         rules = results.find_rules(self.where, flat, self.out_axes)
         if isinstance(checks := scope.current().checks, _OnlyMarks) and "mean" in rules.values():
             raise checks.refusal(self.where)
@@ -342,7 +344,7 @@ class DataParallel(Splitter):
             same = flat.without(list(rules)) if rules else flat
             if mixed:
                 agreed = reconciled(group, self.end, same.leaves, same.treedef, _RESULT)
-                same = Flat(agreed, same.treedef)
+                same = FlatTree(agreed, same.treedef)
                 leaves = [leaves[i] if i in rules else x for i, x in enumerate(agreed)]
             tallies = self._compare(
                 group,
@@ -383,9 +385,11 @@ class DataParallel(Splitter):
             claims += scalar_claims(call, group)
         where = f"on {kinds[group.index]}, " if kinds else ""  # only like devices can agree
         for module in call.modules.values():
-            claims.append(Claim(where + module.name, module.state(), _MODULE, optional=True))
+            claims.append(Replicated(where + module.name, module.state(), _MODULE, optional=True))
         own = streams.drawn, tallies, ending.news()
-        shared = check_same(group, self.end, claims, call.thorough, own, rules, lambda: rules)
+        shared = check_replicated(
+            group, self.end, claims, call.full_check, own, rules, lambda: rules
+        )
         drawn, all_tallies, news = zip(*shared, strict=True)
         streams.advance(set().union(*drawn))
         if any(news):
@@ -471,13 +475,13 @@ def _has_gradient(x: Any) -> bool:
     return bool(framework and framework.recording() and framework.tracked(x) is not False)
 
 
-def _smallest(plan: Plan) -> list[int]:
+def _smallest(plan: Signature) -> list[int]:
     """An array to compute at once, which is how mx.compile is noticed."""
     lazy = [k for k, spec in enumerate(plan.specs) if spec.backend.name == "mlx"]
     return sorted(lazy, key=lambda k: (bool(plan.specs[k].shape), plan.specs[k].nbytes))[:1]
 
 
-def _float_scalars(plan: Plan) -> list[int]:
+def _float_scalars(plan: Signature) -> list[int]:
     pairs = zip(plan.structure.arrays, plan.specs, strict=True)
     return [i for i, spec in pairs if not spec.shape and dtypes.is_inexact(spec.dtype)]
 

@@ -113,7 +113,7 @@ def same_random() -> Iterator[None]:
         return
     saved = [(source, source.random_state()) for source in generators.in_use()]
     own = {s.name: _derived_seed(s.random_bytes(state), "same") for s, state in saved}
-    shared = group.agree("px.same_random", None, dict, own)
+    shared = group.handshake("px.same_random", None, dict, own)
     for source, _ in saved:
         source.seed(next(seeds[source.name] for seeds in shared if source.name in seeds))
     starts = [state_bytes(source) for source, _ in saved]

@@ -118,7 +118,7 @@ def _identity(x: Any, depth: int) -> Hashable:
         inner = x.func, x.args, x.keywords
     elif isinstance(x, types.MethodType):
         inner = x.__func__, x.__self__
-    elif type(x).__module__.startswith("pxmap.transforms."):
+    elif type(x).__module__.startswith("pxmap.") and hasattr(x, "where"):
         inner = [getattr(x, name, None) for name in _OPTIONS + _PIPELINE_OPTIONS]
         depth += 1
     elif type(x) in (tuple, list, dict):

@@ -10,15 +10,15 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import dtypes
-from pxmap.collectives import buckets, moves, reductions, sameness
-from pxmap.collectives.plan import PLAIN_VALUES, Flat, placed
+from pxmap.collectives import buckets, consistency, moves, reductions
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.options import is_integer
-from pxmap.sharded.array import Sharded
+from pxmap.sharding.array import Sharded
 from pxmap.transforms import marks
 from pxmap.transforms.marks import Mark, Mean, Sum, Weight
-from pxmap.transports.reduction import Reduction
+from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree
 
 #: For each term of a mark, its value and weight; or if they stay on a device, its name and None.
@@ -42,7 +42,7 @@ def check_out_axes(out_axes: Tree) -> None:
             )
 
 
-def find_rules(where: str, flat: Flat, out_axes: Tree) -> dict[int, Any]:
+def find_rules(where: str, flat: FlatTree, out_axes: Tree) -> dict[int, Any]:
     """How to combine each leaf, by position. Leaves that are the same everywhere are left out."""
     structure, leaves = flat.structure, flat.leaves
     rules = {i: MARKED for i in structure.others if isinstance(leaves[i], Mark)}
@@ -105,7 +105,7 @@ def settle(
         if all(unread) and isinstance(term, Mean) and is_scalar(term.value):
             on_device[n], homes = term, [home for home, _ in parts]
         elif any(unread) and not (all(unread) and isinstance(term, Sum)):
-            parts = tuple(group.share("a px.Mean or px.Sum", _read(term, weight)))
+            parts = tuple(group.all_gather_object("a px.Mean or px.Sum", _read(term, weight)))
         settled.append(term if n in on_device else _settle_term(group, term, parts))
     if on_device:
         means = _settle_on_device(group, list(on_device.values()), homes, placeholder)
@@ -141,7 +141,7 @@ def _settle_on_device(
         weight = marks.weight_of(term, placeholder)
         value = 0 if marks.is_zero(weight) else marks.counted(backends.detach(term.value), weight)
         entries += [(zero + value) * weight, zero + weight]
-    flat = Flat.of(backend.concatenate(entries, 0))
+    flat = FlatTree.of(backend.concatenate(entries, 0))
     transport = group.ready(homes)
     [sums] = buckets.all_reduce(group, transport, "px.Mean", flat.plan, flat.arrays, Reduction())
     return [
@@ -165,7 +165,7 @@ def _describe(mark: Mark) -> str:
     return " + ".join(names)
 
 
-def describe_rules(flat: Flat, rules: dict[int, Any], root: str) -> dict[str, str]:
+def describe_rules(flat: FlatTree, rules: dict[int, Any], root: str) -> dict[str, str]:
     """What the ranks must agree on about the leaves that are combined."""
     return {
         root + flat.structure.names[i]: (
@@ -175,7 +175,7 @@ def describe_rules(flat: Flat, rules: dict[int, Any], root: str) -> dict[str, st
     }
 
 
-def across_ranks(group: Group, flat: Flat, rules: dict[int, Any]) -> dict[int, Any]:
+def across_ranks(group: Group, flat: FlatTree, rules: dict[int, Any]) -> dict[int, Any]:
     """Apply every rule but MARKED, with one collective for each kind."""
     combined: dict[int, Any] = {}
     for rule in sorted(set(rules.values()) - {MARKED}, key=str):
@@ -191,7 +191,7 @@ def across_ranks(group: Group, flat: Flat, rules: dict[int, Any]) -> dict[int, A
 
 
 def across_microbatches(
-    where: str, root: str, parts: Sequence[Flat], rows: Sequence[int], rules: dict[int, Any]
+    where: str, root: str, parts: Sequence[FlatTree], rows: Sequence[int], rules: dict[int, Any]
 ) -> list[Any]:
     """The leaves of one result for all parts, computed so that autodiff can follow it."""
     first, leaves = parts[0], []
@@ -221,7 +221,7 @@ def _why_not(values: list[Any], rule: Any) -> str | None:
         return "is a px.Sharded that is made anew for each microbatch. Return its px.gather."
     if rule is None:
         comparable = backends.is_array(values[0]) or isinstance(values[0], PLAIN_VALUES)
-        if comparable and len({sameness.fingerprint(Flat.of(x), True) for x in values}) > 1:
+        if comparable and len({consistency.fingerprint(FlatTree.of(x), True) for x in values}) > 1:
             return (
                 "differs between microbatches. Return it as a px.Mean or px.Sum, or set out_axes."
             )

@@ -14,24 +14,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap.backends import Array, dtypes
-from pxmap.collectives.plan import Plan
-from pxmap.collectives.reducer import Reducer
+from pxmap.collectives.flat_tree import Signature
+from pxmap.collectives.reducer import GradReducer
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
 from pxmap.transforms import marks, results, weighing
 from pxmap.transforms.marks import Mark, Mean, Sum, Weight
 from pxmap.transforms.weighing import Note, Restart, Weighing
-from pxmap.transports.reduction import Reduction
+from pxmap.transport.reduction import Reduction
 
 # Rescaling a larger gradient costs more than the exchange does.
 _RESCALED_BYTES = 2**20
 
 
-def _has_float16(plan: Plan) -> bool:
+def _has_float16(plan: Signature) -> bool:
     return any(spec.dtype == dtypes.FLOAT16 for spec in plan.specs)
 
 
-def _is_large(plan: Plan) -> bool:
+def _is_large(plan: Signature) -> bool:
     return sum(spec.nbytes for spec in plan.specs) > _RESCALED_BYTES
 
 
@@ -50,8 +50,8 @@ class Seeding:
         self,
         here: scope.Scope,
         known: Weighing,
-        params: Plan,
-        reducer: Reducer | None,
+        params: Signature,
+        reducer: GradReducer | None,
         layered: bool,
     ) -> None:
         self.scope, self.known, self.params, self.layered = here, known, params, layered
@@ -110,7 +110,7 @@ class Seeding:
         own, placeholder = [Mean(0.0, term.weight) for term in terms], self.scope.placeholder
         with scope.entered(self.scope):  # outside the gradient's tape
             tallies = [results.tally(mark, placeholder) for mark in own]
-            shared = self.group.agree("value_and_grad of a px.Mean", len(own), dict, tallies)
+            shared = self.group.handshake("value_and_grad of a px.Mean", len(own), dict, tallies)
             totals: list[Any] = results.settle(self.group, own, shared, placeholder)
         return [mark.weight for mark in totals]
 

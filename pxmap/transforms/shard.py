@@ -4,17 +4,17 @@ import functools
 
 from pxmap import tree
 from pxmap.backends.absent import is_absent
-from pxmap.collectives.plan import Plan, Spec
+from pxmap.collectives.flat_tree import Signature, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
+from pxmap.mesh.layout import Split, check_mesh
 from pxmap.mesh.mesh import AxisName, Mesh
 from pxmap.mesh.scope import Scope
-from pxmap.sharded import origins
-from pxmap.sharded.array import Sharded, was_written
-from pxmap.sharded.layers import SHARDED_STEP
-from pxmap.sharded.layout import Split, check_mesh
-from pxmap.sharded.parts import Layouts, Parts
-from pxmap.sharded.trees import flat_split, gather, split_tree
+from pxmap.sharding import origins
+from pxmap.sharding.array import Sharded, was_written
+from pxmap.sharding.layers import SHARDED_STEP
+from pxmap.sharding.parts import Layouts, Parts
+from pxmap.sharding.trees import flat_split, gather, split_tree
 from pxmap.transforms.arguments import Argument, Arguments
 from pxmap.transforms.base import Function
 from pxmap.transforms.pmap import DataParallel
@@ -100,7 +100,7 @@ class ShardedDataParallel(DataParallel):
                     Column(whole, 0).write(0, gather(part))
 
 
-def _is_split(plan: Plan, layouts: Layouts, mesh: Mesh | None, axes: tuple[str, ...]) -> bool:
+def _is_split(plan: Signature, layouts: Layouts, mesh: Mesh | None, axes: tuple[str, ...]) -> bool:
     """Whether the tree is laid out already, as it is from the second step on."""
     choose = flat_split(axes)
     for spec, layout in zip(plan.specs, layouts, strict=True):

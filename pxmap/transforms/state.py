@@ -17,8 +17,8 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, generators, origins
 from pxmap.backends.absent import is_absent
-from pxmap.collectives.plan import PLAIN_VALUES
-from pxmap.collectives.sameness import is_thorough
+from pxmap.collectives.consistency import is_full_check
+from pxmap.collectives.flat_tree import PLAIN_VALUES
 from pxmap.errors import MismatchError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import Group
@@ -192,7 +192,7 @@ class Schedule(direct.Cache):
         values = *args, *kwargs.values()
         kind: Any = len(args), *[x if type(x) is bool else type(x) for x in values]
         n = self.get(kind, 0)
-        if is_thorough(n) or not n & (n - 1):
+        if is_full_check(n) or not n & (n - 1):
             return kind
         self[kind] = n + 1
         return None

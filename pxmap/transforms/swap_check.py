@@ -154,7 +154,7 @@ class _Ranks(watching.Watcher):
 
     def any(self, flag: bool) -> bool:
         for _, group in sorted(self.groups.items()):
-            flag = any(group.agree(_OPERATION, None, dict, flag))
+            flag = any(group.handshake(_OPERATION, None, dict, flag))
         return flag
 
 
@@ -302,7 +302,7 @@ class _Check:
     ) -> Observation | None:
         inside = self.cut.scope
         own = len(rows), most, len(rows) > self.own_rows > 0
-        shared = group_of(inside.mesh, inside.data_axes).agree(_OPERATION, None, dict, own)
+        shared = group_of(inside.mesh, inside.data_axes).handshake(_OPERATION, None, dict, own)
         counts, mosts, oversized = zip(*shared, strict=True)
         observation = Observation(sum(mosts) or 1, seed, any(oversized))
         observation.last_resort = real

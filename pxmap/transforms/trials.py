@@ -15,7 +15,7 @@ from pxmap.backends import Array, Backend, generators
 from pxmap.errors import MismatchError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
-from pxmap.sharded.array import Sharded
+from pxmap.sharding.array import Sharded
 
 T = TypeVar("T")
 
@@ -164,6 +164,6 @@ def is_empty(cell: types.CellType) -> bool:
 def share_outcome(group: Group, operation: str, outcome: T) -> list[T]:
     """Every rank's outcome of a trial, even one that failed on some ranks only."""
     try:
-        return group.agree(operation, None, dict, outcome)
+        return group.handshake(operation, None, dict, outcome)
     except MismatchError:  # some ranks were still in a collective, which has now failed too
-        return group.agree(operation, None, dict, outcome)
+        return group.handshake(operation, None, dict, outcome)

@@ -17,7 +17,7 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, Framework, dtypes, losses
 from pxmap.backends.losses import Average, Reading, Scalars
-from pxmap.collectives.plan import Flat
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.transforms import marks
 from pxmap.transforms.choosing import signs_of_padding
@@ -191,15 +191,15 @@ class Weighing:
         self.seen.add(form)
         return self.checked
 
-    def report(self, loss: Mark, aux: Tree, note: Note) -> tuple[Flat, Note]:
+    def report(self, loss: Mark, aux: Tree, note: Note) -> tuple[FlatTree, Note]:
         """The loss and aux, detached, with a mark on each leaf that is to be combined."""
         rows, (leaves, treedef) = note.rows, tree.flatten((loss, aux))
         leaves[0] = loss = _detached(loss, rows)
         if len(leaves) == 1:
-            return Flat(leaves, treedef), note
+            return FlatTree(leaves, treedef), note
         count = next((x.weight for x in loss.terms if type(x) is Mean), rows)
         scalars = []
-        for i, name in list(enumerate(Flat(leaves, treedef).structure.names))[1:]:
+        for i, name in list(enumerate(FlatTree(leaves, treedef).structure.names))[1:]:
             x = (
                 _detached(leaves[i], rows)
                 if isinstance(leaves[i], Mark)
@@ -209,9 +209,11 @@ class Weighing:
                 x = Mean(x, count) if name in self.aux_by_count else RowMean(x, rows)
                 scalars.append(name)
             leaves[i] = x
-        return Flat(leaves, treedef), note._replace(new=self._is_new(tuple(scalars)) or note.new)
+        return FlatTree(leaves, treedef), note._replace(
+            new=self._is_new(tuple(scalars)) or note.new
+        )
 
-    def with_undecided(self, note: Note, report: Flat) -> Note:
+    def with_undecided(self, note: Note, report: FlatTree) -> Note:
         """Call it once the report has been computed. Values on a device are not waited for."""
         if not self.aux_undecided or not any(self.aux_checks):
             return note

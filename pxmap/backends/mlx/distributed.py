@@ -15,8 +15,8 @@ from pxmap.backends.mlx.arrays import evaluate
 from pxmap.backends.protocol import Array
 
 
-def attach(optimizer: Optimizer, averager: Any) -> None:
-    loop = _Loop(optimizer, averager)
+def attach(optimizer: Optimizer, grad_sync: Any) -> None:
+    loop = _Loop(optimizer, grad_sync)
     optimizer.weight, optimizer.flush = 1, loop.flush
     optimizer.apply_gradients = loop.apply_gradients  # `update` goes through it
 
@@ -56,8 +56,8 @@ def _frozen(parameters: Any, names: Sequence[str] | None) -> dict[str, Array]:
 
 
 class _Loop:
-    def __init__(self, optimizer: Optimizer, averager: Any) -> None:
-        self.optimizer, self.averager, self.apply = optimizer, averager, optimizer.apply_gradients
+    def __init__(self, optimizer: Optimizer, grad_sync: Any) -> None:
+        self.optimizer, self.grad_sync, self.apply = optimizer, grad_sync, optimizer.apply_gradients
         self.started = False
         #: For `flush`: a tree like the gradients, and the parameters, of the latest update.
         self.latest: tuple[Any, Any] | None = None
@@ -67,12 +67,12 @@ class _Loop:
         evaluate(list(_named(parameters).values()))
         if not self.started:
             parameters, self.started = self._copy_first(parameters), True
-        grads, averager = _named(gradients), self.averager
+        grads, grad_sync = _named(gradients), self.grad_sync
         trained = _picked(parameters, gradients)
         self._begin("update()", self.optimizer.weight, grads, trained, parameters)
-        if averager.overlapping:  # each bucket travels while the layers before it are computed
+        if grad_sync.overlapping:  # each bucket travels while the layers before it are computed
             for name in reversed(grads):
-                averager.add(name, grads[name])
+                grad_sync.add(name, grads[name])
         return self._finish(grads, trained, parameters)
 
     def flush(self) -> Any:
@@ -89,22 +89,22 @@ class _Loop:
 
     def _begin(self, place: str, weight: Any, like: Any, trained: Any, parameters: Any) -> None:
         frozen = functools.partial(_frozen, parameters)
-        self.averager.begin(place, weight, like, _named(trained), _options(self.optimizer), frozen)
-        if copies := self.averager.copies:
+        self.grad_sync.begin(place, weight, like, _named(trained), _options(self.optimizer), frozen)
+        if copies := self.grad_sync.copies:
             parameters.update(_replaced(parameters.parameters(), copies))
 
     def _finish(self, grads: dict[str, Array], trained: Any, parameters: Any) -> Any:
-        means, _ = self.averager.end(grads, set()) or ({}, None)
+        means, _ = self.grad_sync.end(grads, set()) or ({}, None)
         if means:
             trained = self.apply(_replaced(trained, means), parameters)
         self.latest = trained, parameters if isinstance(parameters, nn.Module) else trained
         return trained
 
     def _copy_first(self, parameters: Any) -> Any:
-        copies = self.averager.copy_first(_named(parameters), {})
+        copies = self.grad_sync.copy_first(_named(parameters), {})
         if not copies:
             return parameters
-        if self.averager.group.index == 0:
+        if self.grad_sync.group.index == 0:
             warnings.warn(
                 f'px.distributed has copied rank 0\'s "{next(iter(copies))}", but the first '
                 "gradient was already computed with each rank's own. Use one seed, or call "

@@ -33,8 +33,8 @@ _CLEARED = (
 _owners = WeakIdKeyDictionary()
 
 
-def attach(optimizer: Optimizer, averager: Any) -> None:
-    loop = _Loop(optimizer, averager)
+def attach(optimizer: Optimizer, grad_sync: Any) -> None:
+    loop = _Loop(optimizer, grad_sync)
     loop.adopt(optimizer.param_groups)
     plain_step, plain_add = optimizer.step, optimizer.add_param_group
 
@@ -72,8 +72,8 @@ class _Loop:
     So what a rank does never depends on when its garbage collector has run.
     """
 
-    def __init__(self, optimizer: Optimizer, averager: Any) -> None:
-        self.optimizer, self.averager = weakref.ref(optimizer), averager
+    def __init__(self, optimizer: Optimizer, grad_sync: Any) -> None:
+        self.optimizer, self.grad_sync = weakref.ref(optimizer), grad_sync
         self.params: dict[str, weakref.ref[Array]] = {}
         #: Each group's settings, as last seen: they must outlive an optimizer that was dropped.
         self.options: list[dict[str, Any]] = []
@@ -103,7 +103,7 @@ class _Loop:
         places = self._untrained(new)
         others = {name: x for name, place in places.items() if (x := place.get()) is not None}
         targets = new | others
-        for name, value in self.averager.copy_first(new, others).items():
+        for name, value in self.grad_sync.copy_first(new, others).items():
             with torch.no_grad():
                 targets[name].copy_(value)
         self.buffers = {name: place for name, place in places.items() if place.is_state}
@@ -114,12 +114,14 @@ class _Loop:
 
     def _untrained(self, new: dict[str, Array]) -> dict[str, owners.Place]:
         """The model's other tensors that all ranks have, each under one name."""
-        group = self.averager.group
+        group = self.grad_sync.group
         if group.size == 1:
             return {}
         params = {name: ref() for name, ref in self.params.items()} | new
         places = owners.untrained({id(p): name for name, p in params.items() if p is not None})
-        common = set(places).intersection(*group.agree("px.distributed", None, dict, list(places)))
+        common = set(places).intersection(
+            *group.handshake("px.distributed", None, dict, list(places))
+        )
         names = {places[name]: name for name in sorted(common)}
         return {name: place for place, name in names.items()}
 
@@ -136,14 +138,14 @@ class _Loop:
         frozen = not p.requires_grad
         p.requires_grad_()  # it may be unfrozen later
         hooks = [p.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))]
-        if self.averager.accumulate > 1:
+        if self.grad_sync.accumulate > 1:
             hooks.append(p.register_hook(functools.partial(self._note_earlier, name)))
         p.requires_grad_(not frozen)
         _owners[p] = self, name, hooks
 
     def _begin(self, place: str, counted: bool = True) -> None:
         params = {name: p for name, ref in self.params.items() if (p := ref()) is not None}
-        sums = self.averager.earlier.sums
+        sums = self.grad_sync.earlier.sums
         trained = {
             name: p
             for name, p in params.items()
@@ -154,7 +156,7 @@ class _Loop:
         weight = getattr(optimizer, "weight", self.weight)
         if optimizer:
             self.options = _options(optimizer.param_groups)
-        self.averager.begin(
+        self.grad_sync.begin(
             place, weight if counted else None, trained, params, self.options, self._read_buffers
         )
         self.weight = number(weight)
@@ -169,7 +171,7 @@ class _Loop:
     @eager
     def _arrive(self, name: str, p: Array) -> None:
         if self.ending() is None:
-            if self.waiting and not self.averager.count:
+            if self.waiting and not self.grad_sync.count:
                 self.waiting = False
                 warnings.warn(_NEVER_APPLIED, stacklevel=1)
             self._begin("backward()")
@@ -177,8 +179,8 @@ class _Loop:
             self.ending = weakref.ref(ending)
             private.after_backward(ending)
         self.arrived.add(name)
-        if self.averager.overlapping:
-            self.averager.add(name, self._fresh(name, p))
+        if self.grad_sync.overlapping:
+            self.grad_sync.add(name, self._fresh(name, p))
 
     def _fresh(self, name: str, p: Array) -> Array:
         grad = _dense(p.grad)
@@ -195,7 +197,7 @@ class _Loop:
         if later:
             return
         self.ending, repeated = lambda: None, self.seen
-        if self.averager.accumulate > 1:
+        if self.grad_sync.accumulate > 1:
             self._end(self.arrived)
         elif not self._end(None) and repeated:  # torch has added it to them, and it may be NaN
             warnings.warn(_CLEARED, stacklevel=1)
@@ -203,7 +205,7 @@ class _Loop:
     @torch.no_grad()
     def _end(self, fresh: set[str] | None) -> bool:
         """Replace each `.grad`. Only those in `fresh`, or with None all, are this pass's own."""
-        params, grads = self.averager.like, {}
+        params, grads = self.grad_sync.like, {}
         for name, p in params.items():
             if p.grad is None:
                 continue
@@ -218,10 +220,10 @@ class _Loop:
             # Until the window is full there is no gradient, so nothing can clip or clear it.
             p.grad = None
         self.before, self.seen = {}, True
-        closed = self.averager.end(grads, self.sparse)
+        closed = self.grad_sync.end(grads, self.sparse)
         if closed is None:
             return False
-        if copies := self.averager.copies:  # not earlier: the backward pass may have read them
+        if copies := self.grad_sync.copies:  # not earlier: the backward pass may have read them
             for name, x in self._read_buffers(list(copies)).items():
                 x.copy_(copies[name])
         (means, sparse), kept, self.kept, self.sparse = closed, self.kept, {}, set()
@@ -238,10 +240,12 @@ class _Loop:
 
     @eager
     def flush(self) -> bool:
-        if self.averager.accumulate == 1:
+        if self.grad_sync.accumulate == 1:
             return False
         self._begin("flush()", counted=False)
-        pending = any(self.averager.group.share("px.distributed", self.averager.count))
+        pending = any(
+            self.grad_sync.group.all_gather_object("px.distributed", self.grad_sync.count)
+        )
         seen, found = self.seen, self._end(set())
         self.seen, self.waiting = seen or pending, False
         return found and pending
@@ -250,20 +254,20 @@ class _Loop:
     def step(self, plain: Callable[..., Any], closure: Any = None, **options: Any) -> Any:
         if closure is None:
             self._settle()
-            return None if self.averager.count else plain(**options)
-        if self.averager.accumulate == 1:  # the optimizer may call it many times
+            return None if self.grad_sync.count else plain(**options)
+        if self.grad_sync.accumulate == 1:  # the optimizer may call it many times
             return plain(lambda: self._mean_loss(closure()), **options)
         with torch.enable_grad():
             loss = closure()
         self._settle()
-        return loss if self.averager.count else plain(lambda: loss, **options)
+        return loss if self.grad_sync.count else plain(lambda: loss, **options)
 
     def _settle(self) -> None:
         if not self.seen:  # the loop has set `.grad` by itself
             self.before = {}
             self._begin("step() with no backward()")
             self._end(None)
-        self.seen, self.waiting = False, self.averager.count > 0
+        self.seen, self.waiting = False, self.grad_sync.count > 0
         if (weight := number(getattr(self.optimizer(), "weight", 1))) != self.weight:
             raise UsageError(
                 f"optimizer.weight became {weight!r} after backward(), which had averaged with "
@@ -274,7 +278,7 @@ class _Loop:
         """A line search must see one loss on all ranks."""
         self._settle()
         own = None if loss is None else number(loss), self.weight
-        shared = self.averager.group.agree("px.distributed's closure", None, dict, own)
+        shared = self.grad_sync.group.handshake("px.distributed's closure", None, dict, own)
         terms = [(value, weight) for value, weight in shared if weight and value is not None]
         if loss is None or not terms:
             return loss

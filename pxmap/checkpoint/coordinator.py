@@ -1,0 +1,99 @@
+"""All the ranks of a job, in one save or load. When one of them fails, all raise its error."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pxmap import tree
+from pxmap.checkpoint.errors import DiskError
+from pxmap.checkpoint.tensorfile import checksum
+from pxmap.errors import UsageError
+from pxmap.mesh import job, scope
+from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.group import group_of
+from pxmap.sharding.array import Sharded
+from pxmap.tree import Tree
+
+T = TypeVar("T")
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+def as_path(value: Any, operation: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{operation} takes the path first, but got a {type(value).__name__}")
+    if not (text := os.fsdecode(value)) or "\0" in text:
+        raise UsageError(f"{operation}: {text!r} is not a path")
+    if re.match(r"[a-z][a-z0-9+]+:/", text):  # Path() leaves one slash of a URL's two
+        raise UsageError(
+            f"{operation}: {text!r} is a URL, but a checkpoint lies on a file system. Mount the "
+            "storage, or copy the checkpoint with another tool."
+        )
+    return Path(os.path.expanduser(text))
+
+
+class Coordinator:
+    def __init__(self, operation: str, where: str, value: Tree) -> None:
+        here = scope.current()
+        layouts = (x._layout for x in tree.leaves(value) if isinstance(x, Sharded))
+        mesh = here.mesh or next((layout.mesh for layout in layouts if layout.mesh), None)
+        if job.size() > 1:
+            mesh = mesh or MeshFinder(operation, ("all",), None).find(here)
+        # With no launcher this process works alone, even inside a mesh of several ranks.
+        self.group = group_of(mesh, tuple(mesh.shape) if mesh and job.size() > 1 else ())
+        self.operation, self.where, self.device = operation, where, mesh.device if mesh else None
+        self.rank = self.group.index
+        #: How long to wait for another job's lock: less than the other ranks will wait.
+        self.patience = (mesh or self.group).config.timeout / 2
+        self.handshake({"the path": where})
+
+    def handshake(self, description: dict[str, str]) -> None:
+        digest = checksum(repr(sorted(description.items())).encode())
+        self.group.handshake(self.operation, digest, lambda: description, None)
+
+    def share(self, value: T) -> list[T]:
+        return self.group.all_gather_object(self.operation, value)
+
+    def each(self, work: Callable[[], T]) -> T:
+        """This rank's result, once every rank has done its work."""
+        result: Any = None
+        failure: Exception | None = None
+        try:
+            result = work()
+        except (UsageError, DiskError) as error:
+            failure = error
+        except MemoryError:
+            failure = self._explained(OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)))
+        except OSError as error:
+            failure = self._explained(error)
+            failure.__cause__ = error
+        for rank, found in enumerate(self.share(failure)):
+            if found is not None:
+                if rank:
+                    found.add_note(f"This happened on rank {rank}.")
+                raise found
+        return result
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Have rank 0 alone do the work. The others get None."""
+        return self.each(lambda: None if self.rank else work())  # type: ignore[return-value]
+
+    def _explained(self, error: OSError) -> DiskError:
+        file = f" ({error.filename})" if error.filename else ""
+        kept = " What was saved there before is unchanged." if self.operation == "save" else ""
+        text = f"cannot {self.operation} {self.where}: {error.strerror or error}{file}.{kept}"
+        return DiskError(error.errno, text) if error.errno else DiskError(text)
+
+    def pass_on(self, sends: Mapping[int, np.ndarray], recvs: Mapping[int, np.ndarray]) -> None:
+        """Send and receive flat arrays, by rank. Every rank calls it, even with nothing to do."""
+        out, back = (
+            [by_rank.get(rank, _NOTHING).view(np.uint8) for rank in range(self.group.size)]
+            for by_rank in (sends, recvs)
+        )
+        nbytes = sum(x.size for x in out)
+        self.group.run(self.operation, nbytes, lambda: self.group.ready().exchange(out, back))

@@ -1,0 +1,149 @@
+"""A user's tree as a list of nodes, with its modules opened, and the way back."""
+
+import collections
+import dataclasses
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pxmap import backends, tree
+from pxmap.backends import Array
+from pxmap.checkpoint import regions
+from pxmap.checkpoint.index import CONTAINERS, VALUES, Entry
+from pxmap.checkpoint.regions import Region
+from pxmap.errors import UsageError
+from pxmap.sharding.array import Sharded
+from pxmap.tree import Path, Tree
+
+
+class Node(NamedTuple):
+    entry: Entry
+    value: Any
+    #: For an array of a module, all the paths under which the module has it.
+    names: tuple[Path, ...] = ()
+    #: It has a shape and a dtype, but no values.
+    blank: bool = False
+
+    @property
+    def local(self) -> Array:
+        return self.value.local if isinstance(self.value, Sharded) else self.value
+
+    @property
+    def region(self) -> Region:
+        if isinstance(self.value, Sharded):
+            return regions.own_region(self.value._layout)
+        return regions.whole(self.entry.shape)
+
+    def host(self) -> np.ndarray:
+        try:
+            return backends.of(self.local).host(self.local).reshape(-1)
+        except (RuntimeError, TypeError) as error:  # such as a sparse tensor
+            where = tree.show(self.entry.path, "tree")
+            raise UsageError(f"save: {where} cannot be read as a dense array: {error}") from error
+
+
+def _state_of(value: Any) -> Any:
+    """For a module, the code that reads and writes its arrays."""
+    framework = backends.owner_of(type(value))
+    if framework is None or not hasattr(value, "named_modules"):
+        return None
+    return importlib.import_module(f"pxmap.backends.{framework.name}.state")
+
+
+def _open(value: Any) -> tuple[str, dict[Any, Any], tree.TreeDef] | None:
+    """A container's kind, its children in the order that `unflatten` takes, and its structure."""
+    level = None if value is None else tree.flatten(value)[1].one_level()
+    if level is None:
+        return None
+    named = isinstance(value, tuple) and hasattr(value, "_fields")
+    keys = value._fields if named else level.entries()
+    children = dict(zip(keys, level.flatten_up_to(value), strict=True))
+    if named or isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+        return "dict", children, level
+    return "tuple" if isinstance(value, tuple) else "list", children, level
+
+
+def walk(value: Tree, operation: str, root: str, path: Path = ()) -> Iterator[Node]:
+    """Every node, each container before what it holds. No array is read or computed."""
+    if isinstance(value, Sharded) or backends.is_array(value):
+        yield _array(value, operation, root, path)
+    elif state := _state_of(value):
+        yield Node(Entry(path, "module"), value)
+        arrays, absent = state.read(value), set(state.absent(value))
+        if operation == "load" and (left := absent.difference(*(names for names, _ in arrays))):
+            raise UsageError(  # torch would compute with uninitialised memory in its place
+                f"load: {tree.show((*path, min(left)), root)} is on the meta device, and would "
+                "stay there, since it is not persistent. Build its layer on a real device first."
+            )
+        for names, x in arrays:
+            node = _array(x, operation, root, (*path, names[0]))
+            paths = tuple([(*path, name) for name in names])
+            yield node._replace(names=paths, blank=names[0] in absent)
+    elif opened := _open(value):
+        kind, children, _ = opened
+        yield Node(Entry(path, kind), value)
+        for key in value if isinstance(value, Mapping) else children:  # in the user's order
+            if isinstance(key, bool) or not isinstance(key, str | int):
+                raise UsageError(
+                    f"{operation}: {tree.show(path, root)} has the key {key!r}, but the keys of a "
+                    "checkpoint are strings and integers"
+                )
+            plain = str.__str__(key) if isinstance(key, str) else int(key)
+            yield from walk(children[key], operation, root, (*path, plain))
+    elif found := next((k for k, (cls, *_) in VALUES.items() if isinstance(value, cls)), None):
+        yield Node(Entry(path, found, value), value)
+    else:
+        state_dict = " Use its state_dict()." if hasattr(value, "state_dict") else ""
+        raise UsageError(
+            f"{operation}: {tree.show(path, root)} is a {type(value).__name__}, but a checkpoint "
+            f"holds only arrays, modules, numbers, strings, bytes and None.{state_dict}"
+        )
+
+
+def _array(value: Any, operation: str, root: str, path: Path) -> Node:
+    local = value.local if isinstance(value, Sharded) else value
+    backend = backends.of(local)
+    try:
+        dtype = backend.dtype(local).name
+    except TypeError:  # such as a quantized tensor's
+        raise UsageError(
+            f"{operation}: {tree.show(path, root)} is {local.dtype}, which a checkpoint cannot hold"
+        ) from None
+    entry = Entry(path, "array", None, dtype, tuple(value.shape), backend.name)
+    return Node(entry, value, blank=backend.device(local) == "meta")
+
+
+def stand_ins(nodes: Sequence[Node]) -> collections.Counter[tuple[Any, ...]]:
+    """The last key and the shape of each array outside modules: the `params` beside a module."""
+    arrays = (node.entry for node in nodes if node.entry.kind == "array" and not node.names)
+    return collections.Counter((*entry.path[-1:], entry.shape) for entry in arrays)
+
+
+def filled(like: Tree, values: Mapping[Path, Any], path: Path = ()) -> Tree:
+    """`like` with other values at these paths. Its modules are written in place."""
+    if path in values:
+        return values[path]
+    if state := _state_of(like):
+        names = [names[0] for names, _ in state.read(like)]
+        state.write(like, {name: values[*path, name] for name in names if (*path, name) in values})
+        return like
+    if opened := _open(like):
+        _, children, level = opened
+        return level.unflatten([filled(x, values, (*path, key)) for key, x in children.items()])
+    return like
+
+
+def built(entries: Sequence[Entry], arrays: Mapping[Path, Array]) -> Tree:
+    """The tree whose root is the first entry, made of dicts, lists and tuples."""
+    held: dict[Path, list[tuple[Any, Any]]] = {}
+    for entry in reversed(entries):  # what a container holds is then ready before it
+        value = arrays.get(entry.path, entry.value)
+        if entry.kind in CONTAINERS:
+            items = dict(reversed(held.pop(entry.path, [])))
+            sequence = {"list": list, "tuple": tuple}.get(entry.kind)
+            value = sequence(items.values()) if sequence else items
+        if entry is not entries[0]:
+            held.setdefault(entry.path[:-1], []).append((entry.path[-1], value))
+    return value

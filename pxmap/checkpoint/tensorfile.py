@@ -1,0 +1,174 @@
+"""Safetensors files. The library of that name can neither stream a file nor read a run of bytes."""
+
+import json
+import math
+import os
+import stat
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from pxmap.backends import dtypes
+from pxmap.backends.protocol import Shape
+from pxmap.checkpoint.errors import damaged
+from pxmap.errors import UsageError
+from pxmap.limited_json import Limits
+
+SUFFIX = ".safetensors"
+METADATA = "__metadata__"
+CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+}
+#: What the metadata's "format" calls each framework. Hugging Face's loaders look for it.
+FORMATS = {"torch": "pt", "mlx": "mlx", "numpy": "np"}
+#: What goes wrong in reading JSON that may hold anything.
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError)
+
+_NAMES = {code: name for name, code in CODES.items()}
+#: Of a header. The library allows about this size, and a tensor takes about 8 values.
+LIMITS = Limits(mib=96, values=4_000_000)
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: np.dtype
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Stamp(NamedTuple):
+    """What a checkpoint's index knows about one of its files."""
+
+    size: int
+    header: str
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def counts(values: Any) -> tuple[int, ...]:
+    """A list from JSON that must hold only integers from 0 up, such as a shape."""
+    if not isinstance(values, list) or any(type(n) is not int or n < 0 for n in values):
+        raise ValueError(f"{values!r:.80} is not a list of sizes")
+    return tuple(values)
+
+
+def shape_of(values: Any) -> Shape:
+    shape = counts(values)
+    if len(shape) > 32 or math.prod(n or 1 for n in shape) >= 2**59:
+        raise ValueError(f"no array has the shape {values!r:.80}")
+    return shape
+
+
+def write(
+    file: BinaryIO,
+    tensors: Sequence[Tensor],
+    values: Iterable[np.ndarray],
+    metadata: dict[str, str],
+) -> Stamp:
+    """Write tensors whose values come one at a time. Wider dtypes go first, to stay aligned."""
+    table: dict[str, Any] = {METADATA: metadata}
+    size = 0
+    for name, dtype, shape in tensors:
+        start, size = size, size + math.prod(shape) * dtype.itemsize
+        table[name] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": [start, size]}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    try:
+        LIMITS.check(text)
+    except ValueError as error:
+        raise UsageError(
+            f"save: the header for {len(tensors):,} arrays could not be loaded again, since "
+            f"{error}. Stack small arrays, or save the tree as several checkpoints."
+        ) from None
+    header = len(text).to_bytes(8, "little") + text
+    file.write(header)
+    for flat in values:
+        file.write(flat.view(np.uint8).data)
+    return Stamp(len(header) + size, checksum(header))
+
+
+def open_regular(path: Path, *, follow: bool) -> BinaryIO:
+    """Open a file for reading, but not a pipe or a device, which might never end."""
+    if not follow and path.is_symlink():
+        raise UsageError(
+            f"load: {path} is a symbolic link, and a checkpoint may not lead out of its folder. "
+            "If you trust it, copy the folder with `cp -RL`."
+        )
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW))
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise damaged(path, "it is not a regular file")
+    return open(descriptor, "rb", buffering=0)
+
+
+def _version(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+class Reader:
+    """A file's header. The file is opened anew for each read, since there may be thousands."""
+
+    def __init__(self, path: Path, *, follow: bool) -> None:
+        self.path, self.follow = path, follow
+        with open_regular(path, follow=follow) as file:
+            self.version = _version(file)
+            size, header = self.version[0], file.read(8)
+            length = int.from_bytes(header, "little")
+            if length > size - 8:
+                raise damaged(path, "it is cut short, or is not a safetensors file")
+            if length > LIMITS.nbytes:
+                raise damaged(path, f"its header is larger than the limit of {LIMITS.mib} MiB")
+            header += file.read(length)
+        self.stamp = Stamp(size, checksum(header))
+        self.tensors: dict[str, Tensor] = {}
+        self.offsets: dict[str, int] = {}
+        try:
+            table = LIMITS.loads(header[8:])
+            self.metadata = dict(table.pop(METADATA, None) or {})
+            end = self._list(table, len(header))
+        except NotImplementedError as error:
+            raise UsageError(f"load: {path} has {error}, which pxmap cannot read") from None
+        except MALFORMED as error:
+            raise damaged(path, f"its header makes no sense ({error})") from None
+        if end != size:
+            raise damaged(path, f"it has {size:,} bytes, but its header describes {end:,}")
+
+    def _list(self, table: dict[str, Any], start: int) -> int:
+        end = 0
+        for name, fields in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
+            if fields["dtype"] not in _NAMES:
+                raise NotImplementedError(f"{name!r} of dtype {fields['dtype']!r}")
+            tensor = Tensor(
+                name, dtypes.by_name(_NAMES[fields["dtype"]]), shape_of(fields["shape"])
+            )
+            if fields["data_offsets"] != [end, end + tensor.nbytes]:
+                raise ValueError(f"the offsets of {name!r} do not fit its shape")
+            self.tensors[name], self.offsets[name] = tensor, start + end
+            end += tensor.nbytes
+        return start + end
+
+    def read(self, name: str, start: int, out: np.ndarray) -> None:
+        """Fill `out` with a tensor's elements, from number `start` on."""
+        left = out.view(np.uint8).data
+        with open_regular(self.path, follow=self.follow) as file:
+            file.seek(self.offsets[name] + start * out.itemsize)
+            while left and (count := file.readinto(left)):  # type: ignore[attr-defined]
+                left = left[count:]
+            if left or _version(file) != self.version:
+                raise UsageError(f"load: {self.path} changed while it was being read")

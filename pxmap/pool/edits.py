@@ -1,0 +1,153 @@
+"""What a direct call did to the lists, dicts and plain objects that were sent, such as a cache.
+
+A rank notes what each holds before the call and compares afterwards. The caller then makes the
+same edits to its own objects. Modules and optimizers are left to `changes.py`.
+"""
+
+import collections
+import functools
+import operator
+import types
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from pxmap import backends
+from pxmap.backends import generators, origins
+from pxmap.pool import functions
+
+#: A sequence's or a set's items, or else values by key, attribute or variable.
+Contents: TypeAlias = list[Any] | dict[Any, Any]
+
+_COLLECTIONS = (list, set, collections.deque)
+
+
+class Edit(NamedTuple):
+    """`values` replace a collection's items, or are set by key. `removed` keys are deleted."""
+
+    values: Contents
+    removed: list[Any]
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(cls: Any) -> str | None:
+    """How to read an object of this class, if it is to be followed at all."""
+    if backends.of_type(cls):
+        return "array"
+    closed = issubclass(cls, type | types.ModuleType) or generators.is_generator(cls)
+    if closed or backends.owner_of(cls):
+        return None
+    if str(cls.__module__).partition(".")[0] == "pxmap":
+        return "transform"
+    for bases, kind in [
+        (types.FunctionType, "function"),
+        (_COLLECTIONS, "collection"),
+        (dict, "dict"),
+        (tuple | functools.partial | types.MethodType, "fixed"),
+    ]:
+        if issubclass(cls, bases):  # type: ignore[arg-type]
+            return kind
+    return "object" if cls.__dictoffset__ or _slots(cls) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: Any) -> list[str]:
+    declared = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    members = [item for base in declared for item in vars(base).items()]
+    return [name for name, x in members if type(x) is types.MemberDescriptorType]
+
+
+def _read(x: Any, kind: str | None) -> Contents:
+    if kind == "collection":
+        return list(x)
+    if kind == "dict":
+        return dict(x)
+    if kind == "function":  # its cells by position, and its globals by name
+        used = [name for name in functions.names(x.__code__)[0] if name in x.__globals__]
+        return {**functions.contents(x), **{name: x.__globals__[name] for name in used}}
+    cls: Any = type(x)
+    slots = {name: getattr(x, name) for name in _slots(cls) if hasattr(x, name)}
+    return getattr(x, "__dict__", {}) | slots
+
+
+def _held(x: Any) -> list[Any]:
+    """What an object holds that cannot itself be edited."""
+    if isinstance(x, functools.partial):
+        return [x.func, *x.args, *x.keywords.values()]
+    if isinstance(x, types.MethodType):
+        return [x.__self__]
+    return list(x) if isinstance(x, tuple) else [getattr(x, "__dict__", {}).get("fn")]
+
+
+class Watch:
+    """The contents of all that can be reached from some roots."""
+
+    def __init__(self) -> None:
+        self.before: dict[int, tuple[Any, Contents]] = {}
+        self.seen: set[int] = set()
+
+    def add(self, roots: Iterable[Any], functions: bool) -> set[int]:
+        """Returns the ids of the arrays that it met. It looks into functions only if asked."""
+        arrays, stack = set(), list(roots)
+        while stack:
+            x = stack.pop()
+            cls: Any = type(x)
+            if (kind := _kind(cls)) == "array":
+                arrays.add(id(x))
+            elif kind and id(x) not in self.seen and (functions or kind != "function"):
+                self.seen.add(id(x))
+                if kind in ("fixed", "transform"):
+                    stack += _held(x)
+                elif kind != "function" or origins.is_users_function(x):
+                    self.before[id(x)] = x, (contents := _read(x, kind))
+                    items = contents.values() if isinstance(contents, dict) else contents
+                    if any(map(_kind, set(map(type, items)))):  # or it is plain data
+                        stack += items
+        return arrays
+
+    def held(self) -> set[int]:
+        """The ids of the objects that are watched, and of what they held."""
+        found = set(self.before)
+        for _, contents in self.before.values():
+            found.update(map(id, contents.values() if isinstance(contents, dict) else contents))
+        return found
+
+    def edits(self) -> list[tuple[Any, Edit]]:
+        found = []
+        for x, before in self.before.values():
+            cls: Any = type(x)
+            now = _read(x, _kind(cls))
+            if isinstance(now, list):
+                if len(now) != len(before) or not all(map(operator.is_, now, before)):
+                    found.append((x, Edit(now, [])))
+            else:
+                assert isinstance(before, dict)
+                values = {k: v for k, v in now.items() if k not in before or before[k] is not v}
+                if values or len(now) != len(before):
+                    found.append((x, Edit(values, [k for k in before if k not in now])))
+        return found
+
+
+def apply(x: Any, edit: Edit) -> None:
+    """Make an edit to the caller's own object."""
+    cls: Any = type(x)
+    kind = _kind(cls)
+    if isinstance(edit.values, list):
+        x.clear()
+        (x.update if isinstance(x, set) else x.extend)(edit.values)
+        return
+    for key, value in edit.values.items():
+        if kind == "function" and isinstance(key, int):
+            x.__closure__[key].cell_contents = value
+        elif kind == "object" and key in _slots(cls):
+            object.__setattr__(x, key, value)
+        else:
+            _table(x, kind)[key] = value
+    for key in edit.removed:
+        if kind == "object" and key in _slots(cls):
+            object.__delattr__(x, key)
+        else:
+            _table(x, kind).pop(key, None)
+
+
+def _table(x: Any, kind: str | None) -> Any:
+    return x if kind == "dict" else x.__globals__ if kind == "function" else vars(x)

@@ -1,0 +1,109 @@
+"""The caller's handle on a `Sharded` value, whose parts stay on the pool's ranks."""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from pxmap.backends.protocol import Shape
+from pxmap.errors import RankError, UsageError
+from pxmap.mesh import direct
+from pxmap.mesh.mesh import Mesh
+from pxmap.pool.processes import Pool
+from pxmap.sharding.array import Sharded
+
+
+class Held(Sharded):
+    """Every operator and method runs on the ranks, where `Sharded` gives it its meaning."""
+
+    __slots__ = ("_dtype", "_key", "_mesh", "_pool", "_shape", "_text")
+
+    #: The pool of each one that exists, by its id.
+    living: ClassVar[dict[int, Pool]] = {}
+
+    def __init__(
+        self, pool: Pool, mesh: Mesh, key: Any, shape: Shape, dtype: Any, text: str
+    ) -> None:
+        self._pool, self._mesh, self._key = pool, mesh, key
+        self._shape, self._dtype, self._text = shape, dtype, text
+        self.living[id(self)] = pool
+
+    def __del__(self) -> None:
+        self.living.pop(id(self)).dropped.append(self._key)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+    def __repr__(self) -> str:
+        return f"<lost {self._text}>" if self._pool.ended else self._text
+
+    def _check(self, size: int) -> None:
+        if self._pool.ended:
+            raise RankError(
+                f"{self._text} was lost with the ranks that held it: {self._pool.ended}. "
+                "Make it again, or read it from a checkpoint with px.load."
+            )
+        if size != self._pool.size:
+            raise UsageError(
+                f"{self._text} lives on the {self._pool.size} ranks of {self._mesh}, but was "
+                f"passed to {size}. Call px.gather on it first."
+            )
+
+    def _run(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return direct.call(self._mesh, fn, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("local", "_layout"):
+            raise UsageError(
+                "this process holds no part of a px.Sharded that lives on the pool's ranks. "
+                "Call px.gather on it, or look at its .local inside px.launch."
+            )
+        if name.startswith("_"):
+            raise AttributeError(f"px.Sharded has no attribute {name!r}")
+        if found := self._run(_unless_method, self, name):
+            return found[0]
+        return _forwarded(name).__get__(self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return direct.call(direct.pool.mesh_holding(args, kwargs), func, args, kwargs)
+
+    def __copy__(self) -> Sharded:
+        return self._run(copy.copy, self)
+
+    def __deepcopy__(self, _: Any) -> Sharded:
+        return self._run(copy.deepcopy, self)
+
+
+def _unless_method(x: Sharded, name: str) -> list[Any]:
+    value = getattr(x, name)
+    return [] if callable(value) else [value]
+
+
+def _forwarded(name: str) -> Any:
+    def method(self: Held, *args: Any, **kwargs: Any) -> Any:
+        return self._run(_invoke, self, name, args, kwargs)
+
+    return method
+
+
+def _invoke(x: Sharded, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    return getattr(x, name)(*args, **kwargs)
+
+
+def _forward_operators() -> None:
+    """Those that `Sharded` refuses need no trip to the ranks."""
+    for name, value in vars(Sharded).items():
+        stem = name.strip("_")
+        arithmetic = hasattr(operator, name) or hasattr(operator, f"__{stem.removeprefix('r')}__")
+        if callable(value) and name not in vars(Held) and (arithmetic or stem == "array_ufunc"):
+            setattr(Held, name, _forwarded(name))
+
+
+_forward_operators()

@@ -1,0 +1,1 @@
+"""`explain` and `trace`: what a step communicates, and where its time goes."""

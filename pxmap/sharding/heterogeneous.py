@@ -1,0 +1,93 @@
+"""Keeping replicas bit-identical along an axis whose devices round differently."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from pxmap import backends, tree
+from pxmap.backends import devices, dtypes
+from pxmap.collectives import ops
+from pxmap.errors import MismatchError
+from pxmap.mesh.group import Group
+from pxmap.sharding.parts import Parts
+from pxmap.tree import Tree
+
+# Rounding grows with the depth of a computation, and a real difference is far larger.
+_TOLERANCES = {1: 0.25, 2: 0.05}
+_TOLERANCE = 1e-3
+
+_kinds: "weakref.WeakKeyDictionary[Group, list[str]]" = weakref.WeakKeyDictionary()
+
+
+def device_kinds(group: Group) -> list[str]:
+    """Each position's kind of device, unless all are alike. The first call may communicate."""
+    if group.size == 1 or group.mesh is None or not group.mesh._may_differ:
+        return []
+    if group not in _kinds:
+        own = devices.kind(group.mesh.device or "")
+        kinds = group.handshake("comparing devices", None, dict, own)
+        _kinds[group] = kinds if len(set(kinds)) > 1 else []
+    return _kinds[group]
+
+
+def _replicated_floats(parts: Parts, group: Group) -> list[int]:
+    pairs = enumerate(zip(parts.flat.plan.specs, parts.layouts, strict=True))
+    return [
+        k
+        for k, (spec, layout) in pairs
+        if dtypes.is_inexact(spec.dtype) and not (layout and set(layout.axes) & set(group.axes))
+    ]
+
+
+def _received(group: Group, operation: str, parts: Parts, at: list[int], root: int) -> list[Any]:
+    arrays, chosen = list(parts.flat.arrays), set(at)
+    flat = parts.flat.replace([x if k in chosen else None for k, x in enumerate(arrays)])
+    for k, x in zip(at, ops.broadcast(group, operation, flat, root), strict=True):
+        arrays[k] = x
+    return arrays
+
+
+def taken_from(group: Group, root: int, value: Tree) -> Tree:
+    """The tree with the floats of position `root`, but for parts that are this rank's own."""
+    parts = Parts.of(value)
+    at = _replicated_floats(parts, group)
+    return parts.rebuild(_received(group, "an update", parts, at, root)) if at else value
+
+
+def reconciled(
+    group: Group, operation: str, leaves: list[Any], treedef: Any, remedy: str
+) -> list[Any]:
+    """The leaves of position 0, where those of the other ranks differ only by rounding."""
+    parts = Parts.of_leaves([np.float64(x) if type(x) is float else x for x in leaves], treedef)
+    flat, floats = parts.flat, _replicated_floats(parts, group)
+    hosts = {k: backends.of(flat.arrays[k]).host(flat.arrays[k]).reshape(-1) for k in floats}
+    names = {k: tree.show(flat.plan.specs[k].path, "result") for k in floats}
+    shapes = {names[k]: str(flat.plan.specs[k]) for k in floats}
+    own = [xxhash.xxh3_64_intdigest(hosts[k].view(np.uint8).data) for k in floats]
+    shared = group.handshake(
+        operation, xxhash.xxh3_64_intdigest(repr(shapes).encode()), lambda: shapes, own
+    )
+    differing = [k for k, *hashes in zip(floats, *shared, strict=True) if len(set(hashes)) > 1]
+    if not differing:
+        return leaves
+    arrays = _received(group, operation, parts, differing, 0)
+    far = [
+        names[k] for k in differing if not _close(hosts[k], backends.of(arrays[k]).host(arrays[k]))
+    ]
+    for rank, found in zip(group.ranks, group.all_gather_object(operation, far), strict=True):
+        if found:
+            raise MismatchError(
+                f'{operation}: along "{group.name}", {found[0]} differs between rank '
+                f"{group.ranks[0]} and rank {rank} by more than rounding. {remedy}"
+            )
+    result = treedef.flatten_up_to(parts.rebuild(arrays))
+    return [float(x) if type(old) is float else x for x, old in zip(result, leaves, strict=True)]
+
+
+def _close(a: np.ndarray, b: np.ndarray) -> bool:
+    tolerance, wide = _TOLERANCES.get(a.itemsize, _TOLERANCE), dtypes.wide(a.dtype)
+    a, b = a.astype(wide), b.reshape(-1).astype(wide)
+    scale = np.max(np.abs(b), where=np.isfinite(b), initial=0)
+    return np.allclose(a, b, rtol=0, atol=tolerance * scale + 1e-6, equal_nan=True)

@@ -1,0 +1,165 @@
+"""The arithmetic of split layers.
+
+Every rank computes the same loss, so a whole array's cotangent is whole on each rank, and a part's
+cotangent is that part of it. Hence a sum has a copy as its backward, and a gather has a cut.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from pxmap import backends
+from pxmap.backends import Array, eager, linears
+from pxmap.backends.linears import Observation
+from pxmap.backends.protocol import Shape
+from pxmap.collectives import ops
+from pxmap.collectives.autodiff import Op, differentiable
+from pxmap.collectives.consistency import Replicated, check_replicated
+from pxmap.collectives.flat_tree import FlatTree
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+from pxmap.mesh.layout import Split
+from pxmap.tensor import generators
+from pxmap.transport.base import even_bounds
+
+_MIXED = (
+    'A whole activation, such as a gate, is mixed with split ones between "column" and "row". '
+    'Use "column_gather" for the layers that make the split ones.'
+)
+
+
+def _keep(flat: FlatTree) -> list[Array]:
+    return [backends.detach(x) for x in flat.arrays]
+
+
+class Products:
+    """With `wide`, activations are whole between the layers, as they are on one device.
+
+    A check gives `seen`, and draws no numbers of its own on each rank.
+    """
+
+    def __init__(self, group: Group, wide: bool = False, seen: Observation | None = None) -> None:
+        self.group, self.wide, self.seen = group, wide, seen
+        self.streams = generators.Streams(group.index)
+        #: Whether what is drawn after a layer is split, where a check found an exception. The rule
+        #: is that it is after a "column", and is not after a "row".
+        self.split_draws: dict[Hashable, bool] = {}
+        #: The names of the "column" and "row" layers of this call, and the former's input shapes.
+        self.route: list[tuple[str, Shape]] = []
+        #: The latest input of a column layer: the array, its stamp, and the result of `shared`.
+        self.latest: tuple[Array, Any, Array] | None = None
+        #: Whether this call compares the cotangents that should be whole.
+        self.full_check = False
+
+    @staticmethod
+    def differentiated(x: Array) -> bool:
+        framework = backends.framework_of(x)
+        return framework is not None and framework.recording() and framework.tracked(x) is not False
+
+    def _run(self, operation: str, xs: Sequence[Array], forward: Op, backward: Op) -> list[Array]:
+        if self.group.size == 1:
+            return list(xs)
+        flat = FlatTree.of(xs[0] if len(xs) == 1 else list(xs))
+        if not any(map(self.differentiated, xs)):
+            ys = forward(flat)
+        else:
+            ys = differentiable(self.group, operation, flat, forward, backward, collective=False)
+        return ys if len(xs) == 1 else flat.rebuild(ys)
+
+    def _adding(self, operation: str) -> Op:
+        return lambda flat: ops.all_reduce(self.group, operation, flat)[0]
+
+    def _of_whole(self, backward: Op) -> Op:
+        """A share of a cotangent would give split weights a wrong gradient that nothing shows."""
+
+        def checked(flat: FlatTree) -> list[Array]:
+            if self.full_check:
+                claim = Replicated("the gradient of a split layer's result", flat, _MIXED)
+                check_replicated(self.group, "tensor_parallel", [claim], True, None)
+            return backward(flat)
+
+        return checked
+
+    def _total(self, x: Array) -> Array:
+        """The sum of the ranks' partial results."""
+        operation = "a split layer"
+        return self._run(operation, [x], self._adding(operation), self._of_whole(_keep))[0]
+
+    def shared(self, xs: Sequence[Array]) -> list[Array]:
+        """Whole arrays that each rank uses for its own part, so that their gradients add up."""
+        operation = "a split layer's gradient"
+        return self._run(operation, xs, _keep, self._adding(operation))
+
+    def _moves(self, split: Split) -> tuple[Op, Op]:
+        group, operation = self.group, "gathering a split layer"
+
+        def cut(flat: FlatTree) -> list[Array]:
+            parts = [split.cut(x, group.index, group.size) for x in _keep(flat)]
+            return [backends.of(x).compact(x) for x in parts]
+
+        def join(flat: FlatTree) -> list[Array]:
+            [x], dim = flat.arrays, split.dim
+            before, after = tuple(x.shape[:dim]), tuple(x.shape[dim + 1 :])
+            blocks = x.reshape((*before, split.blocks, x.shape[dim] // split.blocks, *after))
+            [y], _ = ops.all_gather(group, operation, FlatTree.of(blocks), {(): dim + 1})
+            return [y.reshape((*before, split.blocks * y.shape[dim + 1], *after))]
+
+        return cut, join
+
+    def cut(self, x: Array, split: Split) -> Array:
+        """This rank's part of a whole array."""
+        cut, join = self._moves(split)
+        return self._run("a split layer", [x], cut, join)[0]
+
+    def _join(self, x: Array, split: Split) -> Array:
+        """The reverse of `cut`."""
+        cut, join = self._moves(split)
+        return self._run("a split layer", [x], join, self._of_whole(cut))[0]
+
+    def _features(self, x: Array, weight: Split) -> Split:
+        return Split("dim", self.group.axes, x.ndim - 1, weight.blocks)
+
+    def _input(self, x: Array, remember: bool) -> Array:
+        """`shared(x)`, only once for layers with one input, such as q, k and v."""
+        if not self.differentiated(x):
+            return x
+        if not remember or self.group.size == 1:
+            return self.shared([x])[0]
+        stamp = linears.of(backends.of(x)).stamp(x), id(scope.current().tape)
+        if not self.latest or self.latest[0] is not x or self.latest[1] != stamp:
+            self.latest = x, stamp, self.shared([x])[0]
+        return self.latest[2]
+
+    def _passed(self, name: str, x: Array, column: bool) -> None:
+        self.route.append((name, x.shape[:-1] if column else ()))
+        if self.seen:
+            self.seen.after = name, column
+        elif self.group.size > 1:
+            tape, split = scope.current().tape, self.split_draws.get(name, column)
+            self.streams.note_pass(backward=bool(tape and tape.backward))
+            (self.streams.fork if split else self.streams.join)(backends.of(x))
+
+    @eager
+    def linear(
+        self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int, name: str
+    ) -> Array:
+        """`weight` is this rank's part, by `split`, of (outputs, `inputs`)."""
+        multiply = linears.of(backends.of(weight)).linear
+        if not split.joined:
+            self._passed(name, x, column=split.dim == 0)
+        if split.dim == 0:
+            joined = split.joined or self.wide
+            y = multiply(self._input(x, remember=not joined), weight, bias)
+            return self._join(y, self._features(y, split)) if joined else y
+        self.latest = None
+        if x.shape[-1] == inputs:  # or else it is this rank's part already
+            x = self.cut(x, self._features(x, split))
+        y = self._total(multiply(x, weight, None))
+        if bias is None:
+            return y
+        backend = backends.of(y)
+        return y + (backend.cast(bias, backend.dtype(y)) if backend.name == "torch" else bias)
+
+    @eager
+    def embedding(self, layer: Any, ids: Array, rows: int) -> Array:
+        start = even_bounds(rows, self.group.size)[self.group.index]
+        return self._total(linears.of(backends.of(layer.weight)).lookup(layer, ids, start, rows))

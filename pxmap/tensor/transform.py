@@ -1,0 +1,226 @@
+"""`tensor_parallel`: splitting a function's weights along an axis."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from pxmap import backends, tree
+from pxmap.backends import eager
+from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
+from pxmap.collectives.flat_tree import FlatTree
+from pxmap.errors import UsageError
+from pxmap.mesh import direct, scope
+from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.group import Group, group_of
+from pxmap.mesh.layout import with_split
+from pxmap.mesh.mesh import AxisName, Mesh, names
+from pxmap.mesh.scope import Scope
+from pxmap.sharding import origins
+from pxmap.sharding.array import Sharded
+from pxmap.sharding.converting import on_device
+from pxmap.sharding.heterogeneous import device_kinds
+from pxmap.sharding.parts import Parts
+from pxmap.sharding.trees import gather, relayout
+from pxmap.tensor import generators
+from pxmap.tensor.adapter import Adapter, unwrapped
+from pxmap.tensor.placement import Placement
+from pxmap.tensor.roles import TensorPlan
+from pxmap.transforms import marks
+from pxmap.transforms.arguments import argument_name
+from pxmap.transforms.base import Function, Transformed
+from pxmap.transforms.marks import Local, Mark
+
+_SETUPS_KEPT = 16
+_ARGUMENT = (
+    "Along a tensor axis every rank needs the same weights and the same batch: build them from "
+    "one seed, or copy rank 0's with px.broadcast."
+)
+_RESULT = (
+    'A result that is not a px.Sharded must be the same on every rank. Follow each "column" layer '
+    'with a "row" layer, or use "column_gather". If hand-written code uses a whole weight between '
+    "the two, add up its gradient with px.psum."
+)
+_MODULE = "A module's buffers and frozen weights must be the same on every rank: use one seed."
+
+
+def tensor_parallel(
+    f: Function | None = None,
+    plan: Mapping[str, str] | None = None,
+    axis: AxisName = "tp",
+    *,
+    mesh: Mesh | None = None,
+) -> Function:
+    """Run `f` on the whole batch on every rank along `axis`, each with a part of some weights.
+
+    Split weights, and their optimizer state, are `px.Sharded` inside `f` and in its results. The
+    first call compares each split block with its unsplit self, and raises if the plan is wrong.
+
+    Args:
+        f: a training step, a loss or a model. Without it, `tensor_parallel` returns a decorator.
+        plan: roles by path pattern, for the layers of `px.functional` modules or the weights of
+            `px.linear`. `*` matches within one component, `**` any number; later patterns win.
+            The roles are "column", "column:N" for N fused blocks, "column_gather", "row",
+            "embedding", and "divide" for an integer attribute such as a head count.
+        axis: a mesh axis, or a tuple of them.
+        mesh: found as for `pmap`.
+    """
+    if f is None:
+        return functools.partial(tensor_parallel, plan=plan, axis=axis, mesh=mesh)
+    return TensorParallel(f, plan, axis, mesh)
+
+
+class _Setup:
+    """What the plan means for arguments of one structure."""
+
+    def __init__(self, plan: TensorPlan, parts: Parts, group: Group) -> None:
+        specs = [
+            spec._replace(shape=layout.shape) if layout else spec
+            for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True)
+        ]
+        placement = Placement(plan, specs, group.size)
+        self.adapter, self.splits = Adapter(placement, group), sorted(placement.splits.items())
+        self.of_modules = placement.mounted
+        self.shapes = [specs[k].shape for k, _ in self.splits]
+        self.description = {}
+        for k, split in self.splits:
+            name = tree.show(specs[k].path, "arguments")
+            self.description[name] = f"split along dimension {split.dim} in {split.blocks} blocks"
+        self.description["the plan"] = repr({key: str(role) for key, role in plan.roles.items()})
+        self.digest = xxhash.xxh3_64_intdigest(repr(self.description).encode())
+        self.calls = 0
+
+    def fits(self, parts: Parts) -> bool:
+        arrays, layouts = parts.flat.arrays, parts.layouts
+        return self.shapes == [tuple((layouts[k] or arrays[k]).shape) for k, _ in self.splits]
+
+
+class TensorParallel(Transformed):
+    kind = "tensor_parallel"
+
+    def __init__(self, fn: Function, plan: Any, axis: AxisName, mesh: Mesh | None) -> None:
+        super().__init__(fn)
+        self.plan = TensorPlan(self.where, plan, names(axis))
+        self.finder = MeshFinder(self.where, self.plan.axes, mesh)
+        self.setups = direct.Cache()
+        #: Modules' weights that the latest call had to split, by path.
+        self.wholes = direct.Cache(kept=False)
+
+    @eager
+    @direct.entry
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = scope.current()
+        self._check_nesting(outer)
+        group = group_of(self.finder.find(outer), self.plan.axes)
+        if kinds := device_kinds(group):
+            raise UsageError(
+                f'{self.where}: the ranks along "{group.name}" compute on {kinds}, which round '
+                "differently, so their whole weights would drift apart. Use one kind of device "
+                "along this axis."
+            )
+        args, kwargs = on_device(group.mesh, (args, kwargs))
+        named = {argument_name(self.names, i): x for i, x in enumerate(args)}
+        parts = Parts.of(named | kwargs)
+        setup = self._setup(parts, group)
+        adapter, full_check = setup.adapter, is_full_check(setup.calls)
+        setup.calls, adapter.products.full_check = setup.calls + 1, full_check
+        with scope.entered(outer._replace(mesh=group.mesh, adapter=adapter)):
+            shared = check_replicated(
+                group,
+                self.kind,
+                [_opened(parts).claim("arguments", group, _ARGUMENT)],
+                full_check,
+                generators.digests(),
+                setup.digest,
+                lambda: setup.description,
+            )
+            self._release(parts)
+            split = self._split(parts, setup)
+            args = tuple(split.get(name, x) for name, x in named.items())
+            kwargs = {name: split.get(name, x) for name, x in kwargs.items()}
+            try:
+                with generators.in_step(shared):
+                    result = adapter.run(self.fn, args, kwargs, label=self.kind)
+                    parts = Parts.of(result)
+                    self._finish(adapter, _opened(parts), full_check)
+            finally:
+                adapter.forget_call()
+        # An enclosing transform still needs the weights of the marks.
+        nested = outer.data_axes or outer.tape or outer.microbatch or outer.rows is not None
+        if nested or parts.flat.structure.kinds.isdisjoint(marks.KINDS):
+            return result
+        return tree.map(lambda x: marks.plain(x) if isinstance(x, Mark) else x, result)
+
+    def _check_nesting(self, outer: Scope) -> None:
+        if outer.adapter is not None:
+            raise UsageError(
+                f"{self.where} was called inside another tensor_parallel. Use one, with both "
+                "plans, and a tuple of axes if need be."
+            )
+        if repeated := set(self.plan.axes) & set(outer.data_axes):
+            raise UsageError(
+                f'{self.where}: the batch is split along "{repeated.pop()}", but tensor '
+                "parallelism needs the same batch on every rank. Give it another axis."
+            )
+
+    def _setup(self, parts: Parts, group: Group) -> _Setup:
+        key = parts.flat.structure, group.mesh, id(group)
+        if key not in self.setups or not self.setups[key].fits(parts):
+            if len(self.setups) >= _SETUPS_KEPT:
+                self.setups.clear()
+            self.setups[key] = _Setup(self.plan, parts, group)
+        return self.setups[key]
+
+    def _release(self, parts: Parts) -> None:
+        """A module may drop a whole weight only once the caller has gone on with its parts."""
+        if self.wholes:
+            for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True):
+                if layout and spec.path in self.wholes:
+                    origins.was_split(self.wholes[spec.path])
+            self.wholes.clear()
+
+    def _split(self, parts: Parts, setup: _Setup) -> dict[str, Any]:
+        """The arguments that were not yet split as the plan says, by name."""
+        products, mesh = setup.adapter.products, setup.adapter.group.mesh
+        arrays, layouts = list(parts.flat.arrays), list(parts.layouts)
+        changed = set()
+        for (k, split), shape in zip(setup.splits, setup.shapes, strict=True):
+            x, old = arrays[k], layouts[k]
+            if old and split in old.splits and (old.mesh is mesh or old.mesh == mesh):
+                continue
+            path = parts.flat.plan.specs[k].path
+            changed.add(path[0])
+            if old and not scope.current().tape:
+                layouts[k] = with_split(old, mesh, shape, split)
+                [arrays[k]] = relayout(Parts(FlatTree.of(x), (old,)), [layouts[k]])
+            else:  # by steps that an enclosing gradient can follow
+                layouts[k] = with_split(None, mesh, shape, split)
+                arrays[k] = products.cut(gather(Sharded(x, old)) if old else x, split)
+                if k in setup.of_modules:
+                    self.wholes[path] = x
+                origins.follow(x, arrays[k])
+            backends.of(x).evaluate([arrays[k]])
+        rebuilt = parts.rebuild(arrays, tuple(layouts)) if changed else {}
+        return {name: rebuilt[name] for name in changed}
+
+    def _finish(self, adapter: Adapter, parts: Parts, full_check: bool) -> None:
+        parts.flat.evaluate()
+        claims = [*adapter.losses, parts.claim("result", adapter.group, _RESULT)]
+        for apply in adapter.applied.values():
+            claims.append(Replicated(apply.name, apply.state(), _MODULE, optional=True))
+        own = generators.digests() if adapter.products.streams.close() else {}
+        generators.rejoin(
+            check_replicated(adapter.group, f"the end of {self.kind}", claims, full_check, own)
+        )
+        for pattern, role in self.plan.roles.items():
+            if pattern not in adapter.matched:
+                known = [x for m in adapter.models.values() for x in m.outline.paths(role)]
+                raise self.plan.unmatched(pattern, known)
+
+
+def _opened(parts: Parts) -> Parts:
+    """The same, with what `px.local`, `px.Mean` and `px.Sum` hold in their place."""
+    if parts.flat.structure.kinds.isdisjoint({Local, *marks.KINDS}):
+        return parts
+    return Parts.of(tree.map(unwrapped, parts.rebuild(parts.flat.arrays)))

@@ -1,0 +1,197 @@
+"""The weighted mean of a live loop's gradients, over the ranks and over a window of passes."""
+
+import itertools
+from typing import Any
+
+from pxmap.backends import Array, Framework
+from pxmap.backends.accumulator import Accumulator
+from pxmap.collectives.autodiff import native_backwards
+from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
+from pxmap.collectives.flat_tree import FlatTree, Signature
+from pxmap.collectives.reducer import GradReducer, plan_of_sums
+from pxmap.collectives.reductions import as_weight
+from pxmap.errors import MismatchError
+from pxmap.mesh.group import Group
+from pxmap.train.untrained import Buffers, Named, Read, differing
+from pxmap.transport.reduction import Reduction
+from pxmap.tree import Tree
+
+_OPERATION = "px.distributed"
+_DRIFT = (
+    "Every rank must change its parameters alike: use the same options and schedule, and load a "
+    "checkpoint on all ranks, or else before px.distributed."
+)
+_OPTIONS = (
+    "Every rank must use the same options. Give a scheduler that follows a metric, such as "
+    "ReduceLROnPlateau, the same number on all ranks, as from px.pmean."
+)
+_serial_numbers = itertools.count()
+
+
+class GradSync:
+    """Each pass is `begin`, then `add` for gradients that are ready early, then `end`.
+
+    Only the last pass of a window communicates.
+    """
+
+    def __init__(self, framework: Framework, group: Group, accumulate: int) -> None:
+        self.framework, self.group, self.accumulate = framework, group, accumulate
+        self.owner, self.windows = (_OPERATION, next(_serial_numbers)), 0
+        #: Optimizers of like shapes must not meet each other. Ranks may have counted differently.
+        self.number = group.handshake(_OPERATION, None, dict, self.owner[1])[0] + 1
+        self.reducer: GradReducer | None = None
+        self.overlap, self.buffers = True, Buffers(group)
+        self.collectives_seen = self._count_collectives()
+        self._open_window()
+
+    def _open_window(self) -> None:
+        #: The weighted sum of the window's earlier gradients, their count and their total weight.
+        self.earlier = Accumulator(self.framework.add_scaled)
+        self.count, self.total = 0, 0.0
+        #: The weights of the passes that went through a collective.
+        self.coupled: list[float] = []
+
+    def _count_collectives(self) -> int:
+        """How many collectives along the axis the backward passes have gone through so far."""
+        return sum(native_backwards[axis] for axis in self.group.axes)
+
+    def copy_first(self, params: Named, untrained: Named) -> Named:
+        """Those of rank 0's parameters and other arrays that differ on some rank."""
+        plan = FlatTree.of(params).plan
+        self.group.handshake(_OPERATION, plan.digest, lambda: plan.describe("params"), None)
+        return differing(self.group, params | untrained)
+
+    def begin(
+        self, place: str, weight: Any, like: Named, params: Named, options: Tree, buffers: Read
+    ) -> None:
+        """`like` has the gradients' shapes. A weight of None closes the window without a pass.
+
+        `options` are the optimizer's. Afterwards `copies` has new values for some of `buffers`.
+        """
+        self.copies: Named = {}
+        if self.reducer:  # the pass before this one failed
+            self.reducer.abandon()
+        self.reducer, self.like = None, like
+        #: The gradients that have been given to the reducer, and whether one then came again.
+        self.added, self.twice = set[str](), False
+        self.passing = weight is not None
+        self.weight = as_weight(weight, "optimizer.weight") if self.passing else 0.0
+        self.closing = not self.passing or self.count + 1 == self.accumulate
+        if not self.closing:
+            return
+        group, self.plan = self.group, self._plan(like)
+        full_check = is_full_check(self.windows)
+        claims = [Replicated("params", FlatTree.of(params), _DRIFT)] if group.size > 1 else []
+        claims.append(Replicated("optimizer", FlatTree.of(options), _OPTIONS))
+        offered, note = self.buffers.offer(buffers)
+        shared = check_replicated(
+            group,
+            _OPERATION,
+            claims,
+            full_check,
+            (f"{place} for optimizer {self.number}", self.total + self.weight, note),
+            self.plan.digest,
+            lambda: self.plan.describe("params"),
+        )
+        places, weights, notes = zip(*shared, strict=True)
+        for rank, other in zip(group.ranks, places, strict=True):
+            if other != places[0]:
+                raise MismatchError(
+                    f"{_OPERATION}: rank {group.ranks[0]} is in {places[0]} but rank {rank} is in "
+                    f"{other}. Every rank must give as many gradients as the others. One that has "
+                    "no data sets optimizer.weight = 0, and runs on any batch."
+                )
+        # A rank of weight 0 ran on any batch, so its statistics mean nothing.
+        root = next((r for r, each in enumerate(weights) if each), 0)
+        self.copies = self.buffers.copies(buffers, offered, notes, root, full_check)
+        self.reduction = self._reduction(weights)
+        self.positions = {spec.path[0]: k for k, spec in enumerate(self.plan.specs)}
+        if group.size > 1 and any(weights) and like:
+            self._start_reducer()
+
+    def _start_reducer(self) -> None:
+        self.reducer = GradReducer(self.group, self.plan, self.owner, self.overlap)
+        self.reducer.reduction = self.reduction
+
+    def _plan(self, like: Named) -> Signature:
+        flat = FlatTree.of(like)
+        return plan_of_sums(flat) if self.accumulate > 1 else flat.plan
+
+    def _reduction(self, weights: tuple[float, ...]) -> Reduction:
+        if self.accumulate > 1:  # each rank has applied its own weights
+            factors, total = [float(weight > 0) for weight in weights], sum(weights)
+        else:  # relative to the largest, so that half precision neither overflows nor underflows
+            factors = [weight / (max(weights) or 1) for weight in weights]
+            total = sum(factors)
+        return Reduction("sum", None if min(factors) == 1 else factors, total or 1)
+
+    @property
+    def overlapping(self) -> bool:
+        return self.reducer is not None and self.reducer.overlapping
+
+    def _with_earlier(self, name: str, grad: Array | None) -> Array | None:
+        """This rank's term for the whole window. It leaves the window as it is."""
+        if self.accumulate == 1:  # the reduction applies the weight
+            return grad if self.weight else None
+        return self.earlier.peek(name, grad, self.weight)
+
+    def add(self, name: str, grad: Array) -> None:
+        """Only if `overlapping`. The gradient must be given to `end` as well."""
+        assert self.reducer is not None
+        self.twice |= name in self.added
+        if name not in self.added and (term := self._with_earlier(name, grad)) is not None:
+            self.added.add(name)
+            self.reducer.add(self.positions[name], term)
+
+    def end(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]] | None:
+        """Once the window is full: the means that any rank has, and those that were sparse.
+
+        The gradients may be overwritten.
+        """
+        before, self.collectives_seen = self.collectives_seen, self._count_collectives()
+        if before != self.collectives_seen and self.passing:
+            self.coupled.append(self.weight)
+        if self.closing:
+            try:
+                return self._close(grads, sparse)
+            finally:
+                self.windows += 1
+                self._open_window()
+                self.like = {}
+        self.count, self.total, self.like = self.count + 1, self.total + self.weight, {}
+        for name, grad in grads.items():
+            self.earlier.add(name, grad, self.weight)
+        self.framework.evaluate(list(self.earlier.sums.values()))
+        return None
+
+    def _close(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]]:
+        group, names = self.group, list(self.positions)
+        unused = [
+            x for x in names if x not in self.earlier.sums and not (self.weight and x in grads)
+        ]
+        own = unused, sparse, self.twice, self.coupled
+        shared = group.handshake(f"the end of {_OPERATION}", None, dict, own)
+        all_unused, all_sparse, twice, coupled = zip(*shared, strict=True)
+        if any(other != coupled[0] for other in coupled):
+            raise MismatchError(
+                f'{_OPERATION}: the loss holds a collective along "{group.name}", and the ranks '
+                f"have the weights {list(coupled)}. Its gradient depends on those weights, which "
+                "only px.value_and_grad applies in time. Use that, or equal weights."
+            )
+        if any(twice):  # a gradient grew after it was sent, as under reentrant checkpointing
+            assert self.reducer is not None
+            self.reducer.finish([None] * len(names))
+            self.overlap, self.added = False, set()
+            self._start_reducer()
+        terms = [None if x in self.added else self._with_earlier(x, grads.get(x)) for x in names]
+        if self.reducer:
+            means, self.reducer = self.reducer.finish(terms), None
+        else:
+            divisor = self.reduction.divisor
+            means = [x if x is None or divisor == 1 else x / divisor for x in terms]
+        absent = set(unused).intersection(*all_unused)
+        found = {name: x for name, x in zip(names, means, strict=True) if name not in absent}
+        if self.accumulate > 1:
+            framework = self.framework
+            found = {k: framework.cast(x, framework.dtype(self.like[k])) for k, x in found.items()}
+        return found, set().union(*all_sparse)

@@ -1,0 +1,350 @@
+"""A process's place in a job, whatever connects it: how it waits, and how the job ends.
+
+Ranks send each other small notices beside the data: that one has left or failed, and questions
+and answers about where a rank is. A watcher thread handles them, so a busy rank still answers.
+"""
+
+import abc
+import atexit
+import collections
+import concurrent.futures
+import contextlib
+import itertools
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterator, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar
+
+from pxmap.transport import tracebacks, waiting
+from pxmap.transport.waiting import Answer, Stalled, Wait
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 0.2
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.00015, 0.005
+_LONG_WAIT_SECONDS = 0.3
+_ANSWER_SECONDS = 1.5
+# A rank's last messages may arrive after the news that it has left.
+_GRACE_SECONDS = 1.0
+
+
+class BaseWorld(abc.ABC):
+    """A subclass connects the ranks, and then calls this constructor."""
+
+    #: Set by `pxmap run`, which hears of long waits, and reports failures itself.
+    supervisor: Callable[..., object] | None = None
+
+    def __init__(self, rank: int, size: int, *, threaded: bool, crowded: bool) -> None:
+        self.rank, self.size, self.threaded = rank, size, threaded
+        # With more ranks than cores, a spinning rank takes time from the one that it waits for.
+        self.spin_seconds = 0.0005 if crowded else 0.02
+        self.before_exit: list[Callable[[], None]] = []
+        self._left: dict[int, str] = {}  # "exited" or "failed"
+        self._answers: dict[int, tuple[int, Answer]] = {}  # with the question's serial
+        self._waits: dict[int, Wait] = {}  # by thread
+        self._outbox: collections.deque[tuple[int, bytes]] = collections.deque()
+        self._serials = itertools.count()
+        self._wake, self._closed = threading.Event(), False
+        self._pid, self._ending = os.getpid(), threading.Lock()
+        self._watcher = threading.Thread(target=self._watch, name="pxmap-watcher", daemon=True)
+        if threaded:
+            self._watcher.start()
+        self._earlier_hook = sys.excepthook
+        if BaseWorld.supervisor is None:
+            sys.excepthook = self._fail
+        atexit.register(self._exit)
+
+    @staticmethod
+    def tell(event: str, *details: object) -> None:
+        """Report to `pxmap run`, if that started this rank."""
+        if BaseWorld.supervisor:
+            BaseWorld.supervisor(event, *details)
+
+    @abc.abstractmethod
+    def post(self, rank: int, notice: bytes) -> None:
+        """Send a notice. With `threaded`, only the watcher calls this, so it may block."""
+
+    @abc.abstractmethod
+    def collect(self) -> list[bytes]:
+        """The notices that have arrived. Raising means that no more ever will."""
+
+    def abort(self, status: int) -> None:
+        """End this rank at once, in a way that makes the launcher end the others."""
+        os._exit(status)
+
+    def close(self) -> None:
+        """Stop the watcher."""
+        self._closed = True
+        self._wake.set()
+        if self._watcher.is_alive():
+            self._watcher.join(_GRACE_SECONDS)
+
+    def wait(
+        self, late: Callable[[], Sequence[int]], timeout: float, arrival: bool = False
+    ) -> None:
+        """Return once `late()`, the ranks still awaited, is empty; or raise `Stalled`.
+
+        `arrival` says that only a small note is awaited. Ranks that wait for each other's notes
+        are deadlocked, whereas ranks that wait for each other's data may just have a slow link.
+        """
+        if not (ranks := late()):
+            return
+        start = time.monotonic()
+        # On another thread, spinning would hold the GIL against the thread that computes.
+        shortest = _SHORTEST_SLEEP
+        if threading.current_thread() is threading.main_thread():
+            shortest = 0
+            while time.monotonic() - start < self.spin_seconds:
+                os.sched_yield()
+                if not (ranks := late()):
+                    return
+        wait = self._waits[threading.get_ident()] = Wait(next(self._serials), ranks, arrival)
+        vigil = self._vigil(wait, timeout)
+        try:
+            for _ in vigil:
+                # Sleeping for a small share of the time waited so far bounds the time wasted.
+                time.sleep(min(max((time.monotonic() - start) / 50, shortest), _LONGEST_SLEEP))
+                if not (ranks := late()):
+                    return
+                wait.late, wait.looks = ranks, wait.looks + 1
+        finally:
+            del self._waits[threading.get_ident()]
+            vigil.close()
+
+    def with_deadline(self, call: Callable[[], T], ranks: Sequence[int], timeout: float) -> T:
+        """`call()`, which blocks until all of `ranks` make it, and has no deadline of its own."""
+        if not self.threaded:
+            return call()
+        future = concurrent.futures.Future[T]()
+        others = [rank for rank in ranks if rank != self.rank]
+
+        def work() -> None:
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+        thread = threading.Thread(target=work, name="pxmap-connecting", daemon=True)
+        thread.start()
+
+        def late() -> Sequence[int]:
+            thread.join(_LONGEST_SLEEP)
+            return others if thread.is_alive() else ()
+
+        self.wait(late, timeout)
+        return future.result()
+
+    def lost(self, ranks: Sequence[int]) -> NoReturn:
+        """Raise `Stalled`, because the connection to one of `ranks` broke."""
+        wait = Wait(next(self._serials), ranks, False)
+        # The rank at fault may yet say so, and one that still answers is not the one.
+        survey = self._survey(wait)
+        try:
+            while True:
+                next(survey)
+                time.sleep(_LONGEST_SLEEP)
+        except StopIteration as done:
+            silent = [rank for rank in ranks if rank not in done.value] or ranks
+        raise waiting.departure(self.rank, wait, silent, "died or lost its link")
+
+    def _vigil(self, wait: Wait, timeout: float) -> Generator[None, None, None]:
+        """Yield between looks for as long as the wait should go on, and then raise."""
+        yield from self._until(wait, min(timeout, _LONG_WAIT_SECONDS))
+        self.tell("waiting", list(wait.late), f"in {wait.call}, at {tracebacks.user_line()}")
+        try:
+            # The last rank to enter a deadlock finds it at once. Later checks are for bad luck.
+            check = 0.5
+            while wait.arrival and check < timeout:
+                yield from self._until(wait, check)
+                yield from self._check_deadlock(wait)
+                check *= 3
+            yield from self._until(wait, timeout)
+            answers = yield from self._survey(wait)
+            raise Stalled(
+                wait.late, False, waiting.explain_stall(self.rank, wait, answers, timeout)
+            )
+        finally:
+            self.tell("waiting", [], "")
+
+    def _until(self, wait: Wait, deadline: float) -> Iterator[None]:
+        while wait.seconds() < deadline:
+            yield from self._look(wait)
+
+    def _look(self, wait: Wait) -> Iterator[None]:
+        yield
+        if not self.threaded:
+            self._handle_notices()
+        give_up = wait.seconds() + _GRACE_SECONDS
+        while gone := [rank for rank in wait.late if rank in self._left or waiting.is_absent(rank)]:
+            if wait.seconds() > give_up:
+                fate = self._left.get(gone[0], "left the call")
+                raise waiting.departure(self.rank, wait, gone, fate)
+            yield
+
+    def _survey(self, wait: Wait) -> Generator[None, None, dict[int, Answer]]:
+        """Ask the late ranks where they are, then the ranks that those wait for, and so on."""
+        serial, asked, answers = next(self._serials), {self.rank}, dict[int, Answer]()
+        while ranks := {*wait.late, *(r for a in answers.values() for r in a.late)} - asked:
+            asked |= ranks
+            for rank in ranks:
+                self._send(rank, "where", serial)
+            deadline = wait.seconds() + _ANSWER_SECONDS
+            while not ranks <= answers.keys() and wait.seconds() < deadline:
+                yield from self._look(wait)
+                answers = {r: a for r, (n, a) in self._answers.copy().items() if n >= serial}
+        return answers | {self.rank: self._answer()}
+
+    def _check_deadlock(self, wait: Wait) -> Iterator[None]:
+        first = yield from self._survey(wait)
+        if not (cycle := waiting.find_cycle(first, self.rank)):
+            return
+        # Answers are from different moments, and notes take time. In a deadlock, every rank is
+        # still in the same wait later on, although it has looked again.
+        yield from self._until(wait, wait.seconds() + 0.5)
+        second = yield from self._survey(wait)
+        if waiting.find_cycle(second, self.rank) == cycle and all(
+            second[r].stuck_in == first[r].stuck_in and second[r].looks > first[r].looks + 3
+            for r in cycle
+        ):
+            raise Stalled(wait.late, False, waiting.explain_cycle(second, cycle))
+
+    def _answer(self) -> Answer:
+        waits, answer = (
+            self._waits.copy(),
+            Answer(tracebacks.user_line(), tracebacks.stack_text()),
+        )
+        wait = waits.get(threading.main_thread().ident or 0)
+        if wait is None and waits and _awaits_a_thread():
+            wait = next(iter(waits.values()))
+        if wait is None:
+            return answer
+        stuck = wait.arrival and len(waits) == 1 and _communicating_threads() <= waits.keys()
+        return answer._replace(
+            call=wait.call,
+            late=list(wait.late),
+            stuck_in=wait.serial if stuck else None,
+            looks=wait.looks,
+        )
+
+    def _send(self, rank: int, kind: str, *details: Any) -> None:
+        self._outbox.append((rank, json.dumps([kind, self.rank, *details]).encode()))
+        self._wake.set()
+
+    def _watch(self) -> None:
+        with contextlib.suppress(Exception):  # waits still have their deadlines
+            while not self._closed:
+                self._wake.wait(_WATCH_SECONDS if not self._left else _WATCH_SECONDS / 10)
+                self._wake.clear()
+                self._handle_notices()
+        self._closed = True
+
+    def _handle_notices(self) -> None:
+        for notice in self.collect():
+            match json.loads(notice):
+                case ["left", rank, fate]:
+                    if fate == "failed" and fate not in self._left.values():
+                        threading.Thread(target=self._follow, args=[rank], daemon=True).start()
+                    self._left[rank] = fate
+                case ["where", rank, serial] if self.rank not in self._left:
+                    self._send(rank, "here", serial, self._answer())
+                case ["here", rank, serial, answer]:
+                    self._answers[rank] = serial, Answer(*answer)
+        while self._outbox:
+            self.post(*self._outbox[0])
+            self._outbox.popleft()
+
+    def _leave(self, fate: str) -> None:
+        self._left[self.rank] = fate
+        for rank in range(self.size):
+            if rank != self.rank:
+                self._send(rank, "left", fate)
+
+    def _pause(self, seconds: float) -> None:
+        if not self.threaded:
+            self._handle_notices()
+        time.sleep(seconds)
+
+    def _exit(self) -> None:
+        """Tell the others, so that one who waits for this rank fails instead of hanging."""
+        if os.getpid() != self._pid or self._closed:
+            return
+        waiting.doing.call = ("", "", None)
+        try:
+            for finish in self.before_exit:
+                finish()
+        except Exception as error:
+            self._fail(type(error), error, None)
+        self._leave("exited")
+        # MPI_Finalize would wait for the others too, but spinning.
+        while (len(self._left) < self.size or self._outbox or self._waits) and not self._closed:
+            self._pause(0.01)
+        self.close()
+
+    def _fail(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        """End the whole job, with one report even when several ranks raise together."""
+        if os.getpid() != self._pid:
+            return self._earlier_hook(kind, error, trace)
+        try:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            if (reporter := self._choose_reporter()) != self.rank:
+                self._follow(reporter)
+            elif self._earlier_hook is sys.__excepthook__:
+                headline = tracebacks.headline(self.rank, self.size, error)
+                sys.stderr.write(headline + tracebacks.traceback_text(error))
+            else:
+                sys.stderr.write(tracebacks.headline(self.rank, self.size, error))
+                self._earlier_hook(kind, error, trace)
+            sys.stderr.flush()
+            time.sleep(0.1)  # the launcher drops output that it has not yet read
+        finally:
+            self.abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
+
+    def _follow(self, reporter: int) -> None:
+        """End this rank after another's failure, in case the launcher does not."""
+        time.sleep(2.5)
+        with self._ending:
+            tracebacks.say(f"pxmap: rank {self.rank} ends too; see rank {reporter}'s log.\n")
+            self.abort(1)
+
+    def _choose_reporter(self) -> int:
+        """A rank known to have failed already, or else the lowest of those that fail together."""
+
+        def failed() -> list[int]:
+            return [rank for rank, fate in self._left.copy().items() if fate == "failed"]
+
+        # Looking only now, a rank would take one that failed with it for an earlier one, and
+        # each could leave the report to the other. So a rank that defers does not announce.
+        if earlier := failed():
+            return earlier[0]
+        self._leave("failed")
+        for _ in range(10):
+            self._pause(_WATCH_SECONDS / 4)
+        return min(failed())
+
+
+def _awaits_a_thread() -> bool:
+    """Whether the main thread is blocked inside pxmap until another thread finishes."""
+    frame = tracebacks.main_frame()
+    files = [f.f_code.co_filename for f, _ in traceback.walk_stack(frame)] if frame else [""]
+    caller = next((file for file in files if not tracebacks.is_standard(file)), "")
+    return files[0] == threading.__file__ and tracebacks.is_ours(caller)
+
+
+def _communicating_threads() -> set[int]:
+    """The background threads that have work, with which they might yet release another rank."""
+    frames = sys._current_frames()
+    return {
+        thread.ident
+        for thread in threading.enumerate()
+        if thread.name.startswith("pxmap-communication") and thread.ident in frames
+        for frame, _ in traceback.walk_stack(frames[thread.ident])
+        if tracebacks.is_ours(frame.f_code.co_filename)
+    }

@@ -1,0 +1,63 @@
+"""`Transport`: what a user writes to carry pxmap's bytes over a link of their own."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from pxmap.transport import base
+from pxmap.transport.waiting import Stalled, current_call
+
+Exchange: TypeAlias = Callable[[Sequence[memoryview], Sequence[memoryview], float], None]
+
+
+@runtime_checkable
+class Transport(Protocol):
+    """A way to move bytes between ranks, for `Config(transport=...)` or `Axis(transport=...)`.
+
+    An instance is part of a mesh's description: it holds only settings, and is hashable and
+    picklable, as a frozen dataclass is. pxmap builds every collective on `connect`'s result.
+    """
+
+    def connect(self, index: int, size: int, share: Callable[[bytes], list[bytes]]) -> Exchange:
+        """Join `size` ranks as number `index`, and return `exchange(sends, recvs, timeout)`.
+
+        All of the ranks call it together. While it runs, `share(note)` returns every rank's note,
+        such as its address. It is called once for each connection that pxmap needs.
+
+        `exchange` sends the bytes `sends[r]` to each rank `r`, and fills `recvs[r]` from it. The
+        lengths match between ranks, and may be 0, as they are for `r == index`. It raises
+        `TimeoutError` after `timeout` seconds. Calls on one connection never overlap, but may
+        come from any thread, and other connections may be in use meanwhile.
+        """
+
+
+class CustomTransport(base.Transport):
+    """A user's transport, behind pxmap's own interface.
+
+    Notes stay on `messages`, the job's own channel, which can tell which rank is late or gone.
+    """
+
+    piece_bytes = 2**22
+
+    def __init__(self, given: Transport, messages: base.Channel) -> None:
+        self.name, self.messages = type(given).__name__, messages
+        self.index, self.size, self.timeout = messages.index, messages.size, messages.timeout
+        self._exchange = given.connect(self.index, self.size, messages.share)
+
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = self.messages.timeout = timeout
+
+    def share(self, note: bytes) -> list[bytes]:
+        return self.messages.share(note)
+
+    def exchange(self, sends: base.Buffers, recvs: base.Buffers) -> None:
+        outgoing, incoming = ([x.view(np.uint8).data for x in xs] for xs in (sends, recvs))
+        outgoing[self.index] = incoming[self.index] = memoryview(bytearray())
+        try:
+            self._exchange([x.toreadonly() for x in outgoing], incoming, self.timeout)
+        except Exception as error:  # the ranks are now out of step, whatever the cause
+            peers = [self.messages.ranks[r] for r in self.messages.peers]
+            message = f"{self.name} failed in {current_call()}: {error!r}"
+            raise Stalled(peers, False, message) from error
+        recvs[self.index][:] = sends[self.index]

@@ -1,0 +1,66 @@
+"""The arithmetic of a reduction."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_FLOAT32 = np.dtype(np.float32)
+# numpy converts half types one number at a time. From this many on, torch is worth a call.
+_TORCH_FROM = 4096
+
+
+def working_dtype(dtype: np.dtype) -> np.dtype:
+    return _FLOAT32 if dtype.itemsize < 4 and dtype.kind not in "biu" else dtype
+
+
+class Reduction(NamedTuple):
+    """Combines the ranks' parts in rank order, so every rank and every run gives one result.
+
+    A sum is `sum(weight * part) / divisor`, in at least float32. A part of weight zero is never
+    read, so it may hold anything.
+
+    >>> out = np.empty(1)
+    >>> Reduction("sum", (3, 1), 4)(out, [np.array([1.0]), np.array([5.0])])
+    >>> out
+    array([2.])
+    """
+
+    op: str = "sum"
+    weights: Sequence[float] | None = None
+    divisor: float = 1
+
+    def __call__(self, out: Any, parts: Sequence[Any]) -> None:
+        """For numpy arrays or for tensors. `out` may be one of the parts."""
+        if type(out) is not np.ndarray or (
+            out.itemsize == 2
+            and len(out) >= _TORCH_FROM
+            and out.dtype.kind not in "iu"
+            and "torch" in sys.modules
+        ):
+            from pxmap.transport import tensor_math
+
+            tensor_math.reduce(self, out, parts)
+        else:
+            self._with_numpy(out, parts)
+
+    @np.errstate(all="ignore")  # inf and NaN are values like any other
+    def _with_numpy(self, out: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+        op, weights, divisor = self
+        work = working_dtype(out.dtype)
+        if weights is not None:
+            parts = [
+                part if weight == 1 else np.multiply(part, weight, dtype=work)
+                for part, weight in zip(parts, weights, strict=True)
+                if weight
+            ]
+        ufunc, total = _UFUNCS[op], parts[0]
+        for n, part in enumerate(parts[1:], 2):
+            last = n == len(parts) and work is out.dtype
+            total = ufunc(total, part, out=out if last else None, dtype=work)
+        if divisor != 1:
+            np.divide(total, divisor, out=out, dtype=work, casting="unsafe")
+        elif total is not out:
+            np.copyto(out, total, casting="unsafe")

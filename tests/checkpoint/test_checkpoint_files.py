@@ -1,0 +1,140 @@
+"""Plain safetensors files: written for other tools, and read from them."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+import safetensors.torch
+import torch
+from checkpoints import chunks_of, local, split
+from frameworks import FRAMEWORKS, assert_same, to_numpy
+from models import llama, module_state
+
+import pxmap as px
+from pxmap.checkpoint.tensorfile import Reader
+from pxmap.mesh.layout import Split
+
+
+@pytest.mark.ranks(1, 2)
+def test_other_tools_open_an_export(fw, tmp_path):
+    file = tmp_path / "new" / "model.safetensors"
+    half = fw.array(np.ones(3), "bfloat16")
+    tree = {"blocks": [{"w": fw.normal(0, 3, 5)}], "half": half, "ids": fw.array([1]), "no": None}
+    with px.Mesh(dp=-1):
+        px.save(file, px.scatter(tree))
+    expected = {"blocks.0.w": tree["blocks"][0]["w"], "half": half, "ids": tree["ids"]}
+    assert_same(safetensors.torch.load_file(file), expected)
+    assert_same(mx.load(str(file)), expected)
+    assert [found.name for found in file.parent.iterdir()] == [file.name]
+
+
+def test_transformers_reads_an_export_and_pxmap_reads_its_files(tmp_path):
+    model = llama(FRAMEWORKS["torch"])
+    _, params = px.functional(model)
+    model.config.save_pretrained(tmp_path)
+    px.save(tmp_path / "model.safetensors", params)
+    assert_same(module_state(type(model).from_pretrained(tmp_path)), module_state(model))
+
+    model.save_pretrained(tmp_path / "several", max_shard_size=4000)
+    files = sorted(tmp_path.glob("several/*.safetensors"))
+    assert len(files) > 2
+    other = llama(FRAMEWORKS["mlx"])
+    assert_same(module_state(px.load(files, like=other)), params)
+
+
+@pytest.mark.parametrize(
+    ("tree", "message"),
+    [
+        ({"w": np.ones(1), "step": 3}, r'tree\["step"\] is an int.*only arrays'),
+        ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "'a.b'.*taken"),
+    ],
+)
+def test_an_export_drops_nothing_silently(tmp_path, tree, message):
+    with pytest.raises(px.PxmapError, match=message):
+        px.save(tmp_path / "model.safetensors", tree)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "cut", [Split("flat", ("dp",)), Split("dim", ("dp",), 0, 3)], ids=["flat", "dim"]
+)
+def test_a_rank_reads_only_its_part_into_a_model_without_values(fw, tmp_path, cut):
+    whole, file = fw.normal(0, 90, 20), tmp_path / "model.safetensors"
+    with px.Mesh(dp=3) as mesh:
+        if mesh.rank == 0:
+            safetensors.numpy.save_file({"w": to_numpy(whole)}, file)
+        # MLX cannot factor this matrix, so computing it would end the process or raise.
+        lazy = mx.linalg.inv(mx.zeros((90, 90)), stream=mx.cpu)[:, :20]
+        empty = torch.empty(90, 20, device="meta") if fw.name == "torch" else lazy
+        read, real = [], Reader.read
+        with pytest.MonkeyPatch.context() as patch, chunks_of(2048):
+            patch.setattr(Reader, "read", lambda *args: (read.append(args[-1].size), real(*args)))
+            loaded = px.load(file, like={"w": split(mesh, empty, cut)})
+        assert_same(local(loaded), {"w": split(mesh, whole, cut).local})
+        assert sum(read) <= (600 if cut.kind == "flat" else 1000)
+
+
+def test_floats_from_a_plain_file_widen_but_never_narrow(tmp_path):
+    file = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"w": torch.tensor([1.5, 1e38], dtype=torch.bfloat16)}, file)
+    assert_same(
+        px.load(file, {"w": mx.zeros(2)}), {"w": safetensors.torch.load_file(file)["w"].float()}
+    )
+    with pytest.raises(px.PxmapError, match=r'like\["w"\] is float16\[2\].*has bfloat16\[2\]'):
+        px.load(file, {"w": mx.zeros(2, mx.float16)})
+
+
+def test_a_tied_weight_is_found_under_any_of_its_names(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(2)))
+    model[1].weight = model[0].weight
+    for names in ["1.weight"], ["0.weight", "1.weight"]:
+        weight = torch.full((2, 2), float(len(names)))
+        safetensors.torch.save_file({k: weight.clone() for k in names}, tmp_path / "m.safetensors")
+        assert_same(px.load(tmp_path / "m.safetensors", like=model)[0].weight, weight)
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_weights_that_differ_do_not_load_into_a_tied_one(fw, tmp_path, name):
+    model = fw.nn.Sequential(*(fw.nn.Linear(2, 2, bias=False) for _ in range(2)))
+    px.save(tmp_path / name, model)
+    first, second = getattr(model, "layers", model)
+    second.weight = first.weight
+    with pytest.raises(px.PxmapError, match=r"0\.weight.* other values for .*1\.weight.* tied"):
+        px.load(tmp_path / name, like=model)
+
+
+def test_a_dtype_that_pxmap_lacks_is_not_called_damage(tmp_path):
+    file = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"scale": torch.ones(2).to(torch.float8_e8m0fnu)}, file)
+    with pytest.raises(px.PxmapError, match="has 'scale' of dtype 'F8_E8M0', which pxmap cannot"):
+        px.load(file)
+
+
+def test_plain_files_that_do_not_fit_are_explained(tmp_path):
+    file, twin = tmp_path / "model.safetensors", tmp_path / "twin.safetensors"
+    for path in file, twin:
+        safetensors.numpy.save_file({"model.bias": np.ones(2), "mask": np.ones(1)}, path)
+    like = {"model": {"bias": np.zeros(2)}}
+    assert_same(px.load(file, like, partial=True), {"model": {"bias": np.ones(2)}})
+    for arguments, message in [
+        ((file, like), "holds 'mask', which `like` lacks.*partial=True"),
+        ((file, {"bias": np.zeros(2)}), "has no 'bias'. The closest is 'model.bias'"),
+        (([file, twin],), "both .*model.safetensors and .*twin.safetensors hold"),
+        ((tmp_path,), "no index.json. To load its .safetensors files, pass their paths"),
+        (([],), "list of files is empty"),
+    ]:
+        with pytest.raises(px.PxmapError, match=message):
+            px.load(*arguments)
+
+
+def test_a_plain_file_of_the_wrong_length_is_refused(tmp_path):
+    file = tmp_path / "model.safetensors"
+    px.save(file, {"w": np.ones(3, "f4")})
+    data = file.read_bytes()
+    pointer = b"version https://git-lfs.github.com/spec/v1\n"
+    for changed in [*(data[:n] for n in range(len(data))), data + b"\0", pointer]:
+        file.write_bytes(changed)
+        with pytest.raises(px.PxmapError, match=r"model\.safetensors is damaged"):
+            px.load(file)
