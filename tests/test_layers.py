@@ -5,8 +5,9 @@ import ast
 from jobs import ROOT
 
 LAYERS = [
-    *({"__main__"}, {"cli"}, {"__init__"}, {"train"}, {"transforms"}, {"launch"}, {"sharded"}),
-    *({"collectives"}, {"mesh"}, {"backends", "transports"}, {"tree", "limited_json"}, {"errors"}),
+    *({"__main__"}, {"cli"}, {"__init__"}, {"pool"}, {"profiling", "launch", "checkpoint"}),
+    *({"pipeline", "tensor"}, {"train"}, {"transforms"}, {"sharding"}),
+    *({"collectives"}, {"mesh"}, {"backends", "transport"}, {"tree", "limited_json"}, {"errors"}),
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -33,4 +34,4 @@ def test_imports_point_downwards():
 
 def test_only_backends_and_transports_import_a_framework():
     users = {name.parts[0] for name, target in imports() if target[0] in ("torch", "mlx")}
-    assert users == {"backends", "transports"}
+    assert users == {"backends", "transport"}

@@ -87,8 +87,8 @@ def _open(
         )
         if any(seen) and not seen[0]:  # the run would start anew, with its save on another host
             raise UsageError(
-                f"load: rank {seen.index(True)} sees {coordinator.where}, but rank 0 does not. Copy it to "
-                "rank 0's host, or start rank 0 on the host that has it."
+                f"load: rank {seen.index(True)} sees {coordinator.where}, but rank 0 does not. "
+                "Copy it to rank 0's host, or start rank 0 on the host that has it."
             ) from None
         raise
     identity = coordinator.share(source and source.identity)[0]

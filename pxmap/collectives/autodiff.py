@@ -55,7 +55,7 @@ class Tape:
 
 def framework_of(flat: FlatTree) -> Framework | None:
     """The framework of the tree's arrays, unless they are all numpy's."""
-    return cast(Framework, next((b for b in flat.structure.by_backend if b.name != "numpy"), None))
+    return cast(Framework, next((b for b in flat.signature.by_backend if b.name != "numpy"), None))
 
 
 def differentiable(
@@ -78,14 +78,14 @@ def differentiable(
     framework = tape.framework if tape else framework_of(flat)
     if framework is None or not framework.recording():
         return forward(flat)
-    specs = flat.plan.specs
+    specs = flat.signature.specs
     wanted = [
         spec.backend is framework and framework.tracked(x) is not False
         for spec, x in zip(specs, flat.arrays, strict=True)
     ]
     if tape and collective:  # a value may be constant here and differentiated on another rank
         try:
-            shared = group.handshake(operation, len(specs), flat.plan.describe, wanted)
+            shared = group.handshake(operation, len(specs), flat.signature.describe, wanted)
         except MismatchError as error:
             if tape.backward and framework.name == "mlx":
                 raise MismatchError(f"{error} {_MLX_CHECKPOINT}") from None
@@ -97,11 +97,11 @@ def differentiable(
     if not chosen:
         return forward(flat)
     floats = [k for k in chosen if dtypes.is_inexact(specs[k].dtype)]
-    uneven = len(set(here.counts)) > 1 and not set(group.axes).isdisjoint(here.data_axes)
+    uneven = len(set(here.counts)) > 1 and not set(group.axes).isdisjoint(here.roles.data)
     # The rules below outlive this call, so they must not keep the inputs or the results alive.
     blank, inputs = flat.replace([None] * len(specs)), list(flat.arrays)
     constants = [None if flag else x for flag, x in zip(wanted, inputs, strict=True)]
-    positions = flat.structure.arrays
+    positions = flat.signature.arrays
     results: list[Array] = []
 
     def placed(arrays: dict[int, Array]) -> FlatTree:

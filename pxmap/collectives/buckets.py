@@ -142,7 +142,7 @@ class Load:
 
     def drop_packed(self, plan: Signature) -> None:
         """Let go of the arrays that have been copied."""
-        self._like = list(map(plan.memo(_blanks_of).__getitem__, self.bucket.packed))
+        self._like = list(map(plan.derived(_blanks_of).__getitem__, self.bucket.packed))
 
     def drop_sources(self) -> None:
         self.pairs = [(out, out) for _, out in self.pairs]
@@ -167,7 +167,7 @@ def all_reduce(
 ) -> list[Array]:
     """Each array reduced over the group, in new memory."""
     results = list(arrays)
-    for bucket in plan.memo(reduction_buckets, group.bucket_bytes, transport.in_place_bytes):
+    for bucket in plan.derived(reduction_buckets, group.bucket_bytes, transport.in_place_bytes):
         load = Load(bucket, plan.specs, arrays, transport.on_device)
         group.run(operation, bucket.nbytes, functools.partial(load.reduce, transport, reduction))
         load.unload(results)

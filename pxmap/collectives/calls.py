@@ -1,5 +1,6 @@
 """What every collective does: find its group, check its tree, run now or in the background."""
 
+import functools
 import numbers
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from pxmap.errors import UsageError
 from pxmap.mesh import background, job, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
+from pxmap.mesh.layout import Part
 from pxmap.mesh.mesh import AxisName, names
 from pxmap.mesh.options import is_integer
 from pxmap.tree import Path, Tree
@@ -50,17 +52,31 @@ def _hidden(flat: FlatTree) -> bool:
     framework = framework_of(flat)
     if framework is None or framework.name != "torch":
         return False
-    return framework.tracked(flat.leaves[flat.structure.by_backend[framework][0]]) is None
+    return framework.tracked(flat.arrays[flat.signature.by_backend[framework][0]]) is None
 
 
 def group_named(axis: AxisName, index_groups: Sequence[Sequence[int]] | None = None) -> Group:
     """The ranks that a user's name stands for here. With no mesh, they are the whole job's."""
     here = scope.current()
-    axes = here.adapter.visible(names(axis)) if here.adapter else names(axis)  # it may hide its own
+    axes = names(axis)
+    for hook in here.hooks:
+        axes = hook.visible(axes)
     mesh = here.mesh
     if mesh is None and axes and job.size() > 1:
         mesh = MeshFinder("a collective", axes, None).find(here)
     return group_of(mesh, axes, index_groups)
+
+
+def _unless_used(operation: str, group: Group, backward: Op, cotangents: FlatTree) -> list[Array]:
+    """Along a tensor axis all ranks compute one loss, which `backward` would count on each."""
+    used = any(backends.of(x).host(x).any() for x in cotangents.arrays)
+    if any(group.handshake(operation, "backward", dict, used)):
+        raise UsageError(
+            f'tensor_parallel: the loss depends on {operation} along "{group.name}", where every '
+            "rank has the same loss, so its gradient would be wrong. Use the roles "
+            '"column_gather" and "row", or px.gather, instead.'
+        )
+    return backward(cotangents)
 
 
 class History:
@@ -108,7 +124,7 @@ class Call:
     ) -> None:
         self.operation, self.scope = operation, scope.current()
         self.group = group_named(axis, index_groups)
-        self.along_data = not set(self.group.axes).isdisjoint(self.scope.data_axes)
+        self.along_data = not set(self.group.axes).isdisjoint(self.scope.roles.data)
         window = self.scope.microbatch
         if window and window.partial and (self.along_data or self.scope.mesh is None):
             raise UsageError(
@@ -118,26 +134,20 @@ class Call:
         #: By leaf position: values that go to the result as they are, and `px.Sharded` values
         #: whose parts stand in for them.
         self.kept: dict[int, Any] = {}
-        self.sharded: dict[int, Any] = {}
+        self.sharded: dict[int, Part] = {}
         flat = FlatTree.of(value)
         self.flat = self._checked(self._parts(flat) if elementwise else flat)
         #: The rows of the batch that this rank's values stand for.
         self.rows = self.scope.rows
-        if self.along_data and self.scope.call and len(self.scope.data_axes) > 1:
+        if self.along_data and self.scope.call and len(self.scope.roles.data) > 1:
             earlier = History.of(self.scope.call).axes
             if operation not in _PAIRWISE and not _hidden(self.flat):
                 self.rows = coverage.rows(operation, self.scope, self.group, self.flat, earlier)
                 earlier.update(self.group.axes)
 
     def _parts(self, flat: FlatTree) -> FlatTree:
-        leaves = flat.leaves
-        # The class belongs to a layer above this one.
-        self.sharded = {
-            i: leaves[i] for i in flat.structure.others if hasattr(type(leaves[i]), "_layout")
-        }
-        for i, x in self.sharded.items():
-            leaves[i] = x.local
-        return FlatTree(leaves, flat.treedef) if self.sharded else flat
+        self.sharded = {i: flat.leaves[i] for i in flat.signature.sharded}
+        return flat.replace(flat.arrays) if self.sharded else flat
 
     def keep(self, positions: Sequence[int]) -> None:
         """Leave the arrays at these leaf positions out of the collective."""
@@ -146,16 +156,16 @@ class Call:
             self.flat = self.flat.without(positions)
 
     def _checked(self, flat: FlatTree) -> FlatTree:
-        structure, leaves = flat.structure, flat.leaves
+        structure, leaves = flat.signature, flat.leaves
         self.numbers = [i for i in structure.values if isinstance(leaves[i], numbers.Number)]
-        for i in structure.others:
+        for i in structure.others + structure.sharded:
             if not isinstance(leaves[i], PLAIN_VALUES):
                 self.refuse(structure.paths[i], f"is a {type(leaves[i]).__name__}, not an array")
         if self.numbers:
             for i in self.numbers:
                 leaves[i] = np.asarray(leaves[i])
             flat = FlatTree(leaves, flat.treedef)
-        if spec := flat.plan.memo(_first_non_number):
+        if spec := flat.signature.derived(_first_non_number):
             self.refuse(spec.path, f"has dtype {spec.dtype}, which is not a number type")
         return flat
 
@@ -178,7 +188,9 @@ class Call:
 
     def map(self, change: Callable[[Spec, Array], Array]) -> None:
         """Change the arrays with their framework's own operations, which it can differentiate."""
-        self.flat = self.flat.replace(list(map(change, self.flat.plan.specs, self.flat.arrays)))
+        self.flat = self.flat.replace(
+            list(map(change, self.flat.signature.specs, self.flat.arrays))
+        )
 
     def cut_if_absent(self) -> None:
         if self.absent:
@@ -186,10 +198,10 @@ class Call:
 
     def dims(self, dim: int, option: str, extra: int = 0) -> dict[Path, int]:
         """`dim` for each array, counted from the front. `extra` dimensions are yet to be added."""
-        for spec in self.flat.plan.specs:
+        for spec in self.flat.signature.specs:
             if not is_integer(dim) or not -len(spec.shape) - extra <= dim < len(spec.shape) + extra:
                 self.refuse(spec.path, f"is {spec}, which has no dimension {option}={dim!r}")
-        return {spec.path: dim % (len(spec.shape) + extra) for spec in self.flat.plan.specs}
+        return {spec.path: dim % (len(spec.shape) + extra) for spec in self.flat.signature.specs}
 
     def run(
         self,
@@ -202,8 +214,8 @@ class Call:
     ) -> Any:
         """The result, or with `wait=False` a handle. `after` changes each array of the result."""
         flat, group = self.flat, self.group
-        if self.scope.adapter:
-            backward = self.scope.adapter.guard(self.operation, group, backward)
+        if not set(self.scope.roles.tensor).isdisjoint(group.axes):
+            backward = functools.partial(_unless_used, self.operation, group, backward)
 
         def finish(compute: Op) -> Tree:
             arrays = differentiable(group, self.operation, flat, compute, backward, linear=linear)
@@ -235,16 +247,16 @@ class Call:
     def result(self, arrays: list[Array], after: Callable[[Spec, Array], Array] | None) -> Tree:
         flat = self.flat
         if after:
-            arrays = list(map(after, flat.plan.specs, arrays))
+            arrays = list(map(after, flat.signature.specs, arrays))
         if self.numbers:
             arrays = [
                 x.item() if i in self.numbers and not x.ndim else x
-                for i, x in zip(flat.structure.arrays, arrays, strict=True)
+                for i, x in zip(flat.signature.arrays, arrays, strict=True)
             ]
         if not self.kept and not self.sharded:
             return flat.rebuild(arrays)
         leaves = placed(
-            flat.leaves, [*flat.structure.arrays, *self.kept], [*arrays, *self.kept.values()]
+            flat.leaves, [*flat.signature.arrays, *self.kept], [*arrays, *self.kept.values()]
         )
         for i, x in self.sharded.items():
             leaves[i] = type(x)(leaves[i], x._layout)

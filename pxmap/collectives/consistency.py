@@ -26,62 +26,43 @@ def is_full_check(call_number: int) -> bool:
     return call_number < _FIRST_CALLS or call_number % _INTERVAL == 0
 
 
-class Cuts:
-    """Which of a tree's arrays are parts of larger ones, and what those are, by position.
-
-    The values of those in `hidden` differ between the ranks, as they should.
-    """
-
-    def __init__(self, plan: Signature, wholes: dict[int, str], hidden: set[int]) -> None:
-        self.hidden = hidden
-        self.wholes = {plan.structure.names[plan.structure.arrays[k]]: x for k, x in wholes.items()}
-        self.digest = xxhash.xxh3_64_intdigest(repr(plan.describe("") | self.wholes).encode())
-
-
 class Replicated(NamedTuple):
-    """A tree that should be the same on every rank, and what to do if it is not."""
+    """A tree that should be the same on every rank, and what to do if it is not.
+
+    Ranks hold different parts of a `px.Sharded` that is split between them, so only its whole
+    shape and its layout are compared.
+    """
 
     name: str
     flat: FlatTree
     remedy: str
     #: Its values were compared earlier in this call.
     compared: bool = False
-    #: Ranks that do not make this claim at all are left out.
+    #: Ranks that do not have this tree at all are left out.
     optional: bool = False
-    cuts: Cuts | None = None
     #: All that is on the host is compared on every call, as a batch must be: it is new each time.
     always: bool = False
-
-    def digest(self, full_check: bool) -> int:
-        if self.compared:
-            return (self.cuts or self.flat.plan).digest
-        return fingerprint(self.flat, full_check, self.cuts, self.always)
-
-    def sample(self, evaluated: bool) -> bytes:
-        """A few entries of each large array. Drift in training soon reaches nearly all of them."""
-        if self.compared or self.always:
-            return b""
-        found = b""
-        for backend, pick, positions in self.flat.plan.memo(_Sizes, self.cuts).samples:
-            if evaluated or backend not in self.flat.structure.lazy:
-                found += backend.sample(pick(self.flat.arrays), positions)
-        return found
 
 
 class _Sizes:
     """A tree's arrays, sorted by how often they are worth reading."""
 
-    def __init__(self, plan: Signature, cuts: Cuts | None) -> None:
-        packs: dict[Any, list[int]] = {}
-        samples: dict[Any, list[int]] = {}
+    def __init__(self, signature: Signature, axes: tuple[str, ...]) -> None:
+        packs: dict[object, list[int]] = {}
+        samples: dict[object, list[int]] = {}
+        specs = signature.specs
+        #: The parts that differ between the ranks along `axes`, as they should.
+        self.hidden = {
+            k for k, x in enumerate(signature.layouts) if x and not set(axes).isdisjoint(x.axes)
+        }
         #: Small arrays that cannot be packed, large ones, and those for which the host would wait.
-        self.odd, self.large, self.is_async = list[int](), list[int](), list[int]()
-        for k, spec in enumerate(plan.specs):
-            if spec.device == "meta" or (cuts and k in cuts.hidden):
+        self.odd, self.large, self.on_device = list[int](), list[int](), list[int]()
+        for k, spec in enumerate(specs):
+            if spec.device == "meta" or k in self.hidden:
                 continue
             kind, number = (spec.backend, spec.dtype, spec.device), dtypes.is_number(spec.dtype)
             if devices.is_async(spec.device):
-                self.is_async.append(k)
+                self.on_device.append(k)
             elif spec.nbytes > SMALL_BYTES:
                 self.large.append(k)
                 if number:
@@ -91,11 +72,11 @@ class _Sizes:
             else:
                 self.odd.append(k)
         #: Small arrays, in sets that can be packed.
-        self.packs = [(key[0], picker(members)) for key, members in packs.items()]
+        self.packs = [(specs[at[0]].backend, picker(at)) for at in packs.values()]
         #: Large arrays of one dtype, and the positions that stand for each.
         self.samples = [
-            (key[0], picker(members), _spread([math.prod(plan.specs[k].shape) for k in members]))
-            for key, members in samples.items()
+            (specs[at[0]].backend, picker(at), _spread([math.prod(specs[k].shape) for k in at]))
+            for at in samples.values()
         ]
 
 
@@ -115,33 +96,49 @@ def _bytes(x: Any) -> Any:
 
 
 def fingerprint(
-    flat: FlatTree, full_check: bool, cuts: Cuts | None = None, large: bool = False
+    flat: FlatTree, full_check: bool, large: bool = False, axes: tuple[str, ...] = ()
 ) -> int:
-    """A hash of the tree's structure and small values.
+    """A hash of the tree's structure and small values, but for what is split along `axes`.
 
-    `large` adds the large arrays on the host, and `thorough` adds every array.
+    `large` adds the large arrays on the host, and `full_check` adds every array.
     """
-    state, arrays = xxhash.xxh3_64(seed=(cuts or flat.plan).digest), flat.arrays
-    sizes = flat.plan.memo(_Sizes, cuts)
+    state, arrays = xxhash.xxh3_64(seed=flat.signature.digest), flat.arrays
+    sizes = flat.signature.derived(_Sizes, axes)
     for backend, pick in sizes.packs:
         state.update(backend.bytes_of(pick(arrays)))
     rest = sizes.odd + sizes.large if full_check or large else sizes.odd
-    for k in sorted(rest + sizes.is_async) if full_check else rest:
+    for k in sorted(rest + sizes.on_device) if full_check else rest:
         state.update(_bytes(arrays[k]))
-    for i in flat.structure.values:
+    for i in flat.signature.values:
         state.update(_bytes(flat.leaves[i]))
     return state.intdigest()
 
 
-def _leaf_hashes(claim: Replicated) -> dict[str, tuple[str, int]]:
+def _digest(claim: Replicated, full_check: bool, axes: tuple[str, ...]) -> int:
+    if claim.compared:
+        return claim.flat.signature.digest
+    return fingerprint(claim.flat, full_check, claim.always, axes)
+
+
+def _sample(claim: Replicated, evaluated: bool, axes: tuple[str, ...]) -> bytes:
+    """A few entries of each large array. Drift in training soon reaches nearly all of them."""
+    if claim.compared or claim.always:
+        return b""
+    found, signature = b"", claim.flat.signature
+    for backend, pick, positions in signature.derived(_Sizes, axes).samples:
+        if evaluated or backend not in signature.lazy:
+            found += backend.sample(pick(claim.flat.arrays), positions)
+    return found
+
+
+def _leaf_hashes(claim: Replicated, axes: tuple[str, ...]) -> dict[str, tuple[str, int]]:
     """What each leaf is, and the hash of its value, by name."""
-    flat, cuts = claim.flat, claim.cuts
-    described = flat.plan.describe("") | (cuts.wholes if cuts else {})
-    values = [None if cuts and k in cuts.hidden else x for k, x in enumerate(flat.arrays)]
-    values += [flat.leaves[i] for i in flat.structure.others]
+    flat, hidden = claim.flat, claim.flat.signature.derived(_Sizes, axes).hidden
+    values = [None if k in hidden else x for k, x in enumerate(flat.arrays)]
+    values += [flat.leaves[i] for i in flat.signature.others]
     return {
-        claim.name + leaf: (what, xxhash.xxh3_64_intdigest(_bytes(x)))
-        for (leaf, what), x in zip(described.items(), values, strict=True)
+        leaf: (what, xxhash.xxh3_64_intdigest(_bytes(x)))
+        for (leaf, what), x in zip(flat.signature.describe(claim.name).items(), values, strict=True)
     }
 
 
@@ -157,14 +154,16 @@ def check_replicated(
     """Raise on every rank if a claim is false. Also does `group.agree` on the other arguments."""
     if group.size == 1:
         return [value]
-    own = {claim.name: claim.digest(full_check) for claim in claims if claim.optional}
-    own[""] = hash(tuple([claim.digest(full_check) for claim in claims if not claim.optional]))
+    own = {claim.name: _digest(claim, full_check, group.axes) for claim in claims if claim.optional}
+    own[""] = hash(
+        tuple([_digest(claim, full_check, group.axes) for claim in claims if not claim.optional])
+    )
     if not full_check:
         # Inside a call, computing a lazy result would keep it from reusing its arguments' memory.
         # It is sampled when it comes back as an argument.
         evaluated = scope.current().call is None
         for claim in claims:
-            if sample := claim.sample(evaluated):
+            if sample := _sample(claim, evaluated, group.axes):
                 own[f"sample of {claim.name}"] = xxhash.xxh3_64_intdigest(sample)
     shared = group.handshake(operation, digest, describe, (own, value))
     # Hashes also differ when only some ranks were thorough; then the closer look finds nothing.
@@ -175,7 +174,7 @@ def check_replicated(
 
 
 def _look_closer(group: Group, operation: str, claims: Sequence[Replicated]) -> None:
-    own = {c.name: (_leaf_hashes(c), c.remedy, c.optional) for c in claims}
+    own = {c.name: (_leaf_hashes(c, group.axes), c.remedy, c.optional) for c in claims}
     first: dict[str, Any] = {}
     views = group.all_gather_object(operation, own)
     for rank, view in zip(group.ranks, views, strict=True):

@@ -19,16 +19,16 @@ def rows(
     operation: str, here: Scope, group: Group, flat: FlatTree, earlier: set[str]
 ) -> int | None:
     """This rank's weight in `group`, after collectives along the data axes `earlier`."""
-    others = [d for d, axis in enumerate(here.data_axes) if axis in earlier - set(group.axes)]
+    others = [d for d, axis in enumerate(here.roles.data) if axis in earlier - set(group.axes)]
     if not others or len(set(here.counts)) == 1 or here.mesh is None or not flat.arrays:
         return here.rows
-    shape = [here.mesh.shape[axis] for axis in here.data_axes]
+    shape = [here.mesh.shape[axis] for axis in here.roles.data]
     counts = np.reshape(here.counts, shape)
     if counts.all() and all(_is_proportional(counts, d) for d in others):
         return here.rows
-    everyone = group_of(here.mesh, here.data_axes)
+    everyone = group_of(here.mesh, here.roles.data)
     own = [fingerprint(FlatTree.of(x), True) for x in flat.arrays]
-    shared = everyone.handshake(operation, len(own), flat.plan.describe, own)
+    shared = everyone.handshake(operation, len(own), flat.signature.describe, own)
     covered = {
         tuple(d for d in others if (hashes == hashes.take([0], d)).all())
         for hashes in np.array(shared, np.uint64).T.reshape(-1, *shape)

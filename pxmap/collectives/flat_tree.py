@@ -1,13 +1,14 @@
-"""What can be known about a tree from its structure, shapes and dtypes, worked out once."""
+"""`FlatTree`, a flattened tree, and `Signature`, all that is known about it but for its values."""
 
 import collections
 import functools
+import itertools
 import math
 import numbers
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import xxhash
@@ -17,17 +18,21 @@ from pxmap.backends import Array, Backend
 from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
-from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.layout import Layout, Part
 from pxmap.tree import Path, Tree, TreeDef
 
 T = TypeVar("T")
+Layouts: TypeAlias = tuple[Layout | None, ...]  # None for a plain array
 
 #: Leaves that are not arrays, but whose values can be compared between ranks.
 PLAIN_VALUES = (numbers.Number, str, bytes)
-
-_PLANS_PER_STRUCTURE = 32  # batch shapes may change forever
-_MANY_LEAVES = 8
-_MISSING: Any = object()
+# Batch shapes may change forever, so old signatures are forgotten.
+_MOST_SIGNATURES = 32
+# For fewer arrays, reading their shapes is as quick as a framework's own check of them.
+_MANY_ARRAYS = 8
+_local, _layout = operator.attrgetter("local"), operator.attrgetter("_layout")
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
+_LEAF = tree.flatten(0)[1]
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
@@ -80,153 +85,163 @@ class Spec(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
-class Structure:
-    """A tree's paths and leaf types.
+class _Structure:
+    """What follows from a tree's containers and the types of its leaves.
 
-    `arrays` and `others` hold leaf positions, sorted by path: ranks may have built their
-    mappings in different orders.
+    The lists hold leaf positions, sorted by path, since ranks may have built their mappings in
+    different orders.
     """
 
     def __init__(self, treedef: TreeDef, types: tuple[type, ...]) -> None:
         self.paths, self.types, self.kinds = treedef.paths(), types, set(types)
         self.names = [tree.show(path) for path in self.paths]
-        self.arrays: list[int] = []
-        self.others: list[int] = []
-        self.by_backend: dict[Backend, list[int]] = {}
+        #: The arrays, `px.Sharded` ones included; and the leaves that are neither arrays nor None.
+        self.arrays, self.others = list[int](), list[int]()
         for i in sorted(range(len(types)), key=self.names.__getitem__):
             if is_masked(types[i]):
                 raise UsageError(f"tree{self.names[i]} {MASK_LOST}.")
-            if backend := backends.of_type(types[i]):
+            if backends.of_type(types[i]) or issubclass(types[i], Part):
                 self.arrays.append(i)
-                self.by_backend.setdefault(backend, []).append(i)
             elif types[i] is not type(None):
                 self.others.append(i)
+        #: Of `others`, the numbers and strings. Of `arrays`, the `px.Sharded` ones.
         self.values = [i for i in self.others if issubclass(types[i], PLAIN_VALUES)]
+        self.sharded = [i for i in self.arrays if issubclass(types[i], Part)]
         self.pick, self.merge = picker(self.arrays), merger(self.arrays, len(types))
-        self.pickers = {backend: picker(at) for backend, at in self.by_backend.items()}
-        self.lazy = [backend for backend in self.by_backend if backend.name == "mlx"]
-        self.plans: dict[Hashable, Signature] = {}
-        self.recent: list[tuple[Callable[..., bool], Signature]] = []
-
-    def recent_plan(self, leaves: list[Any]) -> "Signature | None":
-        """A quick guess, which also checks the leaves' types."""
-        for match, plan in self.recent:
-            if match(*leaves):
-                return plan
-        return None
-
-    def plan(self, leaves: list[Any]) -> "Signature":
-        key = tuple([backend.signature(pick(leaves)) for backend, pick in self.pickers.items()])
-        plan = self.plans.get(key)
-        if plan is None:
-            if len(self.plans) >= _PLANS_PER_STRUCTURE:
-                self.plans.clear()
-            plan = self.plans[key] = Signature(self, leaves)
-        elif len(self.kinds) == len(self.by_backend) == 1 and len(leaves) >= _MANY_LEAVES:
-            matcher = plan.specs[0].backend.matcher(leaves)
-            self.recent = [(matcher, plan), *self.recent[:2]] if matcher else self.recent
-        return plan
+        parts = [k for k, i in enumerate(self.arrays) if issubclass(types[i], Part)]
+        self.pick_parts, self.merge_parts = picker(parts), merger(parts, len(self.arrays))
 
 
-_structure = functools.lru_cache(maxsize=256)(Structure)
-_lone_arrays: dict[type, Structure] = {}
-_LEAF = tree.flatten(0)[1]
+class Signature(_Structure):
+    """A tree's structure, with the shape, dtype, device and layout of each array.
 
+    Like trees get one and the same object, so it compares and hashes by identity, and work that
+    depends on nothing else can be done once.
+    """
 
-class Signature:
-    """A structure with its arrays' shapes, dtypes and devices."""
-
-    def __init__(self, structure: Structure, leaves: list[Any]) -> None:
-        self.structure = structure
-        self.specs = []
-        for i in structure.arrays:
-            x, backend = leaves[i], backends.of(leaves[i])
-            shape, dtype, device = tuple(x.shape), backend.dtype(x), backend.device(x)
-            self.specs.append(Spec(structure.paths[i], shape, dtype, backend, device))
+    def __init__(self, structure: _Structure, arrays: list[Array], split: list[Layout]) -> None:
+        vars(self).update(vars(structure))
+        #: A `px.Sharded` has the spec of this rank's part.
+        self.specs = [
+            Spec(self.paths[i], tuple(x.shape), backend.dtype(x), backend, backend.device(x))
+            for i, x, backend in zip(self.arrays, arrays, map(backends.of, arrays), strict=True)
+        ]
+        self.layouts: Layouts = tuple(self.merge_parts([*[None] * len(arrays), *split]))
+        #: One layout for each mesh that the tree is split over.
+        self.on_meshes = list({id(layout.mesh): layout for layout in split}.values())
+        self.nbytes = sum(spec.nbytes for spec in self.specs)
+        #: Positions among the arrays.
+        self.by_backend: dict[Backend, list[int]] = {}
+        for k, spec in enumerate(self.specs):
+            self.by_backend.setdefault(spec.backend, []).append(k)
+        self.lazy = {b: picker(at) for b, at in self.by_backend.items() if b.name == "mlx"}
+        #: A hash of `describe()`, for ranks to compare.
         self.digest = xxhash.xxh3_64_intdigest(repr(self.describe()).encode())
-        self._memos: dict[Hashable, Any] = {}
+        self._derived: dict[Hashable, Any] = {}
 
     def describe(self, root: str = "tree") -> dict[str, str]:
-        """What each leaf is, by name."""
-        s = self.structure
+        """What each leaf is, by name. It is the same on ranks that hold parts of one array."""
         arrays = {
-            root + s.names[i]: str(spec) for i, spec in zip(s.arrays, self.specs, strict=True)
+            root + self.names[i]: f"{spec.dtype}{list(x.shape)}, split {x}," if x else str(spec)
+            for i, spec, x in zip(self.arrays, self.specs, self.layouts, strict=True)
         }
-        return arrays | {root + s.names[i]: f"a {s.types[i].__name__}" for i in s.others}
+        return arrays | {root + self.names[i]: f"a {self.types[i].__name__}" for i in self.others}
 
-    def memo(self, compute: Callable[..., T], *args: Hashable) -> T:
-        """`compute(self, *args)`, once. The result must not refer to this plan.
+    def derived(self, compute: Callable[..., T], *args: Hashable) -> T:
+        """`compute(self, *args)`, worked out once.
 
-        Plans outlive meshes. So where `args` has a mesh, or layouts on one, the mesh keeps the
-        result, which then goes with whichever of the two goes first.
+        A signature of plain arrays outlives meshes, so neither `args` nor the result may refer to
+        one. Nor may the result refer to the signature, which only the collector could then free.
         """
-        key = compute, args
-        if (found := self._memos.get(key, _MISSING)) is _MISSING:
-            memos = _memos_on(mesh, self) if (mesh := _mesh_in(args)) else self._memos
-            if (found := memos.get(key, _MISSING)) is _MISSING:
-                found = memos.setdefault(key, compute(self, *args))
-        return found
+        try:
+            return self._derived[compute, args]
+        except KeyError:
+            pass
+        return self._derived.setdefault((compute, args), compute(self, *args))
 
 
-def _mesh_in(args: tuple[Any, ...]) -> Mesh | None:
-    for x in reversed(args):
-        if type(x) is tuple:
-            x = getattr(next(filter(None, x), None), "mesh", None)
-        if isinstance(x, Mesh):
-            return x
-    return None
+class _Signatures:
+    """The signatures that the trees of one structure have had."""
+
+    def __init__(self, treedef: TreeDef, types: tuple[type, ...]) -> None:
+        self.structure = _Structure(treedef, types)
+        # A signature with layouts belongs to their mesh, so that it cannot keep the mesh alive.
+        self.known: weakref.WeakValueDictionary[Hashable, Signature] = weakref.WeakValueDictionary()
+        self.kept: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
+        #: The framework's own checks of the latest ones, each with the ids of its layouts.
+        self.guards: list[tuple[Callable[..., bool], list[int], weakref.ref[Signature]]] = []
+
+    def find(self, arrays: list[Array], split: list[Layout]) -> Signature:
+        ids = list(map(id, split))
+        for fits, their_ids, reference in self.guards:
+            if ids == their_ids and fits(*arrays) and (signature := reference()):
+                return signature
+        devices = map(getattr, arrays, itertools.repeat("device"), itertools.repeat(None))
+        key = *map(type, arrays), *map(_shape_and_dtype, arrays), *devices, *ids
+        if (signature := self.known.get(key)) is None:
+            signature = self.known[key] = Signature(self.structure, arrays, split)
+            mesh = split[0].mesh if split else None
+            (mesh._signatures if mesh else self.kept).append(signature)
+        elif len(arrays) >= _MANY_ARRAYS and len(signature.by_backend) == 1:
+            guard = signature.specs[0].backend.matcher(arrays)
+            if guard:
+                self.guards = [(guard, ids, weakref.ref(signature)), *self.guards[:2]]
+        return signature
 
 
-def _memos_on(mesh: Mesh, plan: Signature) -> dict[Hashable, Any]:
-    try:
-        return vars(mesh)["_memos"][plan]
-    except KeyError:
-        return vars(mesh).setdefault("_memos", weakref.WeakKeyDictionary()).setdefault(plan, {})
+_signatures = functools.lru_cache(maxsize=256)(_Signatures)
 
 
 class FlatTree:
-    """A flattened tree. `arrays` are its array leaves, in the order of `plan.specs`."""
+    """A flattened tree.
 
-    __slots__ = ("arrays", "leaves", "plan", "structure", "treedef")
+    `arrays` follows `signature.specs` and `layouts`. For a `px.Sharded` leaf it holds this rank's
+    part, while `leaves` holds the leaf itself.
+    """
 
-    def __init__(self, leaves: list[Any], treedef: TreeDef, known: Structure | None = None) -> None:
-        """`known` is a structure that `treedef` had before, which spares the search for one."""
-        plan = known and known.recent_plan(leaves)
-        if not plan:
-            types = tuple(map(type, leaves))
-            if known and known.types == types:
-                plan = known.plan(leaves)
-            else:
-                structure = _structure(treedef, types)
-                plan = structure.recent_plan(leaves) or structure.plan(leaves)
-        self.leaves, self.treedef, self.plan = leaves, treedef, plan
-        self.structure, self.arrays = plan.structure, plan.structure.pick(leaves)
+    __slots__ = ("arrays", "layouts", "leaves", "signature", "treedef")
+
+    def __init__(self, leaves: list[Any], treedef: TreeDef) -> None:
+        signatures = _signatures(treedef, tuple(map(type, leaves)))
+        structure = signatures.structure
+        arrays, split = structure.pick(leaves), []
+        if structure.sharded:
+            parts = structure.pick_parts(arrays)
+            arrays = structure.merge_parts([*arrays, *map(_local, parts)])
+            split = list(map(_layout, parts))
+        self.leaves, self.treedef, self.arrays = leaves, treedef, arrays
+        self.signature = signatures.find(arrays, split)
+        self.layouts = self.signature.layouts
 
     @classmethod
     def of(cls, value: Tree) -> Self:
-        if known := _lone_arrays.get(type(value)):
-            return cls([value], _LEAF, known)
-        flat = cls(*tree.flatten(value))
-        if flat.treedef.is_leaf() and flat.arrays:
-            _lone_arrays[type(value)] = flat.structure
-        return flat
+        kind: type = type(value)
+        return cls([value], _LEAF) if backends.of_type(kind) else cls(*tree.flatten(value))
 
-    def _with(self, arrays: Sequence[Any]) -> list[Any]:
-        assert len(arrays) == len(self.arrays)
-        return self.structure.merge([*self.leaves, *arrays])
+    def unflatten(self, values: Sequence[Any]) -> Tree:
+        """The tree, with these values in place of its arrays."""
+        assert len(values) == len(self.arrays)
+        return self.treedef.unflatten(self.signature.merge([*self.leaves, *values]))
 
-    def rebuild(self, arrays: Sequence[Any]) -> Tree:
-        """The tree, with other values in place of its arrays."""
-        return self.treedef.unflatten(self._with(arrays))
+    def rebuild(self, arrays: Sequence[Array]) -> Tree:
+        """The tree with other arrays, which become `px.Sharded` wherever the tree has one."""
+        signature = self.signature
+        if signature.sharded:
+            sharded, pick = signature.types[signature.sharded[0]], signature.pick_parts
+            arrays = signature.merge_parts(
+                [*arrays, *map(sharded, pick(arrays), pick(self.layouts))]
+            )
+        return self.unflatten(arrays)
 
     def replace(self, arrays: Sequence[Array | None]) -> "FlatTree":
-        """The same paths with other arrays. None leaves one out."""
-        return FlatTree(self._with(arrays), self.treedef, self.structure)
+        """The same paths with other, plain arrays. None leaves one out."""
+        assert len(arrays) == len(self.arrays)
+        return FlatTree(self.signature.merge([*self.leaves, *arrays]), self.treedef)
 
     def without(self, positions: Sequence[int]) -> "FlatTree":
         """The same, less the leaves at these positions."""
         return FlatTree(placed(self.leaves, positions, [None] * len(positions)), self.treedef)
 
     def evaluate(self) -> None:
-        for backend in self.structure.lazy:
-            backend.evaluate(self.structure.pickers[backend](self.leaves))
+        for backend, pick in self.signature.lazy.items():
+            backend.evaluate(pick(self.arrays))

@@ -22,11 +22,11 @@ _waiting: dict[Any, collections.deque[Handle]] = collections.defaultdict(collect
 
 def _post(group: Group, peer: int, flat: FlatTree) -> list[Array]:
     flat.evaluate()
-    pairs = list(zip(flat.plan.specs, flat.arrays, strict=True))
+    pairs = list(zip(flat.signature.specs, flat.arrays, strict=True))
     # Copies, so that send returns at once: two ranks may each send before they receive.
     buffers = [spec.backend.host(x).flatten() for spec, x in pairs]
-    texts = [flat.leaves[i] for i in flat.structure.values]
-    note = pickle.dumps((flat.plan.describe(), texts, [x.nbytes for x in buffers]))
+    texts = [flat.leaves[i] for i in flat.signature.values]
+    note = pickle.dumps((flat.signature.describe(), texts, [x.nbytes for x in buffers]))
     channel = group.messages("send")
     group.run("send", sum(x.nbytes for x in buffers), lambda: channel.post(peer, note, buffers))
     channel.unfinished()
@@ -35,9 +35,9 @@ def _post(group: Group, peer: int, flat: FlatTree) -> list[Array]:
 
 def _take(group: Group, peer: int, like: FlatTree, into: FlatTree | None = None) -> list[Array]:
     """The next arrays from `peer`. Strings that came with them go to the leaves of `into`."""
-    channel, specs = group.messages("send"), like.plan.specs
+    channel, specs = group.messages("send"), like.signature.specs
     note = group.run("recv", 0, lambda: channel.take_note(peer), "agree")
-    (sent, texts, sizes), expected = pickle.loads(note), like.plan.describe()
+    (sent, texts, sizes), expected = pickle.loads(note), like.signature.describe()
     for leaf in sent | expected:
         if sent.get(leaf) != expected.get(leaf):
             # Dropped, or the next recv would read this one's data.
@@ -48,7 +48,7 @@ def _take(group: Group, peer: int, like: FlatTree, into: FlatTree | None = None)
                 "Pass a tree with the keys, shapes and dtypes that were sent."
             )
     if into:
-        for i, text in zip(into.structure.values, texts, strict=True):
+        for i, text in zip(into.signature.values, texts, strict=True):
             into.leaves[i] = text
     outputs = [spec.backend.output(spec.shape, spec.dtype, spec.device) for spec in specs]
     buffers = [output.host.reshape(-1) for output in outputs]

@@ -15,6 +15,7 @@ from pxmap.collectives.reductions import IndexGroups
 from pxmap.errors import UsageError
 from pxmap.mesh import background, scope
 from pxmap.mesh.group import group_of
+from pxmap.mesh.layout import take
 from pxmap.mesh.mesh import AxisName, names
 from pxmap.tree import Tree, flatten, show
 
@@ -31,7 +32,7 @@ def axis_size(axis_name: AxisName) -> int:
     group, here = group_named(axis_name), scope.current()
     if here.trial:
         here.trial.asked_for_layout = True
-    if here.call and group.size > 1 and not set(group.axes).isdisjoint(here.data_axes):
+    if here.call and group.size > 1 and not set(group.axes).isdisjoint(here.roles.data):
         History.of(here.call).note(counted=True)
     return group.size
 
@@ -52,11 +53,6 @@ def barrier(axis_name: AxisName | None = None, *, wait: bool = True) -> Any:
         return Handle(future.done, future.result)
     meet()
     return None if wait else Handle(lambda: True, lambda: None)
-
-
-def take(x: Array, dim: int, start: int, stop: int) -> Array:
-    """A run of `x` along `dim`, in any framework."""
-    return x[(slice(None),) * dim + (slice(start, stop),)]
 
 
 def _with_new_dim(shape: Shape, dim: int) -> Shape:
@@ -161,7 +157,7 @@ def all_to_all(
     call = Call("all_to_all", tree, axis_name, axis_index_groups)
     group = call.group
     split, join = call.dims(split_axis, "split_axis"), call.dims(concat_axis, "concat_axis")
-    for spec in call.flat.plan.specs:
+    for spec in call.flat.signature.specs:
         length = spec.shape[split[spec.path]]
         if length % group.size if tiled else length != group.size:
             need = f"a multiple of {group.size}" if tiled else f"{group.size}, or tiled=True"
@@ -214,9 +210,9 @@ def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = Tr
     """The tree of the rank at position `root`. The others pass one of the same shapes."""
     call = Call("broadcast", tree, axis_name)
     group, root, flat = call.group, call.position(root, "root"), call.flat
-    if texts := flat.structure.values:
+    if texts := flat.signature.values:
         own = [flat.leaves[i] for i in texts]
-        shared = group.handshake("broadcast", flat.plan.digest, flat.plan.describe, own)
+        shared = group.handshake("broadcast", flat.signature.digest, flat.signature.describe, own)
         for i, text in zip(texts, shared[root], strict=True):
             flat.leaves[i] = text
     tape = call.scope.tape
@@ -227,7 +223,7 @@ def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = Tr
 
     def backward(flat: FlatTree) -> list[Array]:
         totals, _ = ops.all_reduce(group, "broadcast's gradient", flat)
-        pairs = zip(flat.plan.specs, totals, strict=True)
+        pairs = zip(flat.signature.specs, totals, strict=True)
         return totals if group.index == root else [s.backend.zeros(s.shape, x) for s, x in pairs]
 
     return call.run(lambda flat: ops.broadcast(group, "broadcast", flat, root), backward, wait)

@@ -15,6 +15,7 @@ from pxmap.collectives import buckets
 from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
+from pxmap.mesh.layout import resized
 from pxmap.transport.base import Buffer, Transport, empty
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Path
@@ -29,22 +30,20 @@ def _agree(
     """The transport for the ranks' arrays, and every rank's `value`."""
 
     def describe() -> dict[str, str]:
-        return flat.plan.describe() | ({} if options is None else {"the options": repr(options)})
+        return flat.signature.describe() | (
+            {} if options is None else {"the options": repr(options)}
+        )
 
     flat.evaluate()  # under mx.compile it raises, on every rank and before any of them waits
-    own = flat.plan.memo(buckets.home), value
-    shared = group.handshake(operation, (flat.plan.digest, options), describe, own)
+    own = flat.signature.derived(buckets.home), value
+    shared = group.handshake(operation, (flat.signature.digest, options), describe, own)
     homes, values = zip(*shared, strict=True)
     return group.ready(homes), values
 
 
 def _buffers(transport: Transport, flat: FlatTree) -> list[Buffer]:
-    pairs = zip(flat.plan.specs, flat.arrays, strict=True)
+    pairs = zip(flat.signature.specs, flat.arrays, strict=True)
     return [buckets.memory(spec.backend, transport.on_device).host(x) for spec, x in pairs]
-
-
-def resized(shape: Shape, dim: int, length: Any) -> Shape:
-    return (*shape[:dim], length, *shape[dim + 1 :])
 
 
 def _output(transport: Transport, spec: Spec, shape: Shape) -> Output:
@@ -83,7 +82,9 @@ def all_reduce(
     if None in weights:
         weights = [1] * group.size if set(weights) == {None} else [each or 0 for each in weights]
     reduction = _reduction(op, weights)
-    results = buckets.all_reduce(group, transport, operation, flat.plan, flat.arrays, reduction)
+    results = buckets.all_reduce(
+        group, transport, operation, flat.signature, flat.arrays, reduction
+    )
     return results, (weight or 0) / (sum(weights) or 1)
 
 
@@ -91,13 +92,14 @@ def all_gather(
     group: Group, operation: str, flat: FlatTree, dims: Dims
 ) -> tuple[list[Array], Lengths]:
     """Every rank's arrays joined along `dims`, and the lengths that the ranks gave."""
-    specs = flat.plan.specs
+    specs = flat.signature.specs
     flat.evaluate()
     shapes = {
-        tree.show(s.path, "tree"): f"{s.dtype}{list(resized(s.shape, dims[s.path], '*'))}"
+        tree.show(s.path, "tree"): f"{s.dtype}"
+        f"{['*' if d == dims[s.path] else n for d, n in enumerate(s.shape)]}"
         for s in specs
     }
-    own = [flat.plan.memo(buckets.home), *(spec.shape[dims[spec.path]] for spec in specs)]
+    own = [flat.signature.derived(buckets.home), *(spec.shape[dims[spec.path]] for spec in specs)]
     homes, *shared = zip(*group.handshake(operation, shapes, lambda: shapes, own), strict=True)
     lengths: Lengths = dict(zip((s.path for s in specs), shared, strict=True))
     transport = group.ready(homes)
@@ -134,7 +136,7 @@ def reduce_scatter(
     group: Group, operation: str, flat: FlatTree, dims: Dims, lengths: Lengths, weight: float = 1
 ) -> list[Array]:
     """This rank's run, along `dims`, of the sum over ranks."""
-    specs = flat.plan.specs
+    specs = flat.signature.specs
     transport, weights = _agree(group, operation, flat, [dims[s.path] for s in specs], weight)
     reduction, own = _reduction("sum", weights), _buffers(transport, flat)
     outputs = [
@@ -156,7 +158,7 @@ def all_to_all(
     group: Group, operation: str, flat: FlatTree, split: Dims, join: Dims
 ) -> list[Array]:
     """Send equal runs along `split` to the ranks, and join what arrives along `join`."""
-    specs = flat.plan.specs
+    specs = flat.signature.specs
     transport, _ = _agree(group, operation, flat, [(split[s.path], join[s.path]) for s in specs])
     sends, recvs, outputs = [], [], []
     for spec, values in zip(specs, _buffers(transport, flat), strict=True):
@@ -177,7 +179,7 @@ def permute(
     group: Group, operation: str, flat: FlatTree, pairs: list[tuple[int, int]]
 ) -> list[Array]:
     """Move arrays from source to destination. A rank that is no destination gets zeros."""
-    specs = flat.plan.specs
+    specs = flat.signature.specs
     transport, _ = _agree(group, operation, flat, sorted(pairs))
     destination = dict(pairs).get(group.index)
     source = {to: start for start, to in pairs}.get(group.index)
@@ -201,7 +203,7 @@ def agreed_broadcast(
     group: Group, transport: Transport, operation: str, flat: FlatTree, root: int
 ) -> list[Array]:
     """`broadcast`, for ranks that have just compared their trees and the root."""
-    outputs = [_output(transport, spec, spec.shape) for spec in flat.plan.specs]
+    outputs = [_output(transport, spec, spec.shape) for spec in flat.signature.specs]
     own = _buffers(transport, flat) if group.index == root else [empty(o.host, 0) for o in outputs]
     recvs = [_only(group, output.host, root) for output in outputs]
     return _gather(group, transport, operation, own, recvs, outputs)

@@ -21,8 +21,8 @@ _unused: dict[int, tuple[weakref.ref[Any], int]] = {}
 def note_reduced(arrays: Iterable[Array], how: Reduction) -> None:
     """These arrays are the whole batch's along the present data axes, until the call ends."""
     here = scope.current()
-    if here.call is not None and here.data_axes:
-        here.call.reduced.append((list(map(weakref.ref, arrays)), here.data_axes, how))
+    if here.call is not None and here.roles.data:
+        here.call.reduced.append((list(map(weakref.ref, arrays)), here.roles.data, how))
 
 
 def already_reduced(arrays: Sequence[Array], axes: Sequence[str]) -> list[Reduction | None]:

@@ -31,12 +31,12 @@ _overlapping: dict[tuple[int, ...], "GradReducer"] = {}
 
 def plan_of_sums(flat: FlatTree) -> Signature:
     """The plan of an `Accumulator`'s sums of these arrays, which are at least float32."""
-    specs = flat.plan.specs
+    specs = flat.signature.specs
     if all(spec.dtype.itemsize >= 4 for spec in specs):
-        return flat.plan
+        return flat.signature
     pairs = zip(specs, flat.arrays, strict=True)
     zeros = [(s, s.backend.cast(s.backend.zeros((), x), dtypes.wide(s.dtype))) for s, x in pairs]
-    return flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros]).plan
+    return flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros]).signature
 
 
 def _total_bytes(plan: Signature) -> int:
@@ -44,11 +44,13 @@ def _total_bytes(plan: Signature) -> int:
 
 
 def _limit(group: Group, plan: Signature, smallest: int) -> float:
-    return min(group.bucket_bytes, max(smallest, plan.memo(_total_bytes) / _WANTED_BUCKETS))
+    return min(group.bucket_bytes, max(smallest, plan.derived(_total_bytes) / _WANTED_BUCKETS))
 
 
 def _overlap_pays(group: Group, plan: Signature) -> bool:
-    if not group.config.overlap or plan.memo(_total_bytes) <= _limit(group, plan, _SMALLEST_BYTES):
+    if not group.config.overlap or plan.derived(_total_bytes) <= _limit(
+        group, plan, _SMALLEST_BYTES
+    ):
         return False
     # On a window the ranks' own cores do all of the work, so there is no wait to hide.
     idle = group.transport.name != "shm" or group.links.spare_core or group.links.devices
@@ -115,7 +117,7 @@ class GradReducer:
             self._transport = group.ready()
         if not self.overlapping:
             limits = group.bucket_bytes, self._transport.in_place_bytes
-            self._buckets = plan.memo(buckets.reduction_buckets, *limits)
+            self._buckets = plan.derived(buckets.reduction_buckets, *limits)
 
     def _agree(self, overlap: bool) -> None:
         group, plan, config, memory = self.group, self.plan, self.group.config, self._memory
@@ -123,7 +125,7 @@ class GradReducer:
         failed = earlier if earlier and (earlier._abandoned or earlier._memory is memory) else None
         options = {f"Config.{n}": repr(getattr(config, n)) for n in ("compression", "strategy")}
         own = (
-            plan.memo(buckets.home),
+            plan.derived(buckets.home),
             overlap and earlier is failed,
             len(failed._started) if failed else 0,
             memory.get("order hash"),
@@ -145,7 +147,7 @@ class GradReducer:
             memory["order hash"] = hash(order) if order else None
         smallest = _SMALLEST_ON_GPU if self._transport.is_async else _SMALLEST_BYTES
         limits = _limit(group, plan, smallest), self._transport.in_place_bytes
-        self._buckets = plan.memo(_in_order, memory["order"], *limits)
+        self._buckets = plan.derived(_in_order, memory["order"], *limits)
         self._seen: list[int] = []
         self._missing = [set(bucket.packed + bucket.apart) for bucket in self._buckets]
         self._bucket_of = {k: missing for missing in self._missing for k in missing}

@@ -39,7 +39,7 @@ def _reduced(call: Call) -> set[int]:
     if step is None or not step.reduced:
         return found
     known = provenance.already_reduced(flat.arrays, call.group.axes)
-    for i, spec, how in zip(flat.structure.arrays, flat.plan.specs, known, strict=True):
+    for i, spec, how in zip(flat.signature.arrays, flat.signature.specs, known, strict=True):
         if how == "mean" and not spec.shape and call.operation != "pmean":
             call.refuse(
                 spec.path,
@@ -65,7 +65,7 @@ def _reduction(operation: str, tree: Tree, axis_name: AxisName, groups: IndexGro
             continue  # or the ranks hold the same part
         if operation == "psum" or not axes.issubset(x._layout.axes):
             call.refuse(
-                call.flat.structure.paths[i],
+                call.flat.signature.paths[i],
                 f"is split {x._layout}, so the ranks hold different parts of one array. A gradient "
                 "from px.grad is already the whole batch's. Otherwise call px.gather first.",
             )
@@ -75,7 +75,7 @@ def _reduction(operation: str, tree: Tree, axis_name: AxisName, groups: IndexGro
 
 
 def _count_bools(call: Call) -> None:
-    if np.dtype(bool) in call.flat.plan.memo(_dtypes):
+    if np.dtype(bool) in call.flat.signature.derived(_dtypes):
         call.map(lambda s, x: s.backend.cast(x, np.dtype(np.int32)) if s.dtype.kind == "b" else x)
 
 
@@ -120,7 +120,7 @@ def pmean(
     `weight` overrides both. A rank of weight 0 is left out, even if it holds NaN.
     """
     call = _reduction("pmean", tree, axis_name, axis_index_groups)
-    if not all(map(dtypes.is_inexact, call.flat.plan.memo(_dtypes))):
+    if not all(map(dtypes.is_inexact, call.flat.signature.derived(_dtypes))):
         call.map(lambda spec, x: x if dtypes.is_inexact(spec.dtype) else x / 1)
     if weight is None:
         weight = call.rows if call.along_data else 1
@@ -143,7 +143,7 @@ def pmean(
 
 def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait: bool) -> Any:
     call = _reduction(f"p{op}", tree, axis_name, groups)
-    for spec in call.flat.plan.specs:
+    for spec in call.flat.signature.specs:
         if spec.dtype.kind == "c":
             call.refuse(spec.path, "is complex, and complex numbers have no order")
     call.cut_if_absent()
@@ -153,7 +153,7 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
     def forward(flat: FlatTree) -> list[Array]:
         results, _ = ops.all_reduce(group, f"p{op}", flat, op, weight)
         # Compared now, because either array may be changed in place before the backward pass.
-        for spec, own, extreme in zip(flat.plan.specs, flat.arrays, results, strict=True):
+        for spec, own, extreme in zip(flat.signature.specs, flat.arrays, results, strict=True):
             if spec.backend.name == "mlx":  # a lazy comparison would keep both alive
                 own, extreme = spec.backend.host(own), spec.backend.host(extreme)
             holds[spec.path] = own == extreme
@@ -162,7 +162,7 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
     def backward(flat: FlatTree) -> list[Array]:
         # The ranks that hold the extreme value share its gradient equally.
         hits = []
-        for spec, like in zip(flat.plan.specs, flat.arrays, strict=True):
+        for spec, like in zip(flat.signature.specs, flat.arrays, strict=True):
             hit = holds[spec.path]
             hit = hit if backends.of(hit) is spec.backend else backends.like(like, np.asarray(hit))
             hits.append(spec.backend.cast(hit, spec.dtype) * weight)
@@ -210,7 +210,7 @@ def psum_scatter(
     group, weight = call.group, int(not call.absent)
     dims = call.dims(scatter_dimension, "scatter_dimension")
     lengths: ops.Lengths = {}
-    for spec in call.flat.plan.specs:
+    for spec in call.flat.signature.specs:
         length = spec.shape[dims[spec.path]]
         if not tiled and length != group.size:
             call.refuse(spec.path, f"is {spec}, but needs {group.size} entries, or tiled=True")

@@ -8,8 +8,6 @@ from typing import Literal, NamedTuple
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.protocol import Shape
-from pxmap.collectives.moves import take
-from pxmap.collectives.ops import resized
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group, group_of
@@ -18,6 +16,15 @@ from pxmap.transport.base import even_bounds
 
 _ORDER = ("stage", "dim", "flat")
 _ELSEWHERE = (0,)  # the shape of an array on another stage
+
+
+def take(x: Array, dim: int, start: int, stop: int) -> Array:
+    """A run of `x` along `dim`, in any framework."""
+    return x[(slice(None),) * dim + (slice(start, stop),)]
+
+
+def resized(shape: Shape, dim: int, length: int) -> Shape:
+    return (*shape[:dim], length, *shape[dim + 1 :])
 
 
 class Split(NamedTuple):
@@ -115,6 +122,15 @@ class Layout:
 
     def __repr__(self) -> str:
         return " then ".join(f'{s.kind} along "{",".join(s.axes)}"' for s in self.splits)
+
+
+class Part:
+    """This rank's part of an array, and how that array lies. `px.Sharded` adds the arithmetic."""
+
+    __slots__ = ("_layout", "local")
+
+    def __init__(self, local: Array, layout: Layout) -> None:
+        self.local, self._layout = local, layout
 
 
 _living: weakref.WeakValueDictionary[Hashable, Layout] = weakref.WeakValueDictionary()

@@ -1,5 +1,6 @@
 """`Mesh`: named axes over the ranks of a job."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -18,6 +19,7 @@ AxisName: TypeAlias = str | tuple[str, ...]
 
 #: By axis name, the latest mesh that was built with it, unless one has been entered since.
 unentered: "weakref.WeakValueDictionary[str, Mesh]" = weakref.WeakValueDictionary()
+_MOST_SIGNATURES = 1024
 
 
 class Mesh:
@@ -38,6 +40,8 @@ class Mesh:
     #: Whether ranks may have devices of different kinds.
     _may_differ: bool
     _groups: dict[Any, Any]
+    #: Keeps alive the signatures of the latest trees that are sharded over this mesh.
+    _signatures: collections.deque[object]
 
     def __init__(
         self,
@@ -69,6 +73,7 @@ class Mesh:
         vars(self).update(
             _named_device=device, _may_differ=len(set(map(devices.kind, choices))) > 1
         )
+        vars(self).update(_signatures=collections.deque(maxlen=_MOST_SIGNATURES))
         unentered.update(dict.fromkeys(axes, self))
 
     @property
@@ -169,14 +174,14 @@ class Mesh:
 
     def __enter__(self) -> Self:
         here = scope.current()
-        if here.data_axes and here.mesh not in (None, self):
+        if here.roles.data and here.mesh not in (None, self):
             raise UsageError(f"{self} cannot be entered inside a transform on {here.mesh}")
         _ = self.rank  # joins the job, so that a rank that fails from here on ends it
         if job.size() > 1:
             _ = self.device  # NCCL is chosen only if torch is there by the first collective
         for name, _axis in self.axes:
             unentered.pop(name, None)
-        scope.stack.append(here if here.data_axes else here._replace(mesh=self))
+        scope.stack.append(here if here.roles.data else here._replace(mesh=self))
         return self
 
     def __exit__(self, *_: object) -> None:

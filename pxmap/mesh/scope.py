@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from pxmap.mesh.mesh import Mesh
+
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -32,11 +35,48 @@ class Call:
     columns: Sequence[Any] = ()
 
 
+class Roles(NamedTuple):
+    """What each mesh axis is used for in the running call. An axis has at most one role.
+
+    The role decides how a gradient is reduced, which ranks draw the same random numbers, and
+    which must hold the same values.
+    """
+
+    #: Ranks have other rows and their own losses, so gradients are summed and draws differ.
+    data: tuple[str, ...] = ()
+    #: Ranks have the same rows and one loss, and keep their parts of the split weights.
+    tensor: tuple[str, ...] = ()
+    #: Ranks have the same rows, and run other layers on them.
+    stage: tuple[str, ...] = ()
+
+
+class Hook:
+    """How a feature, such as `tensor_parallel`, changes the code that runs inside it."""
+
+    def bind(
+        self, apply: Any, values: dict[str, Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[dict[str, Any], list[Any]]:
+        """The weights that a call of `apply` is to use, and attributes to override meanwhile."""
+        return values, []
+
+    def run(
+        self, fn: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any], label: Hashable
+    ) -> T:
+        """Call a loss, whose `label` is None, or a function that another feature labels."""
+        return fn(*args, **kwargs)
+
+    def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of a collective's axes that are to have more than one rank."""
+        return axes
+
+
+H = TypeVar("H", bound=Hook)
+
+
 class Scope(NamedTuple):
     mesh: "Mesh | None" = None
-    #: The axes along which the batch is split.
-    data_axes: tuple[str, ...] = ()
-    #: The row count of every rank along those axes.
+    roles: Roles = Roles()
+    #: The row count of every rank along the data axes.
     counts: tuple[int, ...] = ()
     #: The rows that this rank holds now: 0 on a placeholder, None if nothing has been split.
     rows: int | None = None
@@ -48,8 +88,8 @@ class Scope(NamedTuple):
     #: When sharded weights are gathered: once a "step", or one "layer" at a time. Under `shard`,
     #: the first is `layers.SHARDED_STEP`.
     gather: str = "step"
-    #: What the enclosing `tensor_parallel` changes in the modules that are applied.
-    adapter: Any = None
+    #: Those of the enclosing features, the outermost first.
+    hooks: tuple[Hook, ...] = ()
     #: The enclosing trial run, which must leave no trace. See `transforms/trials.py`.
     trial: Any = None
     #: The swap check's state, and how each enclosing transform cuts the batch.
@@ -59,6 +99,29 @@ class Scope(NamedTuple):
     @property
     def placeholder(self) -> bool:
         return self.rows == 0
+
+    def hook(self, kind: type[H]) -> H | None:
+        return next((hook for hook in self.hooks if isinstance(hook, kind)), None)
+
+    def hooked(self, hook: Hook) -> "Scope":
+        """The same scope with this hook, in place of any other of its class."""
+        return self._replace(hooks=(*(x for x in self.hooks if type(x) is not type(hook)), hook))
+
+    def run(
+        self,
+        fn: Callable[..., T],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        label: Hashable = None,
+    ) -> T:
+        """`fn(*args, **kwargs)`, through the hooks."""
+        if not self.hooks:
+            return fn(*args, **kwargs)
+        first, *rest = self.hooks
+        if not rest:
+            return first.run(fn, args, kwargs, label)
+        inner = self._replace(hooks=tuple(rest))
+        return first.run(lambda *args, **kw: inner.run(fn, args, kw, label), args, kwargs, label)
 
 
 #: The live `px.functional` modules, oldest first.

@@ -29,7 +29,7 @@ def unpair(layers: Layers, batch: Tree) -> tuple[FlatTree, FlatTree, int]:
     lengths = {
         spec.shape[0]: (name, spec.path)
         for name, flat in (("x", x), ("target", target))
-        for spec in flat.plan.specs
+        for spec in flat.signature.specs
         if spec.shape
     }
     if len(lengths) > 1:
@@ -47,7 +47,7 @@ def unpair(layers: Layers, batch: Tree) -> tuple[FlatTree, FlatTree, int]:
 
 def check_cuttable(layers: Layers, name: str, flat: FlatTree, rows: int) -> None:
     """Only arrays in a tree are cut, so any other rows would reach every microbatch whole."""
-    structure = flat.structure
+    structure = flat.signature
     lengths = collections.Counter[Path]()
     for i in structure.others:
         x, path = flat.leaves[i], structure.paths[i]
@@ -126,7 +126,7 @@ def _on_host(x: Any) -> Any:
 
 def _check_rows(layers: Layers, result: FlatTree, rows: int) -> None:
     """Any other dimension might have that length by chance."""
-    for spec in result.plan.specs:
+    for spec in result.signature.specs:
         if spec.shape and spec.shape[0] != rows:
             layers.refuse(
                 f"{tree.show(spec.path, 'result')} is {spec} for a microbatch of {rows} row(s), so "

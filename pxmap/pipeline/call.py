@@ -15,7 +15,6 @@ from pxmap.pipeline.interpreter import Task
 from pxmap.pipeline.operands import Operand, differentiated
 from pxmap.pipeline.packing import find_home
 from pxmap.pipeline.placement import Placement
-from pxmap.sharding.parts import Parts
 from pxmap.transforms.records import Record
 from pxmap.transforms.weighing import Restart, Weighing
 from pxmap.tree import Tree
@@ -37,16 +36,16 @@ _UNCHECKED = "check=False"
 
 class Call:
     def __init__(
-        self, options: "Pipeline", placement: Placement, parts: Parts, batch: Tree
+        self, options: "Pipeline", placement: Placement, parts: FlatTree, batch: Tree
     ) -> None:
         self.options, self.placement, self.parts = options, placement, parts
         self.layers, self.group, self.outer = placement.layers, placement.group, scope.current()
         x, target, self.rows = batches.unpair(self.layers, batch)
         x.evaluate()  # raises under mx.compile, as it would with more stages
-        self.flats = [parts.flat, x, target]
+        self.flats = [parts, x, target]
         self.home = find_home(self.flats)
         self.framework: Any = self.home.backend if self.home.backend.name != "numpy" else None
-        self.data_group = group_of(self.outer.mesh, self.outer.data_axes)
+        self.data_group = group_of(self.outer.mesh, self.outer.roles.data)
 
     def run(self, first: bool, full_check: bool) -> Tree:
         wanted, record = self._agree(self._record(first), full_check)
@@ -76,7 +75,7 @@ class Call:
         if self.framework:
             autodiff.forbid_gradients(task, self.flats, leaves)
         outer = self.outer
-        if outer.data_axes or outer.tape or (outer.microbatch and outer.microbatch.open):
+        if outer.roles.data or outer.tape or (outer.microbatch and outer.microbatch.open):
             for i, (form, marked) in enumerate(zip(outcome.forms, outcome.marked, strict=True)):
                 if form and marked and not (i == 0 and task.totals):  # what encloses it needs them
                     leaves[i] = batches.marked(leaves[i], form)
@@ -97,8 +96,8 @@ class Call:
 
     def _record(self, first: bool) -> Record:
         """What has been checked. Ranks that have found different records start again together."""
-        records, mesh, adapter = self.options.records, self.group.mesh, self.outer.adapter
-        for group in [self.data_group, *([adapter.group] if adapter else [])] if first else ():
+        records, mesh = self.options.records, self.group.mesh
+        for group in [self.data_group, group_of(mesh, self.outer.roles.tensor)] if first else ():
             own = _progress(records.of(self.options, mesh))
             if len(set(group.handshake(self.layers.where, None, dict, own))) > 1:
                 records.forget(mesh)
@@ -114,7 +113,7 @@ class Call:
         if self.group.size == 1:
             return wanted, record
         claims = [
-            self.parts.claim("params", self.group, SAME_PARAMS),
+            Replicated("params", self.parts, SAME_PARAMS),
             Replicated("x", self.flats[1], _SAME_BATCH, always=True),
             Replicated("target", self.flats[2], _SAME_BATCH, always=True),
         ]

@@ -56,10 +56,12 @@ def check(task: Task, done: set[Hashable], microbatches_too: bool) -> None:
     if not (several or differentiated or (layers.loss and group.size > 1)):
         return
     trial = _Trials(task, several, differentiated and outer.tape.framework is backend)
-    groups = [group, group_of(outer.mesh, outer.data_axes)]
+    groups = [group, group_of(outer.mesh, outer.roles.data)]
     with swap_check.uncounted():
         found = trial.problem(), trial.left_state
-        for each in groups + ([outer.adapter.group] if outer.adapter else []):
+        for each in groups + (
+            [group_of(outer.mesh, outer.roles.tensor)] if outer.roles.tensor else []
+        ):
             problems, left = zip(*trials.share_outcome(each, "pipeline", found), strict=True)
             found = next(filter(None, problems), None), any(left)
     if found[0]:
@@ -135,7 +137,9 @@ class _Trials:
         m, own = self.microbatches[-1], self.placement.runs[run]
 
         def through(inside: scope.Scope, numbers: range, x: Tree) -> Tree:
-            with self._microbatch(inside._replace(adapter=None), m):
+            with self._microbatch(
+                inside._replace(hooks=(), roles=inside.roles._replace(tensor=())), m
+            ):
                 for n in numbers:
                     x = self.layers.functions[n](self._made_up(n), x)
                 return self._loss(m, x) if numbers.stop == len(self.layers) else x
@@ -192,9 +196,9 @@ class _Trials:
         """Parameters for a layer, of a size that keeps its output in range."""
         flat, selection = self.task.params.flat, self.placement.selections[n]
         values = flat.leaves.copy()
-        for k, i in enumerate(flat.structure.arrays):
+        for k, i in enumerate(flat.signature.arrays):
             if i in selection.positions:
-                spec, shape = flat.plan.specs[k], self.placement.shapes[k]
+                spec, shape = flat.signature.specs[k], self.placement.shapes[k]
                 noise = np.random.default_rng(k).normal(size=1009)
                 noise = noise / math.sqrt(max(*shape[1:], 1)) if shape[1:] else 1 + noise / 10
                 made = np.resize((noise * dtypes.is_inexact(spec.dtype)).astype(spec.dtype), shape)

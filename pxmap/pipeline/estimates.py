@@ -68,7 +68,7 @@ class Estimates:
         x, target = batch if self.layers.loss else (batch, None)
         found = []
         for n in range(len(self.layers)):
-            given = sum(spec.nbytes for spec in FlatTree.of(x).plan.specs)
+            given = sum(spec.nbytes for spec in FlatTree.of(x).signature.specs)
             try:
                 usage, x = self._run(n, x, target)
             except Exception as error:
@@ -101,7 +101,7 @@ class Estimates:
         self.weights = np.zeros((len(self.layers), 3))
         #: For a layer and the one before it with the same weight: its bytes and its gradient's.
         self.tied: dict[tuple[int, int], np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-        for i, spec in zip(self.params.structure.arrays, self.params.plan.specs, strict=True):
+        for i, spec in zip(self.params.signature.arrays, self.params.signature.specs, strict=True):
             trained = dtypes.is_inexact(spec.dtype)
             gradient = trained * math.prod(spec.shape) * dtypes.wide(spec.dtype).itemsize
             for n in users[i][:1]:

@@ -45,7 +45,7 @@ def execute(task: Task) -> tuple[Tree, Gradients, Outcome]:
             stage.run(schedule[group.index])
         grads = stage.gradients() if training else {}
         if task.observation and grads and task.observation.seed is not None:
-            specs = [task.params.flat.plan.specs[k] for k in grads]
+            specs = [task.params.flat.signature.specs[k] for k in grads]
             like = [stage.arrays[k] for k in grads]
             task.observation.add_gradient("params", specs, like, list(grads.values()))
         if training:
@@ -69,7 +69,7 @@ def _streams(task: Task) -> Streams:
     if group.size == 1:
         return Streams()
     flats = task.params.flat, task.x.flat, task.target.flat
-    objects = [flat.leaves[i] for flat in flats for i in flat.structure.others]
+    objects = [flat.leaves[i] for flat in flats for i in flat.signature.others]
     return Streams(f"{group.name} {group.index}", objects)
 
 

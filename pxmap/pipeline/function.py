@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap.backends import eager
-from pxmap.collectives.consistency import check_replicated, is_full_check
+from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
@@ -18,7 +18,7 @@ from pxmap.pipeline.layers import Layers, captured
 from pxmap.pipeline.operands import differentiated
 from pxmap.pipeline.placement import Placement
 from pxmap.sharding.converting import on_device
-from pxmap.sharding.parts import Parts
+from pxmap.sharding.gathering import gathering_of
 from pxmap.sharding.trees import gather_parts, split_tree
 from pxmap.transforms.base import Function, checked_group_size
 from pxmap.transforms.records import Records
@@ -105,9 +105,9 @@ class Pipeline:
     def _runs(self, stages: int) -> list[range]:
         return self.layers.runs(stages, self.split, self.schedule == "interleaved")
 
-    def _placement(self, group: Group, parts: Parts) -> Placement:
+    def _placement(self, group: Group, parts: FlatTree) -> Placement:
         known = self.placements
-        key = group, parts.flat.plan, parts.layouts
+        key = group, parts.signature
         if key not in known:
             if len(known) >= _PLACEMENTS_KEPT:
                 known.clear()
@@ -118,18 +118,20 @@ class Pipeline:
     @direct.entry
     def __call__(self, params: Tree, batch: Tree) -> Any:
         outer = scope.current()
-        if self.axis in outer.data_axes:
+        if self.axis in outer.roles.data:
             self.layers.refuse(
                 f'the batch is split along "{self.axis}". The stages need another axis.'
             )
         group = group_of(self.finder.find(outer), (self.axis,))
         calls = self.cache["calls"] = self.cache.get("calls", -1) + 1
-        with scope.entered(outer._replace(mesh=group.mesh)):
+        with scope.entered(
+            outer._replace(mesh=group.mesh, roles=outer.roles._replace(stage=group.axes))
+        ):
             params, batch = on_device(group.mesh, params), on_device(group.mesh, batch)
-            parts = Parts.of(params)
-            if any(parts.layouts) and parts.gathering(only_flat=True).steps:
+            parts = FlatTree.of(params)
+            if any(parts.layouts) and gathering_of(parts, only_flat=True).steps:
                 # Once for all microbatches: a sum over a data axis needs this rank's weight.
-                parts = Parts.of(gather_parts(parts, only_flat=True))
+                parts = FlatTree.of(gather_parts(parts, only_flat=True))
             call = Call(self, self._placement(group, parts), parts, batch)
             return call.run(first=not calls, full_check=is_full_check(calls))
 
@@ -143,13 +145,13 @@ class Pipeline:
         if direct.wanted(mesh):
             return direct.call(mesh, self.place, (params,), {})
         params = on_device(mesh, params)
-        group, parts = group_of(mesh, (self.axis,)), Parts.of(params)
-        plain = Parts(parts.flat, (None,) * len(parts.layouts))
+        group, parts = group_of(mesh, (self.axis,)), FlatTree.of(params)
+        plain = parts.replace(parts.arrays)
         users = Placement(self.layers, self._runs(group.size), group, plain).users
-        check_replicated(group, "place", [parts.claim("params", group, SAME_PARAMS)], True, None)
+        check_replicated(group, "place", [Replicated("params", parts, SAME_PARAMS)], True, None)
         if group.size == 1:
             return params
-        specs = parts.flat.plan.specs
+        specs = parts.signature.specs
         cuts = {specs[k].path: Split("stage", group.axes, owner=at[0]) for k, at in users.items()}
         return split_tree(parts, mesh, lambda spec: cuts.get(spec.path))
 

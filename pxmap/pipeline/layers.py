@@ -66,8 +66,7 @@ class Layers:
     def call(self, i: int | str, *args: Tree) -> Tree:
         """Layer `i`, or the "loss"."""
         fn: Any = self.functions[i] if isinstance(i, int) else self.loss
-        adapter = scope.current().adapter
-        return adapter.run(fn, args, {}, label=i) if adapter else fn(*args)
+        return scope.current().run(fn, args, {}, label=i)
 
     def name(self, i: int) -> str:
         key = self.keys[i]

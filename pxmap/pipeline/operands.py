@@ -49,7 +49,7 @@ class Operand(NamedTuple):
 
 def floats(flat: FlatTree, framework: Framework) -> Operand:
     """With all the arrays that can have a gradient."""
-    return Operand(flat, flat.plan.memo(_floats, framework.name))
+    return Operand(flat, flat.signature.derived(_floats, framework.name))
 
 
 def _floats(plan: Signature, name: str) -> list[int]:

@@ -28,7 +28,7 @@ class Home(NamedTuple):
 def find_home(flats: Sequence[FlatTree]) -> Home:
     """Where the first array of a framework is."""
     for flat in flats:
-        for spec in flat.plan.specs:
+        for spec in flat.signature.specs:
             if spec.backend.name != "numpy":
                 return Home(spec.backend, spec.device)
     return Home(backends.named("numpy"), "numpy")
@@ -42,8 +42,8 @@ class Slot:
 
 
 def pack(flat: FlatTree, home: Home) -> tuple[bytes, list[np.ndarray]]:
-    structure = flat.structure
-    for i in structure.others:
+    structure = flat.signature
+    for i in structure.others + structure.sharded:
         if not isinstance(flat.leaves[i], PLAIN_VALUES):
             raise UsageError(
                 f"pipeline: output{structure.names[i]} is a {type(flat.leaves[i]).__name__}, "
@@ -51,10 +51,10 @@ def pack(flat: FlatTree, home: Home) -> tuple[bytes, list[np.ndarray]]:
                 "dicts, lists, tuples and dataclasses."
             )
     flat.evaluate()
-    pairs = zip(flat.plan.specs, flat.arrays, strict=True)
+    pairs = zip(flat.signature.specs, flat.arrays, strict=True)
     buffers = [spec.backend.host(x).reshape(-1) for spec, x in pairs]
     values = repr([flat.leaves[i] for i in structure.others])
-    headers = flat.plan.memo(_headers, home.device)
+    headers = flat.signature.derived(_headers, home.device)
     if values not in headers:
         if len(headers) >= _HEADERS_KEPT:
             headers.clear()
@@ -69,7 +69,7 @@ def _headers(plan: Signature, device: str) -> dict[str, bytes]:
 
 def _header(flat: FlatTree, home: Home) -> bytes:
     slots = []
-    for k, spec in enumerate(flat.plan.specs):
+    for k, spec in enumerate(flat.signature.specs):
         apart = spec.device != home.device and spec.device in ("numpy", "cpu")
         slots.append(Slot(k, spec.shape, spec.dtype, spec.device if apart else None))
     skeleton = flat.rebuild(slots)

@@ -17,16 +17,17 @@ from pxmap.pipeline.buffers import Buffers
 from pxmap.pipeline.layers import Layers
 from pxmap.pipeline.mailbox import Mailbox
 from pxmap.sharding.array import Sharded
-from pxmap.sharding.parts import Parts
 
 
 class Placement:
     """For parameters of one structure and layout. Arrays are numbered as in `Flat.arrays`."""
 
-    def __init__(self, layers: Layers, runs: Sequence[range], group: Group, parts: Parts) -> None:
+    def __init__(
+        self, layers: Layers, runs: Sequence[range], group: Group, parts: FlatTree
+    ) -> None:
         self.layers, self.runs, self.group = layers, runs, group
-        self.selections = layers.select(parts.flat.treedef)
-        numbers = {i: k for k, i in enumerate(parts.flat.structure.arrays)}
+        self.selections = layers.select(parts.treedef)
+        numbers = {i: k for k, i in enumerate(parts.signature.arrays)}
         #: The arrays that each run uses.
         self.used = [
             sorted({numbers[i] for n in run for i in self.selections[n].positions if i in numbers})
@@ -38,7 +39,7 @@ class Placement:
             for k in used:
                 self.users.setdefault(k, []).append(r % group.size)
         self.buffers = Buffers(layers)
-        pairs = zip(parts.flat.plan.specs, parts.layouts, strict=True)
+        pairs = zip(parts.signature.specs, parts.layouts, strict=True)
         #: Each array's shape before any cut.
         self.shapes = [layout.shape if layout else spec.shape for spec, layout in pairs]
         self.owners: dict[int, int] = {}
@@ -46,7 +47,7 @@ class Placement:
         self.layouts = list(parts.layouts)
         for k, layout in enumerate(parts.layouts):
             if layout and k in self.users:
-                self._remove_stage(k, layout, tree.show(parts.flat.plan.specs[k].path, "params"))
+                self._remove_stage(k, layout, tree.show(parts.signature.specs[k].path, "params"))
         me = group.index
         peers = [peer for peer in range(group.size) if peer != me]
         self.lent = {peer: ks for peer in peers if (ks := self._between(me, peer))}
@@ -74,7 +75,7 @@ class Placement:
         values = params.leaves.copy()
         for k in self.used[run]:
             layout = self.layouts[k]
-            values[params.structure.arrays[k]] = Sharded(arrays[k], layout) if layout else arrays[k]
+            values[params.signature.arrays[k]] = Sharded(arrays[k], layout) if layout else arrays[k]
         return values
 
     def lend(self, mail: Mailbox, arrays: Sequence[Array]) -> list[Array]:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.finder import MeshFinder
@@ -18,7 +19,6 @@ from pxmap.pipeline.estimates import Cost, Estimates, Tables
 from pxmap.pipeline.function import stages_of
 from pxmap.pipeline.layers import Layers
 from pxmap.pipeline.packing import find_home
-from pxmap.sharding.parts import Parts
 from pxmap.transforms.base import Function
 from pxmap.transforms.pmap import row_bounds
 from pxmap.tree import Tree
@@ -111,16 +111,16 @@ def plan(
         found.check_count("microbatches", microbatches)
     if not isinstance(optimizer_slots, int | float) or not 0 <= optimizer_slots < math.inf:
         _refuse(f"optimizer_slots must be a number from 0 up, not {optimizer_slots!r}")
-    parts, (x, target, rows) = Parts.of(params), batches.unpair(found, batch)
+    parts, (x, target, rows) = FlatTree.of(params), batches.unpair(found, batch)
     if any(parts.layouts):
         _refuse("params are split over ranks already. Plan first, or use px.gather.")
-    home = find_home([parts.flat, x, target])
+    home = find_home([parts, x, target])
     if home.backend.name == "numpy":
         _refuse("it estimates training, so it needs torch or MLX arrays")
     if mesh and data_axis in axes:
         rows = int(np.diff(row_bounds(rows, mesh.shape[data_axis], axes[data_axis].shares)).max())
 
-    estimates = Estimates(found, parts.flat, batch, home, optimizer_slots)
+    estimates = Estimates(found, parts.replace(parts.arrays), batch, home, optimizer_slots)
     count = min(rows, microbatches or _PER_STAGE * stages)
     while True:
         in_flight = [

@@ -57,7 +57,7 @@ def count(task: Task) -> tuple[list[float], int]:
     if outer.trial and outer.trial.observation:  # the loss is the whole batch's in any case
         outer.trial.observation.facts.add("collective")
     swap_check.observe(outer, lambda: _observe(task), observation, None)
-    for group in task.placement.group, group_of(outer.mesh, outer.data_axes):
+    for group in task.placement.group, group_of(outer.mesh, outer.roles.data):
         observation = Observation.total(
             group.handshake("pipeline", None, dict, observation.figures())
         )
@@ -66,6 +66,6 @@ def count(task: Task) -> tuple[list[float], int]:
 
 def _observe(task: Task) -> NoReturn:
     observation = scope.current().trial.observation
-    observation.lean(task.params.flat.plan)
+    observation.lean(task.params.flat.signature)
     execute(task._replace(observation=observation))
     raise Leave

@@ -198,7 +198,7 @@ class _Observer(watching.Watcher):
             return f"sharded: {x._layout}"
         if self.scope.call and id(x) in self.scope.call.split:
             counts = " + ".join(map(str, self.scope.counts))
-            return f'rows along "{",".join(self.scope.data_axes)}": {counts}'
+            return f'rows along "{",".join(self.scope.roles.data)}": {counts}'
         return "replicated"
 
 

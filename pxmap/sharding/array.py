@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from pxmap.backends import Array, dtypes
 from pxmap.backends.protocol import Shape
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
-from pxmap.mesh.layout import Layout
+from pxmap.mesh.layout import Layout, Part
 from pxmap.sharding import scalars
 
 # Methods and functions of torch, MLX and numpy that treat every element alike.
@@ -43,7 +43,7 @@ def _is_default(option: Any) -> bool:
     return option is None or option is False or option == "fro"  # dim=0 equals False
 
 
-class Sharded:
+class Sharded(Part):
     """An array that is split over ranks: a tree leaf, made by `shard`, `scatter` or `load`.
 
     `shape` and `dtype` are those of the whole array, and `local` is this rank's part. Elementwise
@@ -52,10 +52,7 @@ class Sharded:
     use `px.gather`.
     """
 
-    __slots__ = ("__weakref__", "_layout", "_written", "local")
-
-    def __init__(self, local: Array, layout: Layout) -> None:
-        self.local, self._layout = local, layout
+    __slots__ = ("__weakref__", "_written")
 
     @property
     def shape(self) -> Shape:
@@ -159,6 +156,15 @@ class Sharded:
         )
 
     __hash__ = object.__hash__
+
+
+def wrap(arrays: Sequence[Array], layouts: Sequence[Layout | None]) -> Sequence[Array | Sharded]:
+    """Each array that has a layout as a `Sharded`."""
+    if not any(layouts):
+        return arrays
+    if all(layouts):
+        return list(map(Sharded, arrays, cast(Sequence[Layout], layouts)))
+    return [Sharded(x, layout) if layout else x for x, layout in zip(arrays, layouts, strict=True)]
 
 
 _OPERATORS: dict[Any, Any] = {

@@ -6,12 +6,11 @@ from typing import Any
 
 from pxmap import tree as trees
 from pxmap.backends import Array, devices, dtypes, eager
-from pxmap.collectives.flat_tree import Signature
+from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.mesh import Mesh
 from pxmap.sharding import origins
-from pxmap.sharding.parts import Parts
 from pxmap.tree import Tree
 
 
@@ -36,24 +35,24 @@ def on_device(mesh: Mesh | None, tree: Tree) -> Tree:
 
 
 def moved(tree: Tree, device: str) -> Tree:
-    parts = Parts.of(tree)
+    parts = FlatTree.of(tree)
     return tree if is_on(parts, device) else parts.rebuild(moved_arrays(parts, device))
 
 
-def is_on(parts: Parts, device: str) -> bool:
-    return not parts.flat.plan.memo(_elsewhere, device)
+def is_on(parts: FlatTree, device: str) -> bool:
+    return not parts.signature.derived(_elsewhere, device)
 
 
 def _elsewhere(plan: Signature, device: str) -> list[int]:
     return [k for k, s in enumerate(plan.specs) if not devices.holds(device, s.backend, s.device)]
 
 
-def moved_arrays(parts: Parts, device: str, arrays: Sequence[Array] = ()) -> list[Array]:
+def moved_arrays(parts: FlatTree, device: str, arrays: Sequence[Array] = ()) -> list[Array]:
     """The arrays of `parts` on a resolved device, or `arrays` that stand in their places."""
-    plan, tape = parts.flat.plan, scope.current().tape
-    arrays = list(arrays or parts.flat.arrays)
-    parts.flat.evaluate()
-    for k in plan.memo(_elsewhere, device):
+    plan, tape = parts.signature, scope.current().tape
+    arrays = list(arrays or parts.arrays)
+    parts.evaluate()
+    for k in plan.derived(_elsewhere, device):
         spec, x = plan.specs[k], arrays[k]
         name = trees.show(spec.path, "tree")
         leaves_tape = (
@@ -95,7 +94,7 @@ def dispatch(**functions: Callable[..., Any]) -> Callable[..., Any]:
         if device:
             found = {devices.library(device)}
         else:
-            found = {b.name for b in Parts.of((args, kwargs)).flat.structure.by_backend}
+            found = {b.name for b in FlatTree.of((args, kwargs)).signature.by_backend}
             found = found - {"numpy"} or found
         if len(found) != 1:
             raise UsageError(

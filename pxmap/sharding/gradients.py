@@ -4,25 +4,21 @@ from collections.abc import Hashable
 
 from pxmap import tree
 from pxmap.backends import Array, Framework
-from pxmap.collectives.flat_tree import Signature, placed
+from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.collectives.reducer import GradReducer, plan_of_sums
 from pxmap.errors import UsageError
 from pxmap.mesh.group import group_of
 from pxmap.mesh.layout import check_mesh
 from pxmap.mesh.mesh import Mesh
-from pxmap.sharding.parts import Gathering, Layouts, Parts
+from pxmap.sharding.gathering import Gathering
 
 Axes = tuple[str, ...]
 
 
-def remaining_axes(
-    plan: Signature, layouts: Layouts, mesh: Mesh | None, data_axes: Axes
-) -> dict[Axes, list[int]]:
+def remaining_axes(plan: Signature, data_axes: Axes) -> dict[Axes, list[int]]:
     """The positions of the arrays, by the data axes along which they are not split."""
     found: dict[Axes, list[int]] = {}
-    for k, (spec, layout) in enumerate(zip(plan.specs, layouts, strict=True)):
-        if layout and data_axes:
-            check_mesh(layout, mesh)
+    for k, (spec, layout) in enumerate(zip(plan.specs, plan.layouts, strict=True)):
         for split in layout.splits if layout else ():
             shared = set(split.axes) & set(data_axes)
             if shared and (split.kind != "flat" or len(shared) < len(split.axes)):
@@ -36,23 +32,23 @@ def remaining_axes(
 
 
 def early_reducer(
-    params: Parts, mesh: Mesh | None, data_axes: Axes, owner: Hashable, wide: bool
+    params: FlatTree, mesh: Mesh | None, data_axes: Axes, owner: Hashable, wide: bool
 ) -> GradReducer | None:
     """A reducer to make before the backward pass, if one sum over all data axes is all it takes.
 
     With `wide`, the gradients of half types are float32.
     """
-    group, flat = group_of(mesh, data_axes), params.flat
-    if group.size == 1 or [data_axes] != list(
-        flat.plan.memo(remaining_axes, params.layouts, mesh, data_axes)
-    ):
+    for layout in params.signature.on_meshes if data_axes else ():
+        check_mesh(layout, mesh)
+    group, flat = group_of(mesh, data_axes), params
+    if group.size == 1 or [data_axes] != list(flat.signature.derived(remaining_axes, data_axes)):
         return None
-    return GradReducer(group, plan_of_sums(flat) if wide else flat.plan, owner)
+    return GradReducer(group, plan_of_sums(flat) if wide else flat.signature, owner)
 
 
 def reduce_gradient(
     framework: Framework,
-    params: Parts,
+    params: FlatTree,
     grads: list[Array],
     gathering: Gathering | None,
     mesh: Mesh | None,
@@ -65,14 +61,16 @@ def reduce_gradient(
     `grads` are those of the arrays that `gathering` gave. Without it they are those of the parts,
     and the backward pass has summed them along their own axes.
     """
+    for layout in params.signature.on_meshes if data_axes else ():
+        check_mesh(layout, mesh)
     if gathering:
         grads = gathering.scatter_gradient(grads, data_axes, divisor, owner)
-    for axes, at in params.flat.plan.memo(remaining_axes, params.layouts, mesh, data_axes).items():
+    for axes, at in params.signature.derived(remaining_axes, data_axes).items():
         group, own = group_of(mesh, axes), list(map(grads.__getitem__, at))
         scattered = gathering is not None and axes != data_axes
         left = 1 if scattered else divisor
         if group.size > 1:
-            plan = params.flat.replace(placed([None] * len(grads), at, own)).plan
+            plan = params.replace(placed([None] * len(grads), at, own)).signature
             own = GradReducer(group, plan, owner, overlap=False).finish(own, left)
         elif left != 1:
             own = [x / left for x in own]

@@ -9,9 +9,9 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import devices, dtypes
 from pxmap.collectives import ops
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
-from pxmap.sharding.parts import Parts
 from pxmap.tree import Tree
 
 # Rounding grows with the depth of a computation, and a real difference is far larger.
@@ -32,8 +32,8 @@ def device_kinds(group: Group) -> list[str]:
     return _kinds[group]
 
 
-def _replicated_floats(parts: Parts, group: Group) -> list[int]:
-    pairs = enumerate(zip(parts.flat.plan.specs, parts.layouts, strict=True))
+def _replicated_floats(parts: FlatTree, group: Group) -> list[int]:
+    pairs = enumerate(zip(parts.signature.specs, parts.layouts, strict=True))
     return [
         k
         for k, (spec, layout) in pairs
@@ -41,9 +41,9 @@ def _replicated_floats(parts: Parts, group: Group) -> list[int]:
     ]
 
 
-def _received(group: Group, operation: str, parts: Parts, at: list[int], root: int) -> list[Any]:
-    arrays, chosen = list(parts.flat.arrays), set(at)
-    flat = parts.flat.replace([x if k in chosen else None for k, x in enumerate(arrays)])
+def _received(group: Group, operation: str, parts: FlatTree, at: list[int], root: int) -> list[Any]:
+    arrays, chosen = list(parts.arrays), set(at)
+    flat = parts.replace([x if k in chosen else None for k, x in enumerate(arrays)])
     for k, x in zip(at, ops.broadcast(group, operation, flat, root), strict=True):
         arrays[k] = x
     return arrays
@@ -51,7 +51,7 @@ def _received(group: Group, operation: str, parts: Parts, at: list[int], root: i
 
 def taken_from(group: Group, root: int, value: Tree) -> Tree:
     """The tree with the floats of position `root`, but for parts that are this rank's own."""
-    parts = Parts.of(value)
+    parts = FlatTree.of(value)
     at = _replicated_floats(parts, group)
     return parts.rebuild(_received(group, "an update", parts, at, root)) if at else value
 
@@ -60,11 +60,11 @@ def reconciled(
     group: Group, operation: str, leaves: list[Any], treedef: Any, remedy: str
 ) -> list[Any]:
     """The leaves of position 0, where those of the other ranks differ only by rounding."""
-    parts = Parts.of_leaves([np.float64(x) if type(x) is float else x for x in leaves], treedef)
-    flat, floats = parts.flat, _replicated_floats(parts, group)
+    parts = FlatTree([np.float64(x) if type(x) is float else x for x in leaves], treedef)
+    flat, floats = parts, _replicated_floats(parts, group)
     hosts = {k: backends.of(flat.arrays[k]).host(flat.arrays[k]).reshape(-1) for k in floats}
-    names = {k: tree.show(flat.plan.specs[k].path, "result") for k in floats}
-    shapes = {names[k]: str(flat.plan.specs[k]) for k in floats}
+    names = {k: tree.show(flat.signature.specs[k].path, "result") for k in floats}
+    shapes = {names[k]: str(flat.signature.specs[k]) for k in floats}
     own = [xxhash.xxh3_64_intdigest(hosts[k].view(np.uint8).data) for k in floats]
     shared = group.handshake(
         operation, xxhash.xxh3_64_intdigest(repr(shapes).encode()), lambda: shapes, own

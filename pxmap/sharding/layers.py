@@ -14,8 +14,8 @@ from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
-from pxmap.sharding.array import Sharded
-from pxmap.sharding.parts import Parts
+from pxmap.sharding.array import Sharded, wrap
+from pxmap.sharding.gathering import gathering_of
 from pxmap.sharding.recompute import recomputing
 from pxmap.sharding.trees import (
     INNER_BACKWARD,
@@ -42,24 +42,21 @@ def gathered(layer_fn: Function) -> Function:
     @direct.entry
     @functools.wraps(layer_fn)
     def call(layer_params: Tree, *args: Any, **kwargs: Any) -> Any:
-        layer = _Layer(Parts.of(layer_params), lambda _: contextlib.nullcontext())
+        layer = _Layer(FlatTree.of(layer_params), lambda _: contextlib.nullcontext())
 
         def run(wholes: Sequence[Array], *args: Any, **kwargs: Any) -> Any:
-            return layer_fn(layer.parts.rebuild(wholes, layer.gathering.layouts), *args, **kwargs)
+            return layer_fn(
+                layer.parts.unflatten(wrap(wholes, layer.gathering.layouts)), *args, **kwargs
+            )
 
         return layer.call(run, args, kwargs)
 
     return call
 
 
-def _kept_axes() -> tuple[str, ...]:
-    adapter = scope.current().adapter
-    return adapter.axes if adapter else ()
-
-
 def _plain(values: dict[str, Any]) -> dict[str, Array]:
     """What a module computes with: whole arrays, but for `tensor_parallel`'s parts."""
-    values = gather_parts(Parts.of(values), kept=_kept_axes())
+    values = gather_parts(FlatTree.of(values), kept=scope.current().roles.tensor)
     return {name: x.local if type(x) is Sharded else x for name, x in values.items()}
 
 
@@ -78,8 +75,8 @@ def gathering_binding(
     wrappers, now = [], [rest]
     with Binding({}, {}, binding.overrides):  # so that the wrappers go around the overrides
         for module, places in layers:
-            parts = Parts.of({name: values[name] for name in places if name in values})
-            layer = _Layer(parts, functools.partial(_bind, weights, places, parts.flat.plan.specs))
+            parts = FlatTree.of({name: values[name] for name in places if name in values})
+            layer = _Layer(parts, functools.partial(_bind, weights, places, parts.signature.specs))
             layer.watch = functools.partial(watch, places) if watch else layer.watch
             if not layer.gathering.steps:
                 now.append(places)
@@ -112,9 +109,9 @@ def _inside_torch_func() -> bool:
 class _Layer:
     """One layer's parts. `bind(wholes)` is a context in which the layer finds its weights."""
 
-    def __init__(self, parts: Parts, bind: Function) -> None:
+    def __init__(self, parts: FlatTree, bind: Function) -> None:
         self.parts, self.bind = parts, bind
-        self.gathering = parts.gathering(kept=_kept_axes())
+        self.gathering = gathering_of(parts, kept=scope.current().roles.tensor)
         self.watch: Function = contextlib.nullcontext
         self.before: _Layer | None = None
         self.after: Callable[[], _Layer | None] = lambda: None
@@ -128,11 +125,11 @@ class _Layer:
         # Through a shared window a gather is a copy, which a second thread would only slow.
         slow = group.size > 1 and group.config.overlap and group.transport.name != "shm"
         if slow and background.available() and not self.started:
-            self.started = self.gathering.start(self.parts.flat.arrays, ahead=True)
+            self.started = self.gathering.start(self.parts.arrays, ahead=True)
 
     def fetch(self, then: "_Layer | None") -> list[Array]:
         started, self.started = self.started, None
-        wholes = started() if started else self.gathering.gather(self.parts.flat.arrays)
+        wholes = started() if started else self.gathering.gather(self.parts.arrays)
         if then:
             then.prefetch()
         return wholes
@@ -148,7 +145,7 @@ class _Layer:
         """`run(wholes, *args, **kwargs)`."""
         tape: Tape | None = scope.current().tape
         if not self.gathering.steps:
-            return run(self.parts.flat.arrays, *args, **kwargs)
+            return run(self.parts.arrays, *args, **kwargs)
         if tape and tape.framework.name == "mlx":
             refuse_mlx_checkpoint(tape)
             fetches = functools.partial(self.fetch, self.after()), lambda: self.fetch(self.before)

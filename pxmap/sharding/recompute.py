@@ -15,7 +15,7 @@ from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
-from pxmap.sharding.parts import Gathering, Parts
+from pxmap.sharding.gathering import Gathering
 
 Fetch = Callable[[], list[Array]]
 
@@ -23,16 +23,16 @@ _REPEAT_TOLERANCE = 0.02  # a GPU may add in another order each time
 
 
 def _floats(flat: FlatTree, framework: Framework) -> list[int]:
-    specs = flat.plan.specs
+    specs = flat.signature.specs
     return [k for k, s in enumerate(specs) if s.backend is framework and dtypes.is_inexact(s.dtype)]
 
 
 def _check_transparent(flat: FlatTree, what: str) -> None:
-    for i in flat.structure.others:
+    for i in flat.signature.others + flat.signature.sharded:
         x = flat.leaves[i]
         if not isinstance(x, PLAIN_VALUES) and not callable(x) and type(x).__name__ != "Dtype":
             raise UsageError(
-                f"a layer's {tree.show(flat.structure.paths[i], what)} is a {type(x).__name__}, "
+                f"a layer's {tree.show(flat.signature.paths[i], what)} is a {type(x).__name__}, "
                 'through which gather="layer" cannot follow gradients on MLX. Pass arrays, or '
                 'use gather="step".'
             )
@@ -76,7 +76,7 @@ def _check_repeated(framework: Framework, first: Array, second: Array) -> None:
 
 
 def recomputing(
-    parts: Parts,
+    parts: FlatTree,
     gathering: Gathering,
     fetches: tuple[Fetch, Fetch],
     run: Callable[..., Any],
@@ -87,7 +87,7 @@ def recomputing(
     tape, framework = here.tape, here.tape.framework
     inputs = FlatTree.of(arguments)
     _check_transparent(inputs, "(args, kwargs)")
-    at, own = _floats(inputs, framework), _floats(parts.flat, framework)
+    at, own = _floats(inputs, framework), _floats(parts, framework)
     draws = generators.Snapshot()
 
     def forward(wholes: list[Array], xs: Sequence[Array]) -> FlatTree:
@@ -95,7 +95,7 @@ def recomputing(
         return FlatTree.of(run(wholes, *args, **kwargs))
 
     def untraced(wholes: list[Array]) -> list[Array]:
-        pairs = zip(wholes, parts.flat.arrays, strict=True)
+        pairs = zip(wholes, parts.arrays, strict=True)
         return [framework.compact(x) if x is part else x for x, part in pairs]
 
     # What the layer does besides returning arrays is looked into only on thorough calls.
@@ -146,12 +146,12 @@ def recomputing(
         framework.evaluate([*grads, *again])
         for first, second in zip(firsts, again, strict=False):
             _check_repeated(framework, first, second)
-        summed = gathering.of_some(tuple(own)).scatter_gradient(grads[: len(own)], here.data_axes)
+        summed = gathering.of_some(tuple(own)).scatter_gradient(grads[: len(own)], here.roles.data)
         passed = list(map(framework.compact, grads[len(own) : -1]))
         return [*cotangents[:-1], *summed, *passed, cotangents[-1]]
 
     # The outputs go in too: what the layer captured gets its gradient through them.
-    traced = [outputs.arrays[k] for k in out] + [parts.flat.arrays[k] for k in own]
+    traced = [outputs.arrays[k] for k in out] + [parts.arrays[k] for k in own]
     traced += [*(inputs.arrays[k] for k in at), tape.token]
     *ys, token = framework.custom(lambda xs: [*xs[: len(out)], xs[-1]], backward, traced, False)
     tape.token = token

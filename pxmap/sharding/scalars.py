@@ -27,7 +27,7 @@ _REMEDY = (
 
 def _groups(layout: Layout) -> list[tuple[Group, bool]]:
     """The groups that hold the parts, and whether each lies along data axes."""
-    data_axes = set(scope.current().data_axes)
+    data_axes = set(scope.current().roles.data)
     groups = [layout.group(split.axes) for split in layout.splits]
     return [(group, data_axes.issuperset(group.axes)) for group in groups if group.size > 1]
 

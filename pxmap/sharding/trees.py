@@ -6,7 +6,7 @@ from typing import Any
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives.autodiff import Tape, differentiable
-from pxmap.collectives.consistency import check_replicated
+from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
@@ -15,8 +15,9 @@ from pxmap.mesh.group import group_of
 from pxmap.mesh.layout import Layout, Split, check_mesh, with_split
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.sharding import origins
+from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.converting import on_device
-from pxmap.sharding.parts import Gathering, Parts
+from pxmap.sharding.gathering import Gathering, gathering_of
 from pxmap.tree import Tree
 
 _SAME = "Every rank must start from the same whole: build it from one seed, or use px.broadcast."
@@ -31,27 +32,27 @@ INNER_BACKWARD = (
 @direct.entry
 def gather(tree: Tree) -> Tree:
     """The tree with whole, plain arrays in place of its `Sharded` leaves. Every rank calls it."""
-    return gather_parts(Parts.of(tree))
+    return gather_parts(FlatTree.of(tree))
 
 
-def gather_parts(parts: Parts, *, only_flat: bool = False, kept: tuple[str, ...] = ()) -> Tree:
-    """Undo the cuts that `Parts.gathering` names, so that autodiff can follow."""
-    gathering = parts.gathering(only_flat=only_flat, kept=kept)
+def gather_parts(parts: FlatTree, *, only_flat: bool = False, kept: tuple[str, ...] = ()) -> Tree:
+    """Undo the cuts that `FlatTree.gathering` names, so that autodiff can follow."""
+    gathering = gathering_of(parts, only_flat=only_flat, kept=kept)
     if not gathering.steps:
-        return parts.rebuild(parts.flat.arrays)
+        return parts.rebuild(parts.arrays)
     still = [k for k, x in enumerate(parts.layouts) if x is gathering.layouts[k]]
-    moved = parts.without([parts.flat.structure.arrays[k] for k in still]) if still else parts
-    found = iter(gathered_arrays(moved, moved.gathering(only_flat=only_flat, kept=kept)))
-    triples = zip(parts.flat.arrays, parts.layouts, gathering.layouts, strict=True)
+    moved = parts.without([parts.signature.arrays[k] for k in still]) if still else parts
+    found = iter(gathered_arrays(moved, gathering_of(moved, only_flat=only_flat, kept=kept)))
+    triples = zip(parts.arrays, parts.layouts, gathering.layouts, strict=True)
     arrays = [x if old is new else next(found) for x, old, new in triples]
-    return parts.rebuild(arrays, gathering.layouts)
+    return parts.unflatten(wrap(arrays, gathering.layouts))
 
 
 def gathered_arrays(
-    parts: Parts, gathering: Gathering, started: Callable[[], list[Array]] | None = None
+    parts: FlatTree, gathering: Gathering, started: Callable[[], list[Array]] | None = None
 ) -> list[Array]:
     """`gathering.gather`, or the end of one that has `started`, with its gradient."""
-    here, plan, first = scope.current(), parts.flat.plan, gathering.steps[0][1]
+    here, plan, first = scope.current(), parts.signature, gathering.steps[0][1]
     if here.tape:
         check_mesh(first.layouts[0], here.mesh)
         refuse_mlx_checkpoint(here.tape)
@@ -67,15 +68,15 @@ def gathered_arrays(
         if any(getattr(x, "is_sparse", False) for x in flat.arrays):
             flat = flat.replace([x.to_dense() for x in flat.arrays])
         if len(flat.arrays) == len(plan.specs):
-            return gathering.scatter_gradient(flat.arrays, here.data_axes)
+            return gathering.scatter_gradient(flat.arrays, here.roles.data)
         # Frozen weights have no cotangents.
-        paths = {spec.path for spec in flat.plan.specs}
+        paths = {spec.path for spec in flat.signature.specs}
         chosen = tuple(k for k, spec in enumerate(plan.specs) if spec.path in paths)
-        return gathering.of_some(chosen).scatter_gradient(flat.arrays, here.data_axes)
+        return gathering.of_some(chosen).scatter_gradient(flat.arrays, here.roles.data)
 
     group = first.layouts[0].group(first.axes)
     tape, token = here.tape, here.tape and here.tape.token
-    wholes = differentiable(group, "gather", parts.flat, forward, backward, collective=None)
+    wholes = differentiable(group, "gather", parts, forward, backward, collective=None)
     if tape and tape.token is not token and tape.framework.tracked(tape.token):
         expected.append(None)
         tape.token = tape.framework.signal(tape.token, expected.clear)
@@ -91,38 +92,38 @@ def refuse_mlx_checkpoint(tape: Tape) -> None:
         )
 
 
-def relayout(parts: Parts, layouts: Sequence[Layout | None]) -> list[Array]:
+def relayout(parts: FlatTree, layouts: Sequence[Layout | None]) -> list[Array]:
     """The arrays of `parts` in other layouts. Plain arrays must be the same on every rank."""
-    arrays = list(parts.flat.arrays)
+    arrays = list(parts.arrays)
     for k, (old, new) in enumerate(zip(parts.layouts, layouts, strict=True)):
         if old is new:
             continue
         x, done = arrays[k], len(old.splits) if old else 0
         if old and not (new and new.splits[:done] == old.splits):
-            one = Parts(FlatTree.of(x), (old,))  # one at a time, so that few wholes are alive
-            [x], done = one.gathering().gather([x]), 0
+            one = FlatTree.of(Sharded(x, old))  # one at a time, so that few wholes are alive
+            [x], done = gathering_of(one).gather([x]), 0
         arrays[k] = backends.of(x).compact(new.cut(backends.detach(x), done)) if new else x
-        origins.follow(parts.flat.arrays[k], arrays[k])
+        origins.follow(parts.arrays[k], arrays[k])
     return arrays
 
 
 def split_tree(
-    parts: Parts, mesh: Mesh | None, choose: Callable[[Spec], Split | None], release: bool = True
+    parts: FlatTree, mesh: Mesh | None, choose: Callable[[Spec], Split | None], release: bool = True
 ) -> Tree:
     """Add to each array the cut that `choose` gives for its path and whole shape, if any.
 
     With `release`, a module may free those that it shares, once the caller has dropped them.
     """
     layouts = []
-    for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True):
+    for spec, layout in zip(parts.signature.specs, parts.layouts, strict=True):
         whole = spec._replace(shape=layout.shape) if layout else spec
         split = choose(whole)
         layouts.append(with_split(layout, mesh, whole.shape, split) if split else layout)
     arrays = relayout(parts, layouts)
-    for old, new in zip(parts.flat.arrays, arrays, strict=True):
+    for old, new in zip(parts.arrays, arrays, strict=True):
         if release and new is not old:
             origins.was_split(old)
-    return parts.rebuild(arrays, tuple(layouts))
+    return parts.unflatten(wrap(arrays, tuple(layouts)))
 
 
 def flat_split(axes: tuple[str, ...]) -> Callable[[Spec], Split | None]:
@@ -156,8 +157,8 @@ def scatter(
     group = group_of(mesh, axes)
 
     def split(value: Tree, name: str) -> Tree:
-        parts = Parts.of(value)
-        check_replicated(group, "scatter", [parts.claim(name, group, _SAME)], True, None)
+        parts = FlatTree.of(value)
+        check_replicated(group, "scatter", [Replicated(name, parts, _SAME)], True, None)
         return on_device(mesh, split_tree(parts, mesh, flat_split(axes)))
 
     return split(tree, "tree") if init is None else _made_by(init, tree, split)
@@ -166,7 +167,8 @@ def scatter(
 def _made_by(init: Callable[[str, Any], Array], value: Tree, split: Callable[..., Tree]) -> Tree:
     leaves, treedef = tree.flatten(value)
     paths = treedef.paths()
-    for i in FlatTree(leaves, treedef).structure.arrays:
+    signature = FlatTree(leaves, treedef).signature
+    for i in (i for i in signature.arrays if not isinstance(leaves[i], Sharded)):
         old, name = leaves[i], tree.dotted(paths[i])
         leaves[i] = init(name, old)
         if not backends.is_array(leaves[i]) or leaves[i].shape != old.shape:

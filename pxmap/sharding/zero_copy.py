@@ -15,11 +15,11 @@ import numpy as np
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.protocol import FUSED_BELOW_BYTES
-from pxmap.collectives.flat_tree import Signature, picker, placed
+from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, picker, placed
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Layout
-from pxmap.sharding.parts import Layouts, Parts
+from pxmap.sharding.gathering import gathering_of
 from pxmap.transport.common import Common, trim_heap
 
 _ALIGNMENT = 64
@@ -70,8 +70,8 @@ class Borrower:
         self.visits: dict[int, int] = {}
         self.patience: float = 2
 
-    def gather(self, parts: Parts) -> list[Array]:
-        gathering, arrays = parts.gathering(only_flat=True), parts.flat.arrays
+    def gather(self, parts: FlatTree) -> list[Array]:
+        gathering, arrays = gathering_of(parts, only_flat=True), parts.arrays
         own = self.pick(arrays)
         self._recall()
         common = self._home(own) if own else None

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 from pxmap import backends, tree
 from pxmap.backends import Array, eager
 from pxmap.backends.linears import Observation, Overrides
-from pxmap.collectives.autodiff import Op
 from pxmap.collectives.consistency import Replicated, check_replicated, fingerprint
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
@@ -70,14 +69,15 @@ class _Guard:
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         here = scope.current()
-        inside = here.adapter and not here.adapter.trial and self.serial in here.adapter.applied
-        if not inside or (here.tape and here.tape.backward):
+        adapter = here.hook(Adapter)
+        inside = adapter and not adapter.trial and self.serial in adapter.applied
+        if not (adapter and inside) or (here.tape and here.tape.backward):
             return forward(*args, **kwargs)
-        mode, call = self._mode(here.adapter), (args, kwargs)
-        run = Run(self.found, here.adapter.products)
+        mode, call = self._mode(adapter), (args, kwargs)
+        run = Run(self.found, adapter.products)
         result = run.call(forward, args, kwargs)
         if news := run.news(self.path, mode, call):
-            self._postpone(here.adapter, news, call, gradients=mode[0])
+            self._postpone(adapter, news, call, gradients=mode[0])
         return result
 
     @eager
@@ -94,7 +94,7 @@ class _Guard:
         adapter.pending.append((self.found, news, lambda: check(self.path, call, gradients)))
 
 
-class Adapter:
+class Adapter(scope.Hook):
     def __init__(self, placement: Placement, group: Group) -> None:
         self.plan, self.prefixes = placement.plan, placement.prefixes
         self.group, self.axes = group, group.axes
@@ -147,23 +147,6 @@ class Adapter:
             return axes
         return tuple(x for x in axes if not (self.products.wide if x in self.axes else self.alone))
 
-    def guard(self, operation: str, group: Group, backward: Op) -> Op:
-        """The backward of a user's collective, which along this axis would count a loss twice."""
-        if set(group.axes).isdisjoint(self.axes):
-            return backward
-
-        def guarded(flat: FlatTree) -> list[Array]:
-            used = any(backends.of(x).host(x).any() for x in flat.arrays)
-            if any(group.handshake(operation, "backward", dict, used)):
-                raise self.plan.error(
-                    f'the loss depends on {operation} along "{group.name}", where every rank has '
-                    'the same loss, so its gradient would be wrong. Use the roles "column_gather" '
-                    'and "row", or px.gather, instead.'
-                )
-            return backward(flat)
-
-        return guarded
-
     def split_of(self, x: Any) -> Split | None:
         """An array's cut along the tensor axis."""
         if not isinstance(x, Sharded):
@@ -181,7 +164,7 @@ class Adapter:
                 "so its gradient would be zero. Checkpoint the layers inside a module instead, "
                 "with mlx.nn.utils.checkpoint."
             )
-        if repeated := set(self.axes) & set(here.data_axes):
+        if repeated := set(self.axes) & set(here.roles.data):
             raise self.plan.error(
                 f'a transform inside it splits the batch along "{repeated.pop()}", where every '
                 "rank needs the whole batch. Give that transform another axis."
@@ -302,7 +285,7 @@ class Adapter:
         return self.products.cut(whole, split)
 
     @eager
-    def adapt(
+    def bind(
         self, apply: Any, given: dict[str, Any], args: Any, kwargs: Any
     ) -> tuple[dict[str, Any], Overrides]:
         """The weights that `apply` is to bind, and what is to stand in for its split layers."""
@@ -365,7 +348,9 @@ class Adapter:
         return _Fit(blueprint, wrong + kept, overrides)
 
     def _by_hand(self, *operands: Any) -> Array:
-        return (scope.current().adapter or self).linear(*operands)  # a check has its own adapter
+        return (scope.current().hook(Adapter) or self).linear(
+            *operands
+        )  # a check has its own adapter
 
     def _key(self, apply: Any, blueprint: Blueprint) -> Hashable:
         return apply.serial, blueprint.key, self.grid, self.axes

@@ -23,7 +23,7 @@ _OPERATION = "tensor_parallel's check of the plan"
 @contextlib.contextmanager
 def trial(adapter: Any) -> Iterator[Trial]:
     """A trial run with this variant of the adapter, which observes what the run draws."""
-    run, inside = Trial(), scope.current()._replace(adapter=adapter, tape=None, microbatch=None)
+    run, inside = Trial(), scope.current().hooked(adapter)._replace(tape=None, microbatch=None)
     with run.running(inside), contextlib.ExitStack() as stack:
         for framework in backends.loaded():
             stack.enter_context(linears.of(framework).outside_checkpoints())

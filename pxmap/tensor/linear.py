@@ -4,11 +4,12 @@ from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array, eager, linears
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.sharding.array import Sharded
-from pxmap.sharding.parts import Parts
 from pxmap.sharding.trees import gather, gather_parts
+from pxmap.tensor.adapter import Adapter
 from pxmap.tensor.modules import unnamed
 from pxmap.tensor.roles import same_cut
 
@@ -64,16 +65,16 @@ def _plain(x: Array, weight: Array, bias: Array | None) -> Array:
 @eager
 @direct.entry
 def _sharded(x: Array, weight: Any, bias: Any) -> Array:
-    adapter = scope.current().adapter
-    split = adapter and adapter.split_of(weight)
-    if not split or split.kind != "dim":
+    adapter = scope.current().hook(Adapter)
+    split = adapter.split_of(weight) if adapter else None
+    if not adapter or not split or split.kind != "dim":
         return _plain(x, *gather((weight, bias)))
     adapter.check_use([weight])
     wanted = None if split.dim else split
     if bias is not None and not same_cut(adapter.split_of(bias), wanted):
         bias = adapter.part(bias, wanted)
     part, bias = (
-        getattr(y, "local", y) for y in gather_parts(Parts.of((weight, bias)), kept=adapter.axes)
+        getattr(y, "local", y) for y in gather_parts(FlatTree.of((weight, bias)), kept=adapter.axes)
     )
     if x.shape[-1] not in (weight.shape[1], part.shape[1]):
         raise _wrong_width(x, weight)

@@ -18,10 +18,9 @@ from pxmap.mesh.layout import with_split
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Scope
 from pxmap.sharding import origins
-from pxmap.sharding.array import Sharded
+from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.converting import on_device
 from pxmap.sharding.heterogeneous import device_kinds
-from pxmap.sharding.parts import Parts
 from pxmap.sharding.trees import gather, relayout
 from pxmap.tensor import generators
 from pxmap.tensor.adapter import Adapter, unwrapped
@@ -74,10 +73,10 @@ def tensor_parallel(
 class _Setup:
     """What the plan means for arguments of one structure."""
 
-    def __init__(self, plan: TensorPlan, parts: Parts, group: Group) -> None:
+    def __init__(self, plan: TensorPlan, parts: FlatTree, group: Group) -> None:
         specs = [
             spec._replace(shape=layout.shape) if layout else spec
-            for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True)
+            for spec, layout in zip(parts.signature.specs, parts.layouts, strict=True)
         ]
         placement = Placement(plan, specs, group.size)
         self.adapter, self.splits = Adapter(placement, group), sorted(placement.splits.items())
@@ -91,8 +90,8 @@ class _Setup:
         self.digest = xxhash.xxh3_64_intdigest(repr(self.description).encode())
         self.calls = 0
 
-    def fits(self, parts: Parts) -> bool:
-        arrays, layouts = parts.flat.arrays, parts.layouts
+    def fits(self, parts: FlatTree) -> bool:
+        arrays, layouts = parts.arrays, parts.layouts
         return self.shapes == [tuple((layouts[k] or arrays[k]).shape) for k, _ in self.splits]
 
 
@@ -121,15 +120,16 @@ class TensorParallel(Transformed):
             )
         args, kwargs = on_device(group.mesh, (args, kwargs))
         named = {argument_name(self.names, i): x for i, x in enumerate(args)}
-        parts = Parts.of(named | kwargs)
+        parts = FlatTree.of(named | kwargs)
         setup = self._setup(parts, group)
         adapter, full_check = setup.adapter, is_full_check(setup.calls)
         setup.calls, adapter.products.full_check = setup.calls + 1, full_check
-        with scope.entered(outer._replace(mesh=group.mesh, adapter=adapter)):
+        roles = outer.roles._replace(tensor=group.axes)
+        with scope.entered(outer.hooked(adapter)._replace(mesh=group.mesh, roles=roles)):
             shared = check_replicated(
                 group,
                 self.kind,
-                [_opened(parts).claim("arguments", group, _ARGUMENT)],
+                [Replicated("arguments", _opened(parts), _ARGUMENT)],
                 full_check,
                 generators.digests(),
                 setup.digest,
@@ -142,58 +142,58 @@ class TensorParallel(Transformed):
             try:
                 with generators.in_step(shared):
                     result = adapter.run(self.fn, args, kwargs, label=self.kind)
-                    parts = Parts.of(result)
+                    parts = FlatTree.of(result)
                     self._finish(adapter, _opened(parts), full_check)
             finally:
                 adapter.forget_call()
         # An enclosing transform still needs the weights of the marks.
-        nested = outer.data_axes or outer.tape or outer.microbatch or outer.rows is not None
-        if nested or parts.flat.structure.kinds.isdisjoint(marks.KINDS):
+        nested = outer.roles.data or outer.tape or outer.microbatch or outer.rows is not None
+        if nested or parts.signature.kinds.isdisjoint(marks.KINDS):
             return result
         return tree.map(lambda x: marks.plain(x) if isinstance(x, Mark) else x, result)
 
     def _check_nesting(self, outer: Scope) -> None:
-        if outer.adapter is not None:
+        if outer.roles.tensor:
             raise UsageError(
                 f"{self.where} was called inside another tensor_parallel. Use one, with both "
                 "plans, and a tuple of axes if need be."
             )
-        if repeated := set(self.plan.axes) & set(outer.data_axes):
+        if repeated := set(self.plan.axes) & set(outer.roles.data):
             raise UsageError(
                 f'{self.where}: the batch is split along "{repeated.pop()}", but tensor '
                 "parallelism needs the same batch on every rank. Give it another axis."
             )
 
-    def _setup(self, parts: Parts, group: Group) -> _Setup:
-        key = parts.flat.structure, group.mesh, id(group)
+    def _setup(self, parts: FlatTree, group: Group) -> _Setup:
+        key = parts.treedef, parts.signature.types, group.mesh, id(group)
         if key not in self.setups or not self.setups[key].fits(parts):
             if len(self.setups) >= _SETUPS_KEPT:
                 self.setups.clear()
             self.setups[key] = _Setup(self.plan, parts, group)
         return self.setups[key]
 
-    def _release(self, parts: Parts) -> None:
+    def _release(self, parts: FlatTree) -> None:
         """A module may drop a whole weight only once the caller has gone on with its parts."""
         if self.wholes:
-            for spec, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True):
+            for spec, layout in zip(parts.signature.specs, parts.layouts, strict=True):
                 if layout and spec.path in self.wholes:
                     origins.was_split(self.wholes[spec.path])
             self.wholes.clear()
 
-    def _split(self, parts: Parts, setup: _Setup) -> dict[str, Any]:
+    def _split(self, parts: FlatTree, setup: _Setup) -> dict[str, Any]:
         """The arguments that were not yet split as the plan says, by name."""
         products, mesh = setup.adapter.products, setup.adapter.group.mesh
-        arrays, layouts = list(parts.flat.arrays), list(parts.layouts)
+        arrays, layouts = list(parts.arrays), list(parts.layouts)
         changed = set()
         for (k, split), shape in zip(setup.splits, setup.shapes, strict=True):
             x, old = arrays[k], layouts[k]
             if old and split in old.splits and (old.mesh is mesh or old.mesh == mesh):
                 continue
-            path = parts.flat.plan.specs[k].path
+            path = parts.signature.specs[k].path
             changed.add(path[0])
             if old and not scope.current().tape:
                 layouts[k] = with_split(old, mesh, shape, split)
-                [arrays[k]] = relayout(Parts(FlatTree.of(x), (old,)), [layouts[k]])
+                [arrays[k]] = relayout(FlatTree.of(Sharded(x, old)), [layouts[k]])
             else:  # by steps that an enclosing gradient can follow
                 layouts[k] = with_split(None, mesh, shape, split)
                 arrays[k] = products.cut(gather(Sharded(x, old)) if old else x, split)
@@ -201,12 +201,12 @@ class TensorParallel(Transformed):
                     self.wholes[path] = x
                 origins.follow(x, arrays[k])
             backends.of(x).evaluate([arrays[k]])
-        rebuilt = parts.rebuild(arrays, tuple(layouts)) if changed else {}
+        rebuilt = parts.unflatten(wrap(arrays, tuple(layouts))) if changed else {}
         return {name: rebuilt[name] for name in changed}
 
-    def _finish(self, adapter: Adapter, parts: Parts, full_check: bool) -> None:
-        parts.flat.evaluate()
-        claims = [*adapter.losses, parts.claim("result", adapter.group, _RESULT)]
+    def _finish(self, adapter: Adapter, parts: FlatTree, full_check: bool) -> None:
+        parts.evaluate()
+        claims = [*adapter.losses, Replicated("result", parts, _RESULT)]
         for apply in adapter.applied.values():
             claims.append(Replicated(apply.name, apply.state(), _MODULE, optional=True))
         own = generators.digests() if adapter.products.streams.close() else {}
@@ -219,8 +219,8 @@ class TensorParallel(Transformed):
                 raise self.plan.unmatched(pattern, known)
 
 
-def _opened(parts: Parts) -> Parts:
+def _opened(parts: FlatTree) -> FlatTree:
     """The same, with what `px.local`, `px.Mean` and `px.Sum` hold in their place."""
-    if parts.flat.structure.kinds.isdisjoint({Local, *marks.KINDS}):
+    if parts.signature.kinds.isdisjoint({Local, *marks.KINDS}):
         return parts
-    return Parts.of(tree.map(unwrapped, parts.rebuild(parts.flat.arrays)))
+    return FlatTree.of(tree.map(unwrapped, parts.rebuild(parts.arrays)))

@@ -181,7 +181,7 @@ class Apply:
     def _run(
         self, values: dict[str, Any], here: Scope, writes: Writes | None, args: Any, kwargs: Any
     ) -> Any:
-        split = here.adapter is not None or Sharded in map(type, values.values())
+        split = bool(here.hooks) or Sharded in map(type, values.values())
         watch = writes.watcher(self.given, here, split) if writes else None
         if split:
             binding = self._gathering(values, watch, args, kwargs)
@@ -230,9 +230,10 @@ class Apply:
 
     @eager
     def _gathering(self, values: dict[str, Any], watch: Any, args: Any, kwargs: Any) -> Binding:
-        adapter, overrides = scope.current().adapter, []
-        if adapter:
-            values, overrides = adapter.adapt(self, values, args, kwargs)
+        overrides = []
+        for hook in scope.current().hooks:
+            values, more = hook.bind(self, values, args, kwargs)
+            overrides += more
         return gathering_binding(self.weights, values, overrides, watch)
 
     def _check(self, values: dict[str, Array]) -> None:
@@ -304,9 +305,9 @@ def _statistics(sync: bool, path: str, x: Array, axes: Shape) -> tuple[Array, Ar
     if not shared:  # a placeholder row: any finite result will do, and no statistic may move
         mean = total(x) / count
         return mean, total((x - mean) ** 2) / count, 0
-    sums, count = psum((total(x), count), here.data_axes)
+    sums, count = psum((total(x), count), here.roles.data)
     if count < 2:
         raise UsageError(f'the BatchNorm layer "{path}" needs more than one value per channel')
     mean = sums / count
     # A second pass, because the mean of squares minus the squared mean cancels badly.
-    return mean, psum(total((x - mean) ** 2), here.data_axes) / count, count
+    return mean, psum(total((x - mean) ** 2), here.roles.data) / count, count

@@ -57,7 +57,7 @@ class GradSync:
 
     def copy_first(self, params: Named, untrained: Named) -> Named:
         """Those of rank 0's parameters and other arrays that differ on some rank."""
-        plan = FlatTree.of(params).plan
+        plan = FlatTree.of(params).signature
         self.group.handshake(_OPERATION, plan.digest, lambda: plan.describe("params"), None)
         return differing(self.group, params | untrained)
 
@@ -115,7 +115,7 @@ class GradSync:
 
     def _plan(self, like: Named) -> Signature:
         flat = FlatTree.of(like)
-        return plan_of_sums(flat) if self.accumulate > 1 else flat.plan
+        return plan_of_sums(flat) if self.accumulate > 1 else flat.signature
 
     def _reduction(self, weights: tuple[float, ...]) -> Reduction:
         if self.accumulate > 1:  # each rank has applied its own weights

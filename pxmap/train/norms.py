@@ -9,12 +9,12 @@ import numpy as np
 from pxmap import backends
 from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives import provenance
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
 from pxmap.mesh.layout import Layout
 from pxmap.sharding import scalars
 from pxmap.sharding.array import Sharded
-from pxmap.sharding.parts import Parts
 from pxmap.transforms import marks
 from pxmap.tree import Tree
 from pxmap.tree import map as map_tree
@@ -22,9 +22,9 @@ from pxmap.tree import map as map_tree
 
 def _total(tree: Tree, measure: Callable[[Backend, list[Array]], Array]) -> Array | None:
     """The sum of `measure` over all the tree's floats, wherever their parts are."""
-    flat, layouts = Parts.of(tree)
+    flat = FlatTree.of(tree)
     arrays: dict[Any, tuple[Layout | None, list[Array]]] = {}
-    for spec, layout, x in zip(flat.plan.specs, layouts, flat.arrays, strict=True):
+    for spec, layout, x in zip(flat.signature.specs, flat.layouts, flat.arrays, strict=True):
         if dtypes.is_inexact(spec.dtype):
             key = spec.backend, layout and (layout.mesh, layout.axes)
             arrays.setdefault(key, (layout, []))[1].append(x)

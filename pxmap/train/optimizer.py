@@ -10,7 +10,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, Framework, devices, dtypes, eager
 from pxmap.backends.protocol import Ages, Groups, Stepper
 from pxmap.collectives import provenance
-from pxmap.collectives.flat_tree import FlatTree, Signature
+from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
@@ -19,7 +19,6 @@ from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.converting import moved
 from pxmap.sharding.heterogeneous import device_kinds, taken_from
-from pxmap.sharding.parts import Layouts, Parts
 from pxmap.sharding.trees import gather, relayout
 from pxmap.train.donation import Donation, retire, taken_over
 from pxmap.train.sharded_steps import for_parts
@@ -89,8 +88,8 @@ class Optimizer:
         return self._init(moved(params, device) if device else params)
 
     def _init(self, params: Tree) -> dict[str, Any]:
-        flat, layouts = Parts.of(params)
-        names, stepper, _ = self._setup(flat, layouts)
+        flat = FlatTree.of(params)
+        names, stepper, _ = self._setup(flat, flat.layouts)
         return {
             "step": self._framework.from_host(np.zeros((), np.int64), self._home),
             "slots": dict(zip(names, stepper.init(flat.arrays), strict=True)),
@@ -129,10 +128,10 @@ class Optimizer:
     def _update(
         self, donate: bool, params: Tree, grads: Tree, state: Any
     ) -> tuple[Tree, dict[str, Any]]:
-        parts, gradients = Parts.of(params), Parts.of(grads)
-        flat, grad_arrays = parts.flat, gradients.flat.arrays
+        parts, gradients = FlatTree.of(params), FlatTree.of(grads)
+        flat, grad_arrays = parts, gradients.arrays
         names, stepper, donation = self._setup(flat, parts.layouts)
-        if gradients.flat.plan is not flat.plan or gradients.layouts != parts.layouts:
+        if gradients.signature is not flat.signature or gradients.layouts != parts.layouts:
             _check_gradients(parts, gradients)
             grad_arrays = relayout(gradients, parts.layouts)
         try:
@@ -151,7 +150,7 @@ class Optimizer:
             donate = False
         arrays, extra = flat.arrays, dict(state.get("extra", {}))
         missed, ages = dict(extra.pop("missed", {})), {}
-        if (unused := provenance.unused(gradients.flat.arrays)) or missed:
+        if (unused := provenance.unused(gradients.arrays)) or missed:
             ages = _ages(names, int(count), missed, unused)
         retired: list[Array] = []
         if (
@@ -169,11 +168,11 @@ class Optimizer:
         return parts.rebuild(arrays), state | {"extra": extra}
 
     def _setup(self, flat: FlatTree, layouts: Layouts) -> _Setup:
-        setup = self._setups.get((flat.plan, layouts))
+        setup = self._setups.get((flat.signature, layouts))
         if setup is None:
             if len(self._setups) >= _PLANS_KEPT:
                 self._setups.clear()
-            names = self._names(flat.plan)
+            names = self._names(flat.signature)
             for name, x in zip(names, flat.arrays, strict=True):
                 if attributes := origins.attributes(x):
                     self._attributes[name] = attributes
@@ -187,7 +186,7 @@ class Optimizer:
                 stepper = for_parts(make, groups, layouts, reach)
             else:
                 stepper = make(groups, range(len(names)))
-            setup = self._setups[flat.plan, layouts] = _Setup(names, stepper, Donation())
+            setup = self._setups[flat.signature, layouts] = _Setup(names, stepper, Donation())
         return setup
 
     def _names(self, plan: Signature) -> list[str]:
@@ -231,14 +230,14 @@ def _ages(names: list[str], done: int, missed: dict[str, int], unused: set[int])
     return ages
 
 
-def _describe(parts: Parts) -> dict[str, str]:
+def _describe(parts: FlatTree) -> dict[str, str]:
     return {
         tree.show(s.path): f"{s.backend.name} {s.dtype}{list((layout or s).shape)}"
-        for s, layout in zip(parts.flat.plan.specs, parts.layouts, strict=True)
+        for s, layout in zip(parts.signature.specs, parts.layouts, strict=True)
     }
 
 
-def _check_gradients(params: Parts, grads: Parts) -> None:
+def _check_gradients(params: FlatTree, grads: FlatTree) -> None:
     expected, found = _describe(params), _describe(grads)
     for leaf in expected | found:
         if expected.get(leaf) != found.get(leaf):

@@ -7,9 +7,9 @@ from typing import Any
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.protocol import Ages, Groups, Reach, Slots, Stepper
+from pxmap.collectives.flat_tree import FlatTree, Layouts
 from pxmap.mesh.layout import Layout
-from pxmap.sharding.array import Sharded
-from pxmap.sharding.parts import Layouts, Parts, wrap
+from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.trees import gather, relayout
 
 Step = tuple[list[Array], list[Slots], dict[str, Any]]
@@ -48,7 +48,7 @@ def _local(x: Any, layout: Layout | None) -> Any:
     """This rank's part of `x` under `layout`, however it lies now. Scalars stay as they are."""
     if type(x) is not Sharded and not (layout and backends.is_array(x) and x.shape):
         return x
-    return relayout(Parts.of(x), [layout])[0]
+    return relayout(FlatTree.of(x), [layout])[0]
 
 
 class _OnParts:
@@ -133,6 +133,6 @@ class _OnWholes:
             own = {n: ages[i] for n, i in enumerate(at) if i in ages}
             new_params, new_slots, extra = stepper.step(*wholes, extra, count, donate, own)
             for i, p, slot in zip(at, new_params, new_slots, strict=True):
-                params[i] = relayout(Parts.of(p), [self.layouts[i]])[0]
+                params[i] = relayout(FlatTree.of(p), [self.layouts[i]])[0]
                 slots[i] = self._wrapped(slot, self.layouts[i])
         return params, slots, extra

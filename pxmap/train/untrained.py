@@ -22,7 +22,7 @@ def differing(group: Group, arrays: Named, root: int = 0) -> Named:
     if group.size == 1:
         return {}
     flats = {name: FlatTree.of(x) for name, x in arrays.items()}
-    own = {name: (flat.plan.digest, fingerprint(flat, True)) for name, flat in flats.items()}
+    own = {name: (flat.signature.digest, fingerprint(flat, True)) for name, flat in flats.items()}
     shared = group.handshake(_OPERATION, None, dict, own)
     names = []
     for name in set(own).intersection(*shared):
@@ -48,7 +48,7 @@ class Buffers:
         if not self.changing:
             return None, None
         flat = FlatTree.of(read(self.changing))
-        return flat, (flat.plan.digest, flat.plan.memo(buckets.home))
+        return flat, (flat.signature.digest, flat.signature.derived(buckets.home))
 
     def copies(
         self,

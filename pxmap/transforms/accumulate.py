@@ -197,7 +197,7 @@ class Accumulate(Splitter):
 
         observation = Observation(seed=None)
         swap_check.observe(outer, run, observation, None)
-        group = group_of(outer.mesh, outer.data_axes)
+        group = group_of(outer.mesh, outer.roles.data)
         return Observation.total(
             group.handshake(self.kind, None, dict, observation.figures())
         ).counts
@@ -210,7 +210,7 @@ class Accumulate(Splitter):
         microbatches: Microbatches,
         watched: bool = False,
     ) -> Any:
-        index = group_of(outer.mesh, outer.data_axes).index
+        index = group_of(outer.mesh, outer.roles.data).index
         own, nested = sizes[index], microbatches is outer.microbatch
         ends, microbatches.partial = microbatches.last, microbatches.partial or self.steps != 1
         before = microbatches.gradients
@@ -258,7 +258,7 @@ class Accumulate(Splitter):
             self._check_state(watch if n < 2 else None, first=n == 0)
             parts.append((result, rows))
             FlatTree.of(result).evaluate()
-        keep_marks = bool(outer.data_axes or outer.tape or nested)
+        keep_marks = bool(outer.roles.data or outer.tape or nested)
         if not lists.joins(self.out_axes):
             return self._combine(parts, keep_marks)
         pulled = [lists.Pulled(x, self.out_axes, arguments.has_samples) for x, _ in parts]
@@ -298,7 +298,7 @@ class Accumulate(Splitter):
             raise UsageError(f"{self.where}: in_axes={self.in_axes!r} finds {found}")
         if counts == {0} and not outer.placeholder:
             raise UsageError(f"{self.where}: the batch has no rows, so skip this call.")
-        group = group_of(outer.mesh, outer.data_axes)
+        group = group_of(outer.mesh, outer.roles.data)
         options = {"steps": repr(self.steps), "microbatch_size": repr(self.size)}
         rows = 0 if outer.placeholder else counts.pop()
         all_rows = group.handshake(self.kind, options, lambda: options, rows)
@@ -337,6 +337,6 @@ class Accumulate(Splitter):
             else:
                 continue
             raise UsageError(
-                f"{self.where}: result{flats[0].structure.names[i]} {what}, so the mean over the "
+                f"{self.where}: result{flats[0].signature.names[i]} {what}, so the mean over the "
                 f'microbatches is unlikely to be meant. Use {remedy}, or else out_axes="mean".'
             )

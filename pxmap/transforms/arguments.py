@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -12,12 +12,10 @@ import numpy as np
 from pxmap import tree
 from pxmap.backends import Array
 from pxmap.collectives.flat_tree import FlatTree, Spec
-from pxmap.collectives.moves import take
-from pxmap.collectives.ops import resized
 from pxmap.errors import PxmapError, UsageError
+from pxmap.mesh.layout import resized, take
 from pxmap.mesh.options import is_integer
 from pxmap.sharding.converting import is_on, moved, moved_arrays
-from pxmap.sharding.parts import Parts, Reader
 from pxmap.transforms import lists, state
 from pxmap.transforms.marks import Local
 from pxmap.transforms.samples import Column
@@ -64,7 +62,9 @@ class Rows(NamedTuple):
 class Argument:
     """One argument. In `value`, each per-row list is a numpy array of objects, to cut like any."""
 
-    def __init__(self, name: str, value: Tree, read: Callable[[Tree], Parts] | None = None) -> None:
+    def __init__(
+        self, name: str, value: Tree, read: Callable[[Tree], FlatTree] | None = None
+    ) -> None:
         self.name, self.value, self.given = name, value, value
         self.local_paths: list[Path] = []
         self.rows: list[Rows] = []
@@ -73,7 +73,7 @@ class Argument:
         self.sharded: list[tuple[Array, Any]] = []
         if read:
             self.parts = read(value)
-        if Local in (self.flat.structure.kinds if read else map(type, tree.leaves(value))):
+        if Local in (self.flat.signature.kinds if read else map(type, tree.leaves(value))):
             leaves, treedef = tree.flatten(value)
             pairs = zip(treedef.paths(), leaves, strict=True)
             self.local_paths = [path for path, x in pairs if isinstance(x, Local)]
@@ -84,25 +84,25 @@ class Argument:
         vars(self).pop("parts", None)
 
     @functools.cached_property
-    def parts(self) -> Parts:
-        return Parts.of(self.value)
+    def parts(self) -> FlatTree:
+        return FlatTree.of(self.value)
 
     @property
     def flat(self) -> FlatTree:
-        return self.parts.flat
+        return self.parts
 
     def is_local(self, path: Path) -> bool:
         return any(path[: len(above)] == above for above in self.local_paths)
 
-    def shared(self) -> Parts:
+    def shared(self) -> FlatTree:
         """The part that every rank must hold alike."""
         parts = self.parts
         if self.lists:
             digests = {p: 0 if x.local else lists.digest(x.value) for p, x in self.lists.items()}
-            parts = Parts.of(tree.replaced(self.value, digests))
+            parts = FlatTree.of(tree.replaced(self.value, digests))
         if not self.local_paths:
             return parts
-        paths = parts.flat.structure.paths
+        paths = parts.signature.paths
         return parts.without([i for i, path in enumerate(paths) if self.is_local(path)])
 
 
@@ -122,7 +122,6 @@ class Arguments:
         kwargs: dict[str, Any],
         in_axes: Tree,
         source: Hashable,
-        readers: Mapping[Any, Reader] | None = None,
         cuts_local: bool = True,
     ) -> None:
         self.where, self.cuts_local = where, cuts_local
@@ -134,11 +133,11 @@ class Arguments:
             Argument(
                 argument_name(names, i),
                 x,
-                None if prefix is not None else Parts.of if readers is None else readers[i],
+                None if prefix is not None else FlatTree.of,
             )
             for i, (x, prefix) in enumerate(zip(args, prefixes, strict=True))
         ]
-        self.keywords = [Argument(name, kwargs[name], Parts.of) for name in sorted(kwargs)]
+        self.keywords = [Argument(name, kwargs[name], FlatTree.of) for name in sorted(kwargs)]
         self.all = self.positional + self.keywords
         self.kwargs = {**kwargs, **{a.name: a.value for a in self.keywords}}
         #: For a rank whose `px.local` lists are empty: an entry of each, from another rank.
@@ -211,14 +210,14 @@ class Arguments:
     def _find_rows(self, argument: Argument, prefix: Tree, default: bool) -> None:
         if prefix is None and not (default and argument.local_paths):
             return
-        specs = argument.flat.plan.specs
+        specs = argument.flat.signature.specs
         if prefix is None:
             dims = [0 if argument.is_local(spec.path) else None for spec in specs]
         elif is_integer(prefix):
             dims = [prefix] * len(specs)
         else:
             dims = tree.spread(prefix, [spec.path for spec in specs], "in_axes", argument.name)
-        structure = argument.flat.structure
+        structure = argument.flat.signature
         for k, (spec, dim) in enumerate(zip(specs, dims, strict=True)):
             if dim is None:
                 continue
@@ -268,7 +267,7 @@ class Arguments:
                 f"the last argument is split, but {last.name} looks like a random key. {ask}"
             )
         for argument in self.positional[:-1]:
-            specs = argument.flat.plan.specs
+            specs = argument.flat.signature.specs
             bare = len(specs) == 1 and specs[0].path == () and not argument.local_paths
             bare = bare and not any(argument.parts.layouts)
             if bare and self.whole is not None and specs[0].shape[:1] == (self.whole,):
@@ -332,7 +331,7 @@ class Arguments:
                 if (node := argument.lists.get(rows.spec.path))
             }
             if device and cut:
-                pairs = zip(argument.flat.plan.specs, own, strict=True)
+                pairs = zip(argument.flat.signature.specs, own, strict=True)
                 own = [x if spec.path in cut else moved(x, device) for spec, x in pairs]
                 cut = {path: moved(x, device) for path, x in cut.items()}
             elif device:

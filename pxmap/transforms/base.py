@@ -105,7 +105,7 @@ class Splitter(Transformed):
             ):
                 cuts = ()
                 if outer.sees_all:
-                    index = group_of(inner.mesh, inner.data_axes).index
+                    index = group_of(inner.mesh, inner.roles.data).index
                     cut = cut._replace(
                         batch=outer.batch, sizes=sizes, position=index, sees_all=True
                     )

@@ -11,15 +11,16 @@ from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.losses import Reading
 from pxmap.collectives import provenance
 from pxmap.collectives.autodiff import Tape, framework_of
-from pxmap.collectives.consistency import check_replicated
-from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
+from pxmap.collectives.consistency import Replicated, check_replicated
+from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec
 from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
+from pxmap.sharding.array import wrap
+from pxmap.sharding.gathering import gathering_of
 from pxmap.sharding.gradients import early_reducer, reduce_gradient
 from pxmap.sharding.heterogeneous import device_kinds
-from pxmap.sharding.parts import Layouts, Parts
 from pxmap.sharding.zero_copy import Borrower
 from pxmap.transforms import marks, results, swap_check, trials, weighing
 from pxmap.transforms.arguments import argument_name
@@ -73,7 +74,7 @@ class GradientCall:
                 "it is inside another px gradient. For the inner one use the framework's own "
                 "autodiff, such as torch.autograd.grad or mx.grad."
             )
-        self.group = group_of(self.scope.mesh, self.scope.data_axes)
+        self.group = group_of(self.scope.mesh, self.scope.roles.data)
         self.microbatches: Microbatches | None = self.scope.microbatch
         self.rows = 1 if self.scope.rows is None else self.scope.rows
         self.owner = source_of(function.fn)
@@ -90,9 +91,9 @@ class GradientCall:
         names = [argument_name(function.names, i) for i in self.positions]
         chosen = tuple(self.args[i] for i in self.positions)
         self.name = f"({', '.join(names)})" if function.several else names[0]
-        self.parts = Parts.of(chosen if function.several else chosen[0])
-        self.params = params = self.parts.flat
-        structure, call = params.structure, self.scope.call
+        self.parts = FlatTree.of(chosen if function.several else chosen[0])
+        self.params = params = self.parts
+        structure, call = params.signature, self.scope.call
         for i in structure.others:
             x = params.leaves[i]
             if isinstance(x, float | complex | marks.Local) or backends.owner_of(type(x)):
@@ -102,7 +103,7 @@ class GradientCall:
                 )
         if not params.arrays:
             self._refuse(f"{self.name} has no arrays to differentiate")
-        if spec := params.plan.memo(_first_unfit):
+        if spec := params.signature.derived(_first_unfit):
             self._refuse(
                 f"{tree.show(spec.path, self.name)} is {spec.backend.name}'s {spec.dtype}, "
                 "but only float arrays of one framework, torch or MLX, can be differentiated. "
@@ -117,9 +118,11 @@ class GradientCall:
         #: Ranks sum their gradients during the backward pass, one layer at a time.
         self.layered = sharded and self.scope.gather == "layer"
         gathers = sharded and not self.layered
-        self.gathering = self.parts.gathering(only_flat=True) if gathers else None
+        self.gathering = gathering_of(self.parts, only_flat=True) if gathers else None
         if gathers:
-            self.borrower = params.plan.memo(Borrower, self.parts.layouts, self.scope.data_axes)
+            self.borrower = params.signature.derived(
+                Borrower, self.parts.layouts, self.scope.roles.data
+            )
 
     def run(self) -> tuple[Tree, Tree]:
         """The loss and aux, and the gradient, of the whole batch."""
@@ -159,7 +162,7 @@ class GradientCall:
     def _run(self) -> tuple[Tree, Tree]:
         microbatches, params, here = self.microbatches, self.params, self.scope
         if not self.gathering and (not microbatches or microbatches.last):
-            where = here.mesh, here.data_axes
+            where = here.mesh, here.roles.data
             self.reducer = early_reducer(self.parts, *where, self.owner, bool(microbatches))
         try:
             report, grads = self._differentiate()
@@ -168,7 +171,7 @@ class GradientCall:
                 self.reducer.abandon()
             raise
         if microbatches:
-            pairs = zip(grads, params.plan.specs, strict=True)
+            pairs = zip(grads, params.signature.specs, strict=True)
             grads = [self.framework.cast(x, spec.dtype) for x, spec in pairs]
         if here.checks:
             here.checks.gradients += 1
@@ -177,13 +180,13 @@ class GradientCall:
         leaves = [marks.plain(x) if isinstance(x, Mark) else x for x in report]
         if self.group.size > 1:
             self._note_reduced(report, leaves, grads)
-        others = params.structure.others
+        others = params.signature.others
         parts = self.parts.without(others) if others else self.parts
         return self.report.treedef.unflatten(leaves), parts.rebuild(grads)
 
     def _note_reduced(self, report: list[Any], leaves: list[Any], grads: list[Array]) -> None:
         provenance.note_reduced(grads, "sum" if isinstance(report[0], Sum) else "mean")
-        for mark, x, name in zip(report, leaves, self.report.structure.names, strict=True):
+        for mark, x, name in zip(report, leaves, self.report.signature.names, strict=True):
             if isinstance(mark, Mark) and backends.is_array(x):
                 provenance.note_reduced([x], "sum" if isinstance(mark, Sum) else "mean")
             elif name in self.weighing.aux_totals and self.scope.call:
@@ -193,7 +196,7 @@ class GradientCall:
         """The leaves of the loss and aux, and the gradient, over all ranks and microbatches."""
         microbatches, framework = self.microbatches, self.framework
         overlapping = self.reducer if self.reducer and self.reducer.overlapping else None
-        arrays, plan = self._whole_arrays(), self.params.plan
+        arrays, plan = self._whole_arrays(), self.params.signature
         self.seeding = seeding = Seeding(
             self.scope, self.weighing, plan, self.reducer, self.layered
         )
@@ -217,7 +220,7 @@ class GradientCall:
             del arrays
             if self.gathering:
                 self.borrower.give_back()
-            where = self.scope.mesh, self.scope.data_axes
+            where = self.scope.mesh, self.scope.roles.data
             grads = reduce_gradient(
                 framework, self.parts, grads, self.gathering, *where, divisor, self.owner
             )
@@ -291,14 +294,13 @@ class GradientCall:
         return bool(self.reducer and self.reducer.only_copies)
 
     def _forward(self, leaves: list[Array]) -> tuple[Any, Tree]:
-        params = self.parts.rebuild(leaves, self.gathering.layouts if self.gathering else None)
+        params = self.parts.unflatten(wrap(leaves, (self.gathering or self.parts).layouts))
         args = self.args.copy()
         for i, value in zip(
             self.positions, params if self.function.several else [params], strict=True
         ):
             args[i] = value
-        fn, adapter, aux = self.function.fn, self.scope.adapter, None
-        loss = adapter.run(fn, args, self.kwargs) if adapter else fn(*args, **self.kwargs)
+        loss, aux = self.scope.run(self.function.fn, args, self.kwargs), None
         if self.function.has_aux:
             if not isinstance(loss, tuple | list) or len(loss) != 2:
                 self._refuse(
@@ -363,7 +365,7 @@ class GradientCall:
             return set()
         found = {k for k, x in enumerate(grads) if x is None}
         found -= overlapping.given if overlapping else set()
-        return found - self.params.plan.memo(_on_stages, self.parts.layouts)
+        return found - self.params.signature.derived(_on_stages, self.parts.layouts)
 
     def _settle(self, notes: list[Note], unused: set[int]) -> tuple[list[Any], list[Note]]:
         """The leaves of the loss and aux over all ranks, and the notes of all parts, reviewed.
@@ -382,7 +384,7 @@ class GradientCall:
             shared = check_replicated(
                 self.group,
                 "value_and_grad",
-                [self.parts.claim(self.name, self.group, _SAME, compared)],
+                [Replicated(self.name, self.parts, _SAME, compared)],
                 here.call.full_check,
                 (tallies, list(map(tuple, notes)), self.unused),
                 layout,
@@ -402,7 +404,7 @@ class GradientCall:
     def _observe(self, observation: Observation) -> None:
         """In a trial: record the loss, its terms and aux, and a sample of the gradient."""
         arrays = self._whole_arrays()
-        lean = observation.lean(self.params.plan)
+        lean = observation.lean(self.params.signature)
 
         def seeds(loss: Mark, *_: object) -> list[Weight]:
             observation.add_graph(self.framework, self.given, self.rows, self.reading, self.scalars)
@@ -414,4 +416,4 @@ class GradientCall:
         observation.add_report(self.report, self.rows, self.weighing.aux_by_count)
         if not lean:
             with trials.unwatched():
-                observation.add_gradient(self.name, self.params.plan.specs, arrays, grads)
+                observation.add_gradient(self.name, self.params.signature.specs, arrays, grads)

@@ -77,7 +77,7 @@ class Microbatches:
 
 def _with_lists_joined(where: str, parts: list[tuple[FlatTree, int]]) -> FlatTree:
     """`combine` for the loss and aux, which may hold a list with an entry for each row."""
-    if any(flat.structure.values for flat, _ in parts):
+    if any(flat.signature.values for flat, _ in parts):
         pulled = [lists.Pulled(flat.treedef.unflatten(flat.leaves), 0) for flat, _ in parts]
         rows = [count for _, count in parts]
         pairs = list(zip(pulled, rows, strict=True))
@@ -94,7 +94,7 @@ def combine(where: str, root: str, parts: list[tuple[FlatTree, int]]) -> FlatTre
     flats, rows = zip(*real, strict=True)
     rules = {}
     for i in range(len(flats[0].leaves) if len({len(f.leaves) for f in flats}) == 1 else 0):
-        name = f"{where}: {root}{flats[0].structure.names[i]}"
+        name = f"{where}: {root}{flats[0].signature.names[i]}"
         rule = _rule([flat.leaves[i] for flat in flats], rows, name)
         if rule is not None:
             rules[i] = rule

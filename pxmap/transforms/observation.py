@@ -137,7 +137,7 @@ class Observation:
                 self.facts.add(("counted", n))
             elif type(term) is RowMean:
                 self.facts.add(("plain", n))
-        for name, x in zip(report.structure.names[1:], report.leaves[1:], strict=True):
+        for name, x in zip(report.signature.names[1:], report.leaves[1:], strict=True):
             if type(x) is RowMean or (type(x) is Mean and name in by_count):
                 self._add(("aux by rows", name), rows, x.value)
                 self._add(("aux by count", name), count, x.value)

@@ -1,6 +1,5 @@
 """`pmap`: data parallelism."""
 
-import collections
 import functools
 import itertools
 import sys
@@ -19,7 +18,6 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Scope
 from pxmap.sharding.heterogeneous import device_kinds, reconciled
-from pxmap.sharding.parts import Parts, Reader
 from pxmap.sharding.scalars import claims as scalar_claims
 from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.arguments import Argument, Arguments, Writes, check_in_axes, refuse_unreadable
@@ -132,7 +130,7 @@ class DataParallel(Splitter):
 
     def _call(self, outer: Scope, group: Group, args: Any, kwargs: dict[str, Any]) -> Any:
         arguments = Arguments(
-            self.where, self.names, args, kwargs, self.in_axes, self.source, self.readers, False
+            self.where, self.names, args, kwargs, self.in_axes, self.source, False
         )
         if device := group.mesh.device if group.mesh else None:
             arguments.move(device)
@@ -174,9 +172,9 @@ class DataParallel(Splitter):
             part, columns = arguments.take(run, range(len(run)), device, self.group_size or 1)
         writes = Writes(columns) if due or self.cache.get("writes") else None
 
-        rows, data_axes = 0 if outer.placeholder else len(run), outer.data_axes + self.axes
+        rows, data_axes = 0 if outer.placeholder else len(run), outer.roles.data + self.axes
         counts = own_counts
-        if outer.data_axes:
+        if outer.roles.data:
             counts = group_of(group.mesh, data_axes).handshake(self.kind, None, dict, rows)
         split, modules = {id(x) for x, _ in columns}, outer.call.modules if outer.call else {}
         call = Call(full_check, split, compared, modules, columns=columns)
@@ -186,7 +184,7 @@ class DataParallel(Splitter):
         checks = outer.checks or Checks(record, args, kwargs)
         inner = outer._replace(
             mesh=group.mesh,
-            data_axes=data_axes,
+            roles=outer.roles._replace(data=data_axes),
             counts=tuple(counts),
             rows=rows,
             call=call,
@@ -211,7 +209,7 @@ class DataParallel(Splitter):
                 pulled = lists.Pulled(result, self.out_axes, arguments.has_samples)
                 result = pulled.rest if pulled.lists else result
             ending = _Ending(streams, watch, writes, pulled)
-            result = self._finish(group, result, ending, nested=bool(outer.data_axes))
+            result = self._finish(group, result, ending, nested=bool(outer.roles.data))
             if ending.written:
                 self._write_back(group, arguments, columns, ending.written)
             self._leave(arguments)
@@ -253,15 +251,9 @@ class DataParallel(Splitter):
 
     def _claim(self, argument: Argument, group: Group) -> Replicated:
         if argument.rows:
-            return argument.shared().claim(argument.name, group, _BATCH)._replace(always=True)
+            return Replicated(argument.name, argument.shared(), _BATCH)._replace(always=True)
         drew = f" {randomness.DREW}" if self.cache.get("drew") else ""
-        return argument.shared().claim(argument.name, group, _REPLICATED + drew)
-
-    @property
-    def readers(self) -> dict[Any, Reader]:
-        return self.cache.get("readers") or self.cache.setdefault(
-            "readers", collections.defaultdict(Reader)
-        )
+        return Replicated(argument.name, argument.shared(), _REPLICATED + drew)
 
     def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
         """A subclass's chance to change the checked arguments and the scope."""
@@ -277,7 +269,7 @@ class DataParallel(Splitter):
                 f"{self.where} was called inside {around}. Put {self.kind} outside, as in "
                 f"{self.kind}(accumulate(value_and_grad(f)))."
             )
-        if repeated := set(self.axes) & set(outer.data_axes):
+        if repeated := set(self.axes) & set(outer.roles.data):
             raise UsageError(
                 f'{self.where}: the batch is already split along "{repeated.pop()}". '
                 "A nested transform needs another axis."
@@ -313,7 +305,7 @@ class DataParallel(Splitter):
     def _streams(self, group: Group, arguments: Arguments) -> Streams:
         if group.size == 1:
             return Streams()
-        objects = [a.flat.leaves[i] for a in arguments.all for i in a.flat.structure.others]
+        objects = [a.flat.leaves[i] for a in arguments.all for i in a.flat.signature.others]
         return Streams(f"{group.name} {group.index}", objects)
 
     def _finish(self, group: Group, result: Tree, ending: "_Ending", nested: bool) -> Tree:
@@ -324,12 +316,12 @@ class DataParallel(Splitter):
         ):  # the step returns a count from aux as it is
             own = set(map(id, call.partial_sums))
             result = tree.map(lambda x: marks.Sum(x) if id(x) in own else x, result)
-        parts = self.readers["result"](result)
+        parts = FlatTree.of(result)
         # The rest stays lazy until the caller has dropped the arguments, whose memory it can reuse.
-        for k in parts.flat.plan.memo(_smallest):
-            parts.flat.plan.specs[k].backend.evaluate([parts.flat.arrays[k]])
-        scalars = [parts.flat.leaves[i] for i in parts.flat.plan.memo(_float_scalars)]
-        has_marks = not parts.flat.structure.kinds.isdisjoint(marks.KINDS)
+        for k in parts.signature.derived(_smallest):
+            parts.signature.specs[k].backend.evaluate([parts.arrays[k]])
+        scalars = [parts.leaves[i] for i in parts.signature.derived(_float_scalars)]
+        has_marks = not parts.signature.kinds.isdisjoint(marks.KINDS)
         mixed = bool(device_kinds(group))
         if self.out_axes is None and not (mixed or has_marks or any(map(_has_gradient, scalars))):
             self._compare(group, parts, {}, [], ending)
@@ -348,7 +340,7 @@ class DataParallel(Splitter):
                 leaves = [leaves[i] if i in rules else x for i, x in enumerate(agreed)]
             tallies = self._compare(
                 group,
-                parts if same is flat else Parts.of_leaves(same.leaves, same.treedef),
+                parts if same is flat else FlatTree(same.leaves, same.treedef),
                 results.describe_rules(flat, rules, "result"),
                 [results.tally(leaves[i], scope.current().placeholder) for i in marked],
                 ending,
@@ -359,7 +351,7 @@ class DataParallel(Splitter):
             leaves = placed(leaves, marked, settled)
             for i, value in results.across_ranks(group, flat, rules).items():
                 leaves[i] = value
-            for i in *rules, *same.plan.memo(_float_scalars):
+            for i in *rules, *same.signature.derived(_float_scalars):
                 leaves[i] = self._forbid_backward(flat.leaves[i], leaves[i])
         if not nested:  # or the enclosing transform still needs the weights
             for i in marked:
@@ -369,7 +361,7 @@ class DataParallel(Splitter):
     def _compare(
         self,
         group: Group,
-        same: Parts,
+        same: FlatTree,
         rules: dict[str, str],
         tallies: list[Any],
         ending: "_Ending",
@@ -379,7 +371,7 @@ class DataParallel(Splitter):
         assert call is not None
         self.cache["drew"] = bool(streams.drawn)
         remedy = f"{randomness.DREW} {_RESULT}" if streams.drawn else _RESULT
-        claims = [same.claim("result", group, remedy)]
+        claims = [Replicated("result", same, remedy)]
         kinds = device_kinds(group)
         if not kinds:  # unlike devices round differently
             claims += scalar_claims(call, group)
@@ -482,7 +474,7 @@ def _smallest(plan: Signature) -> list[int]:
 
 
 def _float_scalars(plan: Signature) -> list[int]:
-    pairs = zip(plan.structure.arrays, plan.specs, strict=True)
+    pairs = zip(plan.arrays, plan.specs, strict=True)
     return [i for i, spec in pairs if not spec.shape and dtypes.is_inexact(spec.dtype)]
 
 

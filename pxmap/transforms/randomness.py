@@ -87,8 +87,8 @@ class Streams:
 def _ranks_here() -> Group:
     """The ranks that run this line together, and whose generators may differ."""
     here = scope.current()
-    if here.call or here.microbatch or here.adapter:
-        return group_of(here.mesh, here.data_axes)
+    if here.call or here.microbatch or here.roles.tensor:
+        return group_of(here.mesh, here.roles.data)
     mesh = MeshFinder("px.same_random", ("dp",), None).find(here)
     if direct.wanted(mesh):  # this process is alone
         mesh = None

@@ -44,7 +44,7 @@ def check_out_axes(out_axes: Tree) -> None:
 
 def find_rules(where: str, flat: FlatTree, out_axes: Tree) -> dict[int, Any]:
     """How to combine each leaf, by position. Leaves that are the same everywhere are left out."""
-    structure, leaves = flat.structure, flat.leaves
+    structure, leaves = flat.signature, flat.leaves
     rules = {i: MARKED for i in structure.others if isinstance(leaves[i], Mark)}
     if out_axes is None:
         return rules
@@ -143,7 +143,9 @@ def _settle_on_device(
         entries += [(zero + value) * weight, zero + weight]
     flat = FlatTree.of(backend.concatenate(entries, 0))
     transport = group.ready(homes)
-    [sums] = buckets.all_reduce(group, transport, "px.Mean", flat.plan, flat.arrays, Reduction())
+    [sums] = buckets.all_reduce(
+        group, transport, "px.Mean", flat.signature, flat.arrays, Reduction()
+    )
     return [
         Mean(marks.narrow(marks.share(sums[2 * n], sums[2 * n + 1]), term.value), sums[2 * n + 1])
         for n, term in enumerate(terms)
@@ -168,7 +170,7 @@ def _describe(mark: Mark) -> str:
 def describe_rules(flat: FlatTree, rules: dict[int, Any], root: str) -> dict[str, str]:
     """What the ranks must agree on about the leaves that are combined."""
     return {
-        root + flat.structure.names[i]: (
+        root + flat.signature.names[i]: (
             _describe(flat.leaves[i]) if rule == MARKED else f"combined by {rule!r}"
         )
         for i, rule in rules.items()
@@ -201,7 +203,7 @@ def across_microbatches(
                 f"{where}: {root} has the structure {first.treedef} for one microbatch but "
                 f"{part.treedef} for another. Return the same tree from each."
             )
-    for i, name in enumerate(first.structure.names):
+    for i, name in enumerate(first.signature.names):
         values = [part.leaves[i] for part in parts]
         problem = _why_not(values, rules.get(i))
         if problem:

@@ -56,7 +56,7 @@ class Seeding:
     ) -> None:
         self.scope, self.known, self.params, self.layered = here, known, params, layered
         self.reducer = reducer if reducer and reducer.overlapping else None
-        self.microbatches, self.group = here.microbatch, group_of(here.mesh, here.data_axes)
+        self.microbatches, self.group = here.microbatch, group_of(here.mesh, here.roles.data)
         self.rows = 1 if here.rows is None else here.rows
         self.all_rows = self.microbatches.rows if self.microbatches else sum(here.counts) or 1
 
@@ -68,7 +68,7 @@ class Seeding:
             self.guessed, self.scale = True, assumed
         self.allows_uneven |= totals is not None
         # A small seed would flush small gradients to 0, but a sum of large ones may overflow.
-        if self.params.memo(_has_float16) and not self.layered and not isinstance(loss, Sum):
+        if self.params.derived(_has_float16) and not self.layered and not isinstance(loss, Sum):
             boost = self.all_rows / max([1, *self.scope.counts])
             seeds = [seed * boost for seed in seeds]
             if self.microbatches:
@@ -90,7 +90,7 @@ class Seeding:
         if partial and counted and exact:
             self.scope.checks.count_first()
             raise Restart
-        cheap = partial or not (self.reducer or self.params.memo(_is_large))
+        cheap = partial or not (self.reducer or self.params.derived(_is_large))
         self.allows_uneven = cheap and not (coupled or exact)
         if not self.known.needs_totals(note, loss):
             return None

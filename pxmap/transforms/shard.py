@@ -4,7 +4,7 @@ import functools
 
 from pxmap import tree
 from pxmap.backends.absent import is_absent
-from pxmap.collectives.flat_tree import Signature, Spec
+from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Split, check_mesh
@@ -13,7 +13,6 @@ from pxmap.mesh.scope import Scope
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, was_written
 from pxmap.sharding.layers import SHARDED_STEP
-from pxmap.sharding.parts import Layouts, Parts
 from pxmap.sharding.trees import flat_split, gather, split_tree
 from pxmap.transforms.arguments import Argument, Arguments
 from pxmap.transforms.base import Function
@@ -64,7 +63,9 @@ class ShardedDataParallel(DataParallel):
     def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
         for argument in arguments.all:
             parts = argument.parts
-            if not parts.flat.plan.memo(_is_split, parts.layouts, group.mesh, self.axes):
+            for layout in parts.signature.on_meshes:
+                check_mesh(layout, group.mesh)
+            if not parts.signature.derived(_is_split, self.axes):
                 self._split(group, argument, compared)
             else:  # only now is it sure that the caller has gone on with the parts
                 for whole in self.cache.pop(("wholes", argument.name), ()):
@@ -82,8 +83,8 @@ class ShardedDataParallel(DataParallel):
 
         self.cache["wholes", argument.name] = list(filter(origins.is_shared, argument.flat.arrays))
         before = tree.leaves(argument.value)
-        argument.value = split_tree(Parts.of(argument.value), group.mesh, choose, release=False)
-        argument.parts = Parts.of(argument.value)
+        argument.value = split_tree(FlatTree.of(argument.value), group.mesh, choose, release=False)
+        argument.parts = FlatTree.of(argument.value)
         pairs = zip(argument.flat.arrays, argument.parts.layouts, strict=True)
         compared.update(id(x) for x, layout in pairs if layout)
         argument.sharded = [
@@ -100,12 +101,10 @@ class ShardedDataParallel(DataParallel):
                     Column(whole, 0).write(0, gather(part))
 
 
-def _is_split(plan: Signature, layouts: Layouts, mesh: Mesh | None, axes: tuple[str, ...]) -> bool:
+def _is_split(plan: Signature, axes: tuple[str, ...]) -> bool:
     """Whether the tree is laid out already, as it is from the second step on."""
     choose = flat_split(axes)
-    for spec, layout in zip(plan.specs, layouts, strict=True):
-        if layout:
-            check_mesh(layout, mesh)
+    for spec, layout in zip(plan.specs, plan.layouts, strict=True):
         wanted = choose(spec._replace(shape=layout.shape) if layout else spec)
         if wanted and not (layout and wanted in layout.splits):
             return False

@@ -127,10 +127,10 @@ class _Ranks(watching.Watcher):
     """The ranks that a trial communicates with. They must all take the same course."""
 
     def __init__(self, inside: scope.Scope) -> None:
-        known = [group_of(inside.mesh, inside.data_axes)]
-        known += [inside.adapter.group] if inside.adapter else []
+        known = [group_of(inside.mesh, inside.roles.data)]
+        known += [group_of(inside.mesh, inside.roles.tensor)] if inside.roles.tensor else []
         self.groups = {(group.name, group.size): group for group in known}
-        self.data_axes = set(inside.data_axes)
+        self.data_axes = set(inside.roles.data)
         #: Those that the latest trial called along a data axis.
         self.collectives: set[str] = set()
 
@@ -139,7 +139,7 @@ class _Ranks(watching.Watcher):
     ) -> T:
         if operation not in ("send", "recv"):  # which only two of the group make
             self.groups.setdefault((group.name, group.size), group)
-        data_axes = self.data_axes.union(scope.current().data_axes)
+        data_axes = self.data_axes.union(scope.current().roles.data)
         if operation in _COLLECTIVES and not data_axes.isdisjoint(group.axes):
             self.collectives.add(operation)
         return call()
@@ -302,7 +302,7 @@ class _Check:
     ) -> Observation | None:
         inside = self.cut.scope
         own = len(rows), most, len(rows) > self.own_rows > 0
-        shared = group_of(inside.mesh, inside.data_axes).handshake(_OPERATION, None, dict, own)
+        shared = group_of(inside.mesh, inside.roles.data).handshake(_OPERATION, None, dict, own)
         counts, mosts, oversized = zip(*shared, strict=True)
         observation = Observation(sum(mosts) or 1, seed, any(oversized))
         observation.last_resort = real

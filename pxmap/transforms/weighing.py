@@ -199,7 +199,7 @@ class Weighing:
             return FlatTree(leaves, treedef), note
         count = next((x.weight for x in loss.terms if type(x) is Mean), rows)
         scalars = []
-        for i, name in list(enumerate(FlatTree(leaves, treedef).structure.names))[1:]:
+        for i, name in list(enumerate(FlatTree(leaves, treedef).signature.names))[1:]:
             x = (
                 _detached(leaves[i], rows)
                 if isinstance(leaves[i], Mark)
@@ -217,7 +217,7 @@ class Weighing:
         """Call it once the report has been computed. Values on a device are not waited for."""
         if not self.aux_undecided or not any(self.aux_checks):
             return note
-        found = dict(zip(report.structure.names, report.leaves, strict=True))
+        found = dict(zip(report.signature.names, report.leaves, strict=True))
         values = [getattr(found.get(name), "value", 0) for name in self.aux_undecided]
         return note._replace(
             undecided=tuple(0 if marks.on_device(x) else backends.number(x) for x in values)

@@ -149,7 +149,7 @@ def test_tensors_never_visit_numpy():
     def work(compression):
         config = px.Config(transport=transport, bucket_mb=0.003, compression=compression)
         with px.Mesh(dp=2, config=config) as mesh:
-            reducer = GradReducer(group_of(mesh, ("dp",)), FlatTree.of(grads).plan, work)
+            reducer = GradReducer(group_of(mesh, ("dp",)), FlatTree.of(grads).signature, work)
             for k in 4, 3, 1:
                 reducer.add(k, grads[k])
             x = grads[0].reshape(2, -1)
