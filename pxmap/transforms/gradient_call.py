@@ -18,10 +18,8 @@ from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
 from pxmap.sharding.array import wrap
-from pxmap.sharding.gathering import gathering_of
-from pxmap.sharding.gradients import early_reducer, reduce_gradient
+from pxmap.sharding.gradients import TreeReducer
 from pxmap.sharding.heterogeneous import device_kinds
-from pxmap.sharding.zero_copy import Borrower
 from pxmap.transforms import marks, results, swap_check, trials, weighing
 from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.marks import Mark, Sum, Weight
@@ -64,7 +62,6 @@ class GradientCall:
     reading: Reading | None
     scalars: Any
     seeding: Seeding
-    reducer: GradReducer | None = None
 
     def __init__(self, function: "Gradient", args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, list(args), kwargs
@@ -79,6 +76,8 @@ class GradientCall:
         self.rows = 1 if self.scope.rows is None else self.scope.rows
         self.owner = source_of(function.fn)
         self._find_params()
+        where, wide = (self.scope.mesh, self.scope.roles.data), bool(self.microbatches)
+        self.reducer = TreeReducer(self.params, *where, self.owner, self.layered, wide)
 
     def _refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.function.where}: {problem}")
@@ -117,12 +116,6 @@ class GradientCall:
         sharded = any(self.parts.layouts)
         #: Ranks sum their gradients during the backward pass, one layer at a time.
         self.layered = sharded and self.scope.gather == "layer"
-        gathers = sharded and not self.layered
-        self.gathering = gathering_of(self.parts, only_flat=True) if gathers else None
-        if gathers:
-            self.borrower = params.signature.derived(
-                Borrower, self.parts.layouts, self.scope.roles.data
-            )
 
     def run(self) -> tuple[Tree, Tree]:
         """The loss and aux, and the gradient, of the whole batch."""
@@ -161,14 +154,12 @@ class GradientCall:
 
     def _run(self) -> tuple[Tree, Tree]:
         microbatches, params, here = self.microbatches, self.params, self.scope
-        if not self.gathering and (not microbatches or microbatches.last):
-            where = here.mesh, here.roles.data
-            self.reducer = early_reducer(self.parts, *where, self.owner, bool(microbatches))
+        if not microbatches or microbatches.last:
+            self.reducer.begin()
         try:
             report, grads = self._differentiate()
         except BaseException:
-            if self.reducer:
-                self.reducer.abandon()
+            self.reducer.abandon()
             raise
         if microbatches:
             pairs = zip(grads, params.signature.specs, strict=True)
@@ -194,12 +185,10 @@ class GradientCall:
 
     def _differentiate(self) -> tuple[list[Any], list[Array]]:
         """The leaves of the loss and aux, and the gradient, over all ranks and microbatches."""
-        microbatches, framework = self.microbatches, self.framework
-        overlapping = self.reducer if self.reducer and self.reducer.overlapping else None
+        microbatches = self.microbatches
+        overlapping = self.reducer.overlapping
         arrays, plan = self._whole_arrays(), self.params.signature
-        self.seeding = seeding = Seeding(
-            self.scope, self.weighing, plan, self.reducer, self.layered
-        )
+        self.seeding = seeding = Seeding(self.scope, self.weighing, plan, overlapping, self.layered)
         grads = self._backward(arrays, seeding.seeds, self.weighing.recording, overlapping)
         notes = [self.note]
         if microbatches:
@@ -209,31 +198,16 @@ class GradientCall:
         grads, divisor = seeding.corrected(grads, report[0], weighing.is_even(notes))
         late = divisor if backends.is_array(divisor) else None  # the host must not wait for it
         divisor = divisor if late is None else 1
-        if self.reducer:
-            grads = self.reducer.finish(grads, divisor)
-        else:
-            for k, x in enumerate(grads):
-                if x is None:  # unused here, so zero here
-                    x = framework.zeros(arrays[k].shape, arrays[k])
-                    wide = dtypes.wide(framework.dtype(x))
-                    grads[k] = framework.cast(x, wide) if microbatches else x
-            del arrays
-            if self.gathering:
-                self.borrower.give_back()
-            where = self.scope.mesh, self.scope.roles.data
-            grads = reduce_gradient(
-                framework, self.parts, grads, self.gathering, *where, divisor, self.owner
-            )
+        del arrays
+        grads = self.reducer.finish(grads, divisor)
         return report, grads if late is None else [x / late for x in grads]
 
     def _whole_arrays(self) -> list[Array]:
         """The arrays to differentiate. Microbatches share one gather."""
-        if not self.gathering:
-            return self.params.arrays
         if self.microbatches and self.microbatches.gathered:
             return self.microbatches.gathered
-        arrays = self.borrower.gather(self.parts)
-        if self.microbatches:
+        arrays = self.reducer.gather()
+        if self.microbatches and self.reducer.gathering:
             self.microbatches.gathered = arrays
         return arrays
 
@@ -289,12 +263,10 @@ class GradientCall:
     def _only_copied(self) -> bool:
         if self.scope.trial and self.scope.trial.observation:
             return True
-        if self.gathering:
-            return self.gathering.covers_all
-        return bool(self.reducer and self.reducer.only_copies)
+        return self.reducer.only_copies
 
     def _forward(self, leaves: list[Array]) -> tuple[Any, Tree]:
-        params = self.parts.unflatten(wrap(leaves, (self.gathering or self.parts).layouts))
+        params = self.parts.unflatten(wrap(leaves, self.reducer.layouts))
         args = self.args.copy()
         for i, value in zip(
             self.positions, params if self.function.several else [params], strict=True
