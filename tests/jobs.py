@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from pxmap.launch.environment import rank_environment
-from pxmap.launch.mpiexec import find_mpiexec, local_command
+from pxmap.launch.starting import find_mpiexec, local_command
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -1,26 +1,321 @@
 """`load`: each rank reads what it is to hold, from the disk or else through rank 0."""
 
 import contextlib
+import difflib
 import functools
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from pxmap import tree
-from pxmap.backends import dtypes, eager
-from pxmap.checkpoint import index, nodes, sources, tensorfile
+from pxmap import backends, tree
+from pxmap.backends import Array, devices, dtypes, eager
+from pxmap.checkpoint import disk, flattening, index, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
-from pxmap.checkpoint.errors import NoCheckpointError
-from pxmap.checkpoint.index import Entry
-from pxmap.checkpoint.matching import Match, Want
+from pxmap.checkpoint.errors import NoCheckpointError, damaged
+from pxmap.checkpoint.flattening import Node
+from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, Entry, Piece
 from pxmap.checkpoint.regions import Region
-from pxmap.checkpoint.sources import Source
+from pxmap.checkpoint.tensorfile import Reader, checksum
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
+from pxmap.sharding.array import Sharded
 from pxmap.tree import Tree
+
+_NUMBERS = {"bool", "int", "float", "complex"}
+_WIDER = {
+    "float16": ("float32", "float64"),
+    "bfloat16": ("float32", "float64"),
+    "float32": ("float64",),
+}
+_HOSTS = {"torch": "cpu", "mlx": "mlx", "numpy": "numpy"}
+
+
+class Source(NamedTuple):
+    """What was saved, and the files that hold it."""
+
+    entries: list[Entry]
+    chunk_bytes: int
+    #: Equal on two hosts if they see the same save.
+    identity: str
+    #: Opens a piece's file.
+    reader: Callable[[str], Reader]
+
+    def read(self, entry: Entry, region: Region) -> np.ndarray:
+        """A region's values, flat. Only the chunks that hold some of them are read."""
+        dtype = dtypes.by_name(entry.dtype)
+        pieces = [piece for piece in entry.pieces if any(regions.overlaps(piece.region, region))]
+        for piece in pieces:  # first, so that a false index cannot ask for any amount of memory
+            self._check(entry, piece)
+        values, step = np.zeros(region.size, dtype), self.chunk_bytes // dtype.itemsize
+        for piece in pieces:
+            reader, buffer = self.reader(piece.file), np.empty(min(step, piece.region.size), dtype)
+            for n, chunk in enumerate(piece.region.chunks(step)):
+                if not (moves := list(regions.overlaps(chunk, region))):
+                    continue
+                start, stop = 0, chunk.size
+                if piece.checksums is None:
+                    starts, stops = zip(*(source.extent() for source, _ in moves), strict=True)
+                    start, stop = min(starts), max(stops)
+                reader.read(piece.tensor, n * step + start, buffer[start:stop])
+                data = buffer[:stop].view(np.uint8).data
+                if piece.checksums is not None and tensorfile.checksum(data) != piece.checksums[n]:
+                    leaf = tree.show(entry.path, "tree")
+                    raise damaged(reader.path, f"the values of {leaf} have changed since the save")
+                for source, target in moves:
+                    target.of(values)[...] = source.of(buffer)
+        return values
+
+    def _check(self, entry: Entry, piece: Piece) -> None:
+        reader = self.reader(piece.file)
+        tensor = reader.tensors.get(piece.tensor)
+        if (
+            tensor is None
+            or (tensor.dtype.name, math.prod(tensor.shape)) != (entry.dtype, piece.region.size)
+            or (
+                piece.checksums is not None
+                and len(piece.checksums) != -(-tensor.nbytes // self.chunk_bytes)
+            )
+        ):
+            leaf = tree.show(entry.path, "tree")
+            raise damaged(reader.path, f"it does not hold {leaf} as {index.NAME} says")
+
+
+def _is_absent(path: Path) -> bool:
+    try:  # `exists` may take a failing disk for an empty one
+        path.stat()
+    except FileNotFoundError:
+        for link in filter(os.path.islink, (path, *path.parents)):
+            if not link.exists():  # such as a disk that is not mounted: the save may still exist
+                raise UsageError(
+                    f"load: {link} is a symbolic link to {link.readlink()}, which is missing. "
+                    "Restore or mount that. To start afresh, remove the link, or make its folder."
+                ) from None
+        return True
+    return False
+
+
+def from_folder(folder: Path, locks: contextlib.ExitStack, seconds: float) -> Source:
+    """Its files stay until `locks` is closed."""
+    if _is_absent(folder):
+        raise NoCheckpointError(f"load: there is no checkpoint at {folder}")
+    if not folder.is_dir():
+        raise UsageError(
+            f"load: {folder} is a file, but a checkpoint is a folder, or a file whose name ends "
+            f"in {tensorfile.SUFFIX}"
+        )
+    try:
+        data = index.read(locks.enter_context(disk.reading(folder, seconds)), folder / index.NAME)
+    except FileNotFoundError:
+        if disk.was_committed(folder):
+            if (folder / index.NAME).exists():  # another job's first save has just ended
+                return from_folder(folder, locks, seconds)
+            raise damaged(folder, f"its file {index.NAME} is missing") from None
+        names = (file.name for file in folder.glob(f"*{tensorfile.SUFFIX}"))
+        plain = any(not index.PART_NAME.fullmatch(name) for name in names)
+        hint = f" To load its {tensorfile.SUFFIX} files, pass their paths." if plain else ""
+        raise NoCheckpointError(
+            f"load: there is no checkpoint at {folder}: it has no {index.NAME}.{hint}"
+        ) from None
+    entries, stamps, chunk_bytes = index.decode(data, folder / index.NAME)
+    for name, stamp in stamps.items():
+        try:
+            size = (folder / name).lstat().st_size
+        except FileNotFoundError:
+            raise damaged(folder, f"its file {name} is missing") from None
+        if size != stamp.size:
+            tensorfile.open_regular(folder / name, follow=False).close()  # is it a link?
+            raise damaged(folder / name, f"it has {size:,} bytes, not {stamp.size:,}")
+
+    @functools.cache
+    def open_part(name: str) -> Reader:
+        reader = Reader(folder / name, follow=False)
+        if reader.stamp != stamps[name]:
+            raise damaged(reader.path, "its header has changed since the save")
+        return reader
+
+    return Source(entries, chunk_bytes, tensorfile.checksum(data), open_part)
+
+
+def from_files(paths: Sequence[Path]) -> Source:
+    """Plain files, seen as one flat dict. The user named each, so links are followed."""
+    readers: dict[str, Reader] = {}
+    found: dict[str, Entry] = {}
+    if absent := list(filter(_is_absent, paths)):
+        if len(absent) == len(paths):
+            raise NoCheckpointError(f"load: there is no file {absent[0]}")
+        raise UsageError(
+            f"load: {absent[0]} is missing, though {len(paths) - len(absent)} of the "
+            f"{len(paths)} files can be found. Restore it, or leave it out of the list."
+        )
+    for path in dict.fromkeys(paths):
+        reader = readers[str(path)] = Reader(path, follow=True)
+        if reader.metadata.get("pxmap") == "part":
+            raise UsageError(f"load: {path} is only a part of a checkpoint. Load its folder.")
+        formats = tensorfile.FORMATS.items()
+        framework = next((k for k, v in formats if v == reader.metadata.get("format")), "numpy")
+        for name, dtype, shape in reader.tensors.values():
+            if name in found:
+                raise UsageError(
+                    f"load: both {found[name].pieces[0].file} and {path} hold {name!r}"
+                )
+            piece = Piece(str(path), name, regions.whole(shape), None)
+            found[name] = Entry((name,), "array", None, dtype.name, shape, framework, (piece,))
+    # Without checksums, only the time tells this file from an older one on another host.
+    identity = repr([(reader.stamp, reader.version) for reader in readers.values()])
+    entries = [Entry((), "dict"), *found.values()]
+    return Source(entries, index.CHUNK_BYTES, identity, readers.__getitem__)
+
+
+class Want(NamedTuple):
+    """An array to load. With no `like`, it is whole and of the framework that saved it."""
+
+    entry: Entry
+    like: Node | None
+
+    @property
+    def region(self) -> Region:
+        return self.like.region if self.like else regions.whole(self.entry.shape)
+
+    def array(self, values: np.ndarray, device: str | None) -> Any:
+        """`device` is the mesh's, for arrays to which `like` gives none."""
+        if self.like is None:
+            values = values.reshape(self.entry.shape)
+            return (
+                devices.move(values, device) if device else _as_saved(values, self.entry.framework)
+            )
+        old, local = self.like.value, self.like.local
+        backend = backends.of(local)
+        values = values.astype(dtypes.by_name(self.like.entry.dtype), copy=False)
+        if (place := backend.device(local)) == "meta":
+            place = device if device and devices.library(device) == "torch" else "cpu"
+        new = backend.from_host(values.reshape(tuple(local.shape)), place)
+        if isinstance(old, Sharded):
+            return Sharded(new, old._layout)
+        return new[()] if isinstance(old, np.generic) else new
+
+
+def _as_saved(values: np.ndarray, framework: str) -> Array:
+    try:
+        backend = backends.named(framework if framework in _HOSTS else "numpy")
+    except ImportError:
+        return values
+    return backend.from_host(values, _HOSTS[backend.name])
+
+
+def _bits(x: Array) -> str:
+    return checksum(backends.of(x).host(x).reshape(-1).view(np.uint8).data)
+
+
+class Match:
+    """What to read for `like`. Plain files have dotted names in place of paths."""
+
+    def __init__(
+        self, entries: Sequence[Entry], like: Tree, where: str, *, plain: bool, partial: bool
+    ) -> None:
+        self.where, self.plain = where, plain
+        self.saved = {entry.path: entry for entry in entries}
+        #: The arrays to read, by their saved paths.
+        self.wants: dict[tree.Path, Want] = {}
+        self.values: dict[tree.Path, Any] = {}
+        self.subtrees: dict[tree.Path, list[Entry]] = {}
+        self.unused = {e.path: e for e in entries if e.kind not in (*CONTAINERS, "none")}
+        found = list(flattening.walk(like, "load", "like"))
+        self.beside = flattening.stand_ins(found)
+        parents = {node.entry.path[:-1] for node in found[1:]}
+        for node in found:
+            if node.entry.kind not in (*CONTAINERS, "none"):
+                self._leaf(node)
+            elif node.entry.kind != "module" and node.entry.path not in parents:
+                self._open_place(node.entry.path)
+        self._fill_open_places(entries)
+        if self.unused and not partial:
+            first, more = next(iter(self.unused)), len(self.unused) - 1
+            raise UsageError(
+                f"load: {where} holds {self._show(first)}{f' and {more} more' if more else ''}, "
+                "which `like` lacks. To load only what `like` has, pass partial=True."
+            )
+
+    def _show(self, path: tree.Path) -> str:
+        return repr(path[0]) if self.plain else tree.show(path, "tree")
+
+    def _open_place(self, path: tree.Path) -> None:
+        """None or an empty container stands for whatever was saved there, if anything was."""
+        if path in self.saved and not (self.plain and path):
+            self.subtrees[path] = []
+
+    def _fill_open_places(self, entries: Sequence[Entry]) -> None:
+        depths = {len(path) for path in self.subtrees}
+        for entry in entries:
+            above = next((p for p in (entry.path[:n] for n in depths) if p in self.subtrees), None)
+            if above is None:
+                continue
+            self.unused.pop(entry.path, None)
+            if entry.kind != ELSEWHERE or entry.path == above:
+                self.subtrees[above].append(entry)
+            if entry.kind == "array":
+                self.wants[entry.path] = Want(entry, None)
+
+    def _leaf(self, node: Node) -> None:
+        own = node.entry
+        paths = [(tree.dotted(p),) if self.plain else p for p in node.names or (own.path,)]
+        found = [self.saved[path] for path in paths if path in self.saved]
+        if not found:
+            known = [self._show(path) for path in self.unused]
+            close = difflib.get_close_matches(self._show(paths[0]), known, 1)
+            hint = f" The closest is {close[0]}." if close else ""
+            self._refuse(own, f"has no {self._show(paths[0])}.{hint}")
+        for entry in found:  # a tied weight may be there under several names
+            self.unused.pop(entry.path, None)
+            self._pair(node, entry)
+
+    def _pair(self, node: Node, entry: Entry) -> None:
+        own = node.entry
+        if entry.kind == ELSEWHERE and node.names:
+            if (own.path[-1], own.shape) not in self.beside:
+                self._refuse(own, "has it only among the params beside the module. Load those too.")
+        elif own.kind == entry.kind == "array":
+            widened = self.plain and own.dtype in _WIDER.get(entry.dtype, ())
+            if own.shape != entry.shape or (own.dtype != entry.dtype and not widened):
+                self._refuse(own, f"has {entry}.")
+            if entry.path in self.wants:
+                self._refuse(
+                    own, f"has one {self._show(entry.path)}, which another leaf names too."
+                )
+            self.wants[entry.path] = Want(entry, node)
+        elif own.kind == entry.kind or {own.kind, entry.kind} <= _NUMBERS:
+            self.values[own.path] = entry.value
+        elif own.kind in _NUMBERS and entry.kind == "array" and not (entry.shape or self.plain):
+            self._open_place(own.path)  # such as a best loss, which starts as float("inf")
+        elif node.names or self.plain:
+            self._refuse(own, f"has {entry}.")
+        else:
+            self._refuse(own, f"has {entry}. None in `like` takes whatever was saved.")
+
+    def _refuse(self, own: Entry, problem: str) -> NoReturn:
+        raise UsageError(
+            f"load: {tree.show(own.path, 'like')} is {own}, but {self.where} {problem}"
+        )
+
+    def result(self, arrays: Mapping[tree.Path, Any]) -> dict[tree.Path, Any]:
+        """What is to stand at each of `like`'s paths, given each wanted array."""
+        values = dict(self.values)
+        for path, want in self.wants.items():
+            if want.like:
+                own, new = want.like.entry, arrays[path]
+                first = values.setdefault(own.path, new)
+                if first is not new and _bits(first) != _bits(new):
+                    self._refuse(
+                        own,
+                        f"has other values for {self._show(path)}, to which it is tied. Untie "
+                        "them, or load without `like` and choose one.",
+                    )
+        for path, entries in self.subtrees.items():
+            values[path] = flattening.built(entries, arrays)
+        return values
 
 
 @eager
@@ -47,7 +342,7 @@ def load(
         raise UsageError("load: the list of files is empty")
     plain = several or paths[0].suffix == tensorfile.SUFFIX
     # Modules change last, once every rank has read everything, and in the caller's own process.
-    return nodes.filled(like, _values(paths, like, plain, partial))
+    return flattening.filled(like, _values(paths, like, plain, partial))
 
 
 @direct.entry
@@ -76,8 +371,8 @@ def _open(
 
     def look() -> Source:
         if plain:
-            return sources.from_files(paths)
-        return sources.from_folder(paths[0], locks, coordinator.patience)
+            return from_files(paths)
+        return from_folder(paths[0], locks, coordinator.patience)
 
     try:
         source: Source | None = coordinator.first(look)

@@ -15,8 +15,8 @@ from pxmap.backends import dtypes, eager
 from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.checkpoint import disk, index, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
+from pxmap.checkpoint.flattening import Node, stand_ins, walk
 from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, VALUES, Entry, Index, Piece
-from pxmap.checkpoint.nodes import Node, stand_ins, walk
 from pxmap.checkpoint.regions import Region
 from pxmap.checkpoint.tensorfile import Stamp, Tensor
 from pxmap.errors import MismatchError, UsageError

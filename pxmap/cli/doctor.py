@@ -20,7 +20,7 @@ from pxmap.errors import UsageError
 from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.environment import THREAD_VARIABLES
 from pxmap.launch.hosts import is_here
-from pxmap.launch.mpiexec import GFORKER, portless_command
+from pxmap.launch.starting import GFORKER, portless_command
 from pxmap.mesh.cores import usable_cores
 from pxmap.transport import shared_files
 

@@ -8,19 +8,20 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import metadata
 
 from pxmap.errors import UsageError
-from pxmap.launch import guard
+from pxmap.launch import watchdog
 from pxmap.launch.environment import rank_environment, without_launchers
 from pxmap.launch.hosts import Host, own_address
-from pxmap.launch.mpiexec import find_mpiexec, launcher_environment, portless_command
 from pxmap.launch.reports import readable
 from pxmap.transport.shared_files import check_room
 
-_GUARD = [sys.executable, "-S", "-P", guard.__file__]
+_GUARD = [sys.executable, "-S", "-P", watchdog.__file__]
 # With no terminal, ssh could only hang on a question.
 _SSH_OPTIONS = "-o BatchMode=yes -o ConnectTimeout=20"
 _ENDING_SECONDS = 2
@@ -72,11 +73,13 @@ def start_here(
             for fd in streams:
                 stack.callback(os.close, fd)
             job = {"program": program, "env": env, "linger": linger}
-            spec.write(guard.pack(job | {"streams": streams, "socket": theirs.fileno()}).encode())
+            spec.write(
+                watchdog.pack(job | {"streams": streams, "socket": theirs.fileno()}).encode()
+            )
             spec.flush()
             # A scheduler may signal every process. The launcher would end the job on that, so it
             # inherits those signals blocked.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, guard.JOB_SIGNALS)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, watchdog.JOB_SIGNALS)
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             launcher = subprocess.Popen(
                 portless_command(ranks, [*_GUARD, str(spec.fileno())]),
@@ -111,7 +114,7 @@ def start_on(
     """The same over ssh. Python, pxmap and the working folder have one path on all hosts."""
     if (ssh := shutil.which("ssh")) is None:
         raise UsageError("starting ranks on other hosts needs ssh, which is not on PATH")
-    env = without_launchers(env) | {guard.JOB_VARIABLE: guard.pack({"program": program})}
+    env = without_launchers(env) | {watchdog.JOB_VARIABLE: watchdog.pack({"program": program})}
     env["HYDRA_LAUNCHER_EXTRA_ARGS"] = f"{env.get('HYDRA_LAUNCHER_EXTRA_ARGS', '')} {_SSH_OPTIONS}"
     names = [host.name for host in hosts for _ in range(host.ranks or 1)]
     with tempfile.TemporaryFile("w+") as hostfile:
@@ -162,3 +165,52 @@ def _ssh_children(parent: int) -> list[int]:
     listing = subprocess.run(["ps", "-A", "-o", "ppid=,pid=,comm="], capture_output=True, text=True)
     rows = (line.split(None, 2) for line in listing.stdout.splitlines())
     return [int(row[1]) for row in rows if row[0] == str(parent) and row[-1].endswith("ssh")]
+
+
+# Plain "mpiexec" belongs to whichever MPI was installed last.
+HYDRA = "mpiexec.hydra"
+GFORKER = "mpiexec.gforker"
+
+
+def find_mpiexec() -> str:
+    """Return the path of MPICH's launcher, whether or not the virtual environment is active."""
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
+    # With --user or --system-site-packages, the wheel is not beside the interpreter.
+    for wheel in metadata.distributions(name="mpich"):
+        files = [file.locate() for file in wheel.files or () if file.name == HYDRA]
+        folders += [os.path.dirname(file) for file in files]
+    found = shutil.which(HYDRA, path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    if found is None:
+        raise FileNotFoundError(
+            f"MPICH's launcher, {HYDRA}, is neither in {folders[0]} nor on PATH. "
+            f"Install it with: {sys.executable} -m pip install mpich"
+        )
+    return os.path.abspath(found)
+
+
+def local_command(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]:
+    """Return the command that runs `program` on `ranks` ranks, all on this host.
+
+    mpiexec reads a lone ":" in `program` as a separator, so users' arguments do not belong there.
+    """
+    # Left to itself, mpiexec spreads over a Slurm allocation, and needs this host's name to
+    # resolve, which on a laptop it often does not.
+    here = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    return [mpiexec, *here, "-n", str(ranks), *program]
+
+
+def portless_command(ranks: int, program: Sequence[str]) -> list[str]:
+    """Like `local_command`, but with MPICH's simplest launcher, if present, which opens no port.
+
+    That one takes only `launcher_environment`, and cleans up after nothing: see `guard.py`.
+    """
+    hydra = find_mpiexec()
+    if os.access(gforker := os.path.join(os.path.dirname(hydra), GFORKER), os.X_OK):
+        return [gforker, "-n", str(ranks), *program]
+    return local_command(hydra, ranks, program)
+
+
+def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """What Python needs of `env` to start. The portless launcher refuses a large environment."""
+    needed = ("PATH", "LD_LIBRARY_PATH", "DYLD_", "PYTHONHOME", "PYTHONUTF8", "LANG", "LC_")
+    return {name: value for name, value in env.items() if name.startswith(needed)}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import dtypes, generators, origins, stages
+from pxmap.backends import dtypes, edits, generators, origins, stages
 from pxmap.backends.absent import is_absent
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
@@ -22,7 +22,6 @@ from pxmap.pipeline.buffers import is_apply, values_of
 from pxmap.pipeline.interpreter import Task, kept, microbatch_scope
 from pxmap.pipeline.mailbox import Mailbox
 from pxmap.pipeline.operands import Operand, floats
-from pxmap.pool import edits
 from pxmap.transforms import swap_check, trials
 from pxmap.transforms.marks import Mark
 from pxmap.tree import Tree

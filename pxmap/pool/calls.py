@@ -5,6 +5,7 @@ import itertools
 import sys
 import time
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,17 +13,18 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from pxmap import backends, tree
-from pxmap.backends import serialization
+from pxmap.backends import Array, Framework, dtypes, edits, serialization
 from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
 from pxmap.mesh import direct, scope, watching
 from pxmap.mesh.counters import Counter
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool import ambient, cautions, edits, packing, patches, pools
-from pxmap.pool.held import Held
-from pxmap.pool.messages import ENDED, Kind, Place, Reply, Request
-from pxmap.pool.packing import Unpacker
+from pxmap.pool import pickling, pools, process_state, user_code
+from pxmap.pool.messages import ENDED, Kind, Reply, Request
+from pxmap.pool.pickling import Unpacker
 from pxmap.pool.processes import Pool
+from pxmap.pool.remote import RemoteSharded
+from pxmap.pool.side_effects import Place
 from pxmap.profiling import tracing
 from pxmap.sharding import origins
 
@@ -68,8 +70,8 @@ def call(mesh: Mesh, fn: Callable[..., T], args: Sequence[Any], kwargs: Mapping[
 
 def mesh_holding(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mesh | None:
     """The mesh to run on, if the arguments hold `Sharded` values that live on the pool."""
-    for x in tree.leaves((args, kwargs)) if Held.living else ():
-        if type(x) is Held:
+    for x in tree.leaves((args, kwargs)) if RemoteSharded.living else ():
+        if type(x) is RemoteSharded:
             here = scope.current().mesh
             return here if here and here.size == x._pool.size else x._mesh
     return None
@@ -92,10 +94,10 @@ class _Exchange:
         self.kind, self.pool, self.mesh, self.name = kind, pool, mesh, name
         self.start = time.perf_counter()
         special = functools.partial(_reduce, pool)
-        pool.patches = pool.patches or patches.Patches(functools.partial(_outlines, pool, mesh))
-        ranks = None if work[0] is patches.outlines else pool.patches
+        pool.patches = pool.patches or user_code.Patches(functools.partial(_outlines, pool, mesh))
+        ranks = None if work[0] is user_code.outlines else pool.patches
         try:
-            self.packer, self.body = packing.pack(work, special, kind == "direct", ranks)
+            self.packer, self.body = pickling.pack(work, special, kind == "direct", ranks)
         except PxmapError:
             raise
         except Exception as error:
@@ -133,20 +135,20 @@ class _Exchange:
         for rank in sorted({0, *firsts.values()}, reverse=True):
             result = self._result(rank, replies[rank])
         if self.kind == "direct":
-            result = cautions.forbid_backward(self.name, self.packer.arrays, result)
+            result = forbid_backward(self.name, self.packer.arrays, result)
             for reply in replies.values():
                 reply.retired.repeat(self.packer.arrays, self.packer.noted)
             seconds = time.perf_counter() - self.start
-            cautions.advise(self.name, request.size, seconds, replies[0].seconds)
+            advise(self.name, request.size, seconds, replies[0].seconds)
         return result
 
     def _request(self) -> Request:
         pool = self.pool
-        generators, modes = ambient.Generators(), ambient.modes()
+        generators, modes = process_state.Generators(), process_state.modes()
         known, pool.ambient = pool.ambient, (generators.mark(), modes)
         around = b"" if known == pool.ambient else self.packer.dumps((generators, modes))
         self.packer.write(pool.inbox.reserve(self.packer.size))
-        before, pool.surroundings = pool.surroundings, ambient.Surroundings.here()
+        before, pool.surroundings = pool.surroundings, process_state.Surroundings.here()
         pool.calls += 2  # the odd numbers are for rejoining
         return Request(
             number=pool.calls,
@@ -223,7 +225,7 @@ class _Exchange:
             reply.entries,
             self.pool.outboxes[rank].view(reply.size),
             self.pool.recycler.empty_like,
-            held=functools.partial(Held, self.pool, self.mesh),
+            held=functools.partial(RemoteSharded, self.pool, self.mesh),
             echo=lambda table, position: getattr(packer, table)[position],
             known=lambda number: self._sent[number],
         )
@@ -247,23 +249,23 @@ class _Exchange:
 
 
 def _outlines(pool: Pool, mesh: Mesh, names: list[str]) -> Any:
-    return _Exchange("launch", pool, mesh, "imports", (patches.outlines, (names,), {})).run()
+    return _Exchange("launch", pool, mesh, "imports", (user_code.outlines, (names,), {})).run()
 
 
 def _reduce(pool: Pool, obj: Any) -> Any:
     """Name what the ranks keep from one call to the next."""
     cls = type(obj)
-    if cls is Held:
+    if cls is RemoteSharded:
         obj._check(pool.size)
-        return packing.held, (obj._key,)
+        return pickling.held, (obj._key,)
     if cls is Mesh:
-        return packing.mesh, (_mesh_bytes(obj),)
+        return pickling.mesh, (_mesh_bytes(obj),)
     if cls is direct.Cache and obj.kept:
         key = vars(obj).setdefault("key", next(_cache_keys))
         if key not in pool.caches:
             pool.caches.add(key)
             weakref.finalize(obj, _forget, pool, key).atexit = False
-        return packing.cache, (key,)
+        return pickling.cache, (key,)
     return NotImplemented
 
 
@@ -287,3 +289,60 @@ def _count(mesh: Mesh, reply: Reply) -> None:
 
 
 direct.pool = sys.modules[__name__]
+
+
+# Advice comes after this many calls in a row have spent most of their time on this many bytes.
+_SLOW_CALLS, _SLOW_BYTES = 5, 2**20
+_slow_calls = 0
+
+
+def advise(name: str, nbytes: int, seconds: float, computing: float) -> None:
+    """Say once what is faster, if sending takes most of the time."""
+    global _slow_calls
+    if _slow_calls == _SLOW_CALLS:
+        return
+    _slow_calls = _slow_calls + 1 if nbytes >= _SLOW_BYTES and computing < seconds / 2 else 0
+    if _slow_calls < _SLOW_CALLS:
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("pxmap.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        f"{name} took {seconds * 1e3:.1f} ms, of which only {computing * 1e3:.1f} ms went on "
+        f"computing: with no launcher, each call sends {nbytes / 2**20:.1f} MiB to the ranks. "
+        "Running the whole loop inside px.launch is faster, and so is px.shard, whose state stays "
+        "on the ranks.",
+        stacklevel=level,
+    )
+
+
+def forbid_backward(name: str, sent: list[Array], result: Any) -> Any:
+    """The graph stayed on the ranks, so native autodiff would take the results for constants."""
+
+    def refuse(_: list[Array]) -> list[Array]:
+        raise UsageError(f"native autodiff cannot see through {name}. Use px.value_and_grad.")
+
+    leaves, treedef = tree.flatten(result)
+    old, changed = set(map(id, sent)), False
+    for framework in backends.loaded():
+        xs = [x for x in sent if _followed(framework, x)] if framework.recording() else []
+        if not xs:
+            continue
+        if new := [i for i, x in enumerate(leaves) if id(x) not in old and _followed(framework, x)]:
+            values = [framework.detach(leaves[i]) for i in new]
+            guarded = framework.custom(functools.partial(_given, values), refuse, xs, False)
+            framework.evaluate(guarded)
+            for i, x in zip(new, guarded, strict=True):
+                leaves[i], changed = x, True
+    return treedef.unflatten(leaves) if changed else result
+
+
+def _given(values: list[Array], _: list[Array]) -> list[Array]:
+    return values
+
+
+def _followed(framework: Framework, x: Any) -> bool:
+    cls: type = type(x)
+    if backends.of_type(cls) is not framework or framework.tracked(x) is False:
+        return False
+    return dtypes.is_inexact(framework.dtype(x))

@@ -20,8 +20,8 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
 from pxmap.pool import calls
-from pxmap.pool.failures import Failure
-from pxmap.pool.packing import Deferred, Packer, Unpacker
+from pxmap.pool.messages import Failure
+from pxmap.pool.pickling import Deferred, Packer, Unpacker
 from pxmap.profiling import tracing
 from pxmap.sharding.converting import on_device
 from pxmap.transforms.randomness import Streams

@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-from pxmap.pool.held import Held
 from pxmap.pool.messages import Tidy
 from pxmap.pool.processes import Pool
+from pxmap.pool.remote import RemoteSharded
 
 # A pool has one size. Work that moves between two sizes should not start ranks at every turn.
 _SIZES_KEPT = 2
@@ -29,7 +29,7 @@ def borrowed(size: int) -> Iterator[Pool]:
         if size in _pools and not _pools[size].alive():
             del _pools[size]
         if size not in _pools:
-            holding = set(Held.living.copy().values())
+            holding = set(RemoteSharded.living.copy().values())
             spare = [n for n, pool in _pools.items() if pool not in holding]
             for n in spare[: max(0, len(_pools) + 1 - _SIZES_KEPT)]:
                 _pools.pop(n).close("a pool of another size replaced them")

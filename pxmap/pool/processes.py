@@ -209,7 +209,7 @@ class Pool:
 
 def _environment() -> dict[str, str]:
     """The caller may have found pxmap by a path of its own, which ranks need from the start."""
-    root, env = str(Path(__file__).parents[3]), dict(os.environ)
+    root, env = str(Path(__file__).parents[2]), dict(os.environ)
     if root not in site.getsitepackages():
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), root]))
     return env

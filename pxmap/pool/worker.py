@@ -22,12 +22,11 @@ from pxmap.mesh import background, job, scope, stopping
 from pxmap.mesh.direct import Cache
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool import ambient, modules, packing, retiring
-from pxmap.pool.changes import Changes
-from pxmap.pool.failures import Failure
+from pxmap.pool import pickling, process_state, side_effects, user_code
 from pxmap.pool.memory import Mailbox, Recycler
-from pxmap.pool.messages import ENDED, Place, Rejoin, Reply, Request, Tidy
-from pxmap.pool.packing import Packer, Unpacker
+from pxmap.pool.messages import ENDED, Failure, Rejoin, Reply, Request, Tidy
+from pxmap.pool.pickling import Packer, Unpacker
+from pxmap.pool.side_effects import Changes, Place
 from pxmap.profiling.tracing import Recorder
 from pxmap.sharding.array import Sharded
 from pxmap.transport import waiting
@@ -47,11 +46,11 @@ class Worker:
         self.finished = memoryview(mmap.mmap(files["board"], 0)).cast("q")
         #: `Sharded` values and caches, until the caller drops them.
         self.held: dict[Any, Any] = {}
-        self.surroundings: ambient.Surroundings | None = None
+        self.surroundings: process_state.Surroundings | None = None
         self.number, self.next_sweep = 1, time.monotonic() + _SWEEP_SECONDS
         self.mesh: Mesh | None = None
         #: The caller's generators and modes, and whether this rank's generators have moved on.
-        self.generators, self.modes = ambient.Generators(), ambient.modes()
+        self.generators, self.modes = process_state.Generators(), process_state.modes()
         self.mark, self.drawn = None, True
 
     def absent(self) -> list[int]:
@@ -138,7 +137,7 @@ class Worker:
         assert new is not None
         before, self.surroundings = self.surroundings or new, new
         new.adopt(before)
-        modules.import_all(request.imported)
+        user_code.import_all(request.imported)
 
 
 class _Call:
@@ -151,7 +150,7 @@ class _Call:
         #: The `Sharded` values that the request names, and the keys of those in the result.
         self.named: list[Sharded] = []
         self.keys: dict[int, Any] = {}
-        self.loans = modules.Loans()
+        self.loans = user_code.Loans()
         #: An edit that cannot be sent back. It is raised last, since other checks say more.
         self.lost = ""
 
@@ -176,7 +175,7 @@ class _Call:
             worker.mark, worker.drawn = worker.generators.mark(), True
         if (device := mesh.device) and device.startswith("cuda"):
             source.gpu = device
-        with ambient.entered(worker.modes):
+        with process_state.entered(worker.modes):
             arrays: dict[int, Any] = {}
             fn, args, kwargs = source.loads(request.call, arrays)
             for x in source.noted.values():
@@ -197,7 +196,7 @@ class _Call:
                     stack.enter_context(Recorder(reply.events).recording())
                 if changes := self.changes:
                     sent = changes.arrays, request.shared, changes.applies
-                    stack.enter_context(retiring.recording(reply.retired, *sent))
+                    stack.enter_context(side_effects.recording(reply.retired, *sent))
                     del sent
                 result = fn(*args, **kwargs)
                 background.drain()
@@ -245,7 +244,7 @@ class _Call:
         if changes:
             reply.marks, state = changes.state(changed)
             reply.changed = {k: found for k, found in changed.items() if k not in changes.kept}
-        generators = ambient.Generators(self.worker.generators.states)
+        generators = process_state.Generators(self.worker.generators.states)
         self.worker.drawn = generators.mark() != self.worker.mark
         if not first and self.request.kind != "each":
             if not reply.marks and not edited:
@@ -293,14 +292,14 @@ class _Call:
     def reduce(self, obj: Any) -> Any:
         """Name what the caller already has, and what stays here."""
         if id(obj) in self.keys:
-            return packing.held, (self.keys[id(obj)], obj.shape, obj.dtype, repr(obj))
+            return pickling.held, (self.keys[id(obj)], obj.shape, obj.dtype, repr(obj))
         if self.changes and id(obj) in self.changes.positions:
-            return packing.echo, ("arrays", self.changes.positions[id(obj)])
+            return pickling.echo, ("arrays", self.changes.positions[id(obj)])
         # Unpickling a class again would replace its methods in the caller with stale copies.
         if isinstance(obj, type) and self.source:
             for n, noted in self.source.noted.items():
                 if noted is obj:
-                    return packing.echo, ("noted", n)
+                    return pickling.echo, ("noted", n)
         return NotImplemented
 
 

@@ -15,7 +15,7 @@ from pxmap import backends, tree
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope, watching
 from pxmap.mesh.group import Group
-from pxmap.pool import calls, packing
+from pxmap.pool import calls, pickling
 from pxmap.sharding.array import Sharded
 from pxmap.transforms import trials
 from pxmap.transforms.arguments import argument_name, argument_names
@@ -224,10 +224,10 @@ class _Copier:
         self.caches: dict[int, direct.Cache] = {}
 
     def copy(self, value: T) -> T:
-        packer = packing.Packer(self._reduce, as_they_are=True, lean=True)
+        packer = pickling.Packer(self._reduce, as_they_are=True, lean=True)
         data = packer.dumps(value)
         packer.write(memory := np.empty(packer.size, np.uint8))
-        return packing.Unpacker(packer.entries, memory, echo=self.shared.__getitem__).loads(data)
+        return pickling.Unpacker(packer.entries, memory, echo=self.shared.__getitem__).loads(data)
 
     def _reduce(self, obj: Any) -> Any:
         if type(obj) is Local:
@@ -239,7 +239,7 @@ class _Copier:
         elif _copyable(obj):
             return NotImplemented
         self.shared.append(obj)
-        return packing.echo, (len(self.shared) - 1,)
+        return pickling.echo, (len(self.shared) - 1,)
 
 
 def _copyable(obj: Any) -> bool:

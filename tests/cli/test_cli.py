@@ -209,7 +209,7 @@ def test_a_guard_removes_files_that_its_dying_rank_no_longer_maps(tmp_path):
     (file := tmp_path / "shared").touch()
     code = """
         import os, sys
-        from pxmap.launch import guard
+        from pxmap.launch import watchdog
 
         def maps():
             yield {sys.argv[1]}
@@ -218,9 +218,9 @@ def test_a_guard_removes_files_that_its_dying_rank_no_longer_maps(tmp_path):
                 yield set()
 
         (lifeline, held), rounds = os.pipe(), maps()
-        guard.BEAT_SECONDS, guard.shared_files.mapped_by = 0, lambda pid: next(rounds)
+        watchdog.BEAT_SECONDS, watchdog.shared_files.mapped_by = 0, lambda pid: next(rounds)
         rank = os.posix_spawnp("sleep", ["sleep", "60"], os.environ)
-        guard.watch(rank, lifeline, guard.Reporter(2, 0), linger=True)
+        watchdog.watch(rank, lifeline, watchdog.Reporter(2, 0), linger=True)
     """
     result = run_command([sys.executable, "-c", textwrap.dedent(code), file])
     assert (result.returncode, file.exists()) == (-signal.SIGKILL, False), result.stderr

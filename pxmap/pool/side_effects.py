@@ -1,24 +1,30 @@
 """What a direct call did to the arrays that were sent, which the caller would otherwise miss."""
 
+import contextlib
 import ctypes
+import dataclasses
 import functools
 import pickle
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, serialization
+from pxmap.backends import Array, edits, serialization
 from pxmap.backends.absent import is_absent
 from pxmap.errors import UsageError
-from pxmap.pool import ambient, edits, packing
-from pxmap.pool.messages import Place
-from pxmap.pool.packing import Unpacker
+from pxmap.pool import pickling, process_state
+from pxmap.pool.pickling import Unpacker
+from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
+
+#: A buffer's `apply` and path, or a generator and None. The number is a position in `Packer.noted`.
+Place: TypeAlias = tuple[int, str | None]
+
 
 _CHUNK_BYTES = 16 * 1024
 _EMPTY = types.CellType()
@@ -73,7 +79,7 @@ class Changes:
         code = {n: x for n, x in source.noted.items() if isinstance(x, type | types.FunctionType)}
         self.watch.add([fn, *code.values(), *lent()], functions=True)
         noted = {n: x for n, x in source.noted.items() if n not in code}
-        self.generators = {n: x for n, x in noted.items() if ambient.is_generator(type(x))}
+        self.generators = {n: x for n, x in noted.items() if process_state.is_generator(type(x))}
         self.states = {n: _state_bytes(x) for n, x in self.generators.items()}
         self.applies = {n: x for n, x in noted.items() if n not in self.generators}
         self.buffers = {n: _buffers(apply) for n, apply in self.applies.items()}
@@ -156,7 +162,7 @@ class Changes:
             return  # an array that lost its place would have lost a reference
         held: set[int] = set()
         roots = self.fn, self.args, self.lent()
-        walk, _ = packing.pack(roots, functools.partial(_skip_sharded, held))
+        walk, _ = pickling.pack(roots, functools.partial(_skip_sharded, held))
         present = set(map(id, walk.arrays))
         fresh = [x for x in walk.arrays if id(x) not in self.positions]
         for k in self.captured:
@@ -224,3 +230,63 @@ def _find(queue: list[tuple[str, Any]], target: Any) -> str | None:
         elif not _has_values(x):
             queue += [(f"{name}.{k}", v) for k, v in getattr(x, "__dict__", {}).items()]
     return None
+
+
+@dataclasses.dataclass
+class Retired:
+    """Arrays are named by their positions in the request, and each `apply` by its number."""
+
+    updated: set[int] = dataclasses.field(default_factory=set)
+    #: With the error that using each one gives.
+    donated: dict[int, str] = dataclasses.field(default_factory=dict)
+    differentiated: set[int] = dataclasses.field(default_factory=set)
+
+    def repeat(self, arrays: list[Array], noted: list[Any]) -> None:
+        """In the caller."""
+        for n in self.differentiated:
+            noted[n].ownership.differentiated_on_pool(noted[n].weights, arrays)
+        origins.was_updated([arrays[k] for k in self.updated])
+        for k, reason in self.donated.items():
+            if not is_absent(arrays[k]):
+                absent: Any = backends.named("torch.absent")
+                absent.forbid(arrays[k], reason)
+
+
+class _CallersWeight:
+    """Stands for a weight in the caller's process that shares its values with a sent array."""
+
+    label = ""
+
+    def __init__(self, position: int, updated: set[int]) -> None:
+        self.position, self.updated = position, updated
+
+    def occupant(self) -> Any:
+        return self
+
+    def is_current(self) -> bool:
+        return self.position not in self.updated
+
+    def retire(self, reason: str) -> None:
+        self.updated.add(self.position)
+
+    def withhold(self, reason: str) -> Callable[[], None]:
+        return lambda: None
+
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+
+@contextlib.contextmanager
+def recording(
+    retired: Retired, arrays: dict[int, Array], shared: list[int], applies: dict[int, Any]
+) -> Iterator[None]:
+    """On a rank. `shared` are the arrays that have the values of a module's own weights."""
+    for k in shared:
+        origins.note(arrays[k], [_CallersWeight(k, retired.updated)])
+    origins.differentiated_copies = modules = set[int]()
+    try:
+        yield
+    finally:
+        origins.differentiated_copies = None
+    retired.donated = {k: x.absent_reason for k, x in arrays.items() if is_absent(x)}
+    retired.differentiated = {n for n, apply in applies.items() if id(apply.module) in modules}

@@ -1,10 +1,12 @@
-"""What a direct call did to the lists, dicts and plain objects that were sent, such as a cache.
+"""Finding the edits that a function makes to lists, dicts, variables and plain objects.
 
-A rank notes what each holds before the call and compares afterwards. The caller then makes the
-same edits to its own objects. Modules and optimizers are left to `changes.py`.
+A `Watch` notes what each one holds, and compares afterwards. The pool repeats a rank's edits in the
+caller, and a pipeline undoes those of a trial run. Modules and optimizers are not followed.
 """
 
 import collections
+import contextlib
+import dis
 import functools
 import operator
 import types
@@ -13,11 +15,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pxmap import backends
 from pxmap.backends import generators, origins
-from pxmap.pool import functions
 
 #: A sequence's or a set's items, or else values by key, attribute or variable.
 Contents: TypeAlias = list[Any] | dict[Any, Any]
 
+_GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _COLLECTIONS = (list, set, collections.deque)
 
 
@@ -26,6 +28,27 @@ class Edit(NamedTuple):
 
     values: Contents
     removed: list[Any]
+
+
+def cell_values(fn: types.FunctionType) -> dict[int, Any]:
+    """What the function's cells hold, by position."""
+    found = {}
+    for n, cell in enumerate(fn.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            found[n] = cell.cell_contents
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def names_used(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that the code and the functions inside it use, and all their other names."""
+    used = [i.argval for i in dis.get_instructions(code) if i.opname in _GLOBAL_OPERATIONS]
+    others = set(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            used += names_used(inner)[0]
+            others |= names_used(inner)[1]
+    return tuple(dict.fromkeys(used)), frozenset(others)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -62,8 +85,8 @@ def _read(x: Any, kind: str | None) -> Contents:
     if kind == "dict":
         return dict(x)
     if kind == "function":  # its cells by position, and its globals by name
-        used = [name for name in functions.names(x.__code__)[0] if name in x.__globals__]
-        return {**functions.contents(x), **{name: x.__globals__[name] for name in used}}
+        used = [name for name in names_used(x.__code__)[0] if name in x.__globals__]
+        return {**cell_values(x), **{name: x.__globals__[name] for name in used}}
     cls: Any = type(x)
     slots = {name: getattr(x, name) for name in _slots(cls) if hasattr(x, name)}
     return getattr(x, "__dict__", {}) | slots

@@ -14,7 +14,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import serialization
-from pxmap.pool import modules
+from pxmap.pool import user_code
 
 _TWISTER_BYTES = 625 * 4  # its key and its position
 _GLOBAL_GENERATORS = {
@@ -104,7 +104,7 @@ class Surroundings(NamedTuple):
         except FileNotFoundError:
             folder = None
         variables = dict(getattr(os.environb, "_data", os.environb))  # a hundred times quicker
-        return cls(folder, sys.path.copy(), sys.argv.copy(), variables, modules.versions())
+        return cls(folder, sys.path.copy(), sys.argv.copy(), variables, user_code.versions())
 
     def adopt(self, before: "Surroundings") -> None:
         """Take these on. Variables that the caller did not change keep the rank's values."""
@@ -117,4 +117,4 @@ class Surroundings(NamedTuple):
             os.environb.pop(name, None)
         os.environb.update(self.variables.items() - before.variables.items())
         importlib.invalidate_caches()
-        modules.reload_changed(before.versions, self.versions)
+        user_code.reload_changed(before.versions, self.versions)

@@ -1,6 +1,11 @@
-"""What the ranks would miss by importing a class: patches to it, and the globals that it reads."""
+"""The user's own modules, which change while the caller runs, unlike installed ones."""
 
+import contextlib
 import enum
+import functools
+import importlib
+import inspect
+import itertools
 import numbers
 import pkgutil
 import sys
@@ -8,9 +13,111 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from pxmap.backends import origins
-from pxmap.pool import functions
-from pxmap.pool.modules import is_users, versions
+from pxmap.backends import edits, origins
+from pxmap.backends.origins import is_installed
+
+_ABSENT = object()
+_numbers = itertools.count(1)
+
+
+def _attribute(module: str, name: str) -> Any:
+    """A plain `getattr` would make a lazy module load."""
+    return inspect.getattr_static(sys.modules.get(module), name, None)
+
+
+@functools.cache
+def is_users(module: str | None) -> bool:
+    """Whether a module is the user's own code: not installed, and neither Python's nor pxmap's."""
+    if not module or module == "__main__" or module.partition(".")[0] == "pxmap":
+        return False
+    return isinstance(file := _attribute(module, "__file__"), str) and not is_installed(file)
+
+
+def versions() -> dict[str, int]:
+    """A number for each of the user's modules, which changes when it is reloaded."""
+    # An import or a reload puts its module last, so most calls need look no further.
+    return _versions(len(sys.modules), _version(next(reversed(sys.modules))))
+
+
+@functools.lru_cache(maxsize=1)
+def _versions(count: int, last: int) -> dict[str, int]:
+    return {name: _version(name) for name in list(sys.modules) if is_users(name)}
+
+
+def _version(module: str) -> int:
+    spec = _attribute(module, "__spec__")  # a reload makes a new one
+    return vars(spec).setdefault("pxmap", next(_numbers)) if spec else 0
+
+
+def reload_changed(before: dict[str, int], now: dict[str, int]) -> None:
+    """Reload what the caller has reloaded, in the same order."""
+    for name, version in now.items():
+        if before.get(name, version) != version and name in sys.modules:
+            try:
+                importlib.reload(sys.modules[name])
+            except Exception:  # a call that needs the module imports it, and gets this error
+                sys.modules.pop(name, None)
+
+
+def import_all(names: Iterable[str]) -> None:
+    for name in names:
+        with contextlib.suppress(ImportError):  # cloudpickle may have been told to send it whole
+            importlib.import_module(name)
+
+
+class Loans:
+    """Lets what one call sent stand in the modules and classes that were imported."""
+
+    def __init__(self) -> None:
+        self.before: dict[str, dict[str, Any]] = {}
+        #: By class or module, and attribute: the value that a lent one replaced.
+        self.lent: dict[tuple[Any, str], Any] = {}
+
+    def lend(self, owner: Any, name: str, value: Any) -> None:
+        if not isinstance(owner, type):
+            self.globals_of(owner.__name__, {})
+        self.lent.setdefault((owner, name), vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
+
+    def values(self) -> list[Any]:
+        """What now stands where something was lent."""
+        return [vars(owner).get(name) for owner, name in self.lent]
+
+    def globals_of(self, module: str, blank: dict[str, Any]) -> dict[str, Any]:
+        if module not in sys.modules:
+            return blank
+        self.before.setdefault(module, vars(sys.modules[module]).copy())
+        return vars(sys.modules[module])
+
+    def end(self) -> None:
+        """Take back the values that were sent, which a later call would find stale."""
+        for (owner, name), replaced in self.lent.items():
+            if replaced is not _ABSENT:
+                setattr(owner, name, replaced)
+            elif name in vars(owner):
+                delattr(owner, name)
+        for module in self.before.keys() & sys.modules.keys():
+            vars(sys.modules[module]).update(self.before[module])
+
+
+def name_of(value: object) -> str | None:
+    """The name under which one of the user's modules holds `value`, as in "config:MISSING"."""
+    for module in versions():
+        for name, x in getattr(sys.modules.get(module), "__dict__", {}).items():
+            if x is value:
+                return f"{module}:{name}"
+    return None
+
+
+def importable(fn: Any) -> bool:
+    """Whether another process gets this function by importing its name."""
+    found: Any = None if fn.__module__ == "__main__" else sys.modules.get(fn.__module__)
+    if getattr(found, "__spec__", None) is None:
+        return False
+    for name in fn.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is fn
+
 
 #: For each attribute of a class or a module, what tells its value from another in any process.
 Outline: TypeAlias = dict[str, Any]
@@ -68,7 +175,7 @@ def _is_self_patching(fn: types.FunctionType) -> bool:
 def signature(x: Any, depth: int = 3) -> Any:
     """A tuple for code, a string for a scalar, and None for anything else."""
     if fn := _function_in(x):
-        inner = functions.contents(fn).values() if depth else ()
+        inner = edits.cell_values(fn).values() if depth else ()
         wrapped = [signature(each, depth - 1) for each in inner if _function_in(each)]
         return fn.__code__.co_qualname, fn.__code__.co_firstlineno, *wrapped
     if issubclass(type(x), type):
@@ -146,7 +253,7 @@ class _Survey:
     def _class(self, cls: type) -> None:
         package, users = _package(cls.__module__), is_users(cls.__module__)
         library = package in sys.stdlib_module_names or package in ("pxmap", "numpy")
-        if (library and not users) or not functions.importable(cls):
+        if (library and not users) or not importable(cls):
             return
         self.owners[id(cls)] = cls
         if package != "torch":
@@ -156,12 +263,12 @@ class _Survey:
                 self._read(Slot(cls, name))
 
     def _function(self, fn: types.FunctionType) -> None:
-        for x in functions.contents(fn).values():  # such as the method inside a decorator
+        for x in edits.cell_values(fn).values():  # such as the method inside a decorator
             self._visit(x)
         home = sys.modules.get(fn.__globals__.get("__name__", ""))
         if home is None or not is_users(home.__name__):
             return
-        used, attributes = functions.names(fn.__code__)
+        used, attributes = edits.names_used(fn.__code__)
         slots = [Slot(home, name) for name in used if name in vars(home)]
         for slot in slots:
             self.owners[id(slot.owner)] = slot.owner

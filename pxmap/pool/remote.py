@@ -13,7 +13,7 @@ from pxmap.pool.processes import Pool
 from pxmap.sharding.array import Sharded
 
 
-class Held(Sharded):
+class RemoteSharded(Sharded):
     """Every operator and method runs on the ranks, where `Sharded` gives it its meaning."""
 
     __slots__ = ("_dtype", "_key", "_mesh", "_pool", "_shape", "_text")
@@ -87,7 +87,7 @@ def _unless_method(x: Sharded, name: str) -> list[Any]:
 
 
 def _forwarded(name: str) -> Any:
-    def method(self: Held, *args: Any, **kwargs: Any) -> Any:
+    def method(self: RemoteSharded, *args: Any, **kwargs: Any) -> Any:
         return self._run(_invoke, self, name, args, kwargs)
 
     return method
@@ -102,8 +102,12 @@ def _forward_operators() -> None:
     for name, value in vars(Sharded).items():
         stem = name.strip("_")
         arithmetic = hasattr(operator, name) or hasattr(operator, f"__{stem.removeprefix('r')}__")
-        if callable(value) and name not in vars(Held) and (arithmetic or stem == "array_ufunc"):
-            setattr(Held, name, _forwarded(name))
+        if (
+            callable(value)
+            and name not in vars(RemoteSharded)
+            and (arithmetic or stem == "array_ufunc")
+        ):
+            setattr(RemoteSharded, name, _forwarded(name))
 
 
 _forward_operators()

@@ -4,23 +4,24 @@ import collections
 import copyreg
 import functools
 import io
+import marshal
 import pickle
 import pkgutil
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import cloudpickle
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, serialization
+from pxmap.backends import Array, edits, serialization
 from pxmap.backends.absent import is_absent
 from pxmap.errors import RankError, UsageError
-from pxmap.pool import ambient, functions, modules, patches
+from pxmap.pool import process_state, user_code
 from pxmap.pool.memory import copy_all
-from pxmap.pool.modules import is_users
+from pxmap.pool.user_code import importable, is_users
 
 #: An array's backend, shape, dtype, offset, device and description. A plain tuple pickles fastest.
 Entry: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, str, Any]
@@ -28,6 +29,20 @@ Entry: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, str, Any]
 _ALIGNMENT = 64
 _REDUCERS = dict(cloudpickle.Pickler.dispatch_table)
 _CACHED = (type(functools.cache(int)), functools.cached_property)
+
+
+_MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
+_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
+)
+
+
+class Globals(NamedTuple):
+    """Arrives as the globals of the reader's own copy of this module, or else as `blank`."""
+
+    module: str
+    blank: dict[str, Any]
 
 
 class Deferred:
@@ -41,7 +56,7 @@ def pack(
     value: Any,
     special: Callable[[Any], Any],
     lean: bool = False,
-    ranks: patches.Patches | None = None,
+    ranks: user_code.Patches | None = None,
 ) -> tuple["Packer", bytes]:
     """`value` as it is now. What does not pickle in the user's modules is left to be imported."""
     try:
@@ -90,7 +105,7 @@ class Packer:
         self._positions: dict[int, int] = {}
         self._hosts: list[np.ndarray] = []
 
-    def dumps(self, value: Any, ranks: patches.Patches | None = None) -> bytes:
+    def dumps(self, value: Any, ranks: user_code.Patches | None = None) -> bytes:
         """With `ranks`, it also holds what they would miss by importing the value's classes."""
         file = io.BytesIO()
         pickler = (_Replier if self.known else _Pickler)(file, self)
@@ -107,8 +122,8 @@ class Packer:
         del pickler.packer  # or `memo` would close a cycle around the arrays
         return file.getvalue()
 
-    def _add_patches(self, pickler: "_Pickler", ranks: patches.Patches) -> None:
-        sent, count = set[patches.Slot](), 0
+    def _add_patches(self, pickler: "_Pickler", ranks: user_code.Patches) -> None:
+        sent, count = set[user_code.Slot](), 0
         while count < len(self.classes):  # what is sent may bring more classes
             count = len(self.classes)
             code, data = ranks.slots(tuple(self.classes), self._pickles)
@@ -273,7 +288,7 @@ class _Pickler(cloudpickle.Pickler):
         self.postponed: list[Any] | None = [] if packer.lean else None
         self.hidden: set[int] = set()
         #: The patched attributes, with the signature of what the reader has in their place.
-        self.patched: dict[patches.Slot, Any] = {}
+        self.patched: dict[user_code.Slot, Any] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         cls: type = type(obj)
@@ -307,14 +322,14 @@ class _Pickler(cloudpickle.Pickler):
         return copyreg.__newobj__, (type(apply),)  # type: ignore[attr-defined]
 
     def _generator(self, generator: Any) -> Any:
-        if name := ambient.global_name(generator):
+        if name := process_state.global_name(generator):
             return pkgutil.resolve_name, (name,)
         self._note(generator)
         return NotImplemented
 
     def _sentinel(self, obj: object) -> Any:
         """A copy would not be the one that the reader's imported code compares with."""
-        name = modules.name_of(obj)
+        name = user_code.name_of(obj)
         return (pkgutil.resolve_name, (name,)) if name else NotImplemented
 
     def _reducing_itself(self, obj: Any) -> Any:
@@ -329,7 +344,7 @@ class _Pickler(cloudpickle.Pickler):
         return NotImplemented
 
     def _class(self, cls: type) -> Any:
-        installed = not is_users(cls.__module__) and functions.importable(cls)
+        installed = not is_users(cls.__module__) and user_code.importable(cls)
         reduced = NotImplemented if installed else super().reducer_override(cls)
         if reduced is not NotImplemented:
             self._note(cls)
@@ -340,12 +355,12 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
     def _function(self, fn: types.FunctionType) -> Any:
-        packer, importable = self.packer, functions.importable(fn)
+        packer, importable = self.packer, user_code.importable(fn)
         for slot, replaced in self.patched.items():
             if slot.holds(fn):  # after functools.wraps, its name leads to what it replaced
                 importable = importable and not slot.is_named_by(fn)
-            elif patches.signature(fn) == replaced and slot.is_named_by(fn):
-                return patches.as_imported, tuple(slot)
+            elif user_code.signature(fn) == replaced and slot.is_named_by(fn):
+                return user_code.as_imported, tuple(slot)
         if importable and not is_users(fn.__module__):
             return NotImplemented
         compiled = (
@@ -357,13 +372,13 @@ class _Pickler(cloudpickle.Pickler):
         if compiled is not NotImplemented:
             return compiled
         self._note(fn)
-        return functions.reduce(fn, self.blanks, packer.can_send if packer.as_they_are else None)
+        return reduce(fn, self.blanks, packer.can_send if packer.as_they_are else None)
 
     def _as_it_is(self, fn: types.FunctionType) -> bool:
         """Whether to send a function that the reader could import."""
         if not self.packer.as_they_are or fn in self.constructors:
             return False
-        return not self.packer.doubtful or self.packer.can_send(functions.reduce(fn, {}, None))
+        return not self.packer.doubtful or self.packer.can_send(reduce(fn, {}, None))
 
 
 class _Replier(_Pickler):
@@ -380,9 +395,9 @@ _RULES: dict[type, Callable[[_Pickler, Any], Any]] = {
     types.FunctionType: _Pickler._function,
     types.ModuleType: _Pickler._module,
     object: _Pickler._sentinel,
-    functions.Globals: lambda _, obj: (globals_of, tuple(obj)),
+    Globals: lambda _, obj: (globals_of, tuple(obj)),
     Deferred: lambda pickler, obj: (deferred, (pickler.packer.dumps(obj.value),)),
-    **dict.fromkeys(_CACHED, lambda _, obj: functions.reduce_cached(obj)),
+    **dict.fromkeys(_CACHED, lambda _, obj: reduce_cached(obj)),
 }
 
 
@@ -398,7 +413,7 @@ def _rule(cls: type) -> Callable[[_Pickler, Any], Any] | None:
         return _Pickler._array
     if package == "pxmap" and hasattr(cls, "weights"):
         return _Pickler._apply
-    if ambient.is_generator(cls):
+    if process_state.is_generator(cls):
         return _Pickler._generator
     if is_users(getattr(cls.__reduce__, "__module__", None)):
         return _Pickler._reducing_itself
@@ -422,3 +437,84 @@ def _hidden_weights(applies: Sequence[Any]) -> set[int]:
             else:
                 needed.add(id(table[key]))
     return found - needed
+
+
+def reduce(
+    fn: types.FunctionType, blanks: dict[int, Any], can_send: Callable[[Any], bool] | None
+) -> tuple[Any, ...]:
+    """The function is made with empty globals and cells first, since they may refer to it.
+
+    Args:
+        blanks: those that this pickle has used so far, by the id of the originals.
+        can_send: if given, the globals of the user's modules are set on the reader's copies of
+            them. It picks among those that are reached through a module, as in `config.RATE`.
+    """
+    code, cells = fn.__code__, fn.__closure__ or ()
+    used, attributes = edits.names_used(code)
+    namespace = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
+    captured = edits.cell_values(fn)
+    packages = [x for x in (*namespace.values(), *captured.values()) if type(x) is types.ModuleType]
+    reached = [found for package in packages for found in _with_submodules(package, attributes)]
+    members = [
+        _members(x, attributes, can_send) for x in reached if can_send and is_users(x.__name__)
+    ]
+
+    start: Any = {key: fn.__globals__[key] for key in _MODULE_ATTRIBUTES if key in fn.__globals__}
+    home = start.get("__name__")
+    if can_send and is_users(home) and fn.__globals__ is vars(sys.modules.get(home, types)):
+        start = Globals(home, start)
+    start = blanks.setdefault(id(fn.__globals__), start)
+    closure = tuple(blanks.setdefault(id(cell), types.CellType()) for cell in cells)
+    state = reached, members, namespace, captured, [getattr(fn, name) for name in _ATTRIBUTES]
+    return _make, (marshal.dumps(code), start, closure), state, None, None, _fill
+
+
+def reduce_cached(fn: Any) -> Any:
+    """For the results of `functools.lru_cache` and `cached_property`. The cache starts empty."""
+    if isinstance(fn, functools.cached_property):
+        return type(fn), (fn.func,), {"attrname": fn.attrname}
+    if importable(fn):
+        return NotImplemented
+    return _with_cache, (fn.__wrapped__, fn.cache_parameters())
+
+
+def _with_cache(fn: types.FunctionType, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(fn)
+
+
+def _members(
+    module: types.ModuleType, names: frozenset[str], can_send: Callable[[Any], bool]
+) -> tuple[Globals, dict[str, Any]]:
+    found = vars(module)
+    wanted = [name for name in names & found.keys() if not name.startswith("__")]
+    return Globals(module.__name__, {}), {k: found[k] for k in wanted if can_send(found[k])}
+
+
+def _with_submodules(package: types.ModuleType, names: frozenset[str]) -> list[types.ModuleType]:
+    """`import a.b` binds only `a`, so code that says `a.b` needs the reader to import it too."""
+    found = [package]
+    for parent in found:
+        if "__path__" in vars(parent):
+            children = (sys.modules.get(f"{parent.__name__}.{name}") for name in names)
+            found += [x for x in children if type(x) is types.ModuleType and x not in found]
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(data: bytes) -> types.CodeType:
+    return marshal.loads(data)
+
+
+def _make(code: bytes, namespace: dict[str, Any], closure: Any) -> types.FunctionType:
+    namespace.setdefault("__builtins__", __builtins__)
+    return types.FunctionType(_code(code), namespace, closure=closure)
+
+
+def _fill(fn: types.FunctionType, state: Any) -> None:
+    _, members, namespace, captured, attributes = state
+    for target, values in *members, (fn.__globals__, namespace):
+        target.update(values)
+    for n, value in captured.items():
+        fn.__closure__[n].cell_contents = value  # type: ignore[index]
+    for name, value in zip(_ATTRIBUTES, attributes, strict=True):
+        setattr(fn, name, value)
