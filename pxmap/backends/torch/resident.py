@@ -32,6 +32,21 @@ def unpack(flat: Array, like: Sequence[Array]) -> list[Array]:
     return [part.reshape(x.shape) for part, x in pairs]  # empty ones came back 1-D
 
 
+def joined(xs: Sequence[Array], byte_offsets: list[int], size: int) -> Array | None:
+    """One vector over the memory of `xs`, if they lie at these offsets in one allocation."""
+    first = xs[0]
+    end = (first.storage_offset() + size) * first.itemsize
+    places = map(first.data_ptr().__rsub__, map(torch.Tensor.data_ptr, xs))
+    if (
+        end <= first.untyped_storage().nbytes()
+        and not first.requires_grad
+        and list(places) == byte_offsets
+        and all(map(torch.Tensor.is_contiguous, xs))
+    ):
+        return first.as_strided((size,), (1,))
+    return None
+
+
 def has_gpu() -> bool:
     # Counting does not start CUDA, which would forbid a later fork.
     distributed = torch.distributed.is_available() and torch.distributed.is_nccl_available()
