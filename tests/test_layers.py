@@ -7,7 +7,13 @@ from jobs import ROOT
 LAYERS = [
     *({"__main__"}, {"cli"}, {"__init__"}, {"pool"}, {"profiling", "launch", "checkpoint"}),
     *({"pipeline", "tensor"}, {"train"}, {"transforms"}, {"sharding"}),
-    *({"collectives"}, {"mesh"}, {"backends", "transport"}, {"tree", "limited_json"}, {"errors"}),
+    *(
+        {"collectives"},
+        {"mesh"},
+        {"backends", "transport"},
+        {"tree", "limited_json"},
+        {"errors", "runtime"},
+    ),
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -1,7 +1,6 @@
-"""numpy, torch and MLX behind one protocol. A framework is imported only once the user has."""
+"""numpy, torch and MLX behind one base class. A framework is imported only once the user has."""
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,10 +8,11 @@ from typing import Any, TypeVar, cast
 from numpy import ndarray
 
 from pxmap.backends.absent import Absent
-from pxmap.backends.protocol import Array, Backend, Framework
+from pxmap.backends.base import Backend, named
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
-__all__ = ["Array", "Backend", "Framework"]
+__all__ = ["Array", "Backend", "named"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,12 +23,6 @@ _ARRAYS = {
     "mlx": ("mlx.core", ("array",)),
 }
 _FRAMEWORKS = ("torch", "mlx")
-
-
-@functools.cache
-def named(name: str) -> Backend:
-    """The backend "numpy", "torch" or "mlx", or a part of one, such as "torch.stages"."""
-    return cast(Backend, importlib.import_module(f"pxmap.backends.{name}"))
 
 
 @functools.cache
@@ -77,20 +71,22 @@ def detach(x: Any) -> Any:
     return of(x).detach(x) if is_array(x) else x
 
 
-def framework_of(x: Any) -> Framework | None:
+def framework_of(x: Any) -> Backend | None:
     """The backend of a torch or MLX array."""
-    return cast(Framework, of(x)) if is_array(x) and of(x).name in _FRAMEWORKS else None
+    cls: type = type(x)
+    backend = of_type(cls)
+    return backend if backend and backend.has_autodiff else None
 
 
-def loaded() -> list[Framework]:
+def loaded() -> list[Backend]:
     """The frameworks that this process has imported."""
-    return [cast(Framework, named(n)) for n in _FRAMEWORKS if sys.modules.get(_ARRAYS[n][0])]
+    return [named(n) for n in _FRAMEWORKS if sys.modules.get(_ARRAYS[n][0])]
 
 
-def owner_of(cls: type) -> Framework | None:
+def owner_of(cls: type) -> Backend | None:
     """The framework from which a module class or an optimizer class derives."""
     roots = {base.__module__.partition(".")[0] for base in cls.__mro__}
-    return next((cast(Framework, named(n)) for n in _FRAMEWORKS if n in roots), None)
+    return next((named(n) for n in _FRAMEWORKS if n in roots), None)
 
 
 def compiling() -> bool:
@@ -99,7 +95,7 @@ def compiling() -> bool:
 
 
 def _watched() -> bool:
-    return compiling() or cast(Any, named("torch.private")).watching_frames()
+    return compiling() or named("torch").watched_by_compiler()
 
 
 def eager(fn: F) -> F:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 
 class Accumulator:

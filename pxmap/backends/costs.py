@@ -1,10 +1,9 @@
 """What `px.plan` needs from a framework: the memory and arithmetic of one layer."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias, cast
+from typing import NamedTuple, Protocol, TypeAlias
 
-from pxmap.backends import named
-from pxmap.backends.protocol import Array, Backend
+from pxmap.backends.types import Array
 
 #: Takes the float parameters and the float inputs, and gives the output's float arrays.
 Layer: TypeAlias = Callable[[list[Array], list[Array]], list[Array]]
@@ -28,7 +27,3 @@ class Costs(Protocol):
 
     def measure(self, layer: Layer, params: list[Array], xs: list[Array]) -> Usage:
         """Run the layer. The answer depends on shapes only."""
-
-
-def of(framework: Backend) -> Costs:
-    return cast(Costs, named(f"{framework.name}.costs"))

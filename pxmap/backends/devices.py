@@ -1,23 +1,34 @@
 """Device names, and moving an array to a device."""
 
 import re
-from typing import Any, cast
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
 from pxmap.errors import UsageError
 
-_NAME = re.compile(r"cpu|cuda(:[0-9]+)?|mps(:0)?|mlx(:cpu)?|numpy")
+# A mesh may name these on a rank that has no torch, so they are accepted without asking it.
+_USUAL = re.compile(r"cpu|cuda(:[0-9]+)?|mps(:0)?|mlx(:cpu)?|numpy")
+_IN_HOST_MEMORY = frozenset(("cpu", "mlx", "mlx:cpu", "numpy"))
 
 
-def check(name: Any) -> str:
-    """A device's name, or several with "|" between them, checked without importing anything."""
-    if not isinstance(name, str) or not all(map(_NAME.fullmatch, name.split("|"))):
+def check(name: object) -> str:
+    """A device's name, or several with "|" between them."""
+    if not isinstance(name, str) or not all(map(_is_name, name.split("|"))):
         raise UsageError(
-            'a device is "cpu", "cuda", "cuda:N" or "mps" for torch, "mlx" or "mlx:cpu", or '
-            f'"numpy", with fallbacks as in "cuda|cpu", not {name!r}'
+            'a device is "cpu", "cuda", "cuda:N", "mps" or another of torch\'s device types, "mlx" '
+            f'or "mlx:cpu", or "numpy", with fallbacks as in "cuda|cpu", not {name!r}'
         )
     return name
+
+
+def _is_name(name: str) -> bool:
+    if _USUAL.fullmatch(name):
+        return True
+    match = re.fullmatch(r"(?!cpu:)(\w+)(:[0-9]+)?", name)
+    try:
+        return match is not None and backends.named("torch").has_device_type(match[1])
+    except ImportError:
+        return False
 
 
 def kind(device: str) -> str:
@@ -29,9 +40,14 @@ def kind(device: str) -> str:
     return device if device == "mlx:cpu" else device.partition(":")[0]
 
 
-def is_async(place: str) -> bool:
-    """Whether reading an array there makes the host wait for all the work that it has queued."""
-    return place.startswith("cuda")
+def in_host_memory(device: str) -> bool:
+    """Whether a transport can read and write the arrays of this device where they lie."""
+    return device in _IN_HOST_MEMORY
+
+
+def is_async(device: str) -> bool:
+    """Whether it is an accelerator: reading an array waits for all the work that is queued."""
+    return device not in _IN_HOST_MEMORY and device != "meta"
 
 
 def library(device: str) -> str:
@@ -40,14 +56,18 @@ def library(device: str) -> str:
     return root if root in ("mlx", "numpy") else "torch"
 
 
+def backend(device: str) -> Backend:
+    return backends.named(library(device))
+
+
 def resolve(name: str, local_rank: int | None = None) -> str:
     """The first of the alternatives that this process has, in full: "cuda" becomes "cuda:0"."""
     reasons = []
     for choice in check(name).split("|"):
         try:
-            if choice == "cuda" and local_rank is not None:
-                cast(Any, backends.named("torch.resident")).take_gpu(local_rank)
-            return backends.named(library(choice)).find_device(choice)
+            if local_rank is not None:
+                backend(choice).take_gpu(local_rank)  # its library may be imported only now
+            return backend(choice).find_device(choice)
         except (ImportError, LookupError) as error:
             reasons.append(f'"{choice}": {error}')
     raise UsageError(
@@ -63,7 +83,7 @@ def holds(device: str, backend: Backend, place: str) -> bool:
 
 def move(x: Array, device: str) -> Array:
     """`x` on a resolved device, bit for bit, in the same memory where the libraries allow."""
-    source, target = backends.of(x), backends.named(library(device))
+    source, target = backends.of(x), backend(device)
     if source is not target:
         return target.from_host(source.host(x), device)
-    return x.to(device) if source.name == "torch" else x
+    return source.to_device(x, device)

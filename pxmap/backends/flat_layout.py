@@ -10,12 +10,12 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 
 
 def memory(backend: Backend, on_device: bool) -> Backend:
     """What turns a backend's arrays into flat buffers and back: on the host, or where they lie."""
-    return backends.named("torch.resident") if on_device and backend.name == "torch" else backend
+    return backend.on_device if on_device and backend.name == "torch" else backend
 
 
 class FlatLayout:

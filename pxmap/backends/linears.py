@@ -6,11 +6,10 @@ import traceback
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from types import CodeType
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from pxmap.backends import named
 from pxmap.backends.modules import Place
-from pxmap.backends.protocol import Array, Backend, Shape
+from pxmap.backends.types import Array, Shape
 
 #: A weight is (outputs, inputs), (inputs, outputs) or (ids, features).
 Kind: TypeAlias = Literal["Linear", "Conv1D", "Embedding"]
@@ -112,7 +111,3 @@ class Linears(Protocol):
 
     def tolerance(self, x: Array) -> float:
         """A relative error that rounding stays below, in products of float32 arrays like `x`."""
-
-
-def of(framework: Backend) -> Linears:
-    return cast(Linears, named(f"{framework.name}.linears"))

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol
 
-from pxmap.backends import named
-from pxmap.backends.protocol import Array, Backend
+from pxmap.backends.types import Array
 
 
 class Average(NamedTuple):
@@ -52,7 +51,3 @@ class Losses(Protocol):
 
     def divides_by(self, loss: Array, batch: Sequence[Array]) -> list[int]:
         """The arrays of the batch that make up a divisor of the loss that `read` does not find."""
-
-
-def of(framework: Backend) -> Losses:
-    return cast(Losses, named(f"{framework.name}.losses"))

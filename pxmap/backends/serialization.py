@@ -5,24 +5,39 @@ reduces a weight to one without values, and `set_buffer(module, path, value)`.
 """
 
 import contextlib
-import functools
-import importlib
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pxmap.backends import dtypes
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 #: Whether `restore` takes over the memory that it is given, rather than copying it.
 shares_host_memory = True
 
 
-@functools.cache
-def of(backend: str) -> Any:
-    """The module like this one for "numpy", "torch" or "mlx"."""
-    name = __name__ if backend == "numpy" else f"pxmap.backends.{backend}.serialization"
-    return importlib.import_module(name)
+class Serialization(Protocol):
+    """The functions below say what each of these does."""
+
+    shares_host_memory: bool
+
+    def describe(self, x: Array) -> Any: ...
+
+    def restore(self, values: np.ndarray, device: str, description: Any) -> Array: ...
+
+    def attachments(self, x: Array) -> dict[str, Any]: ...
+
+    def overwrite(self, x: Array, values: np.ndarray) -> np.ndarray | None: ...
+
+    def modes(self) -> Any: ...
+
+    def entered(self, wanted: Any) -> contextlib.AbstractContextManager[Any]: ...
+
+    def reduce(self, obj: Any) -> Any: ...
+
+    def stand_in(self, x: Array) -> Any: ...
+
+    def set_buffer(self, module: Any, path: str, value: Array) -> None: ...
 
 
 def describe(x: Array) -> Any:

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from pxmap.backends import named
-from pxmap.backends.protocol import Array, Backend
+from pxmap.backends.types import Array
 
 Gradients: TypeAlias = list[Array | None]  # None where there is none
 
@@ -62,7 +61,3 @@ class Stages(Protocol):
 
     def constant(self, x: Array) -> Array:
         """A copy of `x`, with nothing that leads back to how it was computed."""
-
-
-def of(framework: Backend) -> Stages:
-    return cast(Stages, named(f"{framework.name}.stages"))

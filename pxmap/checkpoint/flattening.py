@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -49,7 +48,7 @@ def _state_of(value: Any) -> Any:
     framework = backends.owner_of(type(value))
     if framework is None or not hasattr(value, "named_modules"):
         return None
-    return importlib.import_module(f"pxmap.backends.{framework.name}.state")
+    return framework.state
 
 
 def _open(value: Any) -> tuple[str, dict[Any, Any], tree.TreeDef] | None:

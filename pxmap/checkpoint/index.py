@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from pxmap import tree
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.checkpoint.errors import damaged
 from pxmap.checkpoint.regions import Region, Span, grid_shape, tile
 from pxmap.checkpoint.tensorfile import CODES, MALFORMED, Stamp, checksum, counts, shape_of

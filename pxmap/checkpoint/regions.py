@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.mesh.layout import Layout, Split
 from pxmap.transport.base import even_bounds
 

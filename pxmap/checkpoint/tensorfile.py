@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from pxmap.backends import dtypes
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.checkpoint.errors import damaged
 from pxmap.errors import UsageError
 from pxmap.limited_json import Limits

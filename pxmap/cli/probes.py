@@ -3,7 +3,6 @@
 Each prints one line of JSON.
 """
 
-import importlib
 import json
 import os
 import sys
@@ -12,17 +11,18 @@ from typing import Any
 import numpy as np
 
 import pxmap as px
+from pxmap import backends
 from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 from pxmap.mesh.group import group_of
 
 
 def torch() -> dict[str, Any]:
-    return importlib.import_module("pxmap.backends.torch.about").about()
+    return backends.named("torch").about()
 
 
 def mlx() -> dict[str, Any]:
     blas = {"blas": load_fast_blas(), "needs_blas": mlx_needs_blas()}
-    return importlib.import_module("pxmap.backends.mlx.about").about() | blas
+    return backends.named("mlx").about() | blas
 
 
 def ranks() -> dict[str, Any] | None:

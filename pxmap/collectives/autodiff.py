@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, cast
 
-from pxmap.backends import Array, Framework, dtypes
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import scope
@@ -31,7 +31,7 @@ class Tape:
     every rank, in one order, whether or not that rank's loss uses its result.
     """
 
-    framework: Framework
+    framework: Backend
     token: Array = None
     backward: bool = False
     #: This rank's loss has weight 0, and is left out of the backward pass.
@@ -53,9 +53,9 @@ class Tape:
             yield
 
 
-def framework_of(flat: FlatTree) -> Framework | None:
+def framework_of(flat: FlatTree) -> Backend | None:
     """The framework of the tree's arrays, unless they are all numpy's."""
-    return cast(Framework, next((b for b in flat.signature.by_backend if b.name != "numpy"), None))
+    return cast(Backend, next((b for b in flat.signature.by_backend if b.name != "numpy"), None))
 
 
 def differentiable(

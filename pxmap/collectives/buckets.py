@@ -9,8 +9,8 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
-from pxmap.backends import numpy as numpy_backend
-from pxmap.backends.protocol import Output
+from pxmap.backends.numpy import backend as numpy_backend
+from pxmap.backends.types import Output
 from pxmap.collectives import buffer_pool
 from pxmap.collectives.flat_tree import Signature, Spec
 from pxmap.mesh.group import Group
@@ -66,7 +66,7 @@ def home(plan: Signature) -> str | None:
 
 def memory(backend: Backend, on_device: bool) -> Backend:
     """What turns this backend's arrays into a transport's buffers, and back."""
-    return backends.named("torch.resident") if on_device else backend
+    return backends.named("torch").on_device if on_device else backend
 
 
 class Bucket(NamedTuple):

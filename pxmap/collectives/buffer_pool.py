@@ -10,7 +10,7 @@ import weakref
 
 import numpy as np
 
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 
 SIZES = range(2**25, 2**28 + 1)
 

@@ -16,7 +16,7 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend
 from pxmap.backends.numpy import MASK_LOST, is_masked
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.errors import UsageError
 from pxmap.mesh.layout import Layout, Part
 from pxmap.tree import Path, Tree, TreeDef

@@ -7,7 +7,7 @@ from typing import Any
 import optree
 
 from pxmap.backends import Array, eager, is_array
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.collectives import ops
 from pxmap.collectives.calls import Call, Handle, History, group_named
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Spec, placed

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.backends.protocol import Output, Shape
+from pxmap.backends.types import Output, Shape
 from pxmap.collectives import buckets
 from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError

@@ -51,5 +51,5 @@ def unused(arrays: Sequence[Array]) -> set[int]:
 
 
 def _version(x: Array) -> int:
-    private: Any = backends.named("torch.private")
+    private: Any = backends.named("torch")
     return private.version(x)

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pxmap import backends
 from pxmap.errors import UsageError
@@ -72,13 +72,11 @@ def has_spare_core() -> bool:
     return bool(chosen) and (max(chosen) + 1) * launch().local_size <= usable_cores()
 
 
-def _torch() -> Any:
-    return backends.named("torch.resident") if sys.modules.get("torch") else None
-
-
 def has_gpu() -> bool:
     """Whether this rank could use NCCL."""
-    return bool(_torch() and _torch().has_gpu())
+    torch = sys.modules.get("torch")
+    nccl = torch and torch.distributed.is_available() and torch.distributed.is_nccl_available()
+    return bool(nccl and backends.named("torch").gpu_count())
 
 
 @functools.cache
@@ -91,8 +89,8 @@ def world() -> "BaseWorld":
     if not any(name in os.environ for name in _THREAD_COUNTS):
         for framework in backends.loaded():
             framework.limit_threads(max(1, cores // started.local_size))
-    if _torch():
-        _torch().take_gpu(started.local_rank)
+    for framework in backends.loaded():
+        framework.take_gpu(started.local_rank)
     return joined
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pxmap import backends
 from pxmap.backends import Array
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group, group_of

@@ -7,10 +7,9 @@ import itertools
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias, cast
+from typing import Any, Self, TypeAlias
 
-from pxmap import backends
-from pxmap.backends import Framework, devices
+from pxmap.backends import devices
 from pxmap.errors import UsageError
 from pxmap.mesh import counters, descriptions, job, scope
 from pxmap.mesh.options import Axis, Config
@@ -110,8 +109,8 @@ class Mesh:
     def device(self) -> str | None:
         """This rank's device, such as "cuda:0", or None if the mesh names none."""
         device = self._resolved_device
-        if device and device != "numpy":
-            cast(Framework, backends.named(devices.library(device))).select(device)
+        if device:
+            devices.backend(device).select(device)
         return device
 
     @functools.cached_property

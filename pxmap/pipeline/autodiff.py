@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, cast
 
 from pxmap import backends
-from pxmap.backends import Array, Framework, dtypes, losses
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
@@ -35,7 +35,7 @@ def with_gradient(
 
     `given` has the parameters, the input and the target, as the caller passed them.
     """
-    form, framework = outcome.forms[0], cast(Framework, task.home.backend)
+    form, framework = outcome.forms[0], cast(Backend, task.home.backend)
     assert form is not None
     weight = getattr(form, "weight", 0)
     if task.totals:  # this rank's share of the whole batch's loss, as a mean over its rows
@@ -48,7 +48,7 @@ def with_gradient(
         correction = outcome.assumed / weight if outcome.assumed and weight else 1
     loss = _attach(framework, loss, *_held(task, given, gradients), correction)
     if not task.totals and not outcome.marked[0] and type(form) is Mean:
-        losses.of(framework).label(loss, weight)
+        framework.losses.label(loss, weight)
     return loss
 
 
@@ -60,14 +60,14 @@ def _held(
     held = sorted(set(placement.held).intersection(task.params.wanted))
     whole = {k: params.arrays[k] for k in held if k not in placement.owners}
     if whole and placement.group.size > 1:
-        placement.add_up(cast(Framework, task.home.backend), whole, grads)
+        placement.add_up(cast(Backend, task.home.backend), whole, grads)
     inputs = [params.arrays[k] for k in held]
     inputs += [x.arrays[k] for k in task.x.wanted] + [target.arrays[k] for k in task.target.wanted]
     return inputs, [*(grads.pop(k, None) for k in held), *gradients.batch]
 
 
 def _attach(
-    framework: Framework,
+    framework: Backend,
     loss: Any,
     inputs: list[Array],
     grads: list[Array | None],
@@ -97,7 +97,7 @@ def _attach(
 
 def forbid_gradients(task: Task, given: Sequence[FlatTree], leaves: list[Any]) -> None:
     """Make it an error to differentiate any leaf but the loss, which would give zeros."""
-    framework = cast(Framework, task.home.backend)
+    framework = cast(Backend, task.home.backend)
     chosen = [
         i
         for i in range(1 if task.training else 0, len(leaves))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from pxmap import backends
-from pxmap.backends import Array, origins, serialization
+from pxmap.backends import Array, origins
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import label
 from pxmap.pipeline.layers import Layers
@@ -98,7 +98,7 @@ class Buffers:
         for (key, name), x in owners.items():
             apply = self.applies[key]
             if name not in changes[stage].get(key, ()) and name in apply.weights.buffers(True):
-                serialization.of(backends.of(x).name).set_buffer(apply.module, name, x)
+                backends.of(x).serialization.set_buffer(apply.module, name, x)
 
 
 def _layer(path: str) -> str:

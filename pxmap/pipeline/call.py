@@ -4,7 +4,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from pxmap import tree
-from pxmap.backends import generators, stages
+from pxmap.backends import generators
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.mesh import scope
@@ -151,7 +151,7 @@ class Call:
         )
 
     def _isolated(self, flat: FlatTree, wanted: list[int]) -> Operand:
-        arrays = stages.of(self.framework).isolated(flat.arrays, self.outer.tape.constants)
+        arrays = self.framework.stages.isolated(flat.arrays, self.outer.tape.constants)
         return Operand(flat if arrays is flat.arrays else flat.replace(arrays), wanted)
 
 

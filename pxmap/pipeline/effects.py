@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import dtypes, edits, generators, origins, stages
+from pxmap.backends import dtypes, edits, generators, origins
 from pxmap.backends.absent import is_absent
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
@@ -189,7 +189,7 @@ class _Trials:
 
     def _leaves(self, y: Tree) -> set[Hashable]:
         framework: Any = self.task.home.backend
-        return stages.of(framework).leaves(floats(_unmarked(y), framework).variables)
+        return framework.stages.leaves(floats(_unmarked(y), framework).variables)
 
     def _made_up(self, n: int) -> Tree:
         """Parameters for a layer, of a size that keeps its output in range."""

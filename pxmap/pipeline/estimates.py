@@ -46,7 +46,7 @@ class Estimates:
     ) -> None:
         self.layers, self.home, self.slots = layers, home, slots
         self.framework: Any = home.backend
-        self.costs, self.params = costs.of(self.framework), params
+        self.costs, self.params = self.framework.costs, params
         self.selections = layers.select(params.treedef)
         # As on a placeholder row, no BatchNorm statistic moves. The generators are put back too.
         with scope.entered(scope.Scope(rows=0)), Streams("plan"):

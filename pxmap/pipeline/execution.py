@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, NamedTuple
 
-from pxmap.backends import Array, stages
+from pxmap.backends import Array
 from pxmap.mesh import scope
 from pxmap.pipeline import batches, schedules
 from pxmap.pipeline.interpreter import Stage, Task
@@ -76,4 +76,4 @@ def _streams(task: Task) -> Streams:
 def _mode(task: Task) -> contextlib.AbstractContextManager[Any]:
     if task.training or task.home.backend.name == "numpy":
         return contextlib.nullcontext()
-    return stages.of(task.home.backend).unrecorded()
+    return task.home.backend.stages.unrecorded()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, losses, stages
+from pxmap.backends import Array, Backend
 from pxmap.backends.stages import Backward, Gradients, Trace
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import FlatTree
@@ -70,7 +70,7 @@ class Stage:
         self.scope = microbatch_scope(self.layers.where)
         index, size = mail.group.index, mail.group.size
         self.previous, self.next = (index - 1) % size, (index + 1) % size
-        self.framework = cast(Framework, mail.home.backend)
+        self.framework = cast(Backend, mail.home.backend)
         self.arrays = self.placement.lend(mail, task.params.flat.arrays)
         self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
         self.modules: dict[int, Any] = {}
@@ -92,7 +92,7 @@ class Stage:
             #: The recorder's number for each array that this stage differentiates.
             self.numbers = {k: n for n, k in enumerate(wanted)}
             params = [self.arrays[k] for k in wanted]
-            self.recorder = stages.of(self.framework).Recorder(params, mail.home.device)
+            self.recorder = self.framework.stages.Recorder(params, mail.home.device)
 
     def run(self, row: Sequence[Action]) -> None:
         try:
@@ -197,11 +197,9 @@ class Stage:
         with contextlib.ExitStack() as stack:
             if not tape and framework.name != "numpy":
                 # Without a graph, a mean over tokens would pass for one over rows.
-                y, target = stack.enter_context(stages.of(framework).readable(y, target))
+                y, target = stack.enter_context(framework.stages.readable(y, target))
             recording = (
-                losses.of(framework).recording()
-                if observation
-                else task.weighing.recording(framework)
+                framework.losses.recording() if observation else task.weighing.recording(framework)
             )
             with self._explained("in the loss", m), recording as scalars:
                 result = self.layers.call("loss", y, target)
@@ -295,7 +293,7 @@ def kept(x: Any) -> Any:
     if isinstance(x, Mark):
         return marks.mapped(_kept_weights(x), kept)
     framework = backends.framework_of(x)
-    return stages.of(framework).constant(x) if framework else x
+    return framework.stages.constant(x) if framework else x
 
 
 @contextlib.contextmanager

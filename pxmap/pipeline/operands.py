@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pxmap import backends
-from pxmap.backends import Array, Framework, dtypes, stages
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.backends.stages import Gradients
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import FlatTree, Signature
@@ -47,7 +47,7 @@ class Operand(NamedTuple):
         return joined
 
 
-def floats(flat: FlatTree, framework: Framework) -> Operand:
+def floats(flat: FlatTree, framework: Backend) -> Operand:
     """With all the arrays that can have a gradient."""
     return Operand(flat, flat.signature.derived(_floats, framework.name))
 
@@ -60,5 +60,5 @@ def _floats(plan: Signature, name: str) -> list[int]:
 def differentiated(tape: Tape, flat: FlatTree) -> list[int]:
     """The numbers of the arrays that may need a gradient."""
     found = floats(flat, tape.framework)
-    flags = stages.of(tape.framework).varying(found.variables, tape.constants)
+    flags = tape.framework.stages.varying(found.variables, tape.constants)
     return list(itertools.compress(found.wanted, flags))

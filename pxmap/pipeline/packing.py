@@ -10,7 +10,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Backend
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature
 from pxmap.errors import UsageError
 from pxmap.tree import Tree, TreeDef

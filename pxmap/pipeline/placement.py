@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap import tree
-from pxmap.backends import Array, Framework, dtypes
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives import ops
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.mesh.group import Group
@@ -97,9 +97,7 @@ class Placement:
                 if x is not None:
                     grads[k] = x if grads.get(k) is None else grads[k] + x
 
-    def add_up(
-        self, framework: Framework, whole: dict[int, Array], grads: dict[int, Array]
-    ) -> None:
+    def add_up(self, framework: Backend, whole: dict[int, Array], grads: dict[int, Array]) -> None:
         """Give every stage the gradients of `whole`, the arrays that every stage holds."""
         terms = {}
         for k, x in whole.items():

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, dtypes, edits, serialization
+from pxmap.backends import Array, Backend, dtypes, edits
 from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
 from pxmap.mesh import direct, scope, watching
 from pxmap.mesh.counters import Counter
@@ -240,9 +240,7 @@ class _Exchange:
             if path is None:
                 self.packer.noted[n].__setstate__(x)
             else:
-                serialization.of(backends.of(x).name).set_buffer(
-                    self.packer.noted[n].module, path, x
-                )
+                backends.of(x).serialization.set_buffer(self.packer.noted[n].module, path, x)
         if reply.generators:
             reader.loads(reply.generators).restore()
         return result
@@ -341,7 +339,7 @@ def _given(values: list[Array], _: list[Array]) -> list[Array]:
     return values
 
 
-def _followed(framework: Framework, x: Any) -> bool:
+def _followed(framework: Backend, x: Any) -> bool:
     cls: type = type(x)
     if backends.of_type(cls) is not framework or framework.tracked(x) is False:
         return False

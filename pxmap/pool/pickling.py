@@ -16,7 +16,7 @@ import cloudpickle
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, edits, serialization
+from pxmap.backends import Array, edits
 from pxmap.backends.absent import is_absent
 from pxmap.errors import RankError, UsageError
 from pxmap.pool import process_state, user_code
@@ -221,7 +221,7 @@ class Unpacker:
         """Copy all arrays out at once, which is quicker; some of them into existing `targets`."""
         pairs = []
         for position, entry in enumerate(self.entries):
-            rules, values = serialization.of(entry[0]), self.view(position)
+            rules, values = backends.named(entry[0]).serialization, self.view(position)
             if position not in targets:
                 if rules.shares_host_memory:
                     self._copies[position] = self.allocate(values)
@@ -232,7 +232,7 @@ class Unpacker:
 
     def _array(self, arrays: dict[int, Array] | None, position: int) -> Array:
         backend, _, _, _, device, description = self.entries[position]
-        rules, values = serialization.of(backend), self.view(position)
+        rules, values = backends.named(backend).serialization, self.view(position)
         if self.gpu and device.startswith("cuda"):
             device = self.gpu
         if position in self._copies:
@@ -302,7 +302,7 @@ class _Pickler(cloudpickle.Pickler):
     def _array(self, obj: Array) -> Any:
         if is_absent(obj):
             return obj.reduced()
-        rules = serialization.of(backends.of(obj).name)
+        rules = backends.of(obj).serialization
         if (description := rules.describe(obj)) is None:
             return NotImplemented
         if id(obj) in self.hidden:
@@ -364,7 +364,9 @@ class _Pickler(cloudpickle.Pickler):
         if importable and not is_users(fn.__module__):
             return NotImplemented
         compiled = (
-            serialization.of("torch").reduce(fn) if "torch" in sys.modules else NotImplemented
+            backends.named("torch").serialization.reduce(fn)
+            if "torch" in sys.modules
+            else NotImplemented
         )
         if importable and (compiled is not NotImplemented or not self._as_it_is(fn)):
             packer.imported.add(fn.__module__)
@@ -418,7 +420,7 @@ def _rule(cls: type) -> Callable[[_Pickler, Any], Any] | None:
     if is_users(getattr(cls.__reduce__, "__module__", None)):
         return _Pickler._reducing_itself
     if package in ("mlx", "nanobind") and "mlx.core" in sys.modules:
-        return lambda _, obj: serialization.of("mlx").reduce(obj)
+        return lambda _, obj: backends.named("mlx").serialization.reduce(obj)
     return None
 
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import serialization
 from pxmap.pool import user_code
 
 _TWISTER_BYTES = 625 * 4  # its key and its position
@@ -76,15 +75,15 @@ def global_name(generator: Any) -> str | None:
 
 
 def modes() -> dict[str, Any]:
-    return {name: serialization.of(name).modes() for name in _names()}
+    return {name: backends.named(name).serialization.modes() for name in _names()}
 
 
 @contextlib.contextmanager
 def entered(wanted: dict[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, each in wanted.items():
-            if each != serialization.of(name).modes():
-                stack.enter_context(serialization.of(name).entered(each))
+            if each != backends.named(name).serialization.modes():
+                stack.enter_context(backends.named(name).serialization.entered(each))
         yield
 
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.errors import RankError, UsageError
 from pxmap.mesh import direct
 from pxmap.mesh.mesh import Mesh

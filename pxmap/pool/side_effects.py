@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, edits, serialization
+from pxmap.backends import Array, edits
 from pxmap.backends.absent import is_absent
 from pxmap.errors import UsageError
 from pxmap.pool import pickling, process_state
@@ -91,7 +91,9 @@ class Changes:
         self.references = self._count_references()
 
     def _attached(self, k: int) -> bool:
-        return "grad" in serialization.of(self.source.entries[k][0]).attachments(self.arrays[k])
+        return "grad" in backends.named(self.source.entries[k][0]).serialization.attachments(
+            self.arrays[k]
+        )
 
     def _count_references(self) -> list[int]:
         captured = [*(self.arrays[k] for k in self.captured), *self.captured_held]
@@ -248,7 +250,7 @@ class Retired:
         origins.was_updated([arrays[k] for k in self.updated])
         for k, reason in self.donated.items():
             if not is_absent(arrays[k]):
-                absent: Any = backends.named("torch.absent")
+                absent: Any = backends.named("torch").absent
                 absent.forbid(arrays[k], reason)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, dtypes
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.layout import Layout, Part

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import cast
 
 from pxmap import tree
-from pxmap.backends import Array, Framework, dtypes
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.collectives.reducer import GradReducer, plan_of_sums
 from pxmap.errors import UsageError
@@ -93,7 +93,7 @@ class TreeReducer:
         if self._reducer:
             return self._reducer.finish(grads, divisor)
         params = self.params
-        framework = cast(Framework, params.signature.specs[0].backend)
+        framework = cast(Backend, params.signature.specs[0].backend)
         for k in (k for k, x in enumerate(grads) if x is None):
             x, layout, left = params.arrays[k], params.layouts[k], self.layouts[k]
             shape = x.shape if layout is None else left.local_shape if left else layout.shape
@@ -113,7 +113,7 @@ class TreeReducer:
 
 
 def reduce_gradient(
-    framework: Framework,
+    framework: Backend,
     params: FlatTree,
     grads: list[Array],
     gathering: Gathering | None,

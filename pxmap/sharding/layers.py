@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 
 from pxmap import backends
 from pxmap.backends import Array, eager
-from pxmap.backends.modules import Binding
-from pxmap.backends.protocol import Weights
+from pxmap.backends.modules import Binding, Weights
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
@@ -102,8 +101,8 @@ def _bind(weights: Weights, places: Any, specs: Any, wholes: Sequence[Array]) ->
 def _inside_torch_func() -> bool:
     """torch.func allows none of the hooks that free a layer's weights, so they all stay whole."""
     tape = scope.current().tape
-    private: Any = tape and tape.framework.name == "torch" and backends.named("torch.private")
-    return bool(private and private.inside_torch_func())
+    private: Any = tape and tape.framework.name == "torch" and backends.named("torch")
+    return bool(private and private.inside_function_transform())
 
 
 class _Layer:
@@ -163,7 +162,7 @@ class _Layer:
 
     def _recording(self, tape: Tape, run: Function, args: Any, kwargs: Any) -> Any:
         """Every rank gathers again at the same point, whether or not its own loss needs to."""
-        torch: Any = backends.named("torch")
+        torch = backends.named("torch").saving
         stack = contextlib.ExitStack()
 
         def again() -> list[Array]:

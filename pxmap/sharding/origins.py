@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pxmap.backends import Array
-from pxmap.backends.protocol import WeightRef
+from pxmap.backends.modules import WeightRef
 
 _REVIVE = (
     "Pass it to apply, or call px.assign(module, params) to give the module the present values."

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, dtypes, generators, origins
+from pxmap.backends import Array, Backend, dtypes, generators, origins
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
 from pxmap.errors import UsageError
@@ -22,7 +22,7 @@ Fetch = Callable[[], list[Array]]
 _REPEAT_TOLERANCE = 0.02  # a GPU may add in another order each time
 
 
-def _floats(flat: FlatTree, framework: Framework) -> list[int]:
+def _floats(flat: FlatTree, framework: Backend) -> list[int]:
     specs = flat.signature.specs
     return [k for k, s in enumerate(specs) if s.backend is framework and dtypes.is_inexact(s.dtype)]
 
@@ -50,7 +50,7 @@ def _is_outside(x: Any) -> bool:
     return str(type(x).__module__).startswith("pxmap.")
 
 
-def _forbid_gradient(framework: Framework, x: Array, token: Array) -> None:
+def _forbid_gradient(framework: Backend, x: Array, token: Array) -> None:
     """Make it an error for the loss to depend on an array that a layer has left behind."""
 
     def refuse(_: list[Array]) -> list[Array]:
@@ -63,7 +63,7 @@ def _forbid_gradient(framework: Framework, x: Array, token: Array) -> None:
     x[...] = framework.custom(lambda xs: xs[:1], refuse, [framework.copy(x), token], False)[0]
 
 
-def _check_repeated(framework: Framework, first: Array, second: Array) -> None:
+def _check_repeated(framework: Backend, first: Array, second: Array) -> None:
     a, b = (
         np.nan_to_num(np.abs(framework.host(x)).astype(float), posinf=0) for x in (first, second)
     )

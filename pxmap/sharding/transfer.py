@@ -11,7 +11,7 @@ import xxhash
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
-from pxmap.backends.protocol import Output
+from pxmap.backends.types import Output
 from pxmap.collectives import compression
 from pxmap.collectives.buckets import blanks, home_of, memory, plan_buckets
 from pxmap.collectives.flat_tree import Spec

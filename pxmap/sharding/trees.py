@@ -79,7 +79,7 @@ def gathered_arrays(
     wholes = differentiable(group, "gather", parts, forward, backward, collective=None)
     if tape and tape.token is not token and tape.framework.tracked(tape.token):
         expected.append(None)
-        tape.token = tape.framework.signal(tape.token, expected.clear)
+        tape.token = tape.framework.saving.signal(tape.token, expected.clear)
     return wholes
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array
-from pxmap.backends.protocol import FUSED_BELOW_BYTES
+from pxmap.backends.optimizers import FUSED_BELOW_BYTES
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, picker, placed
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -139,4 +139,4 @@ class Borrower:
 
 
 def _torch() -> Any:
-    return backends.named("torch.moving")
+    return backends.named("torch").moving

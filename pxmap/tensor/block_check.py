@@ -18,7 +18,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
 from pxmap.backends.linears import Observation, Overrides
 from pxmap.backends.modules import Binding
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import PxmapError

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pxmap import backends
-from pxmap.backends import linears
 from pxmap.backends.linears import Kind
 from pxmap.mesh.layout import Split
 from pxmap.mesh.options import is_integer
@@ -46,7 +45,7 @@ class Outline:
     def __init__(self, module: Any) -> None:
         framework = backends.owner_of(type(module))
         assert framework is not None
-        self.framework, self.cls, api = framework, type(module).__name__, linears.of(framework)
+        self.framework, self.cls, api = framework, type(module).__name__, framework.linears
         weights = framework.weights(module, lambda path, x, axes: None)
         self.shapes = {name: tuple(x.shape) for name, x in weights.read().items()}
         self.trainable, self.frozen = frozenset(weights.trainable), frozenset(weights.frozen)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, linears
+from pxmap.backends import Array
 from pxmap.errors import MismatchError, RankError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
@@ -26,14 +26,14 @@ def trial(adapter: Any) -> Iterator[Trial]:
     run, inside = Trial(), scope.current().hooked(adapter)._replace(tape=None, microbatch=None)
     with run.running(inside), contextlib.ExitStack() as stack:
         for framework in backends.loaded():
-            stack.enter_context(linears.of(framework).outside_checkpoints())
-            stack.enter_context(linears.of(framework).observing(adapter.products.seen))
+            stack.enter_context(framework.linears.outside_checkpoints())
+            stack.enter_context(framework.linears.observing(adapter.products.seen))
         yield run
 
 
 def replica(x: Array) -> Array:
     framework = backends.framework_of(x)
-    return linears.of(framework).replica(x) if framework else x
+    return framework.linears.replica(x) if framework else x
 
 
 def _values(x: Array) -> np.ndarray:
@@ -57,7 +57,7 @@ def tolerance(*xs: Array) -> float:
     """Above what rounding does to these arrays, and far below what a wrong plan does."""
     if any(backends.of(x).dtype(x).itemsize < 4 for x in xs):
         return 0.08
-    return max(linears.of(backends.of(x)).tolerance(x) for x in xs)
+    return max(backends.of(x).linears.tolerance(x) for x in xs)
 
 
 def verdict(group: Group, run: Callable[[], T]) -> tuple[list[T], str | None]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array, eager, linears
+from pxmap.backends import Array, eager
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
@@ -58,7 +58,7 @@ def _plain(x: Array, weight: Array, bias: Array | None) -> Array:
     if x.shape[-1] != weight.shape[1]:
         raise _wrong_width(x, weight)
     if framework := backends.framework_of(weight):
-        return linears.of(framework).linear(x, weight, bias)
+        return framework.linears.linear(x, weight, bias)
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from pxmap.backends import Array, linears
+from pxmap.backends import Array
 from pxmap.backends.linears import Overrides
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.mesh.layout import Split
 from pxmap.tensor.blueprint import Blueprint, Outline
 from pxmap.tensor.products import Products
@@ -25,7 +25,7 @@ class Model:
 
     def __init__(self, module: Any) -> None:
         self.outline = Outline(module)
-        self.api = linears.of(self.outline.framework)
+        self.api = self.outline.framework.linears
         self.layers = self.api.walk(module)
         self.fits: dict[Any, Any] = {}
         self.guards: dict[Any, Overrides] = {}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pxmap import tree
 from pxmap.backends import dtypes
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.collectives.flat_tree import Spec
 from pxmap.errors import UsageError
 from pxmap.mesh import scope

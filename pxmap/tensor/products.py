@@ -8,9 +8,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array, eager, linears
+from pxmap.backends import Array, eager
 from pxmap.backends.linears import Observation
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.collectives import ops
 from pxmap.collectives.autodiff import Op, differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
@@ -124,7 +124,7 @@ class Products:
             return x
         if not remember or self.group.size == 1:
             return self.shared([x])[0]
-        stamp = linears.of(backends.of(x)).stamp(x), id(scope.current().tape)
+        stamp = backends.of(x).linears.stamp(x), id(scope.current().tape)
         if not self.latest or self.latest[0] is not x or self.latest[1] != stamp:
             self.latest = x, stamp, self.shared([x])[0]
         return self.latest[2]
@@ -143,7 +143,7 @@ class Products:
         self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int, name: str
     ) -> Array:
         """`weight` is this rank's part, by `split`, of (outputs, `inputs`)."""
-        multiply = linears.of(backends.of(weight)).linear
+        multiply = backends.of(weight).linears.linear
         if not split.joined:
             self._passed(name, x, column=split.dim == 0)
         if split.dim == 0:
@@ -162,4 +162,4 @@ class Products:
     @eager
     def embedding(self, layer: Any, ids: Array, rows: int) -> Array:
         start = even_bounds(rows, self.group.size)[self.group.index]
-        return self._total(linears.of(backends.of(layer.weight)).lookup(layer, ids, start, rows))
+        return self._total(backends.of(layer.weight).linears.lookup(layer, ids, start, rows))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pxmap import tree
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.errors import UsageError
 from pxmap.mesh.layout import Split
 

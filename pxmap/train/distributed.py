@@ -1,6 +1,5 @@
 """`distributed`: data parallelism for a loop that is written around a live optimizer."""
 
-import importlib
 from typing import Any, TypeVar
 
 from pxmap import backends
@@ -35,9 +34,7 @@ def distributed(
         mesh: by default the enclosing one, else all launched ranks.
     """
     framework = None if isinstance(optimizer, type) else backends.owner_of(type(optimizer))
-    adapter: Any = framework and importlib.import_module(
-        f"pxmap.backends.{framework.name}.distributed"
-    )
+    adapter: Any = framework and framework.distributed
     if framework is None or not isinstance(optimizer, adapter.Optimizer):
         raise UsageError(
             "px.distributed takes an instance of a torch.optim or mlx.optimizers class, not "

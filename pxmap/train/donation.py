@@ -6,7 +6,7 @@ from typing import Any
 
 from pxmap import backends, tree
 from pxmap.backends import Array
-from pxmap.backends.protocol import Slots
+from pxmap.backends.optimizers import Slots
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
 from pxmap.train.ownership import local
@@ -49,7 +49,7 @@ def taken_over(value: Tree, old: list[Array], copy_shared: bool) -> Tree:
 
     With `copy_shared`, memory that any other tensor uses is left to that tensor.
     """
-    private: Any = backends.named("torch.private")
+    private: Any = backends.named("torch")
 
     def take(x: Any) -> Any:
         # One that requires a gradient, such as a module's own Parameter, is never overwritten.
@@ -65,7 +65,7 @@ def taken_over(value: Tree, old: list[Array], copy_shared: bool) -> Tree:
 
 def retire(arrays: list[Array], trees: dict[str, Tree]) -> None:
     """Retire those of `arrays` that the caller has in `trees`."""
-    absent: Any = backends.named("torch.absent")
+    absent: Any = backends.named("torch").absent
     chosen = set(map(id, arrays))
     for root, value in trees.items():
         leaves, treedef = tree.flatten(value)

@@ -11,8 +11,7 @@ from typing import Any
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import Lookup, label
-from pxmap.backends.protocol import Weights
+from pxmap.backends.modules import Lookup, Weights, label
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.scope import Scope

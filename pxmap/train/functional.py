@@ -10,8 +10,8 @@ from typing import Any
 from pxmap import backends
 from pxmap.backends import Array, devices, dtypes, eager
 from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import Binding
-from pxmap.backends.protocol import BatchStatistics, Shape, Weights
+from pxmap.backends.modules import BatchStatistics, Binding, Weights
+from pxmap.backends.types import Shape
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.collectives.reductions import psum
 from pxmap.errors import UsageError

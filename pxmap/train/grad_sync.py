@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from pxmap.backends import Array, Framework
+from pxmap.backends import Array, Backend
 from pxmap.backends.accumulator import Accumulator
 from pxmap.collectives.autodiff import native_backwards
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
@@ -34,7 +34,7 @@ class GradSync:
     Only the last pass of a window communicates.
     """
 
-    def __init__(self, framework: Framework, group: Group, accumulate: int) -> None:
+    def __init__(self, framework: Backend, group: Group, accumulate: int) -> None:
         self.framework, self.group, self.accumulate = framework, group, accumulate
         self.owner, self.windows = (_OPERATION, next(_serial_numbers)), 0
         #: Optimizers of like shapes must not meet each other. Ranks may have counted differently.

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, devices, dtypes, eager
-from pxmap.backends.protocol import Ages, Groups, Stepper
+from pxmap.backends import Array, Backend, devices, dtypes, eager
+from pxmap.backends.optimizers import Ages, Groups, Stepper
 from pxmap.collectives import provenance
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature
 from pxmap.errors import UsageError
@@ -71,8 +71,8 @@ class Optimizer:
         )
 
     @property
-    def _framework(self) -> Framework:
-        return cast(Framework, backends.named(self._library))
+    def _framework(self) -> Backend:
+        return backends.named(self._library)
 
     @property
     def _home(self) -> str:

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, devices
+from pxmap.backends import Array, Backend, devices
 from pxmap.backends.absent import Absent, is_absent
-from pxmap.backends.modules import Lookup, label
-from pxmap.backends.protocol import Weights
+from pxmap.backends.modules import Lookup, Weights, label
 from pxmap.errors import UsageError
 from pxmap.mesh.scope import Scope
 from pxmap.sharding import origins
@@ -52,7 +51,7 @@ class Ownership:
     def __init__(self, apply: Any, given_out: dict[str, Array]) -> None:
         module, weights = apply.module, apply.weights
         self.module, self.trained, self.left_behind = module, apply.trained, apply.left_behind
-        self.framework: Framework = backends.owner_of(type(module))  # type: ignore[assignment]
+        self.framework: Backend = backends.owner_of(type(module))  # type: ignore[assignment]
         self.given_out = {name: weakref.ref(x) for name, x in given_out.items()}
         self.addresses = weights.marks(weights.own())[0]
         #: Whether a gradient has been taken since the module retired.

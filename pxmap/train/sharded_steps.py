@@ -6,7 +6,7 @@ from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array
-from pxmap.backends.protocol import Ages, Groups, Reach, Slots, Stepper
+from pxmap.backends.optimizers import Ages, Groups, Reach, Slots, Stepper
 from pxmap.collectives.flat_tree import FlatTree, Layouts
 from pxmap.mesh.layout import Layout
 from pxmap.sharding.array import Sharded, wrap

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, dtypes, generators, losses
+from pxmap.backends import Array, Backend, dtypes, generators
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.losses import Reading
 from pxmap.collectives import provenance
@@ -112,7 +112,7 @@ class GradientCall:
             self._refuse(f"{self.name} holds rows of the batch. {_SAME}")
         framework = framework_of(params)
         assert framework is not None
-        self.framework: Framework = framework
+        self.framework: Backend = framework
         sharded = any(self.parts.layouts)
         #: Ranks sum their gradients during the backward pass, one layer at a time.
         self.layered = sharded and self.scope.gather == "layer"
@@ -215,7 +215,7 @@ class GradientCall:
         self,
         arrays: list[Array],
         seeds: Callable[[Mark, Note, bool], Sequence[Weight]],
-        recording: Callable[[Framework], Any],
+        recording: Callable[[Backend], Any],
         overlapping: GradReducer | None = None,
     ) -> list[Array | None]:
         """This part's gradient, less what `overlapping` has taken. It sets `report` and `note`.
@@ -382,7 +382,7 @@ class GradientCall:
             observation.add_graph(self.framework, self.given, self.rows, self.reading, self.scalars)
             return [0] * len(loss.terms) if lean else observation.seeds(loss, self.rows)
 
-        recorder = losses.of(self.framework)
+        recorder = self.framework.losses
         grads = self._backward(arrays, seeds, lambda _: recorder.recording(lean))
         # The next gather ends any loan: ending it while `arrays` lives would stop all later ones.
         observation.add_report(self.report, self.rows, self.weighing.aux_by_count)

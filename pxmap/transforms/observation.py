@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, dtypes, losses
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.backends.losses import Reading, Scalars
-from pxmap.backends.protocol import Shape
+from pxmap.backends.types import Shape
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.transforms import marks, results, weighing
 from pxmap.transforms.marks import Mark, Mean, RowMean, Sum
@@ -91,7 +91,7 @@ class Observation:
         self.weights[key] += weight * abs(_number(factor)) if weight else 0
 
     def add_graph(
-        self, framework: Framework, loss: Any, rows: int, reading: Reading | None, scalars: Scalars
+        self, framework: Backend, loss: Any, rows: int, reading: Reading | None, scalars: Scalars
     ) -> None:
         """Call it after the forward pass, with the loss as the user's function returned it."""
         if scalars.rounded:
@@ -100,7 +100,7 @@ class Observation:
             self.facts.add("narrow")
         if isinstance(loss, Mark) or not rows:
             return
-        self.facts |= {("divisor", k) for k in losses.of(framework).divides_by(loss, self.batch)}
+        self.facts |= {("divisor", k) for k in framework.losses.divides_by(loss, self.batch)}
         if not reading:
             return
         averages = reading.averages

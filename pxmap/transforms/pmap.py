@@ -4,7 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
@@ -220,10 +220,7 @@ class DataParallel(Splitter):
         return result
 
     def _refuse_torch_func(self) -> None:
-        if (
-            "torch" in sys.modules
-            and cast(Any, backends.named("torch.private")).inside_torch_func()
-        ):
+        if "torch" in sys.modules and backends.named("torch").inside_function_transform():
             raise UsageError(
                 f"native autodiff cannot see through {self.where}, and nor can torch.func.vmap. "
                 f"Use px.value_and_grad, as in {self.kind}(value_and_grad(f)), or move the "

@@ -103,7 +103,7 @@ def _guarded(x: Array) -> Array:
 
 def of(framework: Backend) -> Any:
     """The framework's part in a trial."""
-    return backends.named(f"{framework.name}.trials")
+    return framework.trials
 
 
 def snapshot(value: T, duplicate: Callable[[Array], Array] = _guarded) -> T:

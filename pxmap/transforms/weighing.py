@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Framework, dtypes, losses
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.backends.losses import Average, Reading, Scalars
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
@@ -136,10 +136,10 @@ class Weighing:
         """Whether a `Restart` is to be expected, as while there is something left to learn."""
         return self.fresh or bool(self.aux_undecided and any(self.aux_checks))
 
-    def recording(self, framework: Framework) -> AbstractContextManager[Scalars | None]:
+    def recording(self, framework: Backend) -> AbstractContextManager[Scalars | None]:
         """The context of the forward pass."""
         if any(rule.apart for rule in self.rules.values()):
-            return losses.of(framework).recording()
+            return framework.losses.recording()
         return contextlib.nullcontext()
 
     def rule(self, kinds: Kinds) -> Rule:
@@ -162,7 +162,7 @@ class Weighing:
         framework = backends.framework_of(loss)
         if self.by_rows or framework is None:
             return RowMean(loss, rows), Note(rows, ROWS), None
-        reading = losses.of(framework).read(loss, rows > 1 or self.unit is not None)
+        reading = framework.losses.read(loss, rows > 1 or self.unit is not None)
         averages = reading.averages
         kinds = tuple([average.kind for average in averages])
         if "compiled" in kinds:

@@ -14,7 +14,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from pxmap.backends.absent import Absent
-from pxmap.backends.protocol import Array, Shape
+from pxmap.backends.types import Array, Shape
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul"
 _OTHER_USES = "neg abs lt le gt ge eq ne getitem setitem iter bool int float mlx_array"

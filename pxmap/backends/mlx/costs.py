@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from pxmap.backends.costs import Layer, Usage
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 # MLX never writes to an array that the caller still holds.
 UPDATE_COPIES = GRADIENT_COPIES = 1

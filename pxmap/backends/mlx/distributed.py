@@ -11,8 +11,8 @@ from mlx import nn
 from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
-from pxmap.backends.mlx.arrays import evaluate
-from pxmap.backends.protocol import Array
+from pxmap.backends.mlx.backend import backend
+from pxmap.backends.types import Array
 
 
 def attach(optimizer: Optimizer, grad_sync: Any) -> None:
@@ -64,7 +64,7 @@ class _Loop:
 
     def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
         # Under mx.compile this raises: a cached graph would skip all that follows.
-        evaluate(list(_named(parameters).values()))
+        backend.evaluate(list(_named(parameters).values()))
         if not self.started:
             parameters, self.started = self._copy_first(parameters), True
         grads, grad_sync = _named(gradients), self.grad_sync

@@ -10,9 +10,9 @@ import numpy as np
 from mlx import nn
 
 from pxmap.backends.linears import READS, Kind, Observation, Overrides
-from pxmap.backends.mlx import arrays
+from pxmap.backends.mlx.backend import backend
 from pxmap.backends.mlx.modules import _ClassOf
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 no_grad = no_autocast = outside_checkpoints = contextlib.nullcontext
 replica = mx.stop_gradient
@@ -71,7 +71,7 @@ def lookup(layer: nn.Embedding, ids: Array, start: int, total: int) -> Array:
 
 def stamp(x: Array) -> Any:
     # `x += 1` keeps the Python object, but never the memory.
-    arrays.evaluate([x])
+    backend.evaluate([x])
     return np.asarray(x.view(mx.uint16) if x.dtype == mx.bfloat16 else x).ctypes.data
 
 
@@ -83,9 +83,9 @@ def observing(seen: Observation) -> Iterator[None]:
         return real(layer, x)
 
     def noise(real: Callable[..., Array], *args: Any, **kwargs: Any) -> Array:
-        state, seen.noise = arrays.random_state(), True
+        state, seen.noise = backend.random_state(), True
         x = real(*args, **kwargs)
-        arrays.set_random_state(state)  # a check tells other draws by the generator's moving
+        backend.set_random_state(state)  # a check tells other draws by the generator's moving
         if kwargs.get("key") is None:
             seen.drew(x.shape)
         return mx.full(x.shape, round(seen.level) if x.dtype == mx.bool_ else seen.level, x.dtype)

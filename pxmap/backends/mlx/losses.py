@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import mlx.core as mx
 
 from pxmap.backends.losses import Average, Reading
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 _NOTHING = Reading([], frozenset())
 # The operations that a loss goes through after its last reduction.

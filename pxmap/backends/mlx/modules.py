@@ -14,12 +14,15 @@ from mlx.utils import tree_flatten
 from pxmap.backends.absent import is_absent
 from pxmap.backends.layers import Anatomy, Places, find_layers
 from pxmap.backends.mlx import absent
-from pxmap.backends.mlx.arrays import copy
-from pxmap.backends.modules import Binding, Lookup, Place, label
-from pxmap.backends.protocol import Array, BatchStatistics
+from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Place, label
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 _NO_CHECKPOINT = "If checkpointing did that, leave it out: every layer is recomputed already."
+
+
+def copy(x: Array) -> Array:
+    return x.astype(x.dtype)  # a new handle is enough: MLX never writes to an array's memory
 
 
 def _walk(node: Any, prefix: str, private: bool = False) -> Iterator[tuple[str, Place]]:

@@ -4,7 +4,8 @@ from typing import Any
 
 from mlx import optimizers
 
-from pxmap.backends.protocol import Ages, Array, Groups, Reach, Slots
+from pxmap.backends.optimizers import Ages, Groups, Reach, Slots
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 _ELEMENTWISE = "AdaDelta Adagrad Adam Adamax AdamW Lion RMSprop SGD"

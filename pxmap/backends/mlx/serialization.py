@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_unflatten
 
-from pxmap.backends.mlx import arrays
-from pxmap.backends.protocol import Array
+from pxmap.backends.mlx.backend import backend
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 shares_host_memory = False
@@ -23,7 +23,7 @@ def describe(x: Array) -> Any:
 
 
 def restore(values: np.ndarray, device: str, description: Any) -> Array:
-    return arrays.from_host(values, device)
+    return backend.from_host(values, device)
 
 
 def attachments(x: Array) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def attachments(x: Array) -> dict[str, Any]:
 
 
 def overwrite(x: Array, values: np.ndarray) -> None:
-    x[...] = arrays.from_host(values, "mlx")
+    x[...] = backend.from_host(values, "mlx")
 
 
 def set_buffer(module: Any, path: str, value: Array) -> None:

@@ -16,10 +16,9 @@ import mlx.core as mx
 from pxmap import tree
 from pxmap.backends import generators
 from pxmap.backends.accumulator import Accumulator
-from pxmap.backends.mlx import arrays
-from pxmap.backends.mlx.autodiff import add_scaled
-from pxmap.backends.protocol import Array
+from pxmap.backends.mlx.backend import backend
 from pxmap.backends.stages import Backward, Forward, Gradients, Trace
+from pxmap.backends.types import Array
 from pxmap.tree import Tree
 
 unrecorded = contextlib.nullcontext
@@ -31,7 +30,7 @@ def readable(*trees: Tree) -> contextlib.AbstractContextManager[Tree]:
 
 def constant(x: Array) -> Array:
     # A copy, because stop_gradient keeps the graph.
-    return arrays.from_host(arrays.host(x), "mlx")
+    return backend.from_host(backend.host(x), "mlx")
 
 
 def varying(xs: list[Array], constants: Tree) -> list[bool]:
@@ -101,19 +100,19 @@ class _Blanks:
 
     def unread(self) -> bool:
         # This also fails if MLX's zeros ever stop being plain memory that numpy can write to.
-        arrays.host(self.switch)[0] = 1
+        backend.host(self.switch)[0] = 1
         return self.seal.item() == 1
 
     def fill(self, cotangents: Gradients) -> None:
         for k, blank in self.arrays.items():
             if cotangents[k] is not None and blank.size:
-                arrays.host(blank)[...] = arrays.host(cotangents[k])
+                backend.host(blank)[...] = backend.host(cotangents[k])
         self.arrays.clear()
 
 
 class Recorder:
     def __init__(self, params: list[Array], device: str) -> None:
-        self.params, self.accumulator = params, Accumulator(add_scaled)
+        self.params, self.accumulator = params, Accumulator(backend.add_scaled)
 
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]

@@ -6,7 +6,7 @@ from mlx.utils import tree_flatten
 from pxmap.backends.mlx.absent import unguarded
 from pxmap.backends.mlx.modules import Weights
 from pxmap.backends.modules import left_out
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 
 def read(module: nn.Module) -> list[tuple[list[str], Array]]:

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 unwatched = contextlib.nullcontext
 

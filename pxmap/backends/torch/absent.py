@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from pxmap.backends.absent import Absent
-from pxmap.backends.protocol import Array, Shape
 from pxmap.backends.torch import private
+from pxmap.backends.types import Array, Shape
 
 # What may be asked of one, beside the names that start with "is_" or "new_" or end with "_like".
 _NEEDS_NO_VALUES = frozenset(

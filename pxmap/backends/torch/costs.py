@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from pxmap import tree
 from pxmap.backends.costs import Layer, Usage
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 UPDATE_COPIES = GRADIENT_COPIES = 0
 

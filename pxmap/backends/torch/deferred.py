@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd.graph import GradientEdge
 
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 # The factors of a few microbatches are kept, while they are small beside the weights. So a
 # stage's memory does not grow with the number of microbatches.

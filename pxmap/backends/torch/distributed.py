@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pxmap.backends import eager, number
-from pxmap.backends.protocol import Array
 from pxmap.backends.torch import owners, private
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 # Private, and pinned by a test: it tells a nested backward pass from the outermost one.

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import optim
 
-from pxmap.backends.protocol import FUSED_BELOW_BYTES, Ages, Array, Groups, Reach, Slots
+from pxmap.backends.optimizers import FUSED_BELOW_BYTES, Ages, Groups, Reach, Slots
 from pxmap.backends.torch import private
 from pxmap.backends.torch.optimizers import LEAVE_GRADIENTS_ALONE, Stepper
+from pxmap.backends.types import Array
 
 # All their state has the parameter's shape.
 _FUSABLE = (

@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from pxmap.backends.linears import READS, Kind, Observation, Overrides
-from pxmap.backends.protocol import Array
-from pxmap.backends.torch import arrays, private, trials
+from pxmap.backends.torch import private, trials
+from pxmap.backends.torch.backend import backend
+from pxmap.backends.types import Array
 
 linear = F.linear
 no_grad = torch.no_grad
@@ -107,9 +108,9 @@ class observing(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _constant(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Array:
-        state, self.seen.noise = arrays.random_state(), True
+        state, self.seen.noise = backend.random_state(), True
         result = func(*args, **kwargs)
-        arrays.set_random_state(state)  # a check tells other draws by the generator's moving
+        backend.set_random_state(state)  # a check tells other draws by the generator's moving
         if kwargs.get("generator") is None:
             self.seen.drew(result.shape)
         result.detach().fill_(round(self.seen.level) if func in _COINS else self.seen.level)

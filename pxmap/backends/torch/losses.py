@@ -15,7 +15,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from pxmap.backends.losses import Average, Reading
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 Node: TypeAlias = Any
 

@@ -14,9 +14,9 @@ from pxmap import tree
 from pxmap.backends import eager
 from pxmap.backends.absent import is_absent
 from pxmap.backends.layers import Anatomy, Places, find_layers
-from pxmap.backends.modules import Binding, Lookup, Place, label
-from pxmap.backends.protocol import Array, BatchStatistics
+from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Place, label
 from pxmap.backends.torch import absent, private
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 # Attributes that libraries put on every weight for their own records.

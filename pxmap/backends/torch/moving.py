@@ -5,8 +5,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
-from pxmap.backends.protocol import Array
-from pxmap.backends.torch import arrays, private
+from pxmap.backends.torch import private
+from pxmap.backends.torch.backend import backend
+from pxmap.backends.types import Array
 
 
 def places(xs: Sequence[Array]) -> Hashable:
@@ -30,4 +31,4 @@ def can_move(xs: Sequence[Array]) -> bool:
 
 
 def move(x: Array, memory: np.ndarray) -> None:
-    x.data = arrays.from_host(memory, "cpu").copy_(x)
+    x.data = backend.from_host(memory, "cpu").copy_(x)

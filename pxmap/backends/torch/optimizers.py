@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import optim
 
-from pxmap.backends.protocol import Ages, Array, Groups, Slots
+from pxmap.backends.optimizers import Ages, Groups, Slots
 from pxmap.backends.torch import private
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 # Others may use a gradient as scratch space, as SGD does with Nesterov momentum.

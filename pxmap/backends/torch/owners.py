@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pxmap.backends.protocol import Array
+from pxmap.backends.types import Array
 
 
 class Place(NamedTuple):

@@ -144,3 +144,8 @@ def after_backward(callback: Callable[[], None]) -> None:
 def inside_compiler() -> bool:
     """Whether torch.compile's own code is running, which looks at every tensor that it meets."""
     return torch._guards.TracingContext.try_get() is not None
+
+
+def when_started(device_module: Any, callback: Callable[[], None]) -> None:
+    """Run `callback` when a module such as `torch.cuda` starts, or now if it has no lazy start."""
+    getattr(device_module, "_lazy_call", operator.call)(callback)

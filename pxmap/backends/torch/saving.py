@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pxmap.backends.protocol import Array
 from pxmap.backends.torch import private
+from pxmap.backends.types import Array
 
 
 def signal(token: Array, callback: Callable[[], None]) -> Array:

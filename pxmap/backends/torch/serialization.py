@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pxmap.backends.protocol import Array
-from pxmap.backends.torch import arrays
+from pxmap.backends.torch.backend import backend
+from pxmap.backends.types import Array
 
 shares_host_memory = True
 
@@ -31,7 +31,7 @@ def describe(x: Array) -> Any:
 
 def restore(values: np.ndarray, device: str, description: Any) -> Array:
     is_parameter, requires_grad = description
-    x = arrays.from_host(values, device)
+    x = backend.from_host(values, device)
     if is_parameter:
         return torch.nn.Parameter(x, requires_grad)
     return x.requires_grad_() if requires_grad else x
@@ -47,8 +47,8 @@ def overwrite(x: Array, values: np.ndarray) -> np.ndarray | None:
     if x.is_cpu and x.is_contiguous() and not x.is_conj() and not x.is_neg():
         # torch's own copy would leave its threads spinning on the cores of the ranks.
         torch.autograd.graph.increment_version(x)
-        return arrays.host(x)
-    x.detach().copy_(arrays.from_host(values, "cpu"))
+        return backend.host(x)
+    x.detach().copy_(backend.from_host(values, "cpu"))
     return None
 
 

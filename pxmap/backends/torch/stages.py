@@ -9,11 +9,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from pxmap import tree
 from pxmap.backends.accumulator import Accumulator
-from pxmap.backends.protocol import Array
 from pxmap.backends.stages import Backward, Forward, Gradients
 from pxmap.backends.torch import private
-from pxmap.backends.torch.autodiff import add_scaled
+from pxmap.backends.torch.backend import backend
 from pxmap.backends.torch.deferred import DeferredProducts
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 
@@ -77,7 +77,7 @@ class Recorder:
         self.products = DeferredProducts(self.leaves)
         self.token = torch.zeros((), device=device, requires_grad=True)
         self.narrow = [k for k, x in enumerate(params) if x.itemsize < 4]
-        self.wide = Accumulator(add_scaled)
+        self.wide = Accumulator(backend.add_scaled)
 
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]

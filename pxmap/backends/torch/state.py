@@ -4,8 +4,8 @@ import torch
 
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import left_out
-from pxmap.backends.protocol import Array
 from pxmap.backends.torch.absent import fill, retire
+from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from pxmap.backends.protocol import Array
 from pxmap.backends.torch import private
+from pxmap.backends.types import Array
 
 unwatched = private.no_torch_function
 

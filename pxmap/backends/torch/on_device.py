@@ -1,12 +1,12 @@
-"""torch's buffers for a transport that takes tensors: `host` and its kin, without the host."""
+"""torch's buffers for a transport that takes tensors: they never leave their device."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from pxmap.backends.protocol import Array, Output, Shape
 from pxmap.backends.torch import private
+from pxmap.backends.types import Array, Output, Shape
 
 
 def host(x: Array) -> Array:
@@ -45,16 +45,3 @@ def joined(xs: Sequence[Array], byte_offsets: list[int], size: int) -> Array | N
     ):
         return first.as_strided((size,), (1,))
     return None
-
-
-def has_gpu() -> bool:
-    # Counting does not start CUDA, which would forbid a later fork.
-    distributed = torch.distributed.is_available() and torch.distributed.is_nccl_available()
-    return distributed and torch.cuda.device_count() > 0
-
-
-def take_gpu(local_rank: int) -> None:
-    """Make "cuda" mean this rank's GPU, unless the user has chosen one."""
-    count = torch.cuda.device_count()
-    if count > 1 and not (torch.cuda.is_initialized() and torch.cuda.current_device()):
-        torch.cuda.set_device(local_rank % count)

@@ -1,0 +1,271 @@
+"""MLX arrays, their host memory and generator, and gradients through MLX's function transforms."""
+
+import contextlib
+import functools
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from pxmap.backends import dtypes
+from pxmap.backends.base import Backend
+from pxmap.backends.mlx import modules, optimizers
+from pxmap.backends.numpy import backend as numpy_backend
+from pxmap.backends.types import Array, Objective, Output, Rule, Shape
+from pxmap.errors import UsageError
+
+# Below this, a copy is quicker than a round trip to MLX's worker thread.
+_COPY_BYTES = 256 * 1024
+
+
+class MlxBackend(Backend):
+    name = host_device = "mlx"
+    has_autodiff = is_lazy = caches_memory = True
+
+    copy = staticmethod(modules.copy)
+    detach = staticmethod(mx.stop_gradient)
+    broadcast_to = staticmethod(mx.broadcast_to)
+    concatenate = staticmethod(mx.concatenate)
+    maximum = staticmethod(mx.maximum)
+    minimum = staticmethod(mx.minimum)
+    seed = set_random_state = staticmethod(mx.random.seed)
+    weights = modules.Weights
+    stepper = optimizers.Stepper
+    reach = staticmethod(optimizers.reach)
+
+    def __init__(self) -> None:
+        #: The default device that "mlx:cpu" has replaced, if it has.
+        self._displaced: list[mx.Device] = []
+        #: For each running gradient: whether its function has called `mx.jvp`.
+        self._called_jvp: list[bool] = []
+
+    def dtype(self, x: Array) -> np.dtype:
+        return _numpy_dtype(x.dtype)
+
+    def select(self, device: str) -> None:
+        if device == "mlx:cpu" and mx.default_device() != mx.cpu:
+            self._displaced.append(mx.default_device())
+            mx.set_default_device(mx.cpu)
+        elif device == "mlx" and self._displaced:
+            mx.set_default_device(self._displaced.pop())
+
+    def about(self) -> dict[str, object]:
+        gpu = "Metal" if mx.metal.is_available() else "CUDA" if mx.cuda.is_available() else None
+        return {
+            "version": mx.__version__,
+            "devices": ["mlx:cpu", *([f"mlx ({gpu})"] if gpu else [])],
+        }
+
+    # Host memory.
+
+    def evaluate(self, xs: Sequence[Array]) -> None:
+        try:
+            mx.eval(xs)
+        except (ValueError, RuntimeError) as error:
+            if "like compile" not in str(error) and "without a primitive" not in str(error):
+                raise
+            raise UsageError(
+                "pxmap's gradients, transforms and collectives cannot run under mx.compile or "
+                "mx.vmap: a cached graph would skip the communication. Compile the loss function "
+                "and the optimizer's update instead of the whole step."
+            ) from error
+
+    def host(self, x: Array) -> np.ndarray:
+        self.evaluate([x])
+        return np.asarray(_view(x), order="C")
+
+    def from_host(self, values: np.ndarray, device: str) -> Array:
+        if _mlx_dtype(values.dtype) == mx.bfloat16:
+            return mx.array(values.view(np.uint16)).view(mx.bfloat16)
+        return mx.array(values, dtype=_mlx_dtype(values.dtype))  # or float64 would become float32
+
+    def output(self, shape: Shape, dtype: np.dtype, device: str) -> Output:
+        values = np.empty(shape, dtype)
+        if values.nbytes < _COPY_BYTES:
+            return Output(values, lambda: self.from_host(values, device))
+        # MLX copies what it imports, so a large result is received into MLX's own memory.
+        with _stream_for(dtype):
+            x = mx.zeros(shape, _mlx_dtype(dtype))
+        return Output(self.host(x), lambda: x)
+
+    def pack(self, xs: Sequence[Array]) -> np.ndarray:
+        if xs[0].dtype == mx.bfloat16:
+            return self.pack([x.view(mx.uint16) for x in xs]).view(self.dtype(xs[0]))
+        self.evaluate(xs)
+        return np.concatenate(list(map(np.asarray, xs)), axis=None)
+
+    def unpack(self, flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
+        parts = numpy_backend.unpack(flat, like)
+        if flat.dtype == dtypes.FLOAT32:
+            return list(map(mx.array, parts))
+        return [self.from_host(part, self.name) for part in parts]
+
+    def sample(self, xs: Sequence[Array], positions: np.ndarray) -> bytes:
+        if xs[0].dtype == mx.bfloat16:
+            xs = [x.view(mx.uint16) for x in xs]
+        self.evaluate(xs)
+        return numpy_backend.sample(list(map(np.asarray, xs)), positions)
+
+    # Operations.
+
+    def compact(self, x: Array) -> Array:
+        return self.from_host(
+            self.host(x), self.name
+        )  # MLX's own copies may share memory, or keep their graph
+
+    def cast(self, x: Array, dtype: np.dtype) -> Array:
+        return x.astype(_mlx_dtype(dtype))
+
+    def zeros(self, shape: Shape, like: Array) -> Array:
+        return mx.zeros(shape, like.dtype)
+
+    def sum_of_squares(self, xs: Sequence[Array]) -> Array:
+        wide = [self.cast(x, dtypes.wide(self.dtype(x))) for x in xs]
+        real = [x.abs() if x.dtype == mx.complex64 else x for x in wide]
+        return mx.stack([x.square().sum() for x in real]).sum()
+
+    def all_finite(self, xs: Sequence[Array]) -> Array:
+        return mx.stack([mx.isfinite(x).all() for x in xs]).all()
+
+    def random_state(self) -> Any:
+        # The state cannot be assigned, but it is one key, and seeding with its bits restores it.
+        high, low = self.host(mx.random.state[0]).tolist()
+        return high << 32 | low
+
+    def random_bytes(self, state: Any) -> bytes:
+        return state.to_bytes(8)
+
+    def is_random_key(self, shape: Shape, dtype: np.dtype) -> bool:
+        return shape == (2,) and dtype == np.uint32
+
+    # Autodiff.
+
+    def tracked(self, x: Array) -> bool | None:
+        return None if mx.issubdtype(x.dtype, mx.inexact) else False
+
+    def is_computed_from(self, x: Array, sources: Sequence[Array]) -> bool:
+        """Whether the graph of an array that is still lazy holds any of these arrays."""
+        if any(x is each for each in sources):
+            return True
+        graph = io.StringIO()
+        mx.export_to_dot(graph, x, **{f"pxmap_source_{n}": each for n, each in enumerate(sources)})
+        return bool(re.search(r'"pxmap_source_\d+" ->', graph.getvalue()))
+
+    def custom(self, forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
+        if any(self._called_jvp):
+            _refuse_jvp()
+        function = mx.custom_function(lambda *xs: tuple(forward(list(xs))))
+        function.vjp(lambda _, cotangents, __: tuple(backward(_listed(cotangents))))
+
+        @function.jvp
+        def push(primals: Array, tangents: Array) -> tuple[Array, ...]:
+            if self._called_jvp:  # it was imported by name
+                _refuse_jvp()
+            if not linear:  # with no rule, MLX would give zeros
+                raise UsageError(
+                    "this operation has no forward-mode derivative; use a backward pass"
+                )
+            pairs = zip(_listed(primals), _listed(tangents), strict=True)
+            return tuple(forward([mx.zeros_like(x) if t is None else t for x, t in pairs]))
+
+        return _listed(function(*xs))
+
+    def gradients(self, f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:
+        def objective(leaves: list[Array]) -> Array:
+            with self._noticing_jvp():
+                terms = [y.reshape(()) * seed for y, seed in f(leaves)]
+            return sum(terms[1:], terms[0]) if terms else mx.array(0.0)
+
+        return mx.grad(objective)(xs)  # lazy, so that the caller can evaluate them a few at a time
+
+    @contextlib.contextmanager
+    def _noticing_jvp(self) -> Iterator[None]:
+        """After `mx.jvp`, MLX drops the graph behind any evaluated array, and its gradient."""
+        jvp = mx.jvp
+
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            self._called_jvp[-1:] = [True] if self._called_jvp else []
+            return jvp(*args, **kwargs)
+
+        self._called_jvp.append(False)
+        mx.jvp = noticed
+        try:
+            yield
+        finally:
+            mx.jvp = jvp
+            self._called_jvp.pop()
+
+    def watch(
+        self, leaves: list[Array], arrived: Callable[[int, Array | None], None], learning: bool
+    ) -> list[Array]:
+        """If `learning`, tell `arrived` the order in which the backward pass reaches the leaves."""
+
+        def watched(k: int, leaf: Array) -> Array:
+            def backward(cotangents: list[Array]) -> list[Array]:
+                arrived(k, None)
+                return cotangents
+
+            return self.custom(lambda xs: xs, backward, [leaf], linear=True)[0]
+
+        return list(map(watched, range(len(leaves)), leaves)) if learning else leaves
+
+    def writable(self, xs: Sequence[Array]) -> list[bool]:
+        # Gradients are made from this call's cotangent, so they share memory only with each other.
+        self.evaluate(xs)
+        views = list(map(_view, xs))
+        private = [x.flags.c_contiguous for x in views]
+        reach, holder = 0, 0
+        for (start, end), k in sorted((byte_bounds(x), k) for k, x in enumerate(views) if x.size):
+            if start < reach:
+                private[k] = private[holder] = False
+            if end > reach:
+                reach, holder = end, k
+        return private
+
+    def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array:
+        term = (x.astype(mx.float32) if x.itemsize < 4 else x) * scale
+        return term if total is None else total + term
+
+
+backend = MlxBackend()
+
+
+@functools.cache
+def _numpy_dtype(dtype: mx.Dtype) -> np.dtype:
+    return dtypes.by_name(str(dtype))
+
+
+@functools.cache
+def _mlx_dtype(dtype: np.dtype) -> mx.Dtype:
+    found = mx.bool_ if dtype.kind == "b" else getattr(mx, dtype.name, None)
+    if found is None:
+        raise UsageError(f"MLX has no {dtype.name}; cast the array first")
+    return found
+
+
+def _stream_for(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
+    return mx.stream(mx.cpu) if dtype == np.float64 else contextlib.nullcontext()  # GPUs lack it
+
+
+def _view(x: Array) -> np.ndarray:
+    """An evaluated array's own memory, with its strides."""
+    if x.dtype != mx.bfloat16:
+        return np.asarray(x)
+    # The buffer protocol lacks bfloat16.
+    return np.asarray(x.view(mx.uint16)).view(_numpy_dtype(x.dtype))
+
+
+def _listed(xs: Array | Sequence[Array]) -> list[Array]:
+    return list(xs) if isinstance(xs, list | tuple) else [xs]
+
+
+def _refuse_jvp() -> None:
+    raise UsageError(
+        "the loss calls mx.jvp, and ranks communicate inside it or after it, as for a collective, "
+        "BatchNorm, tensor_parallel or a pipeline. MLX would lose the gradient there. Take the "
+        "inner derivative with mx.grad or mx.vjp, or by a finite difference."
+    )

@@ -1,0 +1,49 @@
+"""The mutable state of this process, in one object. It imports nothing from the rest of pxmap.
+
+The core's state is a field of `runtime`. State whose type belongs to a higher layer, such as a
+feature's, is a dataclass in that layer, and `runtime.state(cls)` gives its one instance.
+"""
+
+import collections
+import dataclasses
+import os
+import weakref
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Runtime:
+    #: The entered `Scope`s, the innermost last. `mesh/scope.py` puts the empty one at the bottom.
+    #: It is not per thread: autograd's threads run checkpointed layers, which need the same scope.
+    scopes: list[Any] = dataclasses.field(default_factory=list)
+    #: By axis name, the latest `Mesh` that was built with it, unless one has been entered since.
+    unentered: weakref.WeakValueDictionary[str, Any] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+    #: Whether this is a forked child, which must not use the connections of its parent.
+    forked: bool = False
+    #: How many calls of transports this rank has made.
+    activity: int = 0
+    #: Why the ranks are out of step, once a call has stalled. No later call can be trusted.
+    stall: str | None = None
+
+    #: How many native backward passes have gone through a collective, by axis.
+    native_backwards: collections.Counter[str] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+
+    _states: dict[type, Any] = dataclasses.field(default_factory=dict)
+
+    def state(self, cls: type[T]) -> T:
+        """This process's instance of `cls`, which is made with no arguments at first use."""
+        try:
+            return self._states[cls]
+        except KeyError:
+            return self._states.setdefault(cls, cls())
+
+
+runtime = Runtime()
+os.register_at_fork(after_in_child=lambda: setattr(runtime, "forked", True))
