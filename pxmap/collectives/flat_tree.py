@@ -8,7 +8,7 @@ import numbers
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import xxhash
@@ -35,22 +35,23 @@ _shape_and_dtype = operator.attrgetter("shape", "dtype")
 _LEAF = tree.flatten(0)[1]
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
+def picker(positions: Sequence[int]) -> Callable[[list[T]], list[T]]:
     """A function that takes these items of a list, with no Python loop.
 
-    >>> picker([2, 0])("abc"), picker([1])("abc")
+    >>> picker([2, 0])(list("abc")), picker([1])(list("abc"))
     (['c', 'a'], ['b'])
     """
     start = positions[0] if positions else 0
-    in_a_row = list(positions) == list(range(start, start + len(positions)))
-    get = operator.itemgetter(*[slice(start, start + len(positions))] if in_a_row else positions)
+    if list(positions) == list(range(start, start + len(positions))):
+        return operator.itemgetter(slice(start, start + len(positions)))
+    get = operator.itemgetter(*positions)
     return lambda items: list(get(items))
 
 
-def merger(positions: Sequence[int], count: int) -> Callable[[Sequence[Any]], list[Any]]:
+def merger(positions: Sequence[int], count: int) -> Callable[[list[T]], list[T]]:
     """The reverse: of `count` items followed by new ones, those with the new at `positions`.
 
-    >>> merger([2, 0], 3)("abcXY")
+    >>> merger([2, 0], 3)(list("abcXY"))
     ['Y', 'b', 'X']
     """
     new = {i: count + n for n, i in enumerate(positions)}
@@ -165,21 +166,24 @@ class _Signatures:
 
     def __init__(self, treedef: TreeDef, types: tuple[type, ...]) -> None:
         self.structure = _Structure(treedef, types)
-        # A signature with layouts belongs to their mesh, so that it cannot keep the mesh alive.
-        self.known: weakref.WeakValueDictionary[Hashable, Signature] = weakref.WeakValueDictionary()
         self.kept: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
+        # A signature with layouts belongs to their mesh, so that it cannot keep the mesh alive.
+        self.known: dict[Hashable, weakref.ref[Signature]] = {}
         #: The framework's own checks of the latest ones, each with the ids of its layouts.
         self.guards: list[tuple[Callable[..., bool], list[int], weakref.ref[Signature]]] = []
 
     def find(self, arrays: list[Array], split: list[Layout]) -> Signature:
         ids = list(map(id, split))
         for fits, their_ids, reference in self.guards:
-            if ids == their_ids and fits(*arrays) and (signature := reference()):
-                return signature
+            if ids == their_ids and fits(*arrays) and (found := reference()):
+                return found
         devices = map(getattr, arrays, itertools.repeat("device"), itertools.repeat(None))
         key = *map(type, arrays), *map(_shape_and_dtype, arrays), *devices, *ids
-        if (signature := self.known.get(key)) is None:
-            signature = self.known[key] = Signature(self.structure, arrays, split)
+        if not (signature := key in self.known and self.known[key]()):
+            if len(self.known) > 2 * _MOST_SIGNATURES:
+                self.known = {key: x for key, x in self.known.items() if x()}
+            signature = Signature(self.structure, arrays, split)
+            self.known[key] = weakref.ref(signature)
             mesh = split[0].mesh if split else None
             (mesh._signatures if mesh else self.kept).append(signature)
         elif len(arrays) >= _MANY_ARRAYS and len(signature.by_backend) == 1:
@@ -201,8 +205,10 @@ class FlatTree:
 
     __slots__ = ("arrays", "layouts", "leaves", "signature", "treedef")
 
-    def __init__(self, leaves: list[Any], treedef: TreeDef) -> None:
-        signatures = _signatures(treedef, tuple(map(type, leaves)))
+    def __init__(
+        self, leaves: list[Any], treedef: TreeDef, signatures: _Signatures | None = None
+    ) -> None:
+        signatures = signatures or _signatures(treedef, tuple(map(type, leaves)))
         structure = signatures.structure
         arrays, split = structure.pick(leaves), []
         if structure.sharded:
@@ -213,10 +219,14 @@ class FlatTree:
         self.signature = signatures.find(arrays, split)
         self.layouts = self.signature.layouts
 
-    @classmethod
-    def of(cls, value: Tree) -> Self:
+    @staticmethod
+    def of(value: Tree) -> "FlatTree":
         kind: type = type(value)
-        return cls([value], _LEAF) if backends.of_type(kind) else cls(*tree.flatten(value))
+        if kind is dict:  # such as a batch, or the params of px.functional
+            return _dict_reader(tuple(value)).read(value)
+        return (
+            FlatTree([value], _LEAF) if backends.of_type(kind) else FlatTree(*tree.flatten(value))
+        )
 
     def unflatten(self, values: Sequence[Any]) -> Tree:
         """The tree, with these values in place of its arrays."""
@@ -229,7 +239,7 @@ class FlatTree:
         if signature.sharded:
             sharded, pick = signature.types[signature.sharded[0]], signature.pick_parts
             arrays = signature.merge_parts(
-                [*arrays, *map(sharded, pick(arrays), pick(self.layouts))]
+                [*arrays, *map(sharded, pick([*arrays]), pick([*self.layouts]))]
             )
         return self.unflatten(arrays)
 
@@ -245,3 +255,37 @@ class FlatTree:
     def evaluate(self) -> None:
         for backend, pick in self.signature.lazy.items():
             backend.evaluate(pick(self.arrays))
+
+
+class TreeReader:
+    """`FlatTree.of`, ten times as quick for as long as the structure stays the same.
+
+    The result's `treedef` may be that of an earlier tree, whose dicts had another order. So it is
+    for trees that are only read, or with `one_level` for dicts that have their keys in one order.
+    """
+
+    def __init__(self, one_level: bool = False) -> None:
+        self.one_level, self.steady = one_level, True
+        self.last: tuple[TreeDef, _Signatures] | None = None
+
+    def read(self, value: Tree) -> FlatTree:
+        if self.last:
+            treedef, signatures = self.last
+            try:
+                leaves = treedef.flatten_up_to(value)
+            except (ValueError, RuntimeError):
+                # That was slow, since optree's message prints the whole tree.
+                self.last, self.steady = None, False
+            else:
+                if tuple(map(type, leaves)) == signatures.structure.types:
+                    return FlatTree(leaves, treedef, signatures)
+        leaves, treedef = tree.flatten(value)
+        signatures = _signatures(treedef, tuple(map(type, leaves)))
+        if self.steady and (treedef.is_one_level() or not self.one_level):
+            self.last = treedef, signatures
+        return FlatTree(leaves, treedef, signatures)
+
+
+@functools.lru_cache(maxsize=256)
+def _dict_reader(keys: tuple[Hashable, ...]) -> TreeReader:
+    return TreeReader(one_level=True)

@@ -18,7 +18,7 @@ AxisName: TypeAlias = str | tuple[str, ...]
 
 #: By axis name, the latest mesh that was built with it, unless one has been entered since.
 unentered: "weakref.WeakValueDictionary[str, Mesh]" = weakref.WeakValueDictionary()
-_MOST_SIGNATURES = 1024
+_MOST_SIGNATURES = 256
 
 
 class Mesh:

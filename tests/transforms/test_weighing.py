@@ -121,12 +121,12 @@ def test_counts_on_a_device_are_not_read(transform, name):
     f = (ONLY_TORCH | OVER_TOKENS | OVER_ROWS)[name]
     params, batch = params_for(TORCH), batch_for(TORCH, LENGTHS[2])
     step = TRANSFORMS[transform](px.value_and_grad(lambda p, b: f(Model(TORCH, p, b))))
-    flat_tree._structure.cache_clear()  # plans remember which arrays are read on every call
+    flat_tree._signatures.cache_clear()  # plans remember which arrays are read on every call
     with mock.patch("pxmap.backends.devices.is_async", return_value=True):
         step(params, batch)
         with mock.patch("pxmap.backends.number", side_effect=backends.number) as number:
             found = step(params, batch)
-    flat_tree._structure.cache_clear()
+    flat_tree._signatures.cache_clear()
     expected = TORCH.value_and_grad(lambda p: plain(f(Model(TORCH, p, batch))), params)
     assert_close(px.gather(found), expected)
     counts_first = transform == "accumulate" and name == "tokens and rows"
