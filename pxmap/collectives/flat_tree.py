@@ -166,7 +166,7 @@ class _Signatures:
 
     def __init__(self, treedef: TreeDef, types: tuple[type, ...]) -> None:
         self.structure = _Structure(treedef, types)
-        self.kept: collections.deque[Signature] = collections.deque(maxlen=_MOST_SIGNATURES)
+        self.kept: collections.deque[object] = collections.deque()
         # A signature with layouts belongs to their mesh, so that it cannot keep the mesh alive.
         self.known: dict[Hashable, weakref.ref[Signature]] = {}
         #: The framework's own checks of the latest ones, each with the ids of its layouts.
@@ -185,7 +185,10 @@ class _Signatures:
             signature = Signature(self.structure, arrays, split)
             self.known[key] = weakref.ref(signature)
             mesh = split[0].mesh if split else None
-            (mesh._signatures if mesh else self.kept).append(signature)
+            kept = mesh._signatures.setdefault(self, collections.deque()) if mesh else self.kept
+            kept.append(signature)
+            if len(kept) > _MOST_SIGNATURES:
+                kept.popleft()
         elif len(arrays) >= _MANY_ARRAYS and len(signature.by_backend) == 1:
             guard = signature.specs[0].backend.matcher(arrays)
             if guard:

@@ -18,7 +18,6 @@ AxisName: TypeAlias = str | tuple[str, ...]
 
 #: By axis name, the latest mesh that was built with it, unless one has been entered since.
 unentered: "weakref.WeakValueDictionary[str, Mesh]" = weakref.WeakValueDictionary()
-_MOST_SIGNATURES = 256
 
 
 class Mesh:
@@ -40,7 +39,7 @@ class Mesh:
     _may_differ: bool
     _groups: dict[Any, Any]
     #: Keeps alive the signatures of the latest trees that are sharded over this mesh.
-    _signatures: collections.deque[object]
+    _signatures: "weakref.WeakKeyDictionary[object, collections.deque[object]]"
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class Mesh:
         vars(self).update(
             _named_device=device, _may_differ=len(set(map(devices.kind, choices))) > 1
         )
-        vars(self).update(_signatures=collections.deque(maxlen=_MOST_SIGNATURES))
+        vars(self).update(_signatures=weakref.WeakKeyDictionary())
         unentered.update(dict.fromkeys(axes, self))
 
     @property

@@ -19,7 +19,7 @@ def test_the_loss_and_aux_are_reduced_without_being_read(queued):
 
     x, rank = torch.tensor([1.0, 3.0]), px.Mesh(dp=3).rank  # rank 2 has no rows
     step = px.pmap(px.value_and_grad(loss_fn, has_aux=True))
-    flat_tree._structure.cache_clear()  # plans remember which arrays are read on every call
+    flat_tree._signatures.cache_clear()  # plans remember which arrays are read on every call
     with (
         mock.patch("pxmap.backends.devices.is_async", return_value=rank in queued),
         mock.patch("pxmap.backends.number", side_effect=backends.number) as number,
@@ -27,7 +27,7 @@ def test_the_loss_and_aux_are_reduced_without_being_read(queued):
         found = [step(torch.tensor(2.0), x)]
         number.reset_mock()  # the first call's check does read
         found += [step(torch.tensor(2.0), x) for _ in range(2)]
-    flat_tree._structure.cache_clear()
+    flat_tree._signatures.cache_clear()
     assert_close(found, [((4.0, {"rows": 2, "top": 2.0}), 2.0)] * 3)
     if len(queued) == 3:
         assert not [call for call in number.call_args_list if torch.is_tensor(call.args[0])]
