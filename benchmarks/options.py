@@ -11,6 +11,7 @@ SUITES = {
     "jax": RANKS,
     "single": 1,
     "check": RANKS,
+    "calls": RANKS,
     "collectives": RANKS,
     "hosts": RANKS,
     "growth": RANKS,
@@ -33,7 +34,6 @@ def parse(argv):
     add("--systems", nargs="+", help="names from the tables' first column (default: all)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="for the torch suite")
     add("--quick", action="store_true", help="fewer and shorter turns, for tuning")
-    add("--stock-malloc", action="store_true", help="let glibc trim the heap, as it does for users")
     add("--check", action="store_true", help="time nothing; compare losses on tiny models")
     add("--write", action="store_true", help="replace the suites' sections of docs/performance.md")
     options = parser.parse_args(argv)

@@ -1,8 +1,6 @@
 """Compare training steps: check that the systems compute the same, then time them."""
 
 import gc
-import os
-import sys
 from itertools import cycle
 
 import numpy as np
@@ -36,8 +34,6 @@ def compare(systems, options, *, one_device, to_array):
     """Print a suite's tables. `one_device` builds the plain step that all must agree with."""
     names = systems.chosen(options.systems and ["floor", *options.systems])
     results, notes = {}, []
-    if "MALLOC_TRIM_THRESHOLD_" in os.environ and sys.platform == "linux":
-        notes.append("- glibc keeps freed memory, for every system; `--stock-malloc` undoes this.")
     for column in options.workloads:
         workload = WORKLOADS[column].tiny() if options.check else WORKLOADS[column]
         batches = [{key: to_array(a) for key, a in b.items()} for b in workload.batches()]
@@ -117,8 +113,10 @@ def _print_times(times, systems, notes):
     over_floor = [(name, "floor") for name in systems if name != "floor"]
     over_floor += [(name, "jax-floor") for name in systems if name == "jax-pmap"]
     over_ours = [(name, ours) for name, system in systems.items() for ours in system.peer_of]
+    over_bare = [(ours, name) for name, system in systems.items() for ours in system.bound_of]
     world.say(tables.medians("Step time, ms", times, systems, scale=1e3))
     world.say(tables.ratios("Over the floor", times, over_floor))
+    world.say(tables.ratios("Over the bare loop", times, over_bare))
     world.say(tables.ratios("Peer over pxmap", times, over_ours))
     world.say(_lost(times, over_ours))
     world.say("\n".join(f"- **{name}**: {system.about}" for name, system in systems.items()))

@@ -30,6 +30,7 @@ def losses():
 def test_every_system_trains_as_one_device_does(losses, workload):
     curves = losses[workload]
     assert {"pmap", "pmap-no-donate", "ddp", "fsdp2", "1f1b"} <= curves.keys()
+    assert {"bare", "bare-sharded", "shard-step-no-donate"} <= curves.keys()
     assert ("dtensor" in curves) == (workload == "gpt")
     for system in curves.keys() - {"floor"}:
         assert curves[system] == pytest.approx(curves["one device"], rel=2e-6), system

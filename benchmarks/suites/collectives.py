@@ -52,7 +52,7 @@ def gloo_all_reduce(x):
     return call
 
 
-@SYSTEMS.add("mpich", peer_of=["psum"])
+@SYSTEMS.add("mpich")
 def mpich_allreduce(x):
     """mpi4py's `Allreduce`, into a buffer that is allocated once."""
     out = torch.empty_like(x)
@@ -84,4 +84,5 @@ def main(options):
     pairs = [(name, ours) for name in names for ours in SYSTEMS[name].peer_of]
     world.say(tables.medians("Microseconds", times, names, scale=1e6))
     world.say(tables.ratios("Over psum", times, pairs))
+    world.say(tables.ratios("Over MPICH", times, [("psum", "mpich")]))
     world.say("\n".join(f"- **{name}**: {SYSTEMS[name].about}" for name in names))

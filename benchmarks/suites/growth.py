@@ -1,20 +1,22 @@
-"""How a step's time grows with ten times the leaves, and with ten times the parameters."""
+"""How a step grows with the leaves and the parameters, and a first call with the layers."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 import pxmap as px
 from benchmarks import tables, timing, world
-from benchmarks.suites.torch import adamw
-from benchmarks.workloads import LEARNING_RATE, RANKS
+from benchmarks.suites.torch import adamw, tensor_parallel
+from benchmarks.workloads import LEARNING_RATE, RANKS, WORKLOADS
 
 ROWS = 32
 TRANSFORMS = {"pmap": px.pmap, "shard-step": px.shard}
 NOTES = f"""\
 Each leaf is a square matrix, 8 or 2,048 wide, and the loss adds up each one's product with a batch
-of {ROWS} rows. A system's two sizes take turns. A ratio of 10 is linear."""
+of {ROWS} rows. A system's two sizes take turns. The first call is timed once, on a gpt
+that is 16 wide. A ratio of 10 is linear."""
 
 
 def loss_fn(params, x):
@@ -63,8 +65,22 @@ def row(system, counts, width, rounds):
     return [system, *medians, tables.ratio(large, small)]
 
 
+def first_call_seconds(layers):
+    workload = replace(WORKLOADS["gpt"].tiny(), depth=layers)
+    step, batch = tensor_parallel(workload), px.tree.map(torch.as_tensor, workload.batches(1)[0])
+    return timing.turn(lambda: step(batch), 1)
+
+
+def first_call_table(counts):
+    first_call_seconds(1)  # pays for the imports
+    small, large = map(first_call_seconds, counts)
+    cells = map(tables.figure, (small * 1e3, large * 1e3, large / small))
+    header = ["First call, ms", *(f"{n} layers" for n in counts), "Ratio"]
+    return tables.table(header, [["tensor_parallel", *cells]])
+
+
 def main(options):
-    leaves, width = ((30, 300), 128) if options.quick else ((1000, 10_000), 2048)
+    leaves, width = ((30, 300), 128) if options.quick else ((5000, 50_000), 2048)
     cases = (
         (leaves, 8, [f"{n:,} leaves" for n in leaves]),
         ((6, 60), width, [f"{n * width**2 / 1e6:.3g} M parameters" for n in (6, 60)]),
@@ -75,4 +91,5 @@ def main(options):
             rows.append(row(system, counts, width, 2 if options.quick else 3))
             gc.collect()
         world.say(tables.table(["Step time, ms", *labels, "Ratio"], rows))
+    world.say(first_call_table((2, 20) if options.quick else (8, 80)))
     world.say(NOTES)

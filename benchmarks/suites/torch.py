@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import pxmap as px
-from benchmarks import gloo, training, world
+from benchmarks import bare, gloo, training, world
 from benchmarks.suites.pipeline_step import pipeline_step
 from benchmarks.systems import Systems
 from benchmarks.torch_models import Model, build, cross_entropy
@@ -80,6 +80,18 @@ def floor(workload):
     return native_step(model, adamw(model.parameters()), split=True)
 
 
+@SYSTEMS.add("bare", bound_of=["pmap", "pmap-no-donate", "distributed"])
+def bare_loop(workload):
+    """The floor, and each rank sums half of the gradient in shared memory, with no checks."""
+    return bare.replicated_step(build(workload), adamw)
+
+
+@SYSTEMS.add("bare-sharded", bound_of=["shard-step", "shard-step-no-donate"])
+def bare_sharded_loop(workload):
+    """The same, and each rank updates half of the weights, which both read in shared memory."""
+    return bare.sharded_step(build(workload), adamw)
+
+
 @SYSTEMS.add("pmap")
 def pmap(workload):
     """`px.pmap` with every default check on, and `donate=True`."""
@@ -95,7 +107,7 @@ def pmap_no_donate(workload):
 @SYSTEMS.add(
     "ddp",
     settings=[{"batched_grad_copy": False}, {"batched_grad_copy": True}],
-    peer_of=["pmap", "pmap-no-donate", "distributed", "shard-step"],
+    peer_of=["pmap", "pmap-no-donate", "distributed", "shard-step", "shard-step-no-donate"],
 )
 def ddp(workload, **setting):
     """DistributedDataParallel over Gloo on loopback, with bucket views and a static graph."""
@@ -118,9 +130,15 @@ def shard_step(workload):
     return pxmap_step(workload, px.shard(gather="step", mesh=px.Mesh(dp=RANKS)))
 
 
+@SYSTEMS.add("shard-step-no-donate")
+def shard_step_no_donate(workload):
+    """The same with `donate=False`."""
+    return pxmap_step(workload, px.shard(gather="step", mesh=px.Mesh(dp=RANKS)), donate=False)
+
+
 @SYSTEMS.add("shard-layer")
 def shard_layer(workload):
-    """The same with `gather="layer"`."""
+    """`px.shard(gather="layer")`, with `donate=True`."""
     return pxmap_step(workload, px.shard(gather="layer", mesh=px.Mesh(dp=RANKS)))
 
 
@@ -213,6 +231,7 @@ def main(options):
     if options.device == "cuda":
         if torch.cuda.device_count() < RANKS:
             raise SystemExit(f"--device cuda needs {RANKS} GPUs")
+        del SYSTEMS["bare"], SYSTEMS["bare-sharded"]  # they work in host memory
         torch.cuda.set_device(world.rank())
         torch.set_default_device("cuda")
         world.say(f"On {torch.cuda.get_device_name()}: where Gloo is named below, read NCCL.")
