@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pxmap as px
 from pxmap.collectives.calls import Handle
-from pxmap.pipeline.estimates import Cost
-from pxmap.pipeline.function import Pipeline
-from pxmap.pipeline.plan import Plan
+from pxmap.pipeline.partition import Cost, Partition
+from pxmap.pipeline.transform import Pipeline
 from pxmap.profiling.explain import Bucket, Explanation, Placed, Traffic
 from pxmap.profiling.tracing import Trace
 from pxmap.train.optimizer import Optimizer
@@ -49,7 +48,7 @@ RESULTS = {
     "Sharded": (px.Sharded, "sharded", "local shape dtype ndim"),
     "optimizer": (Optimizer, "opt", "init update"),
     "pipeline": (Pipeline, "f", "place picture"),
-    "plan": (Plan, "plan", "split microbatches layers stages"),
+    "plan": (Partition, "plan", "split microbatches layers stages"),
     "barrier": (Handle, "handle", "wait done"),
     "explain": (Explanation, "explanation", "arguments buckets traffic"),
     "trace": (Trace, "trace", "seconds slowest"),

@@ -19,8 +19,8 @@ from pxmap.launch.blas import load_fast_blas
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
 from pxmap.mesh.stopping import should_stop
-from pxmap.pipeline.function import pipeline
-from pxmap.pipeline.plan import plan
+from pxmap.pipeline.partition import plan
+from pxmap.pipeline.transform import pipeline
 from pxmap.pool.calls import launch
 from pxmap.pool.parallel_map import parallel_map
 from pxmap.profiling.explain import explain

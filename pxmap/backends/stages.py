@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.types import Array
 
 Gradients: TypeAlias = list[Array | None]  # None where there is none
@@ -29,7 +30,7 @@ Backward: TypeAlias = Callable[[Gradients, Callable[[Gradients], None]], None]
 
 
 class Recorder(Protocol):
-    """Adds up the gradients of a stage's parameters, over the passes of one call."""
+    """Runs the passes of one call through a stage's parameters."""
 
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]
@@ -41,8 +42,8 @@ class Recorder(Protocol):
 
 
 class Stages(Protocol):
-    #: Takes the parameters and their device.
-    Recorder: Callable[[list[Array], str], Recorder]
+    #: Takes the parameters, what is to add up their gradients by position, and their device.
+    Recorder: Callable[[list[Array], Accumulator, str], Recorder]
 
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context in which no backward pass is prepared."""

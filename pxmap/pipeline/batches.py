@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap import backends, tree
-from pxmap.backends import generators, origins
-from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
+from pxmap.backends import Array, generators, origins
+from pxmap.backends.stages import Gradients
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
 from pxmap.pipeline.layers import Layers
 from pxmap.pipeline.schedules import ranges
 from pxmap.transforms import marks
 from pxmap.transforms.accumulate import microbatch_sizes
-from pxmap.transforms.marks import Mark, RowMean
+from pxmap.transforms.marks import Mark
 from pxmap.transforms.microbatches import combine
 from pxmap.transforms.weighing import is_float_scalar
 from pxmap.tree import Path, Tree
@@ -47,10 +48,10 @@ def unpair(layers: Layers, batch: Tree) -> tuple[FlatTree, FlatTree, int]:
 
 def check_cuttable(layers: Layers, name: str, flat: FlatTree, rows: int) -> None:
     """Only arrays in a tree are cut, so any other rows would reach every microbatch whole."""
-    structure = flat.signature
+    signature = flat.signature
     lengths = collections.Counter[Path]()
-    for i in structure.others:
-        x, path = flat.leaves[i], structure.paths[i]
+    for i in signature.others:
+        x, path = flat.leaves[i], signature.paths[i]
         if isinstance(x, PLAIN_VALUES):
             if path and isinstance(path[-1], int):
                 lengths[path[:-1]] += 1
@@ -62,13 +63,37 @@ def check_cuttable(layers: Layers, name: str, flat: FlatTree, rows: int) -> None
                     "cannot be cut into microbatches. Make it a dict or a dataclass."
                 )
     for path, length in lengths.items():
-        entries = [i for i, at in enumerate(structure.paths) if at[: len(path)] == path]
+        entries = [i for i, at in enumerate(signature.paths) if at[: len(path)] == path]
         if length == rows == len(entries):
             layers.refuse(
                 f"{tree.show(path, name)} has an entry for each of the {rows} rows, but only "
                 "arrays are cut into microbatches. Pass an array of numbers, such as positions in "
                 "a list that the layer captures. If it is not per-row, let the layer capture it."
             )
+
+
+def take(flat: FlatTree, rows: range, least: int) -> FlatTree:
+    """These rows of each array, or for none `least` placeholder rows."""
+    run = slice(rows.start, rows.stop) if rows else slice(least)
+    return flat.replace([x[run] if x.shape else x for x in flat.arrays])
+
+
+def copied(flat: FlatTree, numbers: Sequence[int] = (), arrays: Sequence[Array] = ()) -> Tree:
+    """A copy of the tree that a layer may change in place, with other arrays at `numbers`."""
+    pairs = zip(flat.signature.specs, placed(flat.arrays, numbers, arrays), strict=True)
+    return flat.rebuild([spec.backend.copy(x) for spec, x in pairs])
+
+
+def join_gradients(arrays: Sequence[Array], grads: dict[range, Gradients]) -> list[Array]:
+    """The gradients of arrays of the batch, from those of the microbatches, if there are any."""
+    joined = []
+    for n, x in enumerate(arrays if grads else ()):
+        backend, parts = backends.of(x), list[Array]()
+        for rows in sorted(filter(None, grads), key=lambda rows: rows.start):
+            shape = (len(rows), *x.shape[1:]) if x.shape else ()
+            parts.append(backend.zeros(shape, x) if grads[rows][n] is None else grads[rows][n])
+        joined.append(backend.concatenate(parts, 0) if x.shape else sum(parts[1:], parts[0]))
+    return joined
 
 
 def microbatches(rows: int, most: int, count: int, group_size: int) -> list[range]:
@@ -96,20 +121,15 @@ def loss_and_aux(layers: Layers, result: Tree, rows: int) -> tuple[Any, Tree]:
     return loss, aux
 
 
-def join(layers: Layers, parts: Sequence[tuple[Tree, int]]) -> tuple[Tree, list[Mark | None]]:
+def join(layers: Layers, parts: list[tuple[FlatTree, int]]) -> tuple[Tree, list[Mark | None]]:
     """One result from the microbatches' results and row counts, ready to be sent.
 
-    It has plain values in place of marks. The second part has the marks, with values on the host
-    only where one has several terms.
+    Marks such as `px.Mean` cannot be sent, so the result has their plain values. The second list
+    has each leaf's mark, if any, from which `marked` restores it on every stage.
     """
-    flats = []
-    for result, rows in parts:
-        leaves, treedef = tree.flatten(result)
-        marked = [RowMean(x, rows) if is_float_scalar(x) else x for x in leaves]
-        flats.append((FlatTree(marked, treedef), rows))
-        if rows and len(parts) > 1:
-            _check_rows(layers, flats[-1][0], rows)
-    whole = combine(layers.where, "result", flats)
+    for result, rows in parts if len(parts) > 1 else ():
+        _check_rows(layers, result, rows)
+    whole = combine(layers.where, "result", parts)
     forms = [
         marks.mapped(x, _on_host if len(x.terms) > 1 else lambda _: 0)
         if isinstance(x, Mark)
@@ -125,9 +145,9 @@ def _on_host(x: Any) -> Any:
 
 
 def _check_rows(layers: Layers, result: FlatTree, rows: int) -> None:
-    """Any other dimension might have that length by chance."""
+    """Rows must lie along dimension 0: another one might have their number only by chance."""
     for spec in result.signature.specs:
-        if spec.shape and spec.shape[0] != rows:
+        if rows and spec.shape and spec.shape[0] != rows:
             layers.refuse(
                 f"{tree.show(spec.path, 'result')} is {spec} for a microbatch of {rows} row(s), so "
                 "the microbatches cannot be joined. Keep the rows along dimension 0, or if it is "

@@ -1,20 +1,22 @@
 """A pipeline's layers: which parameters each one gets, and which stage runs it."""
 
-import contextlib
 import difflib
-import functools
 import itertools
-import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pxmap import backends, tree
-from pxmap.backends import Array
+from pxmap import tree
+from pxmap.backends import Array, Backend, dtypes
+from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+from pxmap.mesh.layout import Layout, check_mesh, layout_of
+from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
+from pxmap.pipeline.mailbox import Mailbox
 from pxmap.pipeline.schedules import ranges
-from pxmap.sharding.array import Sharded
+from pxmap.sharding.array import wrap
 from pxmap.transforms.base import Function
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree, TreeDef
@@ -27,7 +29,7 @@ class Selection(NamedTuple):
     positions: list[int]
 
     def of(self, leaves: Sequence[Any]) -> Tree:
-        return self.treedef.unflatten([leaves[i] for i in self.positions])
+        return self.treedef.unflatten(map(leaves.__getitem__, self.positions))
 
 
 class Layers:
@@ -63,10 +65,9 @@ class Layers:
     def refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.where}: {problem}")
 
-    def call(self, i: int | str, *args: Tree) -> Tree:
-        """Layer `i`, or the "loss"."""
-        fn: Any = self.functions[i] if isinstance(i, int) else self.loss
-        return scope.current().run(fn, args, {}, label=i)
+    def call_loss(self, output: Tree, target: Tree) -> Tree:
+        assert self.loss
+        return scope.current().run(self.loss, (output, target), {}, label="loss")
 
     def name(self, i: int) -> str:
         key = self.keys[i]
@@ -128,6 +129,12 @@ class Layers:
             self.refuse(f"split={split} adds up to {sum(split)}, but there are {len(self)} layers")
         return tuple(map(int, split))
 
+    def count_stages(self, mesh: Mesh | None, axis: str) -> int:
+        """The axis's size. It starts no ranks."""
+        if mesh and axis not in mesh.shape:
+            self.refuse(f'{mesh} has no axis "{axis}"; its axes are {list(mesh.shape)}')
+        return mesh.shape[axis] if mesh else 1
+
     def runs(self, stages: int, split: tuple[int, ...] | None, interleaved: bool) -> list[range]:
         """The runs of layers. Run `r` is on stage `r % stages`."""
         if stages == 1:
@@ -149,25 +156,128 @@ class Layers:
         return ranges(itertools.accumulate(counts, initial=0))
 
 
-def captured(held: Tree, seen: set[int]) -> list[Array]:
-    """The arrays in a tree, and in its functions' closures, defaults and bound arguments."""
-    found = []
-    for x in tree.leaves(held):
-        if isinstance(x, Sharded) or backends.is_array(x):
-            found.append(x.local if isinstance(x, Sharded) else x)
-        elif id(x) not in seen:
-            seen.add(id(x))
-            found += captured(_held_by(x), seen)
-    return found
+def floats(flat: FlatTree, framework: Backend) -> list[int]:
+    """The numbers of the arrays that can have a gradient."""
+    return flat.signature.derived(_floats, framework)
 
 
-def _held_by(fn: Any) -> list[Any]:
-    if isinstance(fn, functools.partial):
-        return [fn.func, fn.args, fn.keywords]
-    if not isinstance(fn, types.FunctionType):
-        return []
-    held = [fn.__defaults__, fn.__kwdefaults__]
-    for cell in fn.__closure__ or ():
-        with contextlib.suppress(ValueError):  # a variable that is not set yet
-            held.append(cell.cell_contents)
-    return held
+def _floats(signature: Signature, framework: Backend) -> list[int]:
+    at = signature.by_backend.get(framework, ())
+    return [k for k in at if dtypes.is_inexact(signature.specs[k].dtype)]
+
+
+def pick(items: Sequence[Any], numbers: Iterable[int]) -> list[Any]:
+    return list(map(items.__getitem__, numbers))
+
+
+class Trained(NamedTuple):
+    """What one stage does with the parameters that are differentiated, by their numbers."""
+
+    #: Those that it computes with, and for each run of layers the positions in that list.
+    own: list[int]
+    by_run: list[list[int]]
+    #: Those whose gradient it ends up with, and of these the ones that every stage holds.
+    held: list[int]
+    replicated: list[int]
+
+
+class StageAssignment:
+    """Which stage holds each parameter and which stages use it, for parameters of one signature.
+
+    A placed array lives on one stage. Any other stage that uses it, as with a tied weight, borrows
+    it for the call and returns its gradient. So there are no copies to keep equal. Arrays are
+    numbered as in `FlatTree.arrays`.
+    """
+
+    def __init__(
+        self, layers: Layers, runs: Sequence[range], group: Group, params: FlatTree
+    ) -> None:
+        self.layers, self.runs, self.group = layers, runs, group
+        self.selections, signature = layers.select(params.treedef), params.signature
+        numbers = {i: k for k, i in enumerate(signature.arrays)}
+        #: The arrays that each run uses.
+        self.used = [
+            sorted({numbers[i] for n in run for i in self.selections[n].positions if i in numbers})
+            for run in runs
+        ]
+        #: The stages that use each array, in the order of the layers.
+        self.users: dict[int, list[int]] = {}
+        for r, used in enumerate(self.used):
+            for k in used:
+                self.users.setdefault(k, []).append(r % group.size)
+        #: Each array's shape before any cut, and the stage of each that is placed.
+        self.shapes = [
+            (x or spec).shape for x, spec in zip(params.layouts, signature.specs, strict=True)
+        ]
+        self.owners: dict[int, int] = {}
+        #: The cuts, other than by stage, with which a layer gets each array.
+        self.layouts: list[Layout | None] = [None] * len(numbers)
+        for k, layout in enumerate(params.layouts):
+            if layout and k in self.users:
+                self._remove_stage(k, layout, tree.show(signature.specs[k].path, "params"))
+        me = group.index
+        peers = [peer for peer in range(group.size) if peer != me]
+        self.lent = {peer: ks for peer in peers if (ks := self._between(me, peer))}
+        self.borrowed = {peer: ks for peer in peers if (ks := self._between(peer, me))}
+        self._latest: tuple[list[int], Trained] | None = None
+
+    def _remove_stage(self, k: int, layout: Layout, name: str) -> None:
+        check_mesh(layout, self.group.mesh)
+        first, *rest = layout.splits
+        if first.kind == "stage" and first.axes == self.group.axes:
+            self.owners[k] = first.owner
+            self.layouts[k] = layout_of(layout.mesh, layout.shape, tuple(rest)) if rest else None
+        elif self.group.axes[0] in layout.axes:
+            self.layers.refuse(
+                f"{name} is split {layout}, but not by stage. Use px.gather, and then `place`."
+            )
+        else:
+            self.layouts[k] = layout
+
+    def _between(self, owner: int, user: int) -> list[int]:
+        return [k for k, stage in self.owners.items() if stage == owner and user in self.users[k]]
+
+    def trained(self, wanted: list[int]) -> Trained:
+        """This stage's part in the gradient of these arrays, all of which some layer uses."""
+        if not self._latest or self._latest[0] != wanted:
+            me = self.group.index
+            own = {k: n for n, k in enumerate(k for k in wanted if me in self.users[k])}
+            by_run = [[own[k] for k in used if k in own] for used in self.used]
+            held = [k for k in wanted if self.owners.get(k, me) == me]
+            replicated = [k for k in held if k not in self.owners]
+            self._latest = wanted, Trained(list(own), by_run, held, replicated)
+        return self._latest[1]
+
+    def forward(self, run: int, params: FlatTree, arrays: list[Array], x: Tree, m: int) -> Tree:
+        """A run of layers on microbatch `m`, with `arrays` in place of those of `params`."""
+        leaves = params.signature.merge([*params.leaves, *wrap(arrays, self.layouts)])
+        call, functions = scope.current().run, self.layers.functions
+        for n in self.runs[run]:
+            try:
+                x = call(functions[n], (self.selections[n].of(leaves), x), {}, n)
+            except Exception as error:
+                self.annotate(error, f"in {self.layers.name(n)}", m)
+                raise
+        return x
+
+    def annotate(self, error: Exception, place: str, m: int) -> None:
+        stage = self.group.index
+        error.add_note(f"This was on pipeline stage {stage}, {place}, in microbatch {m}.")
+
+    def lend(self, mail: Mailbox, arrays: list[Array]) -> list[Array]:
+        """The arrays, with those that this stage borrows filled in."""
+        for peer, numbers in self.lent.items():
+            mail.put(peer, "weights", FlatTree.of(pick(arrays, numbers)))
+        for peer, numbers in self.borrowed.items():
+            arrays = placed(arrays, numbers, mail.get(peer, "weights")[0].leaves)
+        return arrays
+
+    def repay(self, mail: Mailbox, grads: dict[int, Array]) -> None:
+        """Move the gradients of borrowed arrays to their owners."""
+        for peer, numbers in self.borrowed.items():
+            mail.put(peer, "gradients", FlatTree.of({k: grads.pop(k, None) for k in numbers}))
+        for peer in self.lent:
+            repaid = mail.get(peer, "gradients")[0]
+            for spec, x in zip(repaid.signature.specs, repaid.arrays, strict=True):
+                [k] = spec.path
+                grads[k] = x if grads.get(k) is None else grads[k] + x

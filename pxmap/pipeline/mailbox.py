@@ -6,21 +6,21 @@ them return or all of them raise, and the channel is left empty.
 
 import collections
 import contextlib
-import pickle
 import threading
 import time
 import traceback
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from pxmap.collectives.flat_tree import FlatTree
+from pxmap import backends
+from pxmap.backends import Backend
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
+from pxmap.collectives.messages import Message, Messenger
 from pxmap.errors import RankError, UsageError
 from pxmap.mesh import background
 from pxmap.mesh.group import Group
-from pxmap.pipeline import packing
+from pxmap.runtime import runtime
 from pxmap.tree import Tree
 
 _END, _FAILED = "end", "failed"
@@ -28,16 +28,34 @@ _POLL_SECONDS = 0.0005
 # A stage that has failed waits only briefly: the others may be held up by a third rank.
 _FAREWELL_SECONDS = 5
 
-_calls: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+class _Calls(collections.Counter[tuple[int, ...]]):
+    """How many calls each set of ranks has begun. Every message carries its call's number."""
+
+
+class Home(NamedTuple):
+    """Where a stage computes."""
+
+    backend: Backend
+    device: str
+
+
+def find_home(flats: Sequence[FlatTree]) -> Home:
+    """Where the first array of a framework is, or else the host."""
+    for flat in flats:
+        for backend, (first, *_) in flat.signature.by_backend.items():
+            if backend.has_autodiff:
+                return Home(backend, flat.signature.specs[first].device)
+    return Home(backends.named("numpy"), "numpy")
 
 
 class Mailbox:
     """A context for one call. Messages have keys, and may be collected in any order."""
 
-    def __init__(self, group: Group, home: packing.Home) -> None:
+    def __init__(self, group: Group, home: Home) -> None:
         self.group, self.home = group, home
         self.peers = [peer for peer in range(group.size) if peer != group.index]
-        self.arrived: dict[tuple[int, Hashable], tuple[bytes, list[np.ndarray], Any]] = {}
+        self.arrived: dict[tuple[int, Hashable], Message] = {}
         #: The stages, this one among them, that have sent their last message.
         self.ended: set[int] = set()
         #: The first failure that this stage heard of: whether it was the user's, and its text.
@@ -47,9 +65,9 @@ class Mailbox:
 
     def __enter__(self) -> Self:
         if self.peers:
-            self.channel = self.group.messages("pipeline")
-            _calls[self.group.ranks] += 1
-            self.call = _calls[self.group.ranks]
+            self.messenger = Messenger(self.group, "pipeline", "pipeline ", "pipeline wait")
+            calls = runtime.state(_Calls)
+            self.call = calls[self.group.ranks] = calls[self.group.ranks] + 1
             # Within a host a transfer is one copy by the receiver, so a thread would gain nothing.
             if self.group.transport.name != "shm" and background.available():
                 self.closing = threading.Event()
@@ -59,14 +77,18 @@ class Mailbox:
 
     def put(self, peer: int, key: Hashable, flat: FlatTree, extra: Any = None) -> None:
         """Start sending a tree, whose arrays must not change, and a small Python value."""
-        header, buffers = packing.pack(flat, self.home)
-        note = pickle.dumps((self.call, key, header, extra))
+        for i in flat.signature.others + flat.signature.sharded:
+            if not isinstance(flat.leaves[i], PLAIN_VALUES):
+                raise UsageError(
+                    f"pipeline: output{flat.signature.names[i]} is a "
+                    f"{type(flat.leaves[i]).__name__}, which cannot pass to another stage. Use "
+                    "arrays, numbers, strings and None, in dicts, lists, tuples and dataclasses."
+                )
+        flat.evaluate()  # outside the lock, so that the courier goes on while MLX computes
         with self.sending:
-            nbytes = sum(x.nbytes for x in buffers)
-            self.group.run("pipeline send", nbytes, lambda: self.channel.post(peer, note, buffers))
-            self.channel.unfinished()  # lets go of the arrays that have left
+            self.messenger.post(peer, flat, (self.call, key, extra), self.home.device)
 
-    def get(self, peer: int, key: Hashable) -> tuple[Tree, Any]:
+    def get(self, peer: int, key: Hashable) -> tuple[FlatTree, Any]:
         """Wait for what `peer` put under this key."""
         while (peer, key) not in self.arrived:
             with self.receiving:
@@ -74,8 +96,8 @@ class Mailbox:
                     raise (UsageError if self.failure[0] else RankError)(self.failure[1])
                 if (peer, key) not in self.arrived:
                     self._receive(peer)
-        header, buffers, extra = self.arrived.pop((peer, key))
-        return packing.unpack(header, buffers, self.home), extra
+        message = self.arrived.pop((peer, key))
+        return message.unpack(*self.home), message.extra[-1]
 
     def finish(self, value: Tree, extra: Any) -> tuple[list[Tree], list[Any]]:
         """Give every stage this one's last tree and value, and return those of all."""
@@ -84,30 +106,29 @@ class Mailbox:
             self.put(peer, _END, flat, extra)
         self.ended.add(self.group.index)
         stages = range(self.group.size)
-        ends = [self.get(peer, _END) if peer in self.peers else (value, extra) for peer in stages]
-        return [tree for tree, _ in ends], [extra for _, extra in ends]
+        ends = [self.get(peer, _END) if peer in self.peers else (flat, extra) for peer in stages]
+        return [x.treedef.unflatten(x.leaves) for x, _ in ends], [extra for _, extra in ends]
 
     def _receive(self, peer: int) -> None:
-        run, channel = self.group.run, self.channel
-        note = run("pipeline recv", 0, lambda: channel.take_note(peer), "pipeline wait")
-        call, key, header, extra = pickle.loads(note)
-        buffers = packing.buffers_for(header)
-        run("pipeline recv", sum(x.nbytes for x in buffers), lambda: channel.take(peer, buffers))
+        message = self.messenger.next(peer)
+        self.messenger.fill(peer, message)
+        call, key, extra = message.extra
         if call != self.call:
             return  # left over from a call that failed
         if key in (_END, _FAILED):
             self.ended.add(peer)
         if key == _FAILED:
             self.failure = self.failure or extra
-        self.arrived[peer, key] = header, buffers, extra
+        self.arrived[peer, key] = message
 
     def _poll(self) -> None:
         """Move the sends along, and receive what is ready."""
+        channel = self.messenger.channel
         for peer in self.peers:
             with self.receiving:
                 with self.sending:
-                    self.channel.unfinished()
-                    ready = peer not in self.ended and self.channel.has_note(peer)
+                    channel.unfinished()
+                    ready = peer not in self.ended and channel.has_note(peer)
                 if ready:
                     self._receive(peer)
 
@@ -127,7 +148,7 @@ class Mailbox:
             if error is None:
                 self.courier.join()
         if self.peers and error is None:
-            self.group.run("pipeline send", 0, self.channel.flush, "pipeline wait")
+            self.messenger.flush()
         elif self.peers and isinstance(error, Exception):
             with contextlib.suppress(RankError):  # the first error says more
                 self._fail(error)

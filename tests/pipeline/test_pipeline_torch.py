@@ -82,6 +82,14 @@ def test_a_layer_may_reuse_the_memory_of_its_output():
         assert torch.equal(f([2, 4], x), 8 * x)
 
 
+def test_a_layer_may_reuse_the_memory_of_a_products_input():
+    scratch = torch.empty(2, WIDTH)
+    params, given = weights(fw, 1), batch(fw, 8)
+    f = px.pipeline([lambda p, x: scratch.copy_(x) @ p["w"]], microbatches=4, loss=squared_error)
+    plain = in_order([lambda p, x: x @ p["w"]], squared_error)
+    assert_close(px.grad(f, check=False)(params, given), fw.grad(plain, params, given))
+
+
 def test_a_hook_on_a_weight_still_sees_its_gradient():
     seen = []
 

@@ -13,7 +13,7 @@ from stacks import squared_error
 
 import pxmap as px
 from pxmap.errors import UsageError
-from pxmap.pipeline import balance
+from pxmap.pipeline import partition
 
 TWO = px.Mesh(pp=2)
 
@@ -36,14 +36,16 @@ def test_the_search_finds_what_trying_every_cut_finds(costs, speeds, limit):
         return work / speeds[stage] if work + stage * max(costs[start:stop]) <= limit else np.inf
 
     def table(stage):
-        work = balance.sums(costs)
-        return np.where(work + stage * balance.maxima(costs) <= limit, work / speeds[stage], np.inf)
+        work = partition.sums(costs)
+        return np.where(
+            work + stage * partition.maxima(costs) <= limit, work / speeds[stage], np.inf
+        )
 
     def slowest(bounds):
         return max(time(stage, *run) for stage, run in enumerate(itertools.pairwise(bounds)))
 
     cuts = itertools.combinations(range(1, len(costs)), len(speeds) - 1)
-    best, runs = balance.best_cut(len(speeds), table, np.maximum)
+    best, runs = partition.best_cut(len(speeds), table, np.maximum)
     assert best == min(slowest([0, *cut, len(costs)]) for cut in cuts)
     assert best == np.inf or best == slowest([0, *(run.stop for run in runs)])
 

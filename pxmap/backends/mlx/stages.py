@@ -111,8 +111,8 @@ class _Blanks:
 
 
 class Recorder:
-    def __init__(self, params: list[Array], device: str) -> None:
-        self.params, self.accumulator = params, Accumulator(backend.add_scaled)
+    def __init__(self, params: list[Array], sums: Accumulator, device: str) -> None:
+        self.params, self.accumulator = params, sums
 
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]

@@ -4,11 +4,13 @@ The previous stage waits only for the gradient of the input. A weight's gradient
 two matrices that the backward pass has at hand, so it can be found later, be added in place, and
 be found for several small microbatches at once.
 
-This reads what autograd's nodes have saved, which is private API. `tests/test_pipeline_torch.py`
+This reads what autograd's nodes have saved, which is private API. `test_pipeline_torch.py`
 pins it. Any use of a weight that is not recognised here is left to autograd.
 """
 
 import collections
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -33,12 +35,13 @@ _Use: TypeAlias = tuple[int, bool, int | None]
 
 class DeferredProducts:
     def __init__(self, leaves: list[Array]) -> None:
-        self.leaves, self.numbers = leaves, {id(x): k for k, x in enumerate(leaves)}
-        nbytes = sum([x.nbytes for x in leaves])
+        self.leaves, self.numbers = leaves, dict(zip(map(id, leaves), itertools.count()))
+        nbytes = sum(map(operator.attrgetter("nbytes"), leaves))
         self.limit = _SHARE_HELD * nbytes
         self.off = nbytes < _SMALL_BYTES * len(leaves) or any(map(torch.is_complex, leaves))
         #: For each use: its inputs, and what a hook was given as the gradients of its outputs.
-        self.held: dict[_Use, list[tuple[Array, list[Any]]]] = collections.defaultdict(list)
+        self.held: dict[_Use, list[list[Any]]] = collections.defaultdict(list)
+        self.latest: list[list[Any]] = []
         self.passes = self.nbytes = 0
 
     def intercept(self, roots: Sequence[Array]) -> list[Any]:
@@ -57,7 +60,8 @@ class DeferredProducts:
             x = node._saved_mat1 if type(node) is _ADDMM else node._saved_self
             given: list[Any] = []
             node.register_prehook(given.append)  # it comes after any hook of the user's
-            self.held[use].append((x, given))
+            self.latest.append([x, given])
+            self.held[use].append(self.latest[-1])
             self.nbytes += 2 * x.nbytes  # the cotangents are about as large
             inputs.append(GradientEdge(node, 0))
         self.passes += 1
@@ -115,10 +119,17 @@ class DeferredProducts:
     def full(self) -> bool:
         return self.passes >= _MICROBATCHES_HELD or self.nbytes > self.limit
 
+    def hold(self) -> None:
+        """Copy the latest pass's inputs, as the next forward pass may write to their memory."""
+        for pair in self.latest:
+            pair[0] = pair[0].detach().clone()
+        self.latest.clear()
+
     @torch.no_grad()
     def settle(self) -> None:
         """Add what has been put off to the leaves' `grad`."""
         self.passes = self.nbytes = 0
+        self.latest.clear()
         while self.held:
             (k, transposed, bias), kept = self.held.popitem()
             pairs = [(x, given[0][0]) for x, given in kept if given and given[0][0] is not None]

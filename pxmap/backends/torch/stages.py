@@ -1,6 +1,9 @@
 """A pipeline stage's forward and backward passes, through torch's autograd."""
 
+import collections
 import contextlib
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -11,7 +14,6 @@ from pxmap import tree
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.stages import Backward, Forward, Gradients
 from pxmap.backends.torch import private
-from pxmap.backends.torch.backend import backend
 from pxmap.backends.torch.deferred import DeferredProducts
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
@@ -22,7 +24,7 @@ def constant(x: Array) -> Array:
 
 
 def varying(xs: list[Array], constants: Any) -> list[bool]:
-    return [x.requires_grad for x in xs]
+    return list(map(operator.attrgetter("requires_grad"), xs))
 
 
 def leaves(ys: list[Array]) -> set[Hashable]:
@@ -70,19 +72,25 @@ def _is_inference(x: Any) -> bool:
     return torch.is_tensor(x) and x.is_inference()
 
 
+def _as_leaves(xs: list[Array]) -> list[Array]:
+    return list(map(torch.Tensor.requires_grad_, map(torch.Tensor.detach, xs)))
+
+
 class Recorder:
-    def __init__(self, params: list[Array], device: str) -> None:
+    """Autograd adds up the gradients in place. Those of half types go to `sums`, in float32."""
+
+    def __init__(self, params: list[Array], sums: Accumulator, device: str) -> None:
         _refuse_torch_func()
-        self.leaves = [x.detach().requires_grad_() for x in params]
+        self.leaves, self.sums = _as_leaves(params), sums
         self.products = DeferredProducts(self.leaves)
         self.token = torch.zeros((), device=device, requires_grad=True)
-        self.narrow = [k for k, x in enumerate(params) if x.itemsize < 4]
-        self.wide = Accumulator(backend.add_scaled)
+        narrow = map((4).__gt__, map(torch.Tensor.element_size, params))
+        self.narrow = list(itertools.compress(itertools.count(), narrow))
 
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]
     ) -> tuple[list[bool], Backward]:
-        params, inputs = [self.leaves[k] for k in used], [x.detach().requires_grad_() for x in xs]
+        params, inputs = list(map(self.leaves.__getitem__, used)), _as_leaves(xs)
         trace = forward(params, inputs, self.token)
 
         def backward(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
@@ -98,28 +106,28 @@ class Recorder:
                 with trace.replaying(), _no_autocast():
                     torch.autograd.backward(ys, seeds, inputs=wanted)
             send([x.grad for x in inputs])
-            if self.products.full():
-                self._settle()
-            self._widen()
+            self._add_up(last=False)
 
         return [y.requires_grad for y in trace.outputs], backward
 
-    def _settle(self) -> None:
-        with _no_autocast():
-            self.products.settle()
-
-    def _widen(self) -> None:
+    def _add_up(self, last: bool) -> None:
+        if self.products.held:
+            with _no_autocast():
+                self.products.settle() if last or self.products.full() else self.products.hold()
         for k in self.narrow:
             grad, self.leaves[k].grad = self.leaves[k].grad, None
-            self.wide.add(k, grad)
+            self.sums.add(k, grad)
 
     def gradients(self) -> Gradients:
-        self._settle()
-        self._widen()
-        grads = [self.wide.sums.pop(k, leaf.grad) for k, leaf in enumerate(self.leaves)]
-        for leaf in self.leaves:
-            leaf.grad = None
-        return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+        self._add_up(last=True)
+        grads = list(map(operator.attrgetter("grad"), self.leaves))
+        for k in self.narrow:
+            grads[k] = self.sums.take(k)
+        # A layer may have kept its weights, which must not keep their gradients alive.
+        collections.deque(map(delattr, self.leaves, itertools.repeat("grad")), 0)
+        if any(map(getattr, grads, itertools.repeat("is_sparse"), itertools.repeat(False))):
+            return [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+        return grads
 
 
 def _no_autocast() -> contextlib.AbstractContextManager[Any]:

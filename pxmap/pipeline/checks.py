@@ -1,4 +1,4 @@
-"""Refusing layers that depend on more than their parameters and their input.
+"""The trial runs of a pipeline: of its layers' side effects, and of how to weigh its loss.
 
 On one device a layer can leave a value in a list or an attribute, and whatever runs next finds it.
 In a pipeline the next microbatch finds it, and the next stage does not. Leaving a value is harmless
@@ -6,24 +6,31 @@ in itself, as when a hook logs activations. So trial runs test whether any resul
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import dtypes, edits, generators, origins
+from pxmap.backends import Array, dtypes, edits, generators, origins
 from pxmap.backends.absent import is_absent
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
+from pxmap.pipeline import batches
 from pxmap.pipeline.buffers import is_apply, values_of
-from pxmap.pipeline.interpreter import Task, kept, microbatch_scope
+from pxmap.pipeline.layers import floats, pick
 from pxmap.pipeline.mailbox import Mailbox
-from pxmap.pipeline.operands import Operand, floats
+from pxmap.pipeline.stage import Task, execute, kept, microbatch_scope
+from pxmap.sharding.array import Sharded
 from pxmap.transforms import swap_check, trials
 from pxmap.transforms.marks import Mark
+from pxmap.transforms.microbatches import Leave
+from pxmap.transforms.observation import Observation
+from pxmap.transforms.samples import Column
 from pxmap.tree import Tree
 
 _CAPTURED = (
@@ -43,10 +50,91 @@ _LEFT = (
 _SMALL = 1024  # the most entries of a captured array that is watched for writes in place
 
 
-def check(task: Task, done: set[Hashable], microbatches_too: bool) -> None:
+def check_loss(task: Task, pipeline: object) -> None:
+    """The swap check of the microbatches. An enclosing transform checks its own cut."""
+    outer, batch, loss = scope.current(), (task.x, task.target), task.assignment.layers.loss
+    if not loss or len(task.microbatches) < 2 or not task.home.backend.has_autodiff:
+        return
+    if outer.trial and not outer.trial.observation:
+        return
+
+    def columns() -> list[Column]:
+        return [Column(x, 0) for flat in batch for x in flat.arrays if x.shape]
+
+    def rehearse(arrays: Sequence[Array]) -> NoReturn:
+        rows, given = scope.current().rows, iter(arrays)
+        x, target = (
+            flat.replace([next(given) if y.shape and rows else y for y in flat.arrays])
+            for flat in batch
+        )
+        _observe(task._replace(x=x, target=target, microbatches=[range(rows or task.rows)]))
+
+    sizes = [0 if outer.placeholder else len(run) for run in task.microbatches]
+    shape = outer.counts or task.rows, len(sizes)
+    cut = swap_check.Cut(
+        pipeline, columns, [sizes], 0, False, rehearse, outer, 0, shape, guards_masks=False
+    )
+    try:
+        swap_check.check_cuts(task.weighing, [cut])
+    except swap_check.Refusal as refusal:
+        if not outer.tape:
+            refusal.add_note("With no gradient, microbatches=1 shows the loss all of the rows.")
+        raise
+
+
+def count_items(task: Task) -> tuple[list[float], int]:
+    """The totals of the loss's terms, and the rows, over all microbatches and data ranks."""
+    outer, observation = scope.current(), Observation(seed=None)
+    if outer.microbatch and outer.microbatch.partial:
+        task.assignment.layers.refuse(
+            "its loss adds up terms of different weights, so it must see all of the batch, but "
+            "it is inside accumulate. Give the pipeline more microbatches instead."
+        )
+    if outer.trial and outer.trial.observation:  # the loss is the whole batch's in any case
+        outer.trial.observation.facts.add("collective")
+    swap_check.observe(outer, lambda: _observe(task), observation, None)
+    for group in task.assignment.group, group_of(outer.mesh, outer.roles.data):
+        observation = Observation.total(
+            group.handshake("pipeline", None, dict, observation.figures())
+        )
+    return observation.counts, round(observation.values["rows"])
+
+
+def _observe(task: Task) -> NoReturn:
+    observation = scope.current().trial.observation
+    observation.lean(task.params.signature)
+    execute(task._replace(observation=observation))
+    raise Leave
+
+
+def captured(held: Tree, seen: set[int]) -> list[Array]:
+    """The arrays in a tree, and in its functions' closures, defaults and bound arguments."""
+    found = []
+    for x in tree.leaves(held):
+        if isinstance(x, Sharded) or backends.is_array(x):
+            found.append(x.local if isinstance(x, Sharded) else x)
+        elif id(x) not in seen:
+            seen.add(id(x))
+            found += captured(_held_by(x), seen)
+    return found
+
+
+def _held_by(fn: Any) -> list[Any]:
+    if isinstance(fn, functools.partial):
+        return [fn.func, fn.args, fn.keywords]
+    if not isinstance(fn, types.FunctionType):
+        return []
+    held = [fn.__defaults__, fn.__kwdefaults__]
+    for cell in fn.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that is not set yet
+            held.append(cell.cell_contents)
+    return held
+
+
+def check_side_effects(task: Task, done: set[Hashable], microbatches_too: bool) -> None:
     """Run the trials that this kind of call needs, unless `done` shows that it has had them."""
-    outer, placement = scope.current(), task.placement
-    layers, group, backend = placement.layers, placement.group, task.home.backend
+    outer, assignment = scope.current(), task.assignment
+    layers, group, backend = assignment.layers, assignment.group, task.home.backend
     several = microbatches_too and len(task.microbatches) > 1
     differentiated = bool(layers.loss and outer.tape and outer.tape.framework.recording())
     kind = several, differentiated
@@ -54,13 +142,11 @@ def check(task: Task, done: set[Hashable], microbatches_too: bool) -> None:
         return
     if not (several or differentiated or (layers.loss and group.size > 1)):
         return
-    trial = _Trials(task, several, differentiated and outer.tape.framework is backend)
-    groups = [group, group_of(outer.mesh, outer.roles.data)]
+    trial = _SideEffectTrials(task, several, differentiated and outer.tape.framework is backend)
+    others = [outer.roles.data, outer.roles.tensor] if outer.roles.tensor else [outer.roles.data]
     with swap_check.uncounted():
         found = trial.problem(), trial.left_state
-        for each in groups + (
-            [group_of(outer.mesh, outer.roles.tensor)] if outer.roles.tensor else []
-        ):
+        for each in [group, *(group_of(outer.mesh, axes) for axes in others)]:
             problems, left = zip(*trials.share_outcome(each, "pipeline", found), strict=True)
             found = next(filter(None, problems), None), any(left)
     if found[0]:
@@ -69,14 +155,14 @@ def check(task: Task, done: set[Hashable], microbatches_too: bool) -> None:
     done.add((*kind, "tried" if found[1] and (*kind, "tried") not in done else "passed"))
 
 
-class _Trials:
+class _SideEffectTrials:
     """This stage's trials. Only the first involves the other stages."""
 
     def __init__(self, task: Task, several: bool, differentiated: bool) -> None:
-        self.task, self.placement, self.layers = task, task.placement, task.placement.layers
-        self.differentiated, self.last_run = differentiated, len(task.placement.runs) - 1
+        self.task, self.assignment, self.layers = task, task.assignment, task.assignment.layers
+        self.differentiated, self.last_run = differentiated, len(task.assignment.runs) - 1
         self.microbatches = range(len(task.microbatches))[-2 if several else -1 :]
-        self.state = _State([self.layers.functions, self.layers.loss])
+        self.state = _ReachableState([self.layers.functions, self.layers.loss])
         #: By run of layers: its input in the last microbatch, and its result.
         self.inputs: dict[int, FlatTree] = {}
         self.results: dict[int, Any] = {}
@@ -91,9 +177,9 @@ class _Trials:
             # A layer that takes a derivative of its own makes new leaves each time.
             if leaves and leaves & (_or_none(self._alone, self._leaves) or {}).get(run, set()):
                 return _CAPTURED.format(self._name(run))
-        if len(self.microbatches) > 1 and (alone := _or_none(self._alone, _figures)):
+        if len(self.microbatches) > 1 and (alone := _or_none(self._alone, _fingerprint)):
             for run, result in alone.items():
-                if result != self.results[run] and alone == _or_none(self._alone, _figures):
+                if result != self.results[run] and alone == _or_none(self._alone, _fingerprint):
                     return _CARRIED.format(self._name(run))
         for run in self.inputs if self.left_state else ():
             if run < self.last_run and self._is_read_later(run):
@@ -102,21 +188,20 @@ class _Trials:
 
     def _in_turn(self) -> bool:
         """Forward passes of one microbatch after the other, through all stages."""
-        task, group = self.task, self.placement.group
+        task, group = self.task, self.assignment.group
         with self._trial() as inside, Mailbox(group, task.home) as mail:
-            self.arrays = self.placement.lend(mail, _detached(task.params).arrays)
+            self.arrays = self.assignment.lend(mail, _detached(task.params).arrays)
             for run in range(group.index, self.last_run + 1, group.size):
                 for m in self.microbatches:
-                    x = _detached(task.x.take(task.microbatches[m], task.least))
+                    x = _detached(batches.take(task.x, task.microbatches[m], task.least))
                     if run:
-                        x = FlatTree.of(mail.get((run - 1) % group.size, (run, m))[0])
+                        x = mail.get((run - 1) % group.size, (run, m))[0]
                     y = self._forward(inside, run, m, x)
                     self.leaves[run] = self._leaves(y) if self.differentiated else set()
-                    self.inputs[run], self.results[run] = x, _figures(y)
+                    self.inputs[run], self.results[run] = x, _fingerprint(y)
                     if run < self.last_run:
-                        mail.put(
-                            (run + 1) % group.size, (run + 1, m), FlatTree.of(tree.map(kept, y))
-                        )
+                        output = FlatTree.of(tree.map(kept, y))
+                        mail.put((run + 1) % group.size, (run + 1, m), output)
             self.left_state = self.state.changed()
             mail.finish(None, None)
         return True
@@ -133,12 +218,11 @@ class _Trials:
         The weights are made up, a layer at a time. This stage does not have those of the later
         layers, and with its own the state might be what an earlier call has left.
         """
-        m, own = self.microbatches[-1], self.placement.runs[run]
+        m, own = self.microbatches[-1], self.assignment.runs[run]
 
         def through(inside: scope.Scope, numbers: range, x: Tree) -> Tree:
-            with self._microbatch(
-                inside._replace(hooks=(), roles=inside.roles._replace(tensor=())), m
-            ):
+            alone = inside._replace(hooks=(), roles=inside.roles._replace(tensor=()))
+            with self._microbatch(alone, m):
                 for n in numbers:
                     x = self.layers.functions[n](self._made_up(n), x)
                 return self._loss(m, x) if numbers.stop == len(self.layers) else x
@@ -146,11 +230,11 @@ class _Trials:
         def together() -> tuple[FlatTree, Any]:
             with self._trial() as inside:
                 y = FlatTree.of(tree.map(kept, through(inside, own, _copy(self.inputs[run]))))
-                return y, _figures(through(inside, range(own.stop, len(self.layers)), _copy(y)))
+                return y, _fingerprint(through(inside, range(own.stop, len(self.layers)), _copy(y)))
 
         def apart(y: FlatTree) -> Any:
             with self._trial() as inside:
-                return _figures(through(inside, range(own.stop, len(self.layers)), _copy(y)))
+                return _fingerprint(through(inside, range(own.stop, len(self.layers)), _copy(y)))
 
         if not (found := _or_none(together)):
             return False
@@ -175,29 +259,26 @@ class _Trials:
 
     def _forward(self, inside: scope.Scope, run: int, m: int, x: FlatTree) -> Tree:
         with self._microbatch(inside, m):
-            y = _copy(x)
-            values = self.placement.values(run, self.task.params.flat, self.arrays)
-            for n in self.placement.runs[run]:
-                y = self.layers.call(n, self.placement.selections[n].of(values), y)
+            y = self.assignment.forward(run, self.task.params, self.arrays, _copy(x), m)
             return self._loss(m, y) if run == self.last_run else y
 
     def _loss(self, m: int, y: Tree) -> Tree:
         if not self.layers.loss:
             return y
-        target = self.task.target.take(self.task.microbatches[m], self.task.least)
-        return self.layers.call("loss", y, _copy(_detached(target)))
+        target = batches.take(self.task.target, self.task.microbatches[m], self.task.least)
+        return self.layers.call_loss(y, _copy(_detached(target)))
 
     def _leaves(self, y: Tree) -> set[Hashable]:
-        framework: Any = self.task.home.backend
-        return framework.stages.leaves(floats(_unmarked(y), framework).variables)
+        framework, flat = self.task.home.backend, _unmarked(y)
+        return framework.stages.leaves(pick(flat.arrays, floats(flat, framework)))
 
     def _made_up(self, n: int) -> Tree:
         """Parameters for a layer, of a size that keeps its output in range."""
-        flat, selection = self.task.params.flat, self.placement.selections[n]
+        flat, selection = self.task.params, self.assignment.selections[n]
         values = flat.leaves.copy()
         for k, i in enumerate(flat.signature.arrays):
             if i in selection.positions:
-                spec, shape = flat.signature.specs[k], self.placement.shapes[k]
+                spec, shape = flat.signature.specs[k], self.assignment.shapes[k]
                 noise = np.random.default_rng(k).normal(size=1009)
                 noise = noise / math.sqrt(max(*shape[1:], 1)) if shape[1:] else 1 + noise / 10
                 made = np.resize((noise * dtypes.is_inexact(spec.dtype)).astype(spec.dtype), shape)
@@ -205,14 +286,14 @@ class _Trials:
         return selection.of(values)
 
     def _name(self, run: int) -> str:
-        numbers = self.placement.runs[run]
+        numbers = self.assignment.runs[run]
         name = self.layers.name(numbers[0])
         if len(numbers) > 1:
             name = f"one of layers {numbers[0]} to {numbers[-1]}"
         return f"{name} or the loss" if run == self.last_run and self.layers.loss else name
 
 
-class _State:
+class _ReachableState:
     """What some functions can reach and change: variables, containers, objects and modules."""
 
     def __init__(self, roots: Any) -> None:
@@ -270,13 +351,13 @@ def _or_none(run: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
-def _detached(operand: Operand) -> FlatTree:
-    return operand.flat.replace(list(map(backends.detach, operand.flat.arrays)))
+def _detached(flat: FlatTree) -> FlatTree:
+    return flat.replace(list(map(backends.detach, flat.arrays)))
 
 
 def _copy(flat: FlatTree) -> Tree:
     """A tree that a layer may change."""
-    return trials.snapshot(Operand(flat, []).rebuild(copy=True))
+    return trials.snapshot(batches.copied(flat))
 
 
 def _unmarked(y: Tree) -> FlatTree:
@@ -285,7 +366,7 @@ def _unmarked(y: Tree) -> FlatTree:
     )
 
 
-def _figures(y: Tree) -> tuple[list[int], list[str]]:
+def _fingerprint(y: Tree) -> tuple[list[int], list[str]]:
     """What is equal for two results that are the same."""
     flat = _unmarked(y)
     plain = [repr(x) for x in flat.leaves if isinstance(x, PLAIN_VALUES)]

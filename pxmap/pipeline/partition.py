@@ -1,0 +1,363 @@
+"""`plan`: where to cut the layers, and how many microbatches to use.
+
+Each layer's cost is found by running it on a few rows. Dynamic programming over all runs of layers
+then gives the best cut.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from pxmap import backends, tree
+from pxmap.backends import Array, costs, dtypes
+from pxmap.collectives.flat_tree import FlatTree, placed
+from pxmap.errors import UsageError
+from pxmap.mesh import scope
+from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.mesh import Mesh
+from pxmap.pipeline import batches
+from pxmap.pipeline.layers import Layers, floats, pick
+from pxmap.pipeline.mailbox import Home, find_home
+from pxmap.pipeline.schedules import ranges
+from pxmap.transforms.base import Function
+from pxmap.transforms.marks import Mark
+from pxmap.transforms.pmap import row_bounds
+from pxmap.transforms.randomness import Streams
+from pxmap.tree import Tree
+
+_PER_STAGE = 4  # microbatches for each stage, which keeps the idle share below a fifth
+
+
+#: Entry [i, j] is about the run of the items from i up to, but not including, j.
+Table: TypeAlias = np.ndarray
+
+
+# Costs are taken to be linear in the rows. One row is a special case: more reshapes are views.
+_FEW, _MORE = 2, 4
+
+
+class Cost(NamedTuple):
+    """Bytes, and the floating-point operations of a forward and a backward pass."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    activations: int
+    temporary: int
+    flops: int
+
+    @property
+    def memory(self) -> int:
+        return sum(self[:5])
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Partition:
+    """`split` and `microbatches` are for `px.pipeline`. Printing it gives a table."""
+
+    split: tuple[int, ...]
+    microbatches: int
+    #: Each layer's cost for one microbatch, and each stage's at its peak.
+    layers: tuple[Cost, ...]
+    stages: tuple[Cost, ...]
+    limits: tuple[float, ...]
+    speeds: tuple[float, ...]
+
+    def __repr__(self) -> str:
+        rows = [["stage", "layers", *Cost._fields[:5], "peak", "limit", "MFLOP", "load"]]
+        times = [cost.flops / speed for cost, speed in zip(self.stages, self.speeds, strict=True)]
+        for stage, cost in enumerate(self.stages):
+            first, count = sum(self.split[:stage]), self.split[stage]
+            layers = f"{first}-{first + count - 1}" if count > 1 else str(first)
+            sizes = map(_size, (*cost[:5], cost.memory, self.limits[stage]))
+            load = f"{times[stage] / (max(times) or 1):.0%}"
+            rows.append([str(stage), layers, *sizes, f"{cost.flops / 1e6:,.1f}", load])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        return "\n".join([f"split={list(self.split)}, microbatches={self.microbatches}", *lines])
+
+
+def _size(nbytes: float) -> str:
+    if nbytes == math.inf:
+        return "none"
+    power = min(4, (int(max(nbytes, 1)).bit_length() - 1) // 10)
+    return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes:.0f} B"
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise UsageError(f"plan: {problem}")
+
+
+def plan(
+    layers: Sequence[Any],
+    params: Tree,
+    batch: Tree,
+    *,
+    mesh: Mesh | None = None,
+    memory: float | Sequence[float] | None = None,
+    speed: Sequence[float] | None = None,
+    loss: Function | None = None,
+    microbatches: int | None = None,
+    schedule: str = "1f1b",
+    optimizer_slots: float = 2,
+    axis: str = "pp",
+    data_axis: str = "dp",
+) -> Partition:
+    """The `split` with the quickest slowest stage, among all that fit, and its `microbatches`.
+
+    It runs one layer at a time on a few rows, in this process alone, and starts no ranks.
+
+    Args:
+        layers: as for `pipeline`.
+        params: whole, before `place`. On torch they may be on the meta device.
+        batch: a whole batch: `x`, or with `loss`, `(x, target)`.
+        mesh: found as for `pmap`.
+        memory: the bytes that each stage may use: one number, or one for each stage.
+        speed: the stages' relative speeds. By default, the axis's shares.
+        loss: as for `pipeline`. It counts as part of the last layer.
+        microbatches: by default four for each stage, doubled until the layers fit.
+        schedule: "1f1b" or "gpipe".
+        optimizer_slots: the arrays of state that the optimizer keeps for each parameter.
+        axis: the mesh axis of the stages.
+        data_axis: the axis along which the rows are split, if the mesh has it.
+    """
+    found = Layers("plan", layers, loss)
+    mesh = MeshFinder("plan", (axis,), mesh).find(scope.current())
+    stages, axes = found.count_stages(mesh, axis), dict(mesh.axes) if mesh else {}
+    found.runs(stages, None, False)  # raises if there are too few layers
+    limits = _for_each("memory", math.inf if memory is None else memory, stages)
+    shares = axes[axis].shares if axes else None
+    speeds = _for_each("speed", (shares or 1) if speed is None else speed, stages)
+    if math.inf in speeds:
+        _refuse(f"speed must be finite, not {speed!r}")
+    if schedule not in ("1f1b", "gpipe"):
+        _refuse(f'schedule must be "1f1b" or "gpipe", not {schedule!r}')
+    if microbatches is not None:
+        found.check_count("microbatches", microbatches)
+    if not isinstance(optimizer_slots, int | float) or not 0 <= optimizer_slots < math.inf:
+        _refuse(f"optimizer_slots must be a number from 0 up, not {optimizer_slots!r}")
+    flat, (x, target, rows) = FlatTree.of(params), batches.unpair(found, batch)
+    if any(flat.layouts):
+        _refuse("params are split over ranks already. Plan first, or use px.gather.")
+    home = find_home([flat, x, target])
+    if not home.backend.has_autodiff:
+        _refuse("it estimates training, so it needs torch or MLX arrays")
+    if mesh and data_axis in axes:
+        rows = int(np.diff(row_bounds(rows, mesh.shape[data_axis], axes[data_axis].shares)).max())
+
+    estimates = Estimates(found, flat.replace(flat.arrays), batch, home, optimizer_slots)
+    count = min(rows, microbatches or _PER_STAGE * stages)
+    while True:
+        in_flight = [
+            count if schedule == "gpipe" else min(count, stages - s) for s in range(stages)
+        ]
+        search = _Search(estimates.for_rows(-(-rows // count)), in_flight, limits, speeds)
+        if runs := search.fastest():
+            return search.describe(runs, count)
+        if microbatches or count == rows:
+            search.explain_shortfall(count)
+        count = min(rows, 2 * count)
+
+
+def _for_each(option: str, value: Any, stages: int) -> tuple[float, ...]:
+    values = tuple(value) if isinstance(value, list | tuple) else (value,) * stages
+    if len(values) != stages or not all(
+        isinstance(x, numbers.Real) and float(x) > 0 for x in values
+    ):
+        _refuse(f"{option} must be a number above 0, or a list of {stages}, not {value!r}")
+    return values
+
+
+@dataclasses.dataclass
+class _Search:
+    tables: "Tables"
+    in_flight: list[int]
+    limits: tuple[float, ...]
+    speeds: tuple[float, ...]
+
+    def _excess(self, stage: int) -> Table:
+        return self.tables.memory(self.in_flight[stage]) - self.limits[stage]
+
+    def _times(self, stage: int) -> Table:
+        return np.where(self._excess(stage) > 0, np.inf, self.tables.flops / self.speeds[stage])
+
+    def fastest(self) -> list[range] | None:
+        slowest, _ = best_cut(len(self.limits), self._times, np.maximum)
+        if slowest == math.inf:
+            return None
+
+        def squares(stage: int) -> Table:
+            times = self._times(stage)
+            return np.where(times > slowest, np.inf, times**2 * self.speeds[stage])
+
+        # Many cuts share one slowest stage. Of those, this is the most even.
+        return best_cut(len(self.limits), squares, np.add)[1]
+
+    def describe(self, runs: list[range], microbatches: int) -> Partition:
+        costs = tuple(map(self.tables.cost, runs, self.in_flight))
+        split, layers = tuple(map(len, runs)), tuple(self.tables.layers)
+        return Partition(split, microbatches, layers, costs, self.limits, self.speeds)
+
+    def explain_shortfall(self, microbatches: int) -> NoReturn:
+        excess, runs = best_cut(
+            len(self.limits), lambda s: np.maximum(self._excess(s), 0), np.maximum
+        )
+        closest = self.describe(runs, microbatches)
+        over = np.subtract([cost.memory for cost in closest.stages], self.limits)
+        _refuse(
+            f"no split fits. The closest is {_size(excess)} short on stage {over.argmax()} "
+            f"({math.ceil(excess):,} bytes). Use more stages, shorter rows, or checkpointing "
+            f"inside the layers.\n{closest}"
+        )
+
+
+class Estimates:
+    def __init__(
+        self, layers: Layers, params: FlatTree, batch: Tree, home: Home, slots: float
+    ) -> None:
+        self.layers, self.home, self.slots = layers, home, slots
+        self.framework = home.backend
+        self.costs, self.params = self.framework.costs, params
+        self.selections = layers.select(params.treedef)
+        # As on a placeholder row, no BatchNorm statistic moves. The generators are put back too.
+        with scope.entered(scope.Scope(rows=0)), Streams("plan"):
+            self.few, self.more = (np.array(self._measure(batch, rows)) for rows in (_FEW, _MORE))
+        self._count_weights()
+
+    def _measure(self, batch: Tree, rows: int) -> list[list[float]]:
+        """For each layer: its usage, and the bytes of its input."""
+
+        def sample(x: Any) -> Any:
+            if backends.framework_of(x) and x.shape:
+                values = self.framework.host(x[:rows])
+                return self.framework.from_host(
+                    values[np.arange(rows) % len(values)], self.home.device
+                )
+            return x[np.arange(rows) % len(x)] if backends.is_array(x) and x.shape else x
+
+        batch = tree.map(sample, batch)
+        x, target = batch if self.layers.loss else (batch, None)
+        found = []
+        for n in range(len(self.layers)):
+            given = FlatTree.of(x).signature.nbytes
+            try:
+                usage, x = self._run(n, x, target)
+            except Exception as error:
+                error.add_note(f"This was in {self.layers.name(n)}, run by px.plan on {rows} rows.")
+                raise
+            found.append([*usage, given])
+        return found
+
+    def _run(self, n: int, x: Tree, target: Tree) -> tuple[costs.Usage, Tree]:
+        params, given = FlatTree.of(self.selections[n].of(self.params.leaves)), FlatTree.of(x)
+        outputs = []
+
+        def variables(flat: FlatTree) -> list[Array]:
+            return pick(flat.arrays, floats(flat, self.framework))
+
+        def holding(flat: FlatTree, arrays: list[Array]) -> Tree:
+            return flat.rebuild(placed(flat.arrays, floats(flat, self.framework), arrays))
+
+        def layer(weights: list[Array], xs: list[Array]) -> list[Array]:
+            y = self.layers.functions[n](holding(params, weights), holding(given, xs))
+            if self.layers.loss and n == len(self.layers) - 1:
+                y = tree.leaves(self.layers.loss(y, target))[0]
+                y = y.value if isinstance(y, Mark) else y
+            outputs.append(FlatTree.of(y))
+            return variables(outputs[-1])
+
+        usage = self.costs.measure(layer, variables(params), variables(given))
+        return usage, outputs[0].rebuild(list(map(backends.detach, outputs[0].arrays)))
+
+    def _count_weights(self) -> None:
+        """A tied weight counts for its first layer, and for any other stage that borrows it."""
+        users = collections.defaultdict(list)
+        for n, selection in enumerate(self.selections):
+            for i in dict.fromkeys(selection.positions):
+                users[i].append(n)
+        self.weights = np.zeros((len(self.layers), 3))
+        #: For a layer and the one before it with the same weight: its bytes and its gradient's.
+        self.tied: dict[tuple[int, int], np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+        for i, spec in zip(self.params.signature.arrays, self.params.signature.specs, strict=True):
+            trained = dtypes.is_inexact(spec.dtype)
+            gradient = trained * math.prod(spec.shape) * dtypes.wide(spec.dtype).itemsize
+            for n in users[i][:1]:
+                self.weights[n] += spec.nbytes, gradient, trained * self.slots * spec.nbytes
+            for pair in itertools.pairwise(users[i]):
+                self.tied[pair] += spec.nbytes, gradient
+
+    def for_rows(self, rows: int) -> "Tables":
+        slope = np.maximum(self.more - self.few, 0) / (_MORE - _FEW)
+        return Tables(self, np.maximum(self.more + slope * (rows - _MORE), 0))
+
+
+class Tables:
+    """The costs of every run of layers, for microbatches of one size."""
+
+    def __init__(self, estimates: Estimates, usage: np.ndarray) -> None:
+        self.layers = [
+            Cost(*map(round, row)) for row in np.hstack([estimates.weights, usage[:, :3]])
+        ]
+        parameters, gradients, optimizer, held, _, self.flops = map(
+            sums, zip(*self.layers, strict=True)
+        )
+        updated = estimates.costs.UPDATE_COPIES * (parameters + optimizer)
+        for (before, layer), (weight, gradient) in estimates.tied.items():
+            parameters[before + 1 : layer + 1, layer + 1 :] += weight
+            gradients[before + 1 : layer + 1, layer + 1 :] += gradient
+        self.weights: Sequence[Table] = parameters, gradients, optimizer
+        self.resident = parameters + gradients + optimizer
+        self.held = held + np.append(usage[:, 3].round(), 0)[:, None]  # with the run's input
+        self.backward = maxima([cost.temporary for cost in self.layers])
+        self.backward += estimates.costs.GRADIENT_COPIES * gradients
+        # Clipping makes a second gradient. By then the activations are gone.
+        self.update = updated + gradients
+
+    def memory(self, in_flight: int) -> Table:
+        return self.resident + np.maximum(in_flight * self.held + self.backward, self.update)
+
+    def cost(self, run: range, in_flight: int) -> Cost:
+        at = run.start, run.stop
+        held = in_flight * self.held[at]
+        temporary = max(self.backward[at], self.update[at] - held)
+        return Cost(*map(int, (*(x[at] for x in self.weights), held, temporary, self.flops[at])))
+
+
+def sums(values: Sequence[float]) -> Table:
+    ends = np.concatenate([[0.0], np.cumsum(values, dtype=float)])
+    return ends[None, :] - ends[:, None]
+
+
+def maxima(values: Sequence[float]) -> Table:
+    spread = np.broadcast_to(np.array([0.0, *values]), (len(values) + 1,) * 2)
+    return np.maximum.accumulate(np.triu(spread, 1), axis=1)
+
+
+def best_cut(
+    stages: int, cost: Callable[[int], Table], combine: np.ufunc
+) -> tuple[float, list[range]]:
+    """One run for each stage, none empty, with the least combined cost, and that cost.
+
+    >>> best_cut(2, lambda stage: sums([4, 2, 1, 4]), np.maximum)
+    (6.0, [range(0, 2), range(2, 4)])
+    """
+    starts, best, empty = [], np.zeros(0), np.zeros(0)
+    for stage in range(stages):
+        table = cost(stage)
+        if not stage:
+            empty = np.where(np.tri(len(table), dtype=bool), np.inf, 0)
+        table = table + empty
+        # Transposed, so that the search runs along contiguous memory.
+        totals = combine(table.T, best, order="C") if stage else table[:1].T
+        starts.append(totals.argmin(axis=1))
+        best = totals[np.arange(len(totals)), starts[-1]]
+    bounds = [len(best) - 1]
+    for start in reversed(starts):
+        bounds.append(int(start[bounds[-1]]))
+    return float(best[-1]), ranges(reversed(bounds))

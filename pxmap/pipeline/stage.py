@@ -1,0 +1,372 @@
+"""Running a schedule: one stage's forward and backward passes, and what the stages then share."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pxmap import backends, tree
+from pxmap.backends import Array
+from pxmap.backends.accumulator import Accumulator
+from pxmap.backends.stages import Backward, Gradients, Trace
+from pxmap.collectives.autodiff import Tape
+from pxmap.collectives.flat_tree import FlatTree, placed
+from pxmap.mesh import scope, watching
+from pxmap.mesh.scope import Scope
+from pxmap.pipeline import batches, schedules
+from pxmap.pipeline.buffers import Buffers
+from pxmap.pipeline.layers import StageAssignment, floats, pick
+from pxmap.pipeline.mailbox import Home, Mailbox
+from pxmap.transforms import marks, weighing
+from pxmap.transforms.marks import Mark, Mean, RowMean
+from pxmap.transforms.microbatches import Microbatches
+from pxmap.transforms.observation import Observation
+from pxmap.transforms.randomness import Streams
+from pxmap.transforms.weighing import Note, Weighing
+from pxmap.tree import Tree
+
+
+class Wanted(NamedTuple):
+    """The numbers of the arrays that are differentiated."""
+
+    params: list[int]
+    x: list[int]
+    target: list[int]
+
+
+class Task(NamedTuple):
+    """One call of a pipeline, as every stage sees it."""
+
+    assignment: StageAssignment
+    buffers: Buffers
+    schedule: str
+    home: Home
+    params: FlatTree
+    x: FlatTree
+    target: FlatTree
+    wanted: Wanted
+    microbatches: list[range]
+    weighing: Weighing
+    #: The number of rows that stand in for an empty microbatch.
+    least: int
+    #: Whether this call also compares the values of buffers.
+    full_check: bool
+    #: The loss's counts and rows over all data ranks, where the seeds must be exact.
+    totals: tuple[list[float], int] | None = None
+    #: In a trial of the pipeline itself.
+    observation: Observation | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.microbatches[-1].stop
+
+    @property
+    def training(self) -> bool:
+        return any(self.wanted)
+
+
+class Outcome(NamedTuple):
+    """What a stage tells the others when it has finished. All but `drawn` are the last one's."""
+
+    #: The names of the random generators that it used.
+    drawn: list[str]
+    #: For each leaf of the result: its mark, and whether the user's function gave that.
+    forms: list[Mark | None]
+    marked: list[bool]
+    #: As in `Stage`.
+    notes: list[Note]
+    assumed: float | None
+    needs_totals: bool
+
+
+def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
+    """Run the task on all stages together.
+
+    Returns the result, the last stage's outcome, the gradients of the parameters that this stage
+    uses or has lent, and those of the input followed by the target's.
+    """
+    assignment, group, training = task.assignment, task.assignment.group, task.training
+    counts = group.size, len(assignment.runs), len(task.microbatches)
+    row = schedules.build(task.schedule, *counts, training)[group.index]
+    shares_buffers = group.size > 1 and not scope.current().trial
+    changed_buffers = task.buffers.watch(task.full_check) if shares_buffers else dict
+    flats = task.params, task.x, task.target
+    objects = [flat.leaves[i] for flat in flats for i in flat.signature.others]
+    streams = Streams(f"{group.name} {group.index}", objects) if group.size > 1 else Streams()
+    unrecorded = not training and task.home.backend.has_autodiff
+    with Mailbox(group, task.home) as mail:
+        mode = task.home.backend.stages.unrecorded() if unrecorded else contextlib.nullcontext()
+        with streams, mode:
+            stage = Stage(task, mail)
+            stage.run(row)
+        grads = stage.gradients() if training else {}
+        result, forms = None, list[Mark | None]()
+        if stage.results:
+            result, forms = batches.join(assignment.layers, stage.results)
+        own = Outcome(
+            streams.drawn, forms, stage.marked, stage.notes, stage.assumed, stage.needs_totals
+        )
+        trees, outcomes = mail.finish((result, stage.batch_gradients(), changed_buffers()), own)
+    results, batch_grads, buffers = zip(*trees, strict=True)
+    streams.advance({name for each in outcomes for name in each.drawn})
+    if any(buffers):
+        task.buffers.update(buffers, group.index)
+    return results[-1], outcomes[-1], grads, list(itertools.chain(*batch_grads))
+
+
+def microbatch_scope(where: str) -> Scope:
+    """What the layers run in, for one pass over the microbatches."""
+    outer = scope.current()
+    microbatches = Microbatches(where, outer)
+    microbatches.partial = microbatches.spent = True
+    return outer._replace(microbatch=microbatches)
+
+
+class Stage:
+    """One stage's state during a call. `run` numbers a run of layers, and `m` a microbatch."""
+
+    def __init__(self, task: Task, mail: Mailbox) -> None:
+        self.task, self.mail, self.assignment = task, mail, task.assignment
+        self.layers, self.last_run = self.assignment.layers, len(self.assignment.runs) - 1
+        self.scope, self.training = microbatch_scope(self.layers.where), task.training
+        index, size = mail.group.index, mail.group.size
+        self.previous, self.next = (index - 1) % size, (index + 1) % size
+        self.framework = mail.home.backend
+        self.arrays = self.assignment.lend(mail, task.params.arrays)
+        #: By run and microbatch: the backward pass, which outputs have gradients, and the tape.
+        self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
+        self.tapes: dict[tuple[int, int], Tape] = {}
+        self.modules: dict[int, Any] = {}
+        #: On the last stage: each microbatch's result and row count.
+        self.results: list[tuple[FlatTree, int]] = []
+        #: How each microbatch's loss was weighed, and which leaves the user has marked.
+        self.notes: list[Note] = []
+        self.marked: list[bool] = []
+        #: The total weight that the seeds assume, which the first loss with a weight decides.
+        self.assumed: float | None = None
+        #: The loss has turned out to need `Task.totals`.
+        self.needs_totals = False
+        #: The gradients of the input and of the target, by microbatch.
+        self.x_grads: dict[range, Gradients] = {}
+        self.target_grads: dict[range, Gradients] = {}
+        if self.training:
+            self.trained = self.assignment.trained(task.wanted.params)
+            params, sums = (
+                pick(self.arrays, self.trained.own),
+                Accumulator(self.framework.add_scaled),
+            )
+            self.recorder = self.framework.stages.Recorder(params, sums, mail.home.device)
+
+    def run(self, row: Sequence[schedules.Action]) -> None:
+        try:
+            for kind, run, m in row:
+                step = self._forward if kind == "F" else self._backward
+                if watching.watchers:
+                    watching.compute(f"{kind}{m}", functools.partial(step, run, m))
+                else:
+                    step(run, m)
+                if kind != "F":
+                    _release(self.tapes.pop((run, m)))
+        finally:
+            while self.tapes:
+                _release(self.tapes.popitem()[1])
+
+    def gradients(self) -> dict[int, Array]:
+        """Those of the parameters that this stage computes with or has lent, by their numbers."""
+        if self.framework.is_lazy:  # or a lazy statistic would keep every step alive
+            for apply, _ in self.modules.values():
+                self.framework.evaluate(list(apply.weights.buffers(batchnorm=True).values()))
+        own, found, observation = self.trained.own, self.recorder.gradients(), self.task.observation
+        if observation and found and observation.seed is not None:
+            specs = pick(self.task.params.signature.specs, own)
+            observation.add_gradient("params", specs, pick(self.arrays, own), found)
+        grads = dict(zip(own, found, strict=True))
+        self.assignment.repay(self.mail, grads)
+        return grads
+
+    def batch_gradients(self) -> list[Array]:
+        """Those of the input on the first stage, and of the target on the last."""
+        task = self.task
+        return [
+            *batches.join_gradients(pick(task.x.arrays, task.wanted.x), self.x_grads),
+            *batches.join_gradients(
+                pick(task.target.arrays, task.wanted.target), self.target_grads
+            ),
+        ]
+
+    def _forward(self, run: int, m: int) -> None:
+        task, rows, last = self.task, self.task.microbatches[m], run == self.last_run
+        if run:
+            x, wanted = self.mail.get(self.previous, ("F", run, m))
+        else:
+            x, wanted = batches.take(task.x, rows, task.least), task.wanted.x
+        target = batches.take(task.target, rows, task.least) if last and self.layers.loss else None
+        if self.training:
+            output, wanted = self._record(run, m, x, wanted, target)
+        else:
+            output = self._evaluate(run, m, x, target)
+        if last:
+            return self._keep_result(output, len(rows), weighed=bool(target))
+        try:
+            self.mail.put(self.next, ("F", run + 1, m), output, wanted)
+        except Exception as error:
+            name = self.layers.name(self.assignment.runs[run][-1])
+            self.assignment.annotate(error, f"after {name}", m)
+            raise
+
+    def _keep_result(self, output: FlatTree, rows: int, weighed: bool) -> None:
+        self.marked = [isinstance(leaf, Mark) for leaf in output.leaves]
+        leaves = list(map(kept, self.report.leaves if weighed else output.leaves))
+        if not weighed:
+            leaves = [RowMean(x, rows) if weighing.is_float_scalar(x) else x for x in leaves]
+        self.results.append((FlatTree(leaves, output.treedef), rows))
+        if weighed:
+            known, observation = self.task.weighing, self.task.observation
+            report = FlatTree(leaves, self.report.treedef)
+            self.notes.append(known.with_undecided(self.note, report))
+            if observation:
+                observation.add_report(report, self.note.rows, known.aux_by_count)
+
+    def _evaluate(self, run: int, m: int, x: FlatTree, target: FlatTree | None) -> FlatTree:
+        """The run's output, with no backward pass to come."""
+        with scope.entered(self._scope(m, None)):
+            given = x.rebuild(x.arrays) if run else batches.copied(x)
+            y = self.assignment.forward(run, self.task.params, self.arrays, given, m)
+            if target:
+                y, _ = self._loss(m, y, batches.copied(target), None)
+        # The layer may write to the same memory again before this has been sent.
+        return FlatTree.of(y if run == self.last_run else tree.map(kept, y))
+
+    def _record(
+        self, run: int, m: int, x: FlatTree, wanted: list[int], target: FlatTree | None
+    ) -> tuple[FlatTree, list[int]]:
+        """The run's output, and which of its arrays have gradients. It adds to `pending`."""
+        task, used, outputs = self.task, self.trained.by_run[run], []
+
+        def forward(params: list[Array], xs: list[Array], token: Array) -> Trace:
+            arrays = placed(self.arrays, pick(self.trained.own, used), params)
+            tape = Tape(self.framework, token)
+            with scope.entered(inner := self._scope(m, tape)):
+                given = batches.copied(x, wanted, xs)
+                y = self.assignment.forward(run, task.params, arrays, given, m)
+                if target:
+                    given = batches.copied(target, task.wanted.target, xs[len(wanted) :])
+                    y, loss = self._loss(m, y, given, tape)
+            outputs.append(output := FlatTree.of(y))
+            if target:
+                ys, seed = self._roots(loss, inner.rows or 0)
+            else:
+                ys, seed = pick(output.arrays, floats(output, self.framework)), None
+            self.modules |= tape.modules
+            self.tapes[run, m] = tape
+            end = None if tape.token is token else tape.token
+            return Trace(ys, seed, end, functools.partial(_replaying, inner))
+
+        xs = pick(x.arrays, wanted) + (pick(target.arrays, task.wanted.target) if target else [])
+        flags, backward = self.recorder.record(forward, used, xs)
+        self.pending[run, m], output = (backward, flags), outputs.pop()
+        return output, list(itertools.compress(floats(output, self.framework), flags))
+
+    def _loss(self, m: int, y: Tree, target: Tree, tape: Tape | None) -> tuple[Tree, Mark]:
+        """What the loss function returns, and the loss weighed. It sets `report` and `note`."""
+        task, framework, rows = self.task, self.framework, scope.current().rows or 0
+        observation = task.observation
+        with contextlib.ExitStack() as stack:
+            if not tape and framework.has_autodiff:
+                # Without a graph, a mean over tokens would pass for one over rows.
+                y, target = stack.enter_context(framework.stages.readable(y, target))
+            recording = (
+                framework.losses.recording() if observation else task.weighing.recording(framework)
+            )
+            try:
+                with recording as scalars:
+                    result = self.layers.call_loss(y, target)
+            except Exception as error:
+                self.assignment.annotate(error, "in the loss", m)
+                raise
+            given, aux = batches.loss_and_aux(self.layers, result, len(task.microbatches[m]))
+            if tape:  # a count may lie in a checkpointed region
+                stack.enter_context(tape.replaying())
+            loss, note, reading = task.weighing.weigh(given, rows, scalars)
+            if observation and scalars:
+                observation.add_graph(framework, given, rows, reading, scalars)
+        self.report, self.note = task.weighing.report(loss, aux, note)
+        return result, loss
+
+    def _roots(self, loss: Mark, rows: int) -> tuple[list[Array], float]:
+        """What the backward pass starts from, unless it counts for nothing, and its seed."""
+        task, terms = self.task, _weighed_on_host(loss).terms
+        if task.observation:
+            seeds = task.observation.seeds(loss, rows)
+        elif task.totals:
+            seeds, _ = weighing.seeds(terms, rows, task.totals[1], task.totals[0])
+        elif len(terms) > 1 or task.weighing.exact_seeds:
+            self.needs_totals, seeds = True, [0] * len(terms)
+        else:
+            # All microbatches add to one gradient, so all must assume the same total.
+            known = None if self.assumed is None else [self.assumed]
+            seeds, assumed = weighing.seeds(terms, rows, task.rows, known)
+            if self.assumed is None and weighing.is_counted(terms[0]) and assumed:
+                self.assumed = assumed
+        roots = [(x.value, seed) for x, seed in zip(terms, seeds, strict=True) if seed]
+        if len(terms) > 1 and roots:
+            return [sum(value * seed for value, seed in roots)], 1
+        return [value for value, _ in roots], seeds[0]
+
+    def _backward(self, run: int, m: int) -> None:
+        (backward, flags), rows = self.pending.pop((run, m)), self.task.microbatches[m]
+        cotangents = []
+        if run < self.last_run:
+            received = self.mail.get(self.next, ("B", run, m))[0]
+            given = iter(received.treedef.unflatten(received.leaves))
+            cotangents = [next(given) if flag else None for flag in flags]
+
+        def send(grads: Gradients) -> None:
+            if run == self.last_run:
+                end = len(grads) - len(self.task.wanted.target)
+                grads, self.target_grads[rows] = grads[:end], list(map(kept, grads[end:]))
+            if run:
+                self.mail.put(self.previous, ("B", run - 1, m), FlatTree.of(grads))
+            else:
+                self.x_grads[rows] = list(map(kept, grads))
+
+        try:
+            backward(cotangents, send)
+        except Exception as error:
+            layers = self.assignment.runs[run]
+            place = f"in the backward pass of layers {layers[0]} to {layers[-1]}"
+            self.assignment.annotate(error, place, m)
+            raise
+
+    def _scope(self, m: int, tape: Tape | None) -> Scope:
+        rows = 0 if self.scope.placeholder else len(self.task.microbatches[m])
+        return self.scope._replace(rows=rows, tape=tape)
+
+
+def _weighed_on_host(mark: Mark) -> Mark:
+    """The same with weights on the host, through which a pipeline's messages go anyway."""
+    terms = [
+        type(x)(x.value, backends.number(x.weight)) if isinstance(x, Mean) else x
+        for x in mark.terms
+    ]
+    return marks.joined(terms)
+
+
+def _release(tape: Tape) -> None:
+    """A collective's node in the graph refers to its tape. Python cannot collect that cycle."""
+    tape.token, tape.modules = None, {}
+
+
+def kept(x: Any) -> Any:
+    """A copy of a leaf that does not hold on to its microbatch's activations."""
+    if isinstance(x, Mark):
+        return marks.mapped(_weighed_on_host(x), kept)
+    framework = backends.framework_of(x)
+    return framework.stages.constant(x) if framework else x
+
+
+@contextlib.contextmanager
+def _replaying(inner: Scope) -> Iterator[None]:
+    with scope.entered(inner), inner.tape.replaying():
+        yield
