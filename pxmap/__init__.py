@@ -36,7 +36,7 @@ from pxmap.train.functional import assign, functional
 from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
 from pxmap.train.optimizer import optimizer
 from pxmap.transforms.accumulate import accumulate
-from pxmap.transforms.gradients import grad, value_and_grad
+from pxmap.transforms.grad import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local
 from pxmap.transforms.pmap import pmap
 from pxmap.transforms.randomness import same_random

@@ -34,7 +34,7 @@ from pxmap.sharding.gathering import gathering_of
 from pxmap.sharding.trees import gather_parts, split_tree
 from pxmap.transforms.base import Function, checked_group_size
 from pxmap.transforms.marks import Mean
-from pxmap.transforms.records import Record, Records
+from pxmap.transforms.swap_check import Record, Records
 from pxmap.transforms.weighing import Restart, Weighing, seeds
 from pxmap.tree import Tree
 

@@ -18,8 +18,8 @@ from pxmap.mesh.group import Group
 from pxmap.pool import calls, pickling
 from pxmap.sharding.array import Sharded
 from pxmap.transforms import trials
-from pxmap.transforms.arguments import argument_name, argument_names
 from pxmap.transforms.marks import Local
+from pxmap.transforms.step_plan import argument_name, argument_names
 
 T = TypeVar("T")
 

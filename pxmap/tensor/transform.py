@@ -27,9 +27,9 @@ from pxmap.tensor.adapter import Adapter, unwrapped
 from pxmap.tensor.placement import Placement
 from pxmap.tensor.roles import TensorPlan
 from pxmap.transforms import marks
-from pxmap.transforms.arguments import argument_name
 from pxmap.transforms.base import Function, Transformed
 from pxmap.transforms.marks import Local, Mark
+from pxmap.transforms.step_plan import argument_name
 
 _SETUPS_KEPT = 16
 _ARGUMENT = (

@@ -16,14 +16,13 @@ from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
 from pxmap.transforms import lists, marks, results, state, swap_check, trials
-from pxmap.transforms.arguments import Arguments, Writes, check_in_axes
 from pxmap.transforms.base import Function, Splitter, Unstated, grouped
 from pxmap.transforms.microbatches import Leave, Microbatches
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.pmap import DataParallel
-from pxmap.transforms.records import Checks
 from pxmap.transforms.samples import Column
-from pxmap.transforms.swap_check import Cut
+from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes
+from pxmap.transforms.swap_check import Checks, Cut
 from pxmap.transforms.weighing import Restart
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree

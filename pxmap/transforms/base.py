@@ -14,10 +14,9 @@ from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
 from pxmap.transforms import trials
-from pxmap.transforms.arguments import LAST, Arguments, argument_names
-from pxmap.transforms.records import Records, source_of
 from pxmap.transforms.state import Schedule
-from pxmap.transforms.swap_check import Cut
+from pxmap.transforms.step_plan import LAST, Arguments, argument_names
+from pxmap.transforms.swap_check import Cut, Records, source_of
 from pxmap.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]

@@ -20,12 +20,11 @@ from pxmap.mesh.scope import Call, Scope
 from pxmap.sharding.heterogeneous import device_kinds, reconciled
 from pxmap.sharding.scalars import claims as scalar_claims
 from pxmap.transforms import lists, marks, randomness, results, state
-from pxmap.transforms.arguments import Argument, Arguments, Writes, check_in_axes, refuse_unreadable
 from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
-from pxmap.transforms.records import Checks, Record
 from pxmap.transforms.samples import Column
-from pxmap.transforms.swap_check import Cut
+from pxmap.transforms.step_plan import Argument, Arguments, Writes, check_in_axes, refuse_unreadable
+from pxmap.transforms.swap_check import Checks, Cut, Record
 from pxmap.transforms.weighing import Weighing
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree

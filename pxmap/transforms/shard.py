@@ -14,10 +14,10 @@ from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, was_written
 from pxmap.sharding.layers import SHARDED_STEP
 from pxmap.sharding.trees import flat_split, gather, split_tree
-from pxmap.transforms.arguments import Argument, Arguments
 from pxmap.transforms.base import Function
 from pxmap.transforms.pmap import DataParallel
 from pxmap.transforms.samples import Column
+from pxmap.transforms.step_plan import Argument, Arguments
 from pxmap.tree import Tree
 
 
