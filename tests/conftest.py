@@ -3,6 +3,9 @@
 The jobs are started once and shared. A test that fails or is late ends its job, and the next
 test starts another. The test's arguments are sent to the ranks, so they must pickle.
 
+With `simulated=True` the ranks are those of another shared job, in which torch has the accelerator
+of `simulated_device.py`. Only there may a test import that module, or `simulated_nccl.py`.
+
 `--launcher=torchrun` or `--launcher=openmpi` runs these tests under that launcher: those of the
 files given, or else the core's on 2 ranks.
 """
@@ -56,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     _settings["launcher"] = config.getoption("launcher")
-    config.addinivalue_line("markers", "ranks(*sizes, timeout=60): run on jobs of these sizes")
+    config.addinivalue_line("markers", "ranks(*sizes, timeout=60, simulated=False): run on jobs")
 
 
 def pytest_generate_tests(metafunc):
@@ -70,22 +73,23 @@ def pytest_generate_tests(metafunc):
 def pytest_pyfunc_call(pyfuncitem):
     mark = pyfuncitem.get_closest_marker("ranks")
     size = pyfuncitem.callspec.params["ranks"] if mark else 1
-    if size == 1:
+    simulated = bool(mark) and mark.kwargs.get("simulated", False)
+    if size == 1 and not simulated:
         return None  # pytest runs it here
     test = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
-    run_on(size, test, mark.kwargs.get("timeout", 60), **arguments)
+    run_on(size, test, mark.kwargs.get("timeout", 60), simulated, **arguments)
     return True
 
 
-def run_on(size, test, timeout=60, /, **arguments):
-    job = _jobs.pop(size, None) or Job(size, _settings["launcher"])
+def run_on(size, test, timeout=60, simulated=False, /, **arguments):
+    job = _jobs.pop((size, simulated), None) or Job(size, _settings["launcher"], simulated)
     try:
         skipped = job.run(test.__module__, test.__name__, arguments, timeout)
     except BaseException:
         job.close()
         raise
-    _jobs[size] = job
+    _jobs[size, simulated] = job
     if skipped:
         pytest.skip(skipped)
 

@@ -19,7 +19,7 @@ every_transport = pytest.mark.parametrize("transport", ["shm", "mpi", *ON_DEVICE
 @contextlib.contextmanager
 def on(transport, **config):
     """Enter a mesh of all ranks along "dp", and check that it did not fall back."""
-    if transport == "nccl" and not job.has_gpu():
+    if transport == "nccl" and not job.gpu_type():
         pytest.skip("NCCL needs a GPU")
     transport = transport if job.has_mpi() or transport == "nccl" else "gloo"
     with px.Mesh(dp=-1, config=px.Config(transport=transport, timeout=50, **config)) as mesh:

@@ -22,7 +22,7 @@ TEST_FOLDERS = {str(path.parent) for path in Path(__file__).parent.glob("*/test_
 
 
 class Job:
-    def __init__(self, size, launcher="pxmap"):
+    def __init__(self, size, launcher="pxmap", simulated=False):
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self.log = stack.enter_context(open(folder / "log", "a+", errors="replace"))
@@ -30,7 +30,10 @@ class Job:
             listener.bind(str(folder / "socket"))
             listener.listen(size)
             listener.settimeout(0.2)
-            command = job_command(__file__, folder / "socket", ranks=size, launcher=launcher)
+            imports = ["frameworks", "simulated_nccl"] if simulated else ["frameworks"]
+            command = job_command(
+                __file__, folder / "socket", *imports, ranks=size, launcher=launcher
+            )
             env = None if launcher == "pxmap" else rank_environment(size, os.environ)
             options = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log}
             process = stack.enter_context(started(command, env=env, **options))
@@ -71,11 +74,12 @@ class Job:
 class Server:
     """A pytest plugin, so that failed assertions on the ranks show their values."""
 
-    def __init__(self, address):
-        self.address = address
+    def __init__(self, address, *imports):
+        self.address, self.imports = address, imports
 
     def pytest_collection(self):
-        import frameworks  # noqa: F401  (its slow imports belong to no test's time limit)
+        for module in self.imports:  # slow imports belong to no test's time limit
+            importlib.import_module(module)
 
         import pxmap as px
 
@@ -96,4 +100,4 @@ class Server:
 
 if __name__ == "__main__":
     options = ["-qs", "--noconftest", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
-    pytest.main(options, plugins=[Server(sys.argv[1])])
+    pytest.main(options, plugins=[Server(*sys.argv[1:])])

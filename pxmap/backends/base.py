@@ -133,6 +133,10 @@ class Backend(ABC):
         """How many devices of the `accelerator` this process sees."""
         return 0
 
+    def has_process_group(self) -> bool:
+        """Whether a library such as NCCL can move arrays between the `accelerator`'s devices."""
+        return False
+
     def has_device_type(self, kind: str) -> bool:
         """Whether the library knows this name, even if this host has no such device."""
         return kind == self.host_device

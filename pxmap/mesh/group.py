@@ -116,7 +116,7 @@ class Group:
             if (
                 homes
                 and self.links.devices
-                and all(h and h[:4] in self.links.devices for h in homes)
+                and all(h and h.partition(":")[0] in self.links.devices for h in homes)
             ):
                 transport = self.links.on_device(lane, tuple(homes)) or transport
             transport = transport or self.links.host(lane)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from typing import TYPE_CHECKING
 
 from pxmap import backends
@@ -72,11 +71,9 @@ def has_spare_core() -> bool:
     return bool(chosen) and (max(chosen) + 1) * launch().local_size <= usable_cores()
 
 
-def has_gpu() -> bool:
-    """Whether this rank could use NCCL."""
-    torch = sys.modules.get("torch")
-    nccl = torch and torch.distributed.is_available() and torch.distributed.is_nccl_available()
-    return bool(nccl and backends.named("torch").gpu_count())
+def gpu_type() -> str | None:
+    """The type of this rank's GPUs, such as "cuda", if a library like NCCL can connect them."""
+    return next((b.accelerator() for b in backends.loaded() if b.has_process_group()), None)
 
 
 @functools.cache

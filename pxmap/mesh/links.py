@@ -55,7 +55,7 @@ class Links:
         self.control.set_timeout(timeout)
         self._opened: dict[Any, Any] = {}
         self._warned: set[str] = set()
-        facts = self.control.share(bytes([job.has_spare_core(), job.has_gpu()]))
+        facts = self.control.share(bytes([job.has_spare_core(), bool(job.gpu_type())]))
         self.spare_core, gpus = (all(fact) for fact in zip(*facts, strict=True))
         if kind == "nccl" and not gpus:
             lacking = next(rank for rank, fact in zip(ranks, facts, strict=True) if not fact[1])
@@ -65,7 +65,9 @@ class Links:
             )
         self.gloo = isinstance(kind, str) and (kind == "gloo" or not job.has_mpi())
         #: The kinds of device whose tensors can travel where they lie.
-        self.devices = ("cpu",) * self.gloo + ("cuda",) * (gpus and kind in ("auto", "nccl"))
+        self.devices = ("cpu",) * self.gloo + (job.gpu_type(),) * (
+            gpus and kind in ("auto", "nccl")
+        )
         if job.has_mpi():
             from pxmap.transport.window import find_hosts
 

@@ -21,7 +21,17 @@ from pxmap.transport.reduction import Reduction
 
 def identity(device: str) -> bytes:
     """What two ranks have in common exactly when they share a GPU; empty for the CPU."""
-    return b"" if device == "cpu" else str(torch.cuda.get_device_properties(device).uuid).encode()
+    if device == "cpu":
+        return b""
+    return str(torch.get_device_module(device).get_device_properties(device).uuid).encode()
+
+
+def process_group(store: dist.Store, index: int, size: int, device: str, timeout: float) -> Any:
+    """A group of the kind that torch has registered for an accelerator, such as NCCL's."""
+    name = dist.Backend.default_device_backend_map[torch.device(device).type].upper()
+    built_in = getattr(dist, f"ProcessGroup{name}", None)
+    create = built_in or dist.Backend._plugins[name].creator_fn
+    return create(store, index, size, datetime.timedelta(seconds=min(timeout, 365 * 86400)))
 
 
 def _bytes(x: torch.Tensor) -> torch.Tensor:
@@ -39,20 +49,17 @@ class TensorTransport(Transport):
         self.world, self.messages, self.device = world, messages, torch.device(device)
         self.index, self.size, self.timeout = messages.index, messages.size, messages.timeout
         store = gloo.open_store(world, messages, purpose, one_host)
-        self.is_async = self.device.type == "cuda"
+        self.is_async = self.device.type != "cpu"
         if self.is_async:
             self.name, self.piece_bytes = "nccl", 2**28 // self.size // 4096 * 4096
-            seconds = datetime.timedelta(seconds=min(self.timeout, 365 * 86400))
-            self.group = dist.ProcessGroupNCCL(store, self.index, self.size, seconds)
+            self.group = process_group(store, self.index, self.size, device, self.timeout)
             world.before_exit.append(self.group.shutdown)
         else:
             self.name, self.piece_bytes = "gloo", 2**22
             connect = functools.partial(gloo.gloo_group, store, self.index, self.size, one_host)
             self.group = world.with_deadline(connect, messages.ranks, self.timeout)
             self._waiter = gloo.Waiter()
-        # The CPU has streams too, which do nothing.
-        self._streams = torch.get_device_module(self.device)
-        self._side = self._streams.Stream(self.device) if self.is_async else self._streams.Stream()
+        self._side = torch.Stream(self.device) if self.is_async else None
 
     def _wait(self, work: Any) -> None:
         if self.is_async:
@@ -63,12 +70,14 @@ class TensorTransport(Transport):
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
-        self._side.wait_stream(self._streams.current_stream(self.device))
-        with self._streams.stream(self._side):
+        if self._side:
+            self._side.wait_stream(torch.accelerator.current_stream(self.device))
+        with self._side or contextlib.nullcontext():
             yield
 
     def wait_stream(self) -> None:
-        self._streams.current_stream(self.device).wait_stream(self._side)
+        if self._side:
+            torch.accelerator.current_stream(self.device).wait_stream(self._side)
 
     def share(self, note: bytes) -> list[bytes]:
         return self.messages.share(note)

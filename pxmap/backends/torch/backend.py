@@ -58,6 +58,13 @@ class TorchBackend(Backend):
     def gpu_count(self) -> int:
         return torch.accelerator.device_count()
 
+    def has_process_group(self) -> bool:
+        if not torch.distributed.is_available():
+            return False
+        name = torch.distributed.Backend.default_device_backend_map.get(self.accelerator(), "gloo")
+        # Gloo, which torch names for MPS, would only copy through the host.
+        return name not in ("gloo", "fake") and torch.distributed.is_backend_available(name)
+
     def has_device_type(self, kind: str) -> bool:
         try:
             return torch.device(kind).type == kind
@@ -100,7 +107,7 @@ class TorchBackend(Backend):
         return {
             "version": str(torch.__version__),
             "devices": ["cpu", *gpus],
-            "gpus": count if kind == "cuda" else 0,  # those that could use NCCL
+            "gpus": count if kind == "cuda" else 0,  # those that need NCCL
             "gloo": distributed and torch.distributed.is_gloo_available(),
             "nccl": distributed and torch.distributed.is_nccl_available(),
         }

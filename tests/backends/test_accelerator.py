@@ -1,0 +1,150 @@
+"""Training on an accelerator, with `simulated_device.py` and `simulated_nccl.py` standing in."""
+
+import copy
+
+import pytest
+import torch
+from frameworks import assert_close
+from torch import nn
+
+import pxmap as px
+from pxmap.mesh.group import group_of
+
+on_two_gpus = pytest.mark.ranks(2, simulated=True, timeout=20)
+TRANSFORMS = {
+    "pmap": (px.pmap, 1),
+    "shard": (px.shard, 1),
+    "shard-layer": (px.shard(gather="layer"), 1),
+    "accumulate": (px.pmap, 2),
+}
+each_transform = pytest.mark.parametrize("transform", TRANSFORMS)
+
+
+def mesh():
+    """Its buckets are so small that the model fills several."""
+    return px.Mesh(dp=2, device="sim", config=px.Config(bucket_mb=2**-12, timeout=10))
+
+
+class Model(nn.Module):
+    """Only rows whose first feature is large reach the expert."""
+
+    def __init__(self, routed):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 9), nn.Linear(9, 3))
+        self.expert = nn.Linear(3, 3) if routed else None
+
+    def forward(self, x):
+        y = self.layers(x)
+        if self.expert is not None and (x[:, 0] > 5).any():
+            y = y + self.expert(y) * (x[:, :1] > 5)
+        return y
+
+
+def batch(rows):
+    x = torch.randn(rows, 4, generator=torch.Generator().manual_seed(rows))
+    x[0, 0] = 6
+    return x
+
+
+def on_one_device(model, batches):
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), []
+    for x in batches:
+        optimizer.zero_grad()
+        losses.append(model(x).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    return {name: w.detach() for name, w in model.named_parameters()}, losses[-1].detach()
+
+
+class Trainer:
+    def __init__(self, transform, model):
+        transform, steps = TRANSFORMS[transform]
+        apply, self.params = px.functional(model.to("sim"))
+        opt = px.optimizer(torch.optim.SGD, lr=0.1, momentum=0.9)
+        gradient = px.value_and_grad(lambda params, x: apply(params, x).square().mean())
+        gradient = px.accumulate(gradient, steps=steps) if steps > 1 else gradient
+
+        @transform
+        def step(params, state, x):
+            loss, grads = gradient(params, x)
+            return *opt.update(params, grads, state, donate=True), loss
+
+        self.step, self.state = step, opt.init(self.params)
+
+    def __call__(self, x):
+        self.params, self.state, loss = self.step(self.params, self.state, x)
+        return loss
+
+
+def every_ranks(mesh, value):
+    return group_of(mesh, ("dp",)).all_gather_object("test", value)
+
+
+@on_two_gpus
+@each_transform
+@pytest.mark.parametrize(
+    ("rows", "routed"),
+    [((8, 8, 8), False), ((8, 5, 1), False), ((6, 6, 6), True)],
+    ids=["even", "ragged", "unused-weights"],
+)
+def test_training_matches_one_device_with_one_order_of_collectives(transform, rows, routed):
+    import simulated_nccl
+
+    if transform in ("pmap", "accumulate") and rows != (8, 8, 8):
+        pytest.skip("ranks start their buckets in different orders, and deadlock")
+
+    model, batches = Model(routed), list(map(batch, rows))
+    expected = on_one_device(copy.deepcopy(model), batches)
+    simulated_nccl.calls.clear()
+    with mesh() as entered:
+        trainer = Trainer(transform, model)
+        loss = list(map(trainer, batches))[-1]
+        found = px.gather(trainer.params), loss
+        ours, theirs = every_ranks(entered, [call[:2] for call in simulated_nccl.calls])
+    assert {x.device.type for x in px.tree.leaves(found)} == {"sim"}
+    assert_close(px.convert(found, "cpu"), expected)
+    assert ours == theirs != []
+
+
+@on_two_gpus
+@each_transform
+def test_the_host_reads_nothing_in_a_steady_step(transform):
+    import simulated_device
+
+    with mesh():
+        trainer, x = Trainer(transform, Model(False)), batch(8).to("sim")
+        for _ in range(8):
+            simulated_device.reset()
+            trainer(x)
+    # The optimizer still reads its step count.
+    assert [read for read in simulated_device.host_reads if "optimizer.py" not in read] == []
+
+
+@on_two_gpus
+def test_ranks_draw_other_numbers_on_the_device_and_the_seed_repeats_them():
+    draw = px.pmap(lambda x: px.all_gather(torch.rand(4, device=x.device), "dp"))
+    found = []
+    with mesh():
+        for _ in range(2):
+            torch.manual_seed(0)
+            found.append([draw(batch(2)).tolist() for _ in range(2)])
+    (first, second), again = found
+    assert first[0] != first[1]
+    assert first != second
+    assert [first, second] == again
+
+
+@on_two_gpus
+def test_the_instruments_count_what_the_host_sees():
+    import simulated_device
+
+    x = torch.arange(4.0).to("sim")
+    simulated_device.reset()
+    (x * 2).sum()
+    assert not simulated_device.host_reads
+    assert (x[1].item(), x.tolist(), len(x[x > 1])) == (1, [0, 1, 2, 3], 2)
+    assert simulated_device.host_reads.total() == 3
+    assert simulated_device.moved == {"to host": 16}
+    with pytest.raises(RuntimeError, match="device"):
+        x + torch.ones(4)
