@@ -4,9 +4,12 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from pxmap.backends.types import Array
 
+Options: TypeAlias = dict[str, Any]
 Slots: TypeAlias = dict[str, Any]  # an optimizer's state for one parameter
+#: New parameters and slots, and any state that belongs to no one parameter.
+Step: TypeAlias = tuple[list[Array], list[Slots], Options]
 #: Each group's parameter positions, and the options that it overrides.
-Groups: TypeAlias = list[tuple[list[int], dict[str, Any]]]
+Groups: TypeAlias = list[tuple[list[int], Options]]
 #: By position, for the parameters that have sat out a step because no loss used them: how many
 #: steps each has taken, or None if it sits out this one.
 Ages: TypeAlias = dict[int, int | None]
@@ -27,14 +30,14 @@ class Stepper(Protocol):
         params: list[Array],
         grads: list[Array],
         slots: list[Slots],
-        extra: dict[str, Any],
-        count: Array,
+        extra: Options,
+        done: Any,
         donate: bool,
         ages: Ages,
-    ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
-        """New parameters and slots, and any state that belongs to no one parameter.
+    ) -> Step:
+        """The step after `done` others: an int, or on a lazy backend the array that counts them.
 
-        A slot comes back as the same dict only if it holds the same arrays.
+        A slot, or the list of them, comes back as the same object only if it holds the same arrays.
         """
 
 

@@ -1,30 +1,41 @@
-"""`optimizer`: a torch or MLX optimizer class as a pair of pure functions."""
+"""`optimizer`: a torch or MLX optimizer class as a pair of pure functions.
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+`Optimizer` checks its arguments and finds the `_Plan` for their signature. The plan hands flat
+lists to the framework's `Stepper`, through `_OnParts` or `_OnWholes` if the weights are sharded.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, devices, dtypes, eager
-from pxmap.backends.optimizers import Ages, Groups, Stepper
+from pxmap.backends.optimizers import Ages, Groups, Options, Slots, Step, Stepper
 from pxmap.collectives import provenance
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
+from pxmap.mesh.layout import Layout
 from pxmap.mesh.mesh import Mesh
 from pxmap.sharding import origins
-from pxmap.sharding.array import Sharded
+from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.converting import moved
 from pxmap.sharding.heterogeneous import device_kinds, taken_from
 from pxmap.sharding.trees import gather, relayout
-from pxmap.train.donation import Donation, retire, taken_over
-from pxmap.train.sharded_steps import for_parts
+from pxmap.train.ownership import local
 from pxmap.tree import Tree
 
 _PLANS_KEPT = 8
+_DONATED = (
+    "has no values, because it was given to opt.update with donate=True. Use the update's results, "
+    "or keep a copy: px.tree.map(torch.clone, params)."
+)
 
 
 def optimizer(
@@ -41,15 +52,9 @@ def optimizer(
     return Optimizer(cls, options, groups or {})
 
 
-class _Setup(NamedTuple):
-    names: list[str]
-    stepper: Stepper
-    donation: Donation
-
-
 class Optimizer:
     def __init__(
-        self, cls: type, options: dict[str, Any], groups: Mapping[str, Mapping[str, Any]]
+        self, cls: type, options: Options, groups: Mapping[str, Mapping[str, Any]]
     ) -> None:
         framework = backends.owner_of(cls) if isinstance(cls, type) else None
         if framework is None:
@@ -60,23 +65,14 @@ class Optimizer:
             isinstance(k, str) and isinstance(v, Mapping) for k, v in groups.items()
         ):
             raise UsageError(f"groups maps path patterns to dicts of options, not {groups!r}")
-        self._library = framework.name
-        self._cls, self._options, self._groups = cls, options, groups
+        self._framework, self._cls, self._options, self._groups = framework, cls, options, groups
         #: What was set on each module's weight, by name, for optimizers that read it there.
         self._attributes: dict[str, dict[str, Any]] = {}
         values = [x for each in (options, *groups.values()) for x in each.values()]
         # A schedule that the pool's ranks kept would miss changes to what it captures.
-        self._setups = direct.Cache(
+        self._plans = direct.Cache(
             kept=not any(callable(x) or backends.is_array(x) for x in values)
         )
-
-    @property
-    def _framework(self) -> Backend:
-        return backends.named(self._library)
-
-    @property
-    def _home(self) -> str:
-        return "cpu" if self._library == "torch" else "mlx"
 
     @direct.entry
     def init(self, params: Tree) -> dict[str, Any]:
@@ -84,15 +80,15 @@ class Optimizer:
         mesh = scope.current().mesh
         device = mesh.device if mesh else None
         if device and devices.library(device) != self._framework.name:
-            return moved(self._init(moved(params, self._home)), device)
+            return moved(self._init(moved(params, self._framework.host_device)), device)
         return self._init(moved(params, device) if device else params)
 
     def _init(self, params: Tree) -> dict[str, Any]:
         flat = FlatTree.of(params)
-        names, stepper, _ = self._setup(flat, flat.layouts)
+        plan = self._plans.get(flat.signature) or self._plan(flat)
         return {
-            "step": self._framework.from_host(np.zeros((), np.int64), self._home),
-            "slots": dict(zip(names, stepper.init(flat.arrays), strict=True)),
+            "step": self._framework.from_host(np.zeros((), np.int64), self._framework.host_device),
+            "slots": dict(zip(plan.names, plan.stepper.init(flat.arrays), strict=True)),
             "extra": {},
         }
 
@@ -118,7 +114,7 @@ class Optimizer:
         if devices.library(device) == own:
             result = self._update(donate, *trees)
         else:
-            result = moved(self._update(False, *moved(trees, self._home)), device)
+            result = moved(self._update(False, *moved(trees, self._framework.host_device)), device)
         for axis in mesh.shape:
             group = group_of(mesh, (axis,))
             if libraries := list(map(devices.library, device_kinds(group))):
@@ -128,75 +124,81 @@ class Optimizer:
     def _update(
         self, donate: bool, params: Tree, grads: Tree, state: Any
     ) -> tuple[Tree, dict[str, Any]]:
-        parts, gradients = FlatTree.of(params), FlatTree.of(grads)
-        flat, grad_arrays = parts, gradients.arrays
-        names, stepper, donation = self._setup(flat, parts.layouts)
-        if gradients.signature is not flat.signature or gradients.layouts != parts.layouts:
-            _check_gradients(parts, gradients)
-            grad_arrays = relayout(gradients, parts.layouts)
+        flat, gradients = FlatTree.of(params), FlatTree.of(grads)
+        plan = self._plans.get(flat.signature) or self._plan(flat)
+        grad_arrays = gradients.arrays
+        if gradients.signature is not flat.signature:
+            _check_gradients(flat, gradients)
+            grad_arrays = relayout(gradients, flat.layouts)
         try:
-            count, slots = state["step"], list(map(state["slots"].__getitem__, names))
+            count, slots = state["step"], list(map(state["slots"].__getitem__, plan.names))
         except (KeyError, TypeError, IndexError, AttributeError) as error:
             raise UsageError(
                 f"update(params, grads, state): state lacks {error}. Make it with init(params)."
             ) from None
-        if not any(parts.layouts) and Sharded in map(type, chain(*map(dict.values, slots))):
+        held = list(chain.from_iterable(map(dict.values, slots)))
+        if not flat.signature.sharded and Sharded in map(type, held):
             slots = gather(slots)
-        # What shares memory with new params, such as a teacher's, was not donated.
-        new = donation.references is None or origins.any_shared(flat.arrays)
         if scope.current().trial is None:
             origins.was_updated(flat.arrays)
         else:  # the real call is still to come, with the same arrays
             donate = False
-        arrays, extra = flat.arrays, dict(state.get("extra", {}))
-        missed, ages = dict(extra.pop("missed", {})), {}
-        if (unused := provenance.unused(gradients.arrays)) or missed:
-            ages = _ages(names, int(count), missed, unused)
-        retired: list[Array] = []
-        if (
+        kept = (
             donate
-            and self._library == "torch"
-            and donation.is_watched(params, state, arrays, slots, all(parts.layouts))
-        ):
-            arrays, slots = taken_over((arrays, slots), retired, copy_shared=new)
-            grad_arrays = taken_over(grad_arrays, retired, copy_shared=False)
-        arrays, slots, extra = stepper.step(arrays, grad_arrays, slots, extra, count, donate, ages)
-        if retired:
-            retire(retired, {"params": params, "grads": grads, "state": state})
-        state = {"step": count + 1, "slots": dict(zip(names, slots, strict=True))}
-        extra = extra | {"missed": missed} if missed else extra
-        return parts.rebuild(arrays), state | {"extra": extra}
+            and self._framework.updates_in_place
+            and plan.may_be_kept(params, state, flat, held)
+        )
+        done, extra = plan.steps_done(count), dict(state.get("extra", ()))
+        missed, ages = dict(extra.pop("missed", ())), {}
+        if (unused := provenance.unused(gradients.arrays)) or missed:
+            ages = _ages(plan.names, done, missed, unused)
+        step = plan.stepper.step(flat.arrays, grad_arrays, slots, extra, done, donate, ages)
+        if kept:
+            given = {"params": params, "grads": grads, "state": {"slots": state["slots"]}}
+            step = _retire(self._framework, given, step)
+        arrays, slots, extra = step
+        state = {
+            "step": count + 1,
+            "slots": dict(zip(plan.names, slots, strict=True)),
+            "extra": extra | {"missed": missed} if missed else extra,
+        }
+        if plan.on_device:
+            plan.remember(state["step"], done + 1)
+        in_place = arrays is flat.arrays
+        return flat.treedef.unflatten(flat.leaves) if in_place else flat.rebuild(arrays), state
 
-    def _setup(self, flat: FlatTree, layouts: Layouts) -> _Setup:
-        setup = self._setups.get((flat.signature, layouts))
-        if setup is None:
-            if len(self._setups) >= _PLANS_KEPT:
-                self._setups.clear()
-            names = self._names(flat.signature)
-            for name, x in zip(names, flat.arrays, strict=True):
-                if attributes := origins.attributes(x):
-                    self._attributes[name] = attributes
+    def _plan(self, flat: FlatTree) -> "_Plan":
+        names, layouts = self._names(flat.signature), flat.layouts
+        for name, x in zip(names, flat.arrays, strict=True):
+            if attributes := origins.attributes(x):
+                self._attributes[name] = attributes
 
-            def make(groups: Groups, at: Sequence[int]) -> Stepper:
-                attributes = [self._attributes.get(names[i], {}) for i in at]
-                return self._framework.stepper(self._cls, self._options, groups, attributes)
+        def make(groups: Groups, at: Sequence[int]) -> Stepper:
+            attributes = [self._attributes.get(names[i], {}) for i in at]
+            return self._framework.stepper(self._cls, self._options, groups, attributes)
 
-            groups, reach = self._split(names), self._framework.reach(self._cls)
-            if any(layouts):
-                stepper = for_parts(make, groups, layouts, reach)
-            else:
-                stepper = make(groups, range(len(names)))
-            setup = self._setups[flat.signature, layouts] = _Setup(names, stepper, Donation())
-        return setup
+        groups, every = self._split(names), list(range(len(names)))
+        if not any(layouts):
+            stepper = make(groups, every)
+        elif (reach := self._framework.reach(self._cls)) == "element":
+            stepper = _OnParts(make(_by_axes(groups, layouts), every), layouts)
+        elif reach == "tree":
+            stepper = _OnWholes([(every, make(groups, every))], layouts)
+        else:
+            options = {i: changes for positions, changes in groups for i in positions}
+            stepper = _OnWholes([([i], make([([0], options[i])], [i])) for i in every], layouts)
+        if len(self._plans) >= _PLANS_KEPT:
+            self._plans.clear()
+        return self._plans.setdefault(flat.signature, _Plan(flat.signature, names, stepper))
 
-    def _names(self, plan: Signature) -> list[str]:
-        for spec in plan.specs:
+    def _names(self, signature: Signature) -> list[str]:
+        for spec in signature.specs:
             if spec.backend is not self._framework or not dtypes.is_inexact(spec.dtype):
                 raise UsageError(
                     f"{self._cls.__name__} updates {self._framework.name} float arrays, but "
                     f"{tree.show(spec.path, 'params')} is {spec.backend.name}'s {spec.dtype}"
                 )
-        names = [tree.dotted(spec.path) for spec in plan.specs]
+        names = [tree.dotted(spec.path) for spec in signature.specs]
         if not names:
             raise UsageError("params has no arrays. Get a module's from px.functional.")
         if len(set(names)) < len(names):
@@ -204,7 +206,7 @@ class Optimizer:
             raise UsageError(f'two leaves of params have the dotted path "{twice}"; rename one')
         return names
 
-    def _split(self, names: list[str]) -> list[tuple[list[int], dict[str, Any]]]:
+    def _split(self, names: list[str]) -> Groups:
         """The positions of the parameters that match the same patterns, and their options."""
         members: dict[tuple[str, ...], list[int]] = {}
         for i, name in enumerate(names):
@@ -222,6 +224,63 @@ class Optimizer:
         ]
 
 
+class _Plan:
+    """What the updates of one signature have in common, and what one leaves for the next."""
+
+    def __init__(self, signature: Signature, names: list[str], stepper: Stepper) -> None:
+        self.names, self.stepper, self.framework = names, stepper, signature.specs[0].backend
+        self.on_device = devices.is_async(signature.specs[0].device)
+        self.references: tuple[int, ...] = ()
+        #: The step count that the latest update returned, with its version and its value.
+        self.latest: tuple[Callable[[], Array], int, int] = lambda: None, 0, 0
+
+    def steps_done(self, count: Array) -> Any:
+        """The count's value. Reading it from a device would wait for all the work queued there."""
+        if self.framework.is_lazy:
+            return count
+        reference, version, done = self.latest
+        known = reference() is count and self.framework.version(count) == version
+        return done if known else int(count)
+
+    def remember(self, count: Array, done: int) -> None:
+        with contextlib.suppress(TypeError, RuntimeError):  # an int, or an inference tensor
+            self.latest = weakref.ref(count), self.framework.version(count), done
+
+    def may_be_kept(self, params: Tree, state: Tree, flat: FlatTree, slots: list[Array]) -> bool:
+        """Whether somebody may have a second name for the donated arrays, which must then retire.
+
+        Retiring costs more than a small step, so in a steady loop the update returns the very
+        tensors that it was given. Whoever keeps them, as in `best = params`, adds a reference.
+        """
+        leaves = chain(flat.arrays, slots, flat.leaves if flat.signature.sharded else ())
+        counts = *map(sys.getrefcount, (params, state)), sum(map(sys.getrefcount, leaves))
+        before, self.references = self.references, counts
+        # On the pool, references in the caller's process do not show. Parts stay on the ranks.
+        sent = origins.differentiated_copies is not None and not all(flat.layouts)
+        return sent or counts != before
+
+
+def _retire(framework: Backend, donated: dict[str, Tree], step: Step) -> Step:
+    """Make any use of the donated tensors an error. The step gets new ones on the same memory."""
+    old: dict[int, tuple[Array, str]] = {}
+    for root, value in donated.items():
+        leaves, treedef = tree.flatten(value)
+        for path, x in zip(treedef.paths(), map(local, leaves), strict=True):
+            # One that requires a gradient, such as a module's own Parameter, was not overwritten.
+            if not getattr(x, "requires_grad", True):
+                old.setdefault(id(x), (x, tree.show(path, root)))
+
+    def renewed(x: Any) -> Any:
+        if type(x) is Sharded:
+            return Sharded(renewed(x.local), x._layout)
+        return framework.detach(x) if id(x) in old else x
+
+    step = tree.map(renewed, step)
+    for x, name in old.values():
+        framework.absent.retire(x, f"{name} {_DONATED}")
+    return step
+
+
 def _ages(names: list[str], done: int, missed: dict[str, int], unused: set[int]) -> Ages:
     """Also counts this step in `missed`, which says how many each weight has sat out."""
     ages: Ages = {k: done - missed[name] for k, name in enumerate(names) if name in missed}
@@ -230,10 +289,10 @@ def _ages(names: list[str], done: int, missed: dict[str, int], unused: set[int])
     return ages
 
 
-def _describe(parts: FlatTree) -> dict[str, str]:
+def _describe(flat: FlatTree) -> dict[str, str]:
     return {
         tree.show(s.path): f"{s.backend.name} {s.dtype}{list((layout or s).shape)}"
-        for s, layout in zip(parts.signature.specs, parts.layouts, strict=True)
+        for s, layout in zip(flat.signature.specs, flat.layouts, strict=True)
     }
 
 
@@ -245,3 +304,101 @@ def _check_gradients(params: FlatTree, grads: FlatTree) -> None:
                 f"update(params, grads, state): params{leaf} is {expected.get(leaf, 'missing')}, "
                 f"but grads{leaf} is {found.get(leaf, 'missing')}"
             )
+
+
+def _by_axes(groups: Groups, layouts: Layouts) -> Groups:
+    """The groups, divided so that each one's parameters are split along the same axes.
+
+    Small parameters of a group are updated as one array, and kernels round the end of an array
+    differently. After a part whose length depends on the rank, replicas would drift apart.
+    """
+    divided = []
+    for positions, changes in groups:
+        alike: dict[tuple[tuple[str, ...], ...], list[int]] = {}
+        for i in positions:
+            splits = layout.splits if (layout := layouts[i]) else ()
+            alike.setdefault(tuple([split.axes for split in splits]), []).append(i)
+        divided += [(members, changes) for members in alike.values()]
+    return divided
+
+
+def _part(x: Any, layout: Layout | None) -> Any:
+    """This rank's part of `x` under `layout`, however it lies now. Scalars stay as they are."""
+    if type(x) is Sharded and x._layout is layout:
+        return x.local
+    if type(x) is not Sharded and not (layout and backends.is_array(x) and x.shape):
+        return x
+    return relayout(FlatTree.of(x), [layout])[0]
+
+
+class _OnParts:
+    """A stepper of local parameters and `Sharded` slots: each rank updates its own elements."""
+
+    def __init__(self, inner: Stepper, layouts: Layouts) -> None:
+        self.inner, self.layouts = inner, layouts
+        #: The layout of each array in the slots that the latest step returned.
+        self.slot_layouts: list[Layout | None] | None = None
+
+    def init(self, params: list[Array]) -> list[Slots]:
+        return list(map(self._wrapped, self.inner.init(params), self.layouts))
+
+    def _wrapped(self, slot: Slots, layout: Layout | None) -> Slots:
+        if layout is None:
+            return slot
+        shape = layout.local_shape
+        return {k: Sharded(x, layout) if x.shape == shape else x for k, x in slot.items()}
+
+    def step(self, params: list[Array], grads: list[Array], slots: list[Slots], *rest: Any) -> Step:
+        held = list(chain.from_iterable(map(dict.values, slots)))
+        laid_out = list(map(getattr, held, repeat("_layout"), repeat(None))) == self.slot_layouts
+        if laid_out:
+            parts = map(getattr, held, repeat("local"), held)
+            own = list(map(dict, map(zip, slots, repeat(parts))))
+        else:
+            pairs = zip(slots, self.layouts, strict=True)
+            own = [{key: _part(x, layout) for key, x in slot.items()} for slot, layout in pairs]
+        params, new, extra = self.inner.step(params, grads, own, *rest)
+        if not laid_out or new is not own:
+            slots = [
+                slot if laid_out and after is before else self._wrapped(after, layout)
+                for slot, before, after, layout in zip(slots, own, new, self.layouts, strict=True)
+            ]
+            self.slot_layouts = [getattr(x, "_layout", None) for s in slots for x in s.values()]
+        return params, slots, extra
+
+
+class _OnWholes:
+    """Gathers each set of parameters in turn. Every rank updates all of it, and keeps its part."""
+
+    def __init__(self, sets: list[tuple[list[int], Stepper]], layouts: Layouts) -> None:
+        self.sets, self.layouts = sets, layouts
+
+    def _whole(self, arrays: list[Array], at: list[int]) -> list[Array]:
+        return gather(list(wrap([arrays[i] for i in at], tuple(self.layouts[i] for i in at))))
+
+    def _wrapped(self, slot: Slots, layout: Layout | None) -> Slots:
+        # State of another shape, such as Adafactor's factors, is small, and stays whole.
+        return {
+            key: Sharded(_part(x, layout), layout)
+            if layout and layout.shape and getattr(x, "shape", None) == layout.shape
+            else x
+            for key, x in slot.items()
+        }
+
+    def init(self, params: list[Array]) -> list[Slots]:
+        return [
+            self._wrapped(slot, self.layouts[i])
+            for at, stepper in self.sets
+            for i, slot in zip(at, stepper.init(self._whole(params, at)), strict=True)
+        ]
+
+    def step(self, params: list[Array], grads: list[Array], slots: list[Slots], *rest: Any) -> Step:
+        params, slots, (extra, done, donate, ages) = list(params), list(slots), rest
+        for at, stepper in self.sets:
+            wholes = self._whole(params, at), self._whole(grads, at), gather([slots[i] for i in at])
+            own = {n: ages[i] for n, i in enumerate(at) if i in ages}
+            new_params, new_slots, extra = stepper.step(*wholes, extra, done, donate, own)
+            for i, p, slot in zip(at, new_params, new_slots, strict=True):
+                params[i] = relayout(FlatTree.of(p), [self.layouts[i]])[0]
+                slots[i] = self._wrapped(slot, self.layouts[i])
+        return params, slots, extra

@@ -125,13 +125,14 @@ def test_fused_adam_gives_the_bits_of_its_class(cls, options):
         [p.clone() for p in theirs],
         cls(theirs, weight_decay=0.1, fused=True, **options),
     )
-    keys = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
-    slots = [{key: torch.zeros_like(p) for key in keys} for p in ours]
+    moments = [list(map(torch.zeros_like, ours)) for _ in range(2 + ("amsgrad" in options))]
     for step in torch.arange(1.0, 4.0, device="cpu"):
         for p in theirs:
             p.grad = (p + 1).sin()
         optimizer.step()
-        private.fused_adam(ours, [p.grad for p in theirs], slots, step, optimizer.param_groups[0])
+        private.fused_adam(
+            [p.grad for p in theirs], [ours, *moments], step, optimizer.param_groups[0]
+        )
     assert all(map(torch.equal, ours, theirs))
 
 

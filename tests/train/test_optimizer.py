@@ -109,7 +109,28 @@ def test_fused_update_with_unlike_strides():
 
 def test_donation_reuses_memory():
     opt, w = px.optimizer(torch.optim.Adam), torch.ones(3)
-    assert opt.update(w, torch.ones(3), opt.init(w), donate=True)[0].data_ptr() == w.data_ptr()
+    address = w.data_ptr()
+    assert opt.update(w, torch.ones(3), opt.init(w), donate=True)[0].data_ptr() == address
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("size", [3, 2**18 + 7])
+@pytest.mark.parametrize("donate", [False, True])
+def test_what_is_kept_from_a_steady_loop_keeps_its_values(donate, size, fused):
+    params = {key: TORCH.normal(n, size) for n, key in enumerate("ab")}
+    native = {key: torch.nn.Parameter(p.clone()) for key, p in params.items()}
+    opt = px.optimizer(torch.optim.Adam, fused=fused)
+    theirs, state, kept = torch.optim.Adam(native.values(), fused=fused), opt.init(params), []
+    for n in range(9):
+        if n in (4, 6):
+            views = params["a"].detach(), state["slots"]["b"]["exp_avg"].detach()[1:]
+            kept += [(view, view.clone()) for view in views]
+        params, state = opt.update(params, px.tree.map(torch.sin, params), state, donate=donate)
+        for p in native.values():
+            p.grad = p.detach().sin()
+        theirs.step()
+    assert_close(params, native)
+    assert all(torch.equal(*pair) for pair in kept)
 
 
 class Counting(torch.optim.Optimizer):

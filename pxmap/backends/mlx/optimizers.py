@@ -4,7 +4,7 @@ from typing import Any
 
 from mlx import optimizers
 
-from pxmap.backends.optimizers import Ages, Groups, Reach, Slots
+from pxmap.backends.optimizers import Ages, Groups, Options, Reach, Slots, Step
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
@@ -18,7 +18,7 @@ def reach(cls: type) -> Reach:
 
 
 class Stepper:
-    def __init__(self, cls: type, options: dict[str, Any], groups: Groups, _: Any) -> None:
+    def __init__(self, cls: type, options: Options, groups: Groups, _: Any) -> None:
         if not issubclass(cls, optimizers.Optimizer) or issubclass(cls, optimizers.MultiOptimizer):
             raise UsageError(
                 f"{cls.__name__} is not a plain MLX optimizer. To mix optimizers, make one "
@@ -44,16 +44,16 @@ class Stepper:
         params: list[Array],
         grads: list[Array],
         slots: list[Slots],
-        extra: dict[str, Any],
-        count: Array,
+        extra: Options,
+        done: Array,
         donate: bool,
         ages: Ages,
-    ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
+    ) -> Step:
         params, slots = list(params), [dict(slot) for slot in slots]
         for positions, optimizer, schedule in self.groups:
             if callable(schedule):
-                optimizer.learning_rate = schedule(_number(count))
-            optimizer.state.update(step=count, leaves=[slots[i] for i in positions])
+                optimizer.learning_rate = schedule(_number(done))
+            optimizer.state.update(step=done, leaves=[slots[i] for i in positions])
             try:
                 updated = optimizer.apply_gradients(
                     {"leaves": [grads[i] for i in positions]},

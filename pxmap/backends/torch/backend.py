@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from pxmap.backends import dtypes
 from pxmap.backends.base import Backend
-from pxmap.backends.torch import fusing, modules, on_device, private
+from pxmap.backends.torch import modules, on_device, optimizers, private
 from pxmap.backends.types import Array, Objective, Rule, Shape
 from pxmap.errors import UsageError
 
@@ -41,8 +41,8 @@ class TorchBackend(Backend):
     maximum = staticmethod(torch.maximum)
     minimum = staticmethod(torch.minimum)
     weights = modules.Weights
-    stepper = staticmethod(fusing.stepper)
-    reach = staticmethod(fusing.reach)
+    stepper = staticmethod(optimizers.stepper)
+    reach = staticmethod(optimizers.reach)
 
     def dtype(self, x: Array) -> np.dtype:
         return _numpy_dtype(x.dtype)

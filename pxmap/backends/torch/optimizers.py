@@ -1,33 +1,53 @@
-"""A `torch.optim` class as a pure function."""
+"""A `torch.optim` class as a pure function.
+
+`Stepper` serves any class. `_Elementwise` gives torch's own elementwise classes their small
+parameters as one tensor, and `_FusedAdam` goes straight to the kernel.
+"""
 
 import collections
 import copy
+import itertools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import optim
+from torch import Tensor, optim
 
-from pxmap.backends.optimizers import Ages, Groups, Slots
+from pxmap.backends.flat_layout import FlatLayout
+from pxmap.backends.optimizers import FUSED_BELOW_BYTES, Ages, Groups, Options, Reach, Slots, Step
 from pxmap.backends.torch import private
-from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
-# Others may use a gradient as scratch space, as SGD does with Nesterov momentum.
-LEAVE_GRADIENTS_ALONE = (optim.Adam, optim.AdamW)
+# These only read a gradient. Others may use it as scratch space, as SGD does with Nesterov.
+_ADAMS = (optim.Adam, optim.AdamW)
 # These take the state from `init` as it is, which spares their first step a second copy of it.
-_START_FROM_ZEROS = (
-    optim.Adadelta,
-    optim.Adam,
-    optim.Adamax,
-    optim.AdamW,
-    optim.RAdam,
-    optim.RMSprop,
-)
+_START_FROM_ZEROS = (*_ADAMS, optim.Adadelta, optim.Adamax, optim.RAdam, optim.RMSprop)
+# These treat each element alike, and all their state has the parameter's shape.
+_ELEMENTWISE = (*_START_FROM_ZEROS, optim.Adagrad, optim.Rprop, optim.SGD)
+# So many elements of a weight, its gradient and its moments stay in a CPU's cache together.
+_PIECE = 2**18
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def reach(cls: type) -> Reach:
+    if cls in (*_ELEMENTWISE, optim.ASGD, optim.NAdam):
+        return "element"
+    return "array" if cls in (optim.Adafactor, optim.Muon) else "tree"
+
+
+def stepper(cls: type, options: Options, groups: Groups, attributes: list[Options]) -> "Stepper":
+    return (_Elementwise if cls in _ELEMENTWISE else Stepper)(cls, options, groups, attributes)
 
 
 class Stepper:
+    """Lends the parameters and their state to an optimizer of the class, for one `step()`."""
+
+    #: How many tensors use a parameter's memory, if nobody has a view of it.
+    memory_users = 1
+
     def __init__(
-        self, cls: type, options: dict[str, Any], groups: Groups, attributes: list[dict[str, Any]]
+        self, cls: type, options: Options, groups: Groups, attributes: Sequence[Options] = ()
     ) -> None:
         if not issubclass(cls, optim.Optimizer) or issubclass(cls, optim.LBFGS):
             raise UsageError(f"{cls.__name__} is not an optimizer that steps from gradients alone")
@@ -37,12 +57,13 @@ class Stepper:
                 "ones. Use Adam, or Adagrad or SGD, which also leave the unused rows alone."
             )
         self.cls, self.options, self.groups = cls, options, groups
+        self.schedules = [changes.get("lr", options.get("lr")) for _, changes in groups]
         self.optimizer: Any = None
-        # torch's own classes count steps per parameter; one shared count replaces those.
-        self.counted = cls.__module__.startswith("torch.optim")
-        self.attributes = [] if self.counted or not any(attributes) else attributes
+        # torch's own classes count steps for each parameter; one shared count replaces those.
+        self.is_torchs = cls.__module__.startswith("torch.optim")
+        self.attributes = attributes if any(attributes) and not self.is_torchs else ()
 
-    def _build(self, groups: list[tuple[list[Array], dict[str, Any]]]) -> Any:
+    def _build(self, groups: list[tuple[list[Tensor], Options]]) -> Any:
         optimizer = self.cls(
             [{"params": params, **_at_start(changes)} for params, changes in groups],
             **_at_start(self.options),
@@ -55,176 +76,142 @@ class Stepper:
             )
         return optimizer
 
-    def init(self, params: list[Array]) -> list[Slots]:
+    def init(self, params: list[Tensor]) -> list[Slots]:
         slots: list[Slots] = [{} for _ in params]
-        if not self.counted:  # any other class might notice a trial, so its first step fills these
-            params = self._dressed([p.detach() for p in params])
+        if not self.is_torchs:  # it might notice a trial step, so its first real one fills these
+            params = self._with_attributes([p.detach() for p in params])
             built = self._build([([params[i] for i in at], changes) for at, changes in self.groups])
             built.param_groups.clear()  # it was made only to check the options
             built.state.clear()
             return slots
-        # torch makes its state in the first step, so a trial step shows what there will be.
-        # Where zeros are not its start, the first real step lets it fill in its own values.
         for positions, changes in self.groups:
+            tried: dict[Any, Slots] = {}
             for i in positions:
-                trial = torch.zeros_like(params[i])
-                trial.grad = torch.zeros_like(trial)
-                optimizer = self._build([([trial], changes)])
-                optimizer.step()
-                slots[i] = {
-                    key: value.zero_() if isinstance(value, torch.Tensor) else value
-                    for key, value in optimizer.state.pop(trial, {}).items()
-                    if key != "step"
-                }
-                optimizer.param_groups.clear()  # it is in a cycle, and would keep the trial alive
+                p = params[i]
+                if (kind := (p.shape, p.stride(), p.dtype, p.device)) not in tried:
+                    slots[i] = tried[kind] = self._zeroed_state(p, changes)
+                else:
+                    like = tried[kind].items()
+                    slots[i] = {k: x.clone() if isinstance(x, Tensor) else x for k, x in like}
         return slots
 
-    @torch.no_grad()
-    def step(
-        self,
-        params: list[Array],
-        grads: list[Array],
-        slots: list[Slots],
-        extra: dict[str, Any],
-        count: Array,
-        donate: bool,
-        ages: Ages,
-    ) -> tuple[list[Array], list[Slots], dict[str, Any]]:
-        params, grads, slots = self._prepare(params, grads, slots, donate)
-        slots, extra = self._run(
-            self.groups, self._dressed(params), grads, slots, extra, int(count), ages
-        )
-        return params, slots, extra
+    def _zeroed_state(self, p: Tensor, changes: Options) -> Slots:
+        """torch makes its state in the first step, so a trial step shows what there will be.
 
-    def _dressed(self, params: list[Array]) -> list[Array]:
+        Where zeros are not its start, the first real step lets it fill in its own values.
+        """
+        trial = torch.zeros_like(p)
+        trial.grad = torch.zeros_like(trial)
+        state = self._state_of(trial, changes, step=True)
+        return {
+            k: x.zero_() if isinstance(x, Tensor) else x for k, x in state.items() if k != "step"
+        }
+
+    def _state_of(self, p: Tensor, changes: Options, step: bool) -> Slots:
+        optimizer = self._build([([p], changes)])
+        if step:
+            optimizer.step()
+        optimizer.param_groups.clear()  # it is in a cycle, and would keep the weight alive
+        return optimizer.state.pop(p, {})
+
+    def _with_attributes(self, params: list[Tensor]) -> list[Tensor]:
         for p, attributes in zip(params, self.attributes, strict=False):
             vars(p).update(attributes)
         return params
 
-    def _prepare(
-        self, params: list[Array], grads: list[Array], slots: list[Slots], donate: bool
-    ) -> tuple[list[Array], list[Array], list[Slots]]:
-        """Arrays that the optimizer may overwrite."""
+    def _start(self, params: list[Tensor]) -> None:
+        """Make the optimizer. Between steps it keeps its options, and no tensor."""
+        groups = [([params[i] for i in at], changes) for at, changes in self.groups]
+        self.optimizer = self._build(groups)
+        if callable(getattr(self.optimizer, "train", None)):  # as schedule-free optimizers ask
+            self.optimizer.train()
+        for group in self.optimizer.param_groups:
+            del group["params"]
+        self.settings = list(map(dict, self.optimizer.param_groups))
+        on_device = any(s.get("fused") or s.get("capturable") for s in self.settings)
+        device = params[0].device if on_device else "cpu"
+        self.counters = torch.zeros(len(params), dtype=torch.float32, device=device)
+        self.counter_views = self.counters.unbind()
+
+    @torch.no_grad()
+    def step(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        slots: list[Slots],
+        extra: Options,
+        done: int,
+        donate: bool,
+        ages: Ages,
+    ) -> Step:
         params = [
-            p if donate and p.is_contiguous() and not p.requires_grad else p.clone() for p in params
+            p if donate and p.is_contiguous() and self._is_unseen(p) else self._copy(p)
+            for p in params
         ]
-        reuse = donate or self.cls in LEAVE_GRADIENTS_ALONE
-        return (
-            params,
-            [_laid_out_as(p, g, reuse) for p, g in zip(params, grads, strict=True)],
-            [
-                {key: _laid_out_as(p, x, donate) for key, x in slot.items()}
-                for p, slot in zip(params, slots, strict=True)
-            ],
-        )
-
-    def _run(
-        self,
-        groups: Groups,
-        params: list[Array],
-        grads: list[Array],
-        slots: list[Slots],
-        extra: dict[str, Any],
-        done: int,
-        ages: Ages,
-    ) -> tuple[list[Slots], dict[str, Any]]:
-        """Update `params` in place. The optimizer is kept for its options only."""
+        reuse = donate or self.cls in _ADAMS
+        grads = [self._laid_out_as(p, g, reuse) for p, g in zip(params, grads, strict=True)]
+        slots = [
+            {k: self._laid_out_as(p, x, donate and self._is_unseen(x)) for k, x in slot.items()}
+            for p, slot in zip(params, slots, strict=True)
+        ]
+        self._with_attributes(params)
         if done == 0 or self.optimizer is None:
-            self._start(groups, params)
-        for settings, (_, changes) in zip(self.settings, groups, strict=True):
-            if callable(schedule := changes.get("lr", self.options.get("lr"))):
-                settings["lr"] = float(schedule(done))
-        if self.fused:
+            self._start(params)
+        if self.is_torchs and any(settings.get("fused") for settings in self.settings):
             _check_sizes(params, slots)
-        if not self.kernel_alone:
-            return self._step(groups, params, grads, slots, extra, done, ages)
-        for settings, (positions, _) in zip(self.settings, groups, strict=True):
-            for age, at in _by_age(positions, ages, done).items():
-                step = self.counter_views[0].fill_(age + 1)
-                ps, gs, ss = ([xs[i] for i in at] for xs in (params, grads, slots))
-                private.fused_adam(ps, gs, ss, step, settings)
-        return slots, {}
+        optimizer = self.optimizer
+        try:
+            self._lend(params, grads, slots, extra, done, ages)
+            optimizer.step()
+            given, slots = slots, [optimizer.state[p] for p in params]
+            for i in ages:  # if it sits out the first step, the optimizer has not seen it
+                slots[i] = slots[i] or given[i]
+        finally:
+            optimizer.state = collections.defaultdict(dict)
+            for group in optimizer.param_groups:
+                group.pop("params", None)
+            for p in params:
+                p.grad = None
+        if not self.is_torchs:
+            return params, slots, self._changed_settings()
+        for slot in slots:
+            slot.pop("step", None)
+        return params, slots, {}
 
-    def _step(
+    def _lend(
         self,
-        groups: Groups,
-        params: list[Array],
-        grads: list[Array],
+        params: list[Tensor],
+        grads: list[Tensor],
         slots: list[Slots],
-        extra: dict[str, Any],
+        extra: Options,
         done: int,
         ages: Ages,
-    ) -> tuple[list[Slots], dict[str, Any]]:
+    ) -> None:
+        """Make the optimizer look as if it had taken the earlier steps itself."""
         optimizer = self.optimizer
-        for n, (positions, _) in enumerate(groups):
+        if done or self.cls in _START_FROM_ZEROS:
+            if self.is_torchs:
+                self.counters.fill_(done)
+                for slot, counter in zip(slots, self.counter_views, strict=True):
+                    slot["step"] = counter
+            optimizer.state = collections.defaultdict(dict, zip(params, slots, strict=True))
+        for n, (positions, changes) in enumerate(self.groups):
+            if callable(schedule := self.schedules[n]):
+                self.settings[n]["lr"] = float(schedule(done))
             group = optimizer.param_groups[n]
             group.clear()
             group.update(self.settings[n], params=[params[i] for i in positions])
             if extra:
                 group.update(copy.deepcopy(extra.get(str(n), {})))
-        if done or self.cls in _START_FROM_ZEROS:
-            if self.counted:
-                self.counters.fill_(done)
-                for slot, counter in zip(slots, self.counter_views, strict=True):
-                    slot["step"] = counter
-            optimizer.state = collections.defaultdict(dict, zip(params, slots, strict=True))
-        idle = {i: slots[i] for i, age in ages.items() if age is None}
-        for i, age in ages.items():
-            if age and self.counted:
-                self.counter_views[i].fill_(age)
-            elif age == 0 and self.cls in _START_FROM_ZEROS:
-                self.counter_views[i].zero_()
-            elif age == 0:
-                optimizer.state[params[i]] = self._first_state(groups, i, params[i])
-        try:
-            for p, g in zip(params, grads, strict=True):
-                p.grad = g
-            for i in idle:
-                params[i].grad = None
-            optimizer.step()
-            slots = [optimizer.state[p] for p in params]
-            for i, slot in idle.items():  # in a first step, the optimizer has not seen it
-                slots[i] = slots[i] or slot
-        finally:
-            optimizer.state = collections.defaultdict(dict)
-            for group in optimizer.param_groups:
-                del group["params"]
-            for p in params:
-                p.grad = None
-        if self.counted:
-            for slot in slots:
-                slot.pop("step", None)
-            return slots, {}
-        return slots, self._changed_settings()
+            for i in positions:
+                age = ages.get(i, done)
+                params[i].grad = None if age is None else grads[i]
+                if age == 0 < done and self.cls not in _START_FROM_ZEROS:
+                    optimizer.state[params[i]] = self._state_of(params[i], changes, step=False)
+                elif age not in (None, done):
+                    self.counter_views[i].fill_(age)
 
-    def _first_state(self, groups: Groups, i: int, p: Array) -> Slots:
-        """The state of a weight before its first step: none, unless the class makes it early."""
-        changes = next(changes for positions, changes in groups if i in positions)
-        optimizer = self._build([([p], changes)])
-        optimizer.param_groups.clear()  # it is in a cycle, and would keep the weight alive
-        return optimizer.state.pop(p, {})
-
-    def _start(self, groups: Groups, params: list[Array]) -> None:
-        self.optimizer = self._build([([params[i] for i in at], changes) for at, changes in groups])
-        if callable(getattr(self.optimizer, "train", None)):  # as schedule-free optimizers ask
-            self.optimizer.train()
-        self.settings = [
-            {key: value for key, value in group.items() if key != "params"}
-            for group in self.optimizer.param_groups
-        ]
-        on_device = any(s.get("fused") or s.get("capturable") for s in self.settings)
-        device = params[0].device if on_device and params else "cpu"
-        self.counters = torch.zeros(len(params), dtype=torch.float32, device=device)
-        self.counter_views = self.counters.unbind()
-        self.fused = self.counted and all(s.get("fused") for s in self.settings)
-        # For a small model, the Python of `step` takes longer than its kernel.
-        self.kernel_alone = (
-            self.fused
-            and self.cls in (optim.Adam, optim.AdamW)
-            and {(p.device.type, p.is_complex()) for p in params} == {("cpu", False)}
-        )
-
-    def _changed_settings(self) -> dict[str, Any]:
+    def _changed_settings(self) -> Options:
         """Some optimizers keep running estimates among their groups' options."""
         extra = {}
         for n, group in enumerate(self.optimizer.param_groups):
@@ -233,38 +220,182 @@ class Stepper:
                 extra[str(n)] = changed
         return extra
 
+    def _is_unseen(self, x: Any) -> bool:
+        """Whether a donated value may be overwritten: no graph, view or module would see that."""
+        if type(x) is not Tensor:
+            return not getattr(x, "requires_grad", False)
+        return not x.requires_grad and private.most_memory_users([x]) <= self.memory_users
 
-def _by_age(positions: list[int], ages: Ages, done: int) -> dict[int, list[int]]:
-    """The parameters that take this step, by how many they have taken."""
-    if not ages:
-        return {done: positions} if positions else {}
-    found: dict[int, list[int]] = {}
-    for i in positions:
-        if (age := ages.get(i, done)) is not None:
-            found.setdefault(age, []).append(i)
-    return found
+    def _empty_like(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x)
+
+    def _copy(self, x: Tensor) -> Tensor:
+        return self._empty_like(x).copy_(x) if type(x) is Tensor else x.clone()
+
+    def _laid_out_as(self, p: Tensor, x: Any, reuse: bool) -> Any:
+        """`x` or its copy, with the strides of `p`: fused kernels assume that they match."""
+        if not isinstance(x, Tensor):
+            return x if reuse else copy.deepcopy(x)
+        if x.stride() == p.stride() or x.shape != p.shape:
+            return x if reuse else self._copy(x)
+        return torch.empty_like(p, dtype=x.dtype).copy_(x)
 
 
-def _check_sizes(params: list[Array], slots: list[Slots]) -> None:
+class _FusedAdam(Stepper):
+    """One group of Adam or AdamW with `fused=True`, on the CPU.
+
+    For a small model, the Python of the optimizer's `step()` takes longer than its kernel.
+    """
+
+    def _start(self, params: list[Tensor]) -> None:
+        super()._start(params)
+        self.keys = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.settings[0]["amsgrad"]]
+        self.sizes = list(map(torch.numel, params)) * (len(self.keys) + 2)
+
+    def step(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        slots: list[Slots],
+        extra: Options,
+        done: int,
+        donate: bool,
+        ages: Ages,
+    ) -> Step:
+        if self.optimizer is None:
+            self._start(params)
+        columns = [params]
+        for key in self.keys:
+            columns.append(list(map(operator.itemgetter(key), slots)))
+        written = list(itertools.chain(*columns))
+        tensors = written + grads
+        if (
+            ages
+            or list(map(torch.numel, tensors)) != self.sizes
+            or not all(map(Tensor.is_contiguous, tensors))
+            or any(map(_requires_grad, tensors))
+            or (donate and private.most_memory_users(written) > self.memory_users)
+        ):
+            return super().step(params, grads, slots, extra, done, donate, ages)
+        settings, count = self.settings[0], self.counter_views[0].fill_(done + 1)
+        if callable(schedule := self.schedules[0]):
+            settings["lr"] = float(schedule(done))
+        if donate:
+            private.fused_adam(grads, columns, count, settings)
+            return params, slots, extra
+        params, slots = [], []
+        for old in zip(grads, *columns, strict=True):
+            new = list(map(self._empty_like, old[1:]))
+            # The kernel works in place only, so it follows the copy while that is in the cache.
+            for grad, *pieces in zip(*map(_pieces, (*old, *new)), strict=True):
+                copies = list(map(Tensor.copy_, pieces[len(new) :], pieces))
+                private.fused_adam([grad], [[x] for x in copies], count, settings)
+            params.append(new[0])
+            slots.append(dict(zip(self.keys, new[1:], strict=True)))
+        return params, slots, extra
+
+
+def _pieces(x: Tensor) -> Sequence[Tensor]:
+    return x.view(-1).split(_PIECE) if x.numel() > _PIECE else (x,)
+
+
+class _Arena:
+    """Small parameters that lie end to end, and are updated as one tensor. So is their state."""
+
+    def __init__(self, inner: Stepper, params: list[Tensor]) -> None:
+        self.inner, self.layout = inner, FlatLayout.of(params, on_device=True)
+        inner.memory_users = len(params) + 1
+
+    def step(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        slots: list[Slots],
+        extra: Options,
+        done: int,
+        donate: bool,
+        ages: Ages,
+    ) -> Step:
+        layout, columns = self.layout, [grads, params]
+        for key in slots[0]:
+            columns.append(list(map(operator.itemgetter(key), slots)))
+        views = list(map(layout.view, columns))
+        joined = views.copy()
+        for n, view in enumerate(views):
+            if view is None:
+                joined[n] = layout.pack(columns[n])
+        grad, p, *state = joined
+        slot = dict(zip(slots[0], state, strict=True))
+        [p], [slot], extra = self.inner.step([p], [grad], [slot], extra, done, donate, {})
+        if p is not views[1]:
+            params = layout.unpack(p)
+        if len(slot) != len(state) or not all(map(operator.is_, slot.values(), views[2:])):
+            rows = zip(*map(layout.unpack, slot.values()), strict=True)
+            slots = list(map(dict, map(zip, itertools.repeat(slot), rows)))
+        return params, slots, extra
+
+
+class _Elementwise(Stepper):
+    """Steps each group in bundles: an arena for the small parameters of a dtype, and the rest."""
+
+    #: The parameters that have sat out a step. Each has a count of its own, so they stay apart.
+    late: frozenset[int] | None = None
+
+    def _plan(self, params: list[Tensor], late: frozenset[int]) -> None:
+        self.late, self.bundles = late, list[tuple[list[int], Stepper | _Arena]]()
+        for positions, changes in self.groups:
+            alike = collections.defaultdict(list)
+            for i in positions:
+                if (p := params[i]).numel():
+                    small = p.nbytes < FUSED_BELOW_BYTES and i not in late
+                    alike[small and (p.dtype, p.device)].append(i)
+            fused = self.cls in _ADAMS and {**self.options, **changes}.get("fused")
+            for small, at in alike.items():
+                members, in_arena = [params[i] for i in at], small and len(at) > 1
+                kernel = fused and all(p.is_cpu and not p.is_complex() for p in members)
+                group = [0] if in_arena else list(range(len(at)))
+                inner = (_FusedAdam if kernel else Stepper)(
+                    self.cls, self.options, [(group, changes)]
+                )
+                self.bundles.append((at, _Arena(inner, members) if in_arena else inner))
+
+    def step(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        slots: list[Slots],
+        extra: Options,
+        done: int,
+        donate: bool,
+        ages: Ages,
+    ) -> Step:
+        if ages.keys() != self.late:
+            self._plan(params, frozenset(ages))
+        results: list[list[Any]] = [params, slots]
+        for at, bundle in self.bundles:
+            own = {n: ages[i] for n, i in enumerate(at) if i in ages} if ages else ages
+            ps, gs, ss = params, grads, slots
+            if len(at) < len(params):
+                ps, gs, ss = ([xs[i] for i in at] for xs in (ps, gs, ss))
+            new = bundle.step(ps, gs, ss, extra, done, donate, own)
+            for n, old in enumerate((ps, ss)):
+                if new[n] is not old:
+                    results[n] = results[n].copy()
+                    collections.deque(map(results[n].__setitem__, at, new[n]), 0)
+        return results[0], results[1], extra
+
+
+def _check_sizes(params: list[Tensor], slots: list[Slots]) -> None:
     """Fused kernels do not, and would write past the end."""
     for p, slot in zip(params, slots, strict=True):
         for key, x in slot.items():
-            if isinstance(x, torch.Tensor) and x.numel() != p.numel():
+            if isinstance(x, Tensor) and x.numel() != p.numel():
                 raise UsageError(
                     f'update(params, grads, state): state has {x.numel()} values of "{key}" for '
                     f"{p.numel()} of params. Make it with init(params)."
                 )
 
 
-def _at_start(options: dict[str, Any]) -> dict[str, Any]:
+def _at_start(options: Options) -> Options:
     lr = options.get("lr")
     return {**options, "lr": float(lr(0))} if callable(lr) else options
-
-
-def _laid_out_as(p: Array, x: Any, reuse: bool) -> Any:
-    """`x` or its copy, with the strides of `p`: fused kernels assume that they match."""
-    if not isinstance(x, torch.Tensor):
-        return x if reuse else copy.deepcopy(x)
-    if x.stride() == p.stride() or x.shape != p.shape:
-        return x if reuse else x.clone()
-    return torch.empty_like(p, dtype=x.dtype).copy_(x)

@@ -20,6 +20,7 @@ gradient_settings = operator.attrgetter(
 )
 #: A count of the in-place changes to a tensor.
 version = operator.attrgetter("_version")
+_address = operator.attrgetter("_cdata")
 
 
 def flatten(xs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -74,13 +75,17 @@ def base(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 
 
+def most_memory_users(xs: Sequence[torch.Tensor]) -> int:
+    """The most tensors that use the memory of one of `xs`. A numpy array of it holds one too."""
+    storages = list(map(torch.Tensor.untyped_storage, xs))  # each of these is a user as well
+    return max(map(torch._C._storage_Use_Count, map(_address, storages))) - 1
+
+
 def owns_its_memory(x: torch.Tensor) -> bool:
     """Whether no view, numpy array or DLPack export of `x` is alive."""
-
-    def users(y: torch.Tensor) -> tuple[int, int]:
-        return y._use_count(), torch._C._storage_Use_Count(y.untyped_storage()._cdata)
-
-    return users(x) == users(torch.empty(1, device="cpu"))
+    return (
+        x._use_count() == torch.empty(0, device="cpu")._use_count() and most_memory_users([x]) == 1
+    )
 
 
 def without_storage(cls: type, shape: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:
@@ -123,17 +128,27 @@ def grad(ys: list[Any], seeds: list[Any], leaves: list[Any]) -> list[torch.Tenso
 
 
 def fused_adam(
-    params: list[Any], grads: list[Any], slots: list[Any], step: torch.Tensor, group: dict[str, Any]
+    grads: list[Any], written: list[list[Any]], step: torch.Tensor, group: dict[str, Any]
 ) -> None:
-    """Step number `step` of Adam or AdamW with `fused=True` on the CPU: the kernel alone."""
-    moments = [
-        [slot[key] for slot in slots] if key != "max_exp_avg_sq" or group["amsgrad"] else []
-        for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-    ]
+    """Step number `step` of Adam or AdamW with `fused=True` on the CPU: the kernel alone.
+
+    `written` has the parameters, the two moments and, with amsgrad, the second one's maximum.
+    """
+    params, *moments = written if group["amsgrad"] else [*written, []]
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-    beta1, beta2 = map(float, group["betas"])
-    kernel(params, grads, *moments, [step] * len(params), beta1=beta1, beta2=beta2, **options)
+    kernel(
+        params,
+        grads,
+        *moments,
+        [step] * len(params),
+        lr=group["lr"],
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+    )
 
 
 def after_backward(callback: Callable[[], None]) -> None:
