@@ -5,7 +5,7 @@ import ast
 from jobs import ROOT
 
 LAYERS = [
-    *({"__main__"}, {"cli"}, {"__init__"}, {"pool"}, {"profiling", "launch", "checkpoint"}),
+    *({"__main__"}, {"cli"}, {"__init__"}, {"profiling"}, {"pool"}, {"launch", "checkpoint"}),
     *({"pipeline", "tensor"}, {"train"}, {"transforms"}, {"sharding"}),
     *(
         {"collectives"},

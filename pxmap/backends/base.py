@@ -16,7 +16,7 @@ from pxmap.backends.linears import Linears
 from pxmap.backends.losses import Losses
 from pxmap.backends.modules import BatchStatistics, ModuleState, Weights
 from pxmap.backends.optimizers import Distributed, Groups, Reach, Stepper
-from pxmap.backends.serialization import Serialization
+from pxmap.backends.serialization import Serializer
 from pxmap.backends.stages import Stages
 from pxmap.backends.types import Array, Objective, Output, Rule, Shape
 
@@ -82,7 +82,6 @@ class Backend(ABC):
     distributed = Part[Distributed]()
     linears = Part[Linears]()
     losses = Part[Losses]()
-    serialization = Part[Serialization]()
     stages = Part[Stages]()
     state = Part[ModuleState]()
     trials = Part[Trials]()
@@ -91,6 +90,10 @@ class Backend(ABC):
     absent = Part[ModuleType]()
     moving = Part[ModuleType]()
     saving = Part[ModuleType]()
+
+    @functools.cached_property
+    def serialization(self) -> Serializer:
+        return importlib.import_module(f"pxmap.backends.{self.name}.serialization").SERIALIZER
 
     def __repr__(self) -> str:
         return self.name

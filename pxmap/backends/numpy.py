@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pxmap.backends import dtypes, serialization
+from pxmap.backends import dtypes
 from pxmap.backends.base import Backend
+from pxmap.backends.serialization import Serializer
 from pxmap.backends.types import Array, Shape
 
 MASK_LOST = (
@@ -24,7 +25,7 @@ def is_masked(cls: type) -> bool:
 
 class NumpyBackend(Backend):
     name = host_device = "numpy"
-    serialization: Any = serialization
+    serialization = Serializer()
 
     copy: Any = staticmethod(np.copy)
     detach = staticmethod(lambda x: x)

@@ -1,7 +1,6 @@
 """`launch`, and the caller's side of every call that runs on the pool."""
 
 import functools
-import itertools
 import sys
 import time
 import types
@@ -10,32 +9,27 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from pxmap import backends, tree
-from pxmap.backends import Array, Backend, dtypes, edits
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
 from pxmap.mesh import direct, scope, watching
 from pxmap.mesh.counters import Counter
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool import pickling, pools, process_state, user_code
-from pxmap.pool.messages import ENDED, Kind, Reply, Request
-from pxmap.pool.pickling import Unpacker
-from pxmap.pool.processes import Pool
-from pxmap.pool.remote import RemoteSharded
-from pxmap.pool.side_effects import Place
-from pxmap.profiling import tracing
+from pxmap.pool import pickling, side_effects
+from pxmap.pool.messages import ENDED, Kind, RankWatcher, Reply, Request
+from pxmap.pool.pickling import Reference, Unpacker
+from pxmap.pool.process_state import Environment, Generators, Modes
+from pxmap.pool.processes import Pool, Pools
+from pxmap.pool.remote import RemoteSharded, mesh_holding
+from pxmap.pool.user_code import Outline, Patches, package_of
+from pxmap.runtime import runtime
 from pxmap.sharding import origins
 
 T = TypeVar("T")
 
-_pickled: "weakref.WeakKeyDictionary[Mesh, bytes]" = weakref.WeakKeyDictionary()
-_cache_keys = itertools.count()
-
-
-def _mesh_bytes(mesh: Mesh) -> bytes:
-    return _pickled.get(mesh) or _pickled.setdefault(mesh, cloudpickle.dumps(mesh))
+# The warning comes after this many calls in a row have spent most of their time on this many bytes.
+_SLOW_CALLS, _SLOW_BYTES = 5, 2**20
 
 
 def launch(fn: Callable[..., T], /, *args: Any, mesh: Mesh | None = None, **kwargs: Any) -> T:
@@ -56,48 +50,46 @@ def launch(fn: Callable[..., T], /, *args: Any, mesh: Mesh | None = None, **kwar
     mesh = MeshFinder("launch", ("dp",), mesh).find(scope.current())
     mesh = mesh or mesh_holding(args, kwargs)
     if direct.wanted(mesh):
-        return run("launch", mesh, fn, args, kwargs)
+        return call(mesh, fn, args, kwargs, "launch")
     if mesh is None:
         return fn(*args, **kwargs)
     with mesh:
         return fn(*args, **kwargs)
 
 
-def call(mesh: Mesh, fn: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
-    """A direct call: `launch`, made to look as if `fn` had run in this process."""
-    return run("direct", mesh, fn, args, kwargs)
-
-
-def mesh_holding(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mesh | None:
-    """The mesh to run on, if the arguments hold `Sharded` values that live on the pool."""
-    for x in tree.leaves((args, kwargs)) if RemoteSharded.living else ():
-        if type(x) is RemoteSharded:
-            here = scope.current().mesh
-            return here if here and here.size == x._pool.size else x._mesh
-    return None
-
-
-def run(
-    kind: Kind, mesh: Mesh, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str = ""
+def call(
+    mesh: Mesh,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    kind: Kind = "direct",
+    name: str = "",
 ) -> Any:
+    """Run a function on the pool. A direct call looks as if it had run in this process."""
     name = name or getattr(fn, "where", "") or getattr(fn, "__name__", type(fn).__name__)
-    with pools.borrowed(mesh.size) as pool:
-        return watching.compute(
-            name, lambda: _Exchange(kind, pool, mesh, name, (fn, args, kwargs)).run()
-        )
+    with runtime.state(Pools).borrowed(mesh.size) as pool:
+        patches = pool.patches = pool.patches or Patches(functools.partial(_outlines, pool, mesh))
+        work = fn, args, kwargs
+        return watching.compute(name, lambda: _Call(kind, pool, mesh, name, work, patches).run())
 
 
-class _Exchange:
-    """One request and its replies."""
+def _outlines(pool: Pool, mesh: Mesh, names: list[str]) -> list[Outline]:
+    work: object = list, ([Reference("outline", name) for name in names],), {}
+    return _Call("launch", pool, mesh, "imports", work, None).run()
 
-    def __init__(self, kind: Kind, pool: Pool, mesh: Mesh, name: str, work: Any) -> None:
+
+class _Call:
+    """One request and its replies. `work` is the function, its arguments and its keywords."""
+
+    def __init__(
+        self, kind: Kind, pool: Pool, mesh: Mesh, name: str, work: object, patches: Patches | None
+    ) -> None:
         self.kind, self.pool, self.mesh, self.name = kind, pool, mesh, name
         self.start = time.perf_counter()
-        special = functools.partial(_reduce, pool)
-        pool.patches = pool.patches or user_code.Patches(functools.partial(_outlines, pool, mesh))
-        ranks = None if work[0] is user_code.outlines else pool.patches
+        self.watchers = [x for x in watching.watchers if isinstance(x, RankWatcher)]
+        refer = functools.partial(_refer, pool)
         try:
-            self.packer, self.body = pickling.pack(work, special, kind == "direct", ranks)
+            self.packer, self.body = pickling.pack(work, refer, kind == "direct", patches)
         except PxmapError:
             raise
         except Exception as error:
@@ -115,109 +107,87 @@ class _Exchange:
         except BaseException as error:
             pool.close(str(error) if isinstance(error, RankError) else "a call was interrupted")
             raise
-        for rank, reply in replies.items():
-            tracing.add_events(rank, reply.events)
-        if 0 in replies:
-            _count(self.mesh, replies[0])
+        self._record(replies)
+        effects = {rank: reply.effects for rank, reply in sorted(replies.items()) if reply.effects}
         try:
             self._check(replies, in_step)
+            side_effects.check_alike(self.name, effects, self.packer)
         except BaseException:
-            pool.ambient = pool.surroundings = None  # the ranks may not have got that far
-            longest = max(len(reply.held) for reply in replies.values())
+            pool.process_state = pool.environment = None  # the ranks may not have got that far
+            longest = max(len(reply.sharded) for reply in replies.values())
             pool.dropped.extend((request.number, n) for n in range(longest))
             raise
         pool.recycler.next_message()
         if self.kind == "each":
             return [self._result(rank, replies[rank]) for rank in range(pool.size)]
-        # A pipeline's stages each change their own buffers. Otherwise the first rank wins.
-        ranks = sorted(replies, reverse=True)
-        firsts = {x: rank for rank in ranks for x in (*replies[rank].marks, *replies[rank].edits)}
+        # A change comes from the first rank that made it, such as its pipeline stage. Reading the
+        # replies from last to first lets that rank's stand, and ends with rank 0's result.
+        firsts = {
+            x: r for r, each in reversed(effects.items()) for x in (*each.places, *each.edited)
+        }
         for rank in sorted({0, *firsts.values()}, reverse=True):
             result = self._result(rank, replies[rank])
         if self.kind == "direct":
-            result = forbid_backward(self.name, self.packer.arrays, result)
-            for reply in replies.values():
-                reply.retired.repeat(self.packer.arrays, self.packer.noted)
-            seconds = time.perf_counter() - self.start
-            advise(self.name, request.size, seconds, replies[0].seconds)
+            result = _forbid_backward(self.name, self.packer.arrays, result)
+            for each in effects.values():
+                side_effects.retire(each, self.packer)
+            self._warn_if_slow(request.size, replies[0].seconds)
         return result
 
     def _request(self) -> Request:
-        pool = self.pool
-        generators, modes = process_state.Generators(), process_state.modes()
-        known, pool.ambient = pool.ambient, (generators.mark(), modes)
-        around = b"" if known == pool.ambient else self.packer.dumps((generators, modes))
-        self.packer.write(pool.inbox.reserve(self.packer.size))
-        before, pool.surroundings = pool.surroundings, process_state.Surroundings.here()
+        pool, packer = self.pool, self.packer
+        generators, modes = Generators(x.name for x in backends.loaded()), Modes.here()
+        last_state, pool.process_state = pool.process_state, (generators.key, modes)
+        state = b"" if last_state == pool.process_state else packer.dumps((generators, modes))
+        packer.write(pool.inbox.reserve(packer.size))
+        last_environment, pool.environment = pool.environment, Environment.here()
         pool.calls += 2  # the odd numbers are for rejoining
         return Request(
             number=pool.calls,
             kind=self.kind,
-            mesh=_mesh_bytes(self.mesh),
+            mesh=pool.pickled(self.mesh),
             call=self.body,
-            ambient=around,
-            entries=self.packer.entries,
-            size=self.packer.size,
-            imported=self.packer.imported,
-            surroundings=None if before == pool.surroundings else pool.surroundings,
-            tracing=tracing.active(),
+            process_state=state,
+            environment=None if last_environment == pool.environment else pool.environment,
+            entries=packer.entries,
+            size=packer.size,
+            imported=packer.imported,
+            weights=[k for k, x in enumerate(packer.arrays) if origins.is_shared(x)],
+            recorders=[type(watcher)() for watcher in self.watchers],
             dropped=pool.take_dropped(),
-            shared=[k for k, x in enumerate(self.packer.arrays) if origins.is_shared(x)],
         )
+
+    def _record(self, replies: dict[int, Reply]) -> None:
+        """Let the caller's traces show every rank, and its `mesh.stats()` rank 0."""
+        for rank, reply in replies.items():
+            for watcher, recorder in zip(self.watchers, reply.recorders, strict=True):
+                watcher.add_rank(rank, recorder)
+        for axis, operation, counter in replies[0].counters if 0 in replies else ():
+            stand_in = types.SimpleNamespace(name=axis, counters={})  # the caller has no groups
+            counters = self.mesh._groups.setdefault(axis, stand_in).counters
+            total = counters.setdefault(operation, Counter())
+            for field in Counter.__slots__:
+                setattr(total, field, getattr(total, field) + getattr(counter, field))
 
     def _check(self, replies: dict[int, Reply], in_step: bool) -> None:
         if failures := [reply.failure for reply in replies.values() if reply.failure]:
+            # Ranks that only waited for the one that failed have errors too, which say less.
             first = min(failures, key=lambda f: (f.is_rank_error, ENDED in f.summary, f.rank))
             reader = self._reader(first.rank, replies[first.rank])
             error = first.exception(self.pool.size, reader.loads)
             # A message that was never received would be taken for one of the next call's.
-            if not in_step or _calls(replies, "send") != _calls(replies, "recv"):
+            counters = [each for reply in replies.values() for each in reply.counters]
+            unreceived = sum({"send": 1, "recv": -1}.get(op, 0) * x.calls for _, op, x in counters)
+            if not in_step or unreceived:
                 self.pool.close(f"rank {first.rank} raised {first.summary.splitlines()[0]}")
             raise error
         for rank, reply in replies.items():
-            if reply.held != replies[0].held:
+            if reply.sharded != replies[0].sharded:
                 raise MismatchError(
-                    f"{self.name} returned px.Sharded values at {replies[0].held} on rank 0, but "
-                    f"at {reply.held} on rank {rank}. Every rank must return its part of each."
+                    f"{self.name} returned px.Sharded values at {replies[0].sharded} on rank 0, "
+                    f"but at {reply.sharded} on rank {rank}. Every rank must return its part of "
+                    "each."
                 )
-            for k, _ in sorted(reply.changed.items() ^ replies[0].changed.items()):
-                backend, shape, dtype = self.packer.entries[k][:3]
-                raise UsageError(
-                    f"{self.name} changed an argument, a {backend} {dtype}{list(shape)}, in place, "
-                    f"and differently on ranks 0 and {rank}. With no launcher each rank works on a "
-                    "copy, so the change would be lost. Copy it first, or use px.launch."
-                )
-        self._check_stages(replies)
-        first_hashes: dict[int, tuple[int, int]] = {}
-        for rank, reply in replies.items():
-            for number, found in reply.edits.items():
-                other, expected = first_hashes.setdefault(number, (rank, found))
-                if found != expected:
-                    raise UsageError(
-                        f"{self.name} put arrays into a {type(self._sent[number]).__name__} that "
-                        f"it was passed or captured, and they differ on ranks {other} and {rank}. "
-                        "With no launcher each rank works on a copy, so all but one's would be "
-                        "lost. Return them instead, or run the whole loop with px.launch."
-                    )
-
-    @functools.cached_property
-    def _sent(self) -> dict[int, Any]:
-        """Every object that was sent, by pickle's number for it."""
-        return dict(self.packer.memo.copy().values())
-
-    def _check_stages(self, replies: dict[int, Reply]) -> None:
-        """Replicas may differ, as with sync_batchnorm=False. Stages must not share a buffer."""
-        axes = {axis for axis, name, _ in replies[0].counters if name == "pipeline send"}
-        seen: dict[Place, int] = {}
-        for rank in self.mesh._ranks_along(tuple(axes)) if axes else ():
-            for (n, path), mark in replies[rank].marks.items():
-                if seen.setdefault((n, path), mark) != mark:
-                    raise UsageError(
-                        f'{self.name} changed the buffer "{path}" of '
-                        f"{type(self.packer.noted[n].module).__name__} on two stages, so one "
-                        "change would be lost. Give each stage a module of its own, or put all "
-                        "its uses on one stage with split=."
-                    )
 
     def _reader(self, rank: int, reply: Reply) -> Unpacker:
         packer = self.packer
@@ -225,96 +195,61 @@ class _Exchange:
             reply.entries,
             self.pool.outboxes[rank].view(reply.size),
             self.pool.recycler.empty_like,
-            held=functools.partial(RemoteSharded, self.pool, self.mesh),
-            echo=lambda table, position: getattr(packer, table)[position],
-            known=lambda number: self._sent[number],
+            sharded=functools.partial(RemoteSharded, self.pool, self.mesh),
+            sent=packer.arrays.__getitem__,
+            noted=packer.noted.__getitem__,
+            known=lambda number: packer.objects[number],
         )
 
     def _result(self, rank: int, reply: Reply) -> Any:
-        reader = self._reader(rank, reply)
-        reader.read_ahead({theirs: self.packer.arrays[ours] for ours, theirs in reply.rewritten})
-        result, state, edited = reader.loads(reply.result)
-        for x, edit in edited:
-            edits.apply(x, edit)
-        for (n, path), x in state.items():
-            if path is None:
-                self.packer.noted[n].__setstate__(x)
-            else:
-                backends.of(x).serialization.set_buffer(self.packer.noted[n].module, path, x)
+        """One rank's result, once its changes have been repeated here."""
+        reader, rewritten = self._reader(rank, reply), reply.effects and reply.effects.rewritten
+        reader.read_ahead({n: self.packer.arrays[k] for k, n in (rewritten or {}).items()})
+        result, changes = reader.loads(reply.result)
+        if changes:
+            side_effects.repeat(changes, self.packer)
         if reply.generators:
             reader.loads(reply.generators).restore()
         return result
 
+    def _warn_if_slow(self, nbytes: int, computing: float) -> None:
+        """Say once what is faster, if sending takes most of the time."""
+        pools, seconds = runtime.state(Pools), time.perf_counter() - self.start
+        if pools.slow_calls == _SLOW_CALLS:
+            return
+        is_slow = nbytes >= _SLOW_BYTES and computing < seconds / 2
+        pools.slow_calls = pools.slow_calls + 1 if is_slow else 0
+        if pools.slow_calls < _SLOW_CALLS:
+            return
+        frame, level = sys._getframe(), 1
+        libraries = {"pxmap", *(framework.name for framework in backends.loaded())}
+        while frame.f_back and package_of(frame.f_globals.get("__name__")) in libraries:
+            frame, level = frame.f_back, level + 1
+        warnings.warn(
+            f"{self.name} took {seconds * 1e3:.1f} ms, of which only {computing * 1e3:.1f} ms "
+            f"went on computing: with no launcher, each call sends {nbytes / 2**20:.1f} MiB to "
+            "the ranks. Running the whole loop inside px.launch is faster, and so is px.shard, "
+            "whose state stays on the ranks.",
+            stacklevel=level,
+        )
 
-def _outlines(pool: Pool, mesh: Mesh, names: list[str]) -> Any:
-    return _Exchange("launch", pool, mesh, "imports", (user_code.outlines, (names,), {})).run()
 
-
-def _reduce(pool: Pool, obj: Any) -> Any:
+def _refer(pool: Pool, obj: Any) -> Reference | None:
     """Name what the ranks keep from one call to the next."""
     cls = type(obj)
     if cls is RemoteSharded:
-        obj._check(pool.size)
-        return pickling.held, (obj._key,)
+        return Reference("sharded", obj._key_on(pool))
     if cls is Mesh:
-        return pickling.mesh, (_mesh_bytes(obj),)
+        return Reference("mesh", pool.pickled(obj))
     if cls is direct.Cache and obj.kept:
-        key = vars(obj).setdefault("key", next(_cache_keys))
-        if key not in pool.caches:
-            pool.caches.add(key)
-            weakref.finalize(obj, _forget, pool, key).atexit = False
-        return pickling.cache, (key,)
-    return NotImplemented
+        if id(obj) not in pool.caches:
+            pool.caches.add(id(obj))
+            weakref.finalize(obj, pool.drop_cache, id(obj)).atexit = False
+        return Reference("cache", id(obj))
+    return None
 
 
-def _forget(pool: Pool, key: int) -> None:
-    pool.caches.discard(key)
-    pool.dropped.append(key)
-
-
-def _calls(replies: dict[int, Reply], operation: str) -> int:
-    counters = [each for reply in replies.values() for each in reply.counters]
-    return sum(fields["calls"] for _, name, fields in counters if name == operation)
-
-
-def _count(mesh: Mesh, reply: Reply) -> None:
-    """Let the caller's `mesh.stats()` show a rank's communication."""
-    for axis, operation, fields in reply.counters:
-        tally = mesh._groups.setdefault(axis, types.SimpleNamespace(name=axis, counters={}))
-        total = tally.counters.setdefault(operation, Counter())
-        for key, value in fields.items():
-            setattr(total, key, getattr(total, key) + value)
-
-
-direct.pool = sys.modules[__name__]
-
-
-# Advice comes after this many calls in a row have spent most of their time on this many bytes.
-_SLOW_CALLS, _SLOW_BYTES = 5, 2**20
-_slow_calls = 0
-
-
-def advise(name: str, nbytes: int, seconds: float, computing: float) -> None:
-    """Say once what is faster, if sending takes most of the time."""
-    global _slow_calls
-    if _slow_calls == _SLOW_CALLS:
-        return
-    _slow_calls = _slow_calls + 1 if nbytes >= _SLOW_BYTES and computing < seconds / 2 else 0
-    if _slow_calls < _SLOW_CALLS:
-        return
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("pxmap.", "torch.")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(
-        f"{name} took {seconds * 1e3:.1f} ms, of which only {computing * 1e3:.1f} ms went on "
-        f"computing: with no launcher, each call sends {nbytes / 2**20:.1f} MiB to the ranks. "
-        "Running the whole loop inside px.launch is faster, and so is px.shard, whose state stays "
-        "on the ranks.",
-        stacklevel=level,
-    )
-
-
-def forbid_backward(name: str, sent: list[Array], result: Any) -> Any:
+def _forbid_backward(name: str, sent: list[Array], result: Any) -> Any:
     """The graph stayed on the ranks, so native autodiff would take the results for constants."""
 
     def refuse(_: list[Array]) -> list[Array]:
@@ -328,19 +263,18 @@ def forbid_backward(name: str, sent: list[Array], result: Any) -> Any:
             continue
         if new := [i for i, x in enumerate(leaves) if id(x) not in old and _followed(framework, x)]:
             values = [framework.detach(leaves[i]) for i in new]
-            guarded = framework.custom(functools.partial(_given, values), refuse, xs, False)
+            guarded = framework.custom(lambda _, values=values: values, refuse, xs, False)  # type: ignore[misc]
             framework.evaluate(guarded)
             for i, x in zip(new, guarded, strict=True):
                 leaves[i], changed = x, True
     return treedef.unflatten(leaves) if changed else result
 
 
-def _given(values: list[Array], _: list[Array]) -> list[Array]:
-    return values
-
-
 def _followed(framework: Backend, x: Any) -> bool:
-    cls: type = type(x)
-    if backends.of_type(cls) is not framework or framework.tracked(x) is False:
+    """Whether this framework's autodiff may be following `x`."""
+    if backends.framework_of(x) is not framework or framework.tracked(x) is False:
         return False
     return dtypes.is_inexact(framework.dtype(x))
+
+
+direct.pool = sys.modules[__name__]

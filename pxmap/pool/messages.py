@@ -2,20 +2,23 @@
 
 import contextlib
 import dataclasses
-import pickle
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from pxmap.errors import RankError
+from pxmap.mesh.counters import Counter
+from pxmap.mesh.watching import Watcher
 from pxmap.pool.pickling import Entry
-from pxmap.pool.process_state import Surroundings
-from pxmap.pool.side_effects import Place, Retired
+from pxmap.pool.process_state import Environment
+from pxmap.pool.side_effects import Effects
 
-#: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and accounts
-#: for the changes made to the arrays that were sent.
+#: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and the
+#: function's side effects.
 Kind: TypeAlias = Literal["launch", "each", "direct"]
-#: What ranks that are done claim to be in, to free those that still wait in a collective.
+#: Names what a rank keeps: a `Sharded` value by its call and position, or a cache by its id.
+Key: TypeAlias = tuple[int, int] | int
+#: The name of the handshake with which ranks that are done free those that wait in a collective.
 ENDED = "the end of the call"
 
 
@@ -23,8 +26,21 @@ _CAUSE = "\nThe above exception was the direct cause of the following exception:
 _CONTEXT = "\nDuring handling of the above exception, another exception occurred:\n\n"
 
 
+class Descriptors(NamedTuple):
+    """The files that the ranks inherit."""
+
+    #: Holds the number of the last call that each rank has finished.
+    progress: int
+    inbox: int
+    outboxes: list[int]
+    channels: list[int]
+
+    def all(self) -> list[int]:
+        return [self.progress, self.inbox, *self.outboxes, *self.channels]
+
+
 class _Link(NamedTuple):
-    """One exception of a chain. Source lines are left to the reader: only it has a notebook's."""
+    """One exception of a chain, without source lines: only the caller can read a notebook's."""
 
     frames: list[tuple[str, int, str, None]]
     text: str
@@ -32,15 +48,17 @@ class _Link(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """An exception on its way from the rank that raised it to another process."""
+
     rank: int
     #: Ways to make the exception again, best first.
-    pickles: list[bytes]
+    pickles: list[Any]
     chain: list[_Link]
-    #: It only says that another rank is late or gone.
+    #: Whether it only says that another rank is late or gone.
     is_rank_error: bool
 
     @classmethod
-    def of(cls, error: BaseException, rank: int, dumps: Callable[[Any], bytes]) -> "Failure":
+    def of(cls, error: BaseException, rank: int, dumps: Callable[[Any], Any]) -> "Failure":
         pickles = []
         if isinstance(error, Exception):  # a rank's SystemExit must not end the caller
             for form in (
@@ -56,7 +74,7 @@ class Failure(NamedTuple):
     def summary(self) -> str:
         return self.chain[-1].text.strip()
 
-    def exception(self, size: int, loads: Callable[[bytes], Any] = pickle.loads) -> Exception:
+    def exception(self, size: int, loads: Callable[[Any], Any]) -> Exception:
         """The exception with its own type, and a note that has its rank and its traceback."""
         error: Exception = RankError(f"rank {self.rank} raised {self.summary}")
         for data in reversed(self.pickles):
@@ -113,48 +131,55 @@ def _chain(error: BaseException | None) -> list[_Link]:
     return links
 
 
+class RankWatcher(Watcher):
+    """A watcher that follows calls onto the pool, where each rank has a new one of its class."""
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        """The context of a rank's part of the call."""
+        raise NotImplementedError
+
+    def add_rank(self, rank: int, recorder: Self) -> None:
+        """In the caller: take in what a rank's watcher saw."""
+        raise NotImplementedError
+
+
 @dataclasses.dataclass
 class Request:
     number: int
     kind: Kind
     mesh: bytes
     call: bytes
-    #: Empty if the generators and modes are those of the last call.
-    ambient: bytes
+    #: The generators and modes, or empty if they are those of the last call.
+    process_state: bytes
+    #: None if it is that of the last call.
+    environment: Environment | None
     entries: list[Entry]
     size: int
     #: The user's modules that `call` names.
     imported: set[str]
-    #: Only when they have changed.
-    surroundings: Surroundings | None
-    tracing: bool
-    dropped: list[Any]
     #: The positions of the arrays that have the values of a module's own weights.
-    shared: list[int]
+    weights: list[int]
+    recorders: list[RankWatcher]
+    dropped: list[Key]
 
 
 @dataclasses.dataclass
 class Reply:
     failure: Failure | None = None
+    #: The result, and for a direct call its `side_effects.Changes`.
     result: bytes = b""
     #: Empty if the call drew nothing.
     generators: bytes = b""
     entries: list[Entry] = dataclasses.field(default_factory=list)
     size: int = 0
     #: The paths of the result's `Sharded` leaves, which stay on the rank.
-    held: list[str] = dataclasses.field(default_factory=list)
-    #: For each argument that was changed in place, something that differs if the changes do.
-    changed: dict[int, int] = dataclasses.field(default_factory=dict)
-    #: The same for each buffer and generator that changed.
-    marks: dict[Place, int] = dataclasses.field(default_factory=dict)
-    #: For each list, dict or object that was edited, by pickle's number: a hash of its new arrays.
-    edits: dict[int, int] = dataclasses.field(default_factory=dict)
-    retired: Retired = dataclasses.field(default_factory=Retired)
-    #: For each array to copy back: its position in the request, and in this reply.
-    rewritten: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    #: The call's share of `mesh.stats()`: an axis, an operation and its counter's fields.
-    counters: list[tuple[str, str, Any]] = dataclasses.field(default_factory=list)
-    events: list[Any] = dataclasses.field(default_factory=list)
+    sharded: list[str] = dataclasses.field(default_factory=list)
+    #: Only for a direct call.
+    effects: Effects | None = None
+    #: The call's share of `mesh.stats()`, by axis and operation.
+    counters: list[tuple[str, str, Counter]] = dataclasses.field(default_factory=list)
+    recorders: list[RankWatcher] = dataclasses.field(default_factory=list)
+    #: The time spent in the function itself.
     seconds: float = 0
 
 
@@ -162,7 +187,7 @@ class Reply:
 class Tidy:
     """Forget these values, and if `idle`, the memory kept for the next call. It has no reply."""
 
-    dropped: list[Any]
+    dropped: list[Key]
     idle: bool
 
 

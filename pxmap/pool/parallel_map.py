@@ -21,14 +21,15 @@ from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
 from pxmap.pool import calls
 from pxmap.pool.messages import Failure
-from pxmap.pool.pickling import Deferred, Packer, Unpacker
-from pxmap.profiling import tracing
+from pxmap.pool.pickling import Deferred, Entry, Packer, Reference, Unpacker
 from pxmap.sharding.converting import on_device
 from pxmap.transforms.randomness import Streams
 
 T = TypeVar("T")
 
 _NAME = "parallel_map"
+#: What this thread does is neither a rank's work nor keeps it waiting, so traces leave it out.
+DEALER_THREAD = "pxmap-dealer"
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 # A rank that gets through its hand quicker than this asks for twice as many items.
 _QUICK_SECONDS = 0.02
@@ -66,7 +67,7 @@ def parallel_map(
     places = _places(placement, items, mesh.size if mesh else 1) if placement else None
     if direct.wanted(mesh):
         work = mesh, fn, [Deferred(item) for item in items], places, True
-        parts = calls.run("each", mesh, _work, work, {}, _NAME) if items else []
+        parts = calls.call(mesh, _work, work, {}, "each", _NAME) if items else []
     else:
         with mesh or contextlib.nullcontext():
             own = _work(mesh, fn, [lambda x=x: x for x in items], places, False)
@@ -105,7 +106,7 @@ def _work(
     drawn = set[str]()
 
     def run(index: int) -> T:
-        with Streams(f"item {index}", captured) as streams, watching.watched(_Alone()):
+        with Streams(f"item {index}", captured) as streams, watching.watched(_NoCollectives()):
             result = fn(on_device(mesh, items[index]()))
             FlatTree.of(result).evaluate()  # or a lazy result would be computed by whoever reads it
         drawn.update(streams.drawn)
@@ -132,11 +133,11 @@ def _one_for_each(count: int, x: Any) -> bool:
     return listed and all(generators.is_generator(type(each)) for each in x)
 
 
-class _Alone(watching.Watcher):
+class _NoCollectives(watching.Watcher):
     def communicate(
         self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
     ) -> T:
-        if threading.current_thread().name != tracing.UNTRACED_THREAD:
+        if threading.current_thread().name != DEALER_THREAD:
             raise UsageError(
                 f'an item of parallel_map reached {operation} along "{group.name}", but the other '
                 "ranks are at items of their own. To work together, use px.pmap or px.launch."
@@ -169,7 +170,7 @@ class _Dealer:
             return
         self.group.handshake(_NAME, self.terms, lambda: self.terms, None)
         if self.threaded:
-            threading.Thread(target=self._deal, name=tracing.UNTRACED_THREAD, daemon=True).start()
+            threading.Thread(target=self._deal, name=DEALER_THREAD, daemon=True).start()
         hand, size = self.first_hand, 1
         while hand is not None:
             start = time.monotonic()
@@ -229,22 +230,20 @@ def _exchange(group: Group, own: dict[int, T]) -> list[dict[int, T]]:
     return [own if r == group.index else _loads_whole(part) for r, part in enumerate(parts)]
 
 
-def _by_name(obj: Any) -> Any:
+def _by_name(obj: Any) -> Reference | None:
     """Every rank runs the same script, and a copy of one of its classes would be another class."""
     if isinstance(obj, type) and obj.__module__ == "__main__":
         with contextlib.suppress(ValueError, AttributeError):
             if pkgutil.resolve_name(name := f"__main__:{obj.__qualname__}") is obj:
-                return pkgutil.resolve_name, (name,)
-    return NotImplemented
+                return Reference("named", name)
+    return None
 
 
-def _dumps_whole(value: Any) -> Any:
+def _dumps_whole(value: Any) -> tuple[bytes, list[Entry], np.ndarray]:
     packer = Packer(_by_name)
-    data = packer.dumps(value)
-    packer.write(memory := np.zeros(packer.size, np.uint8))
-    return data, packer.entries, memory
+    return packer.dumps(value), packer.entries, packer.write()
 
 
 def _loads_whole(packed: Any) -> Any:
     data, entries, memory = packed
-    return Unpacker(entries, memory).loads(data)
+    return Unpacker(entries, memory, named=pkgutil.resolve_name).loads(data)

@@ -1,4 +1,8 @@
-"""Any Python value as a pickle, with its arrays' bytes apart, where they need only one copy."""
+"""Any Python value as a pickle, with its arrays' bytes apart, where they need only one copy.
+
+This extends cloudpickle. Whatever the reader has for itself, such as an array in shared memory or
+a `Sharded` value that stays on the ranks, stands in the pickle as a `Reference`.
+"""
 
 import collections
 import copyreg
@@ -9,145 +13,131 @@ import pickle
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import cloudpickle
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, edits
+from pxmap.backends import Array, edits, generators, serialization
 from pxmap.backends.absent import is_absent
 from pxmap.errors import RankError, UsageError
-from pxmap.pool import process_state, user_code
+from pxmap.pool import user_code
 from pxmap.pool.memory import copy_all
-from pxmap.pool.user_code import importable, is_users
+from pxmap.pool.user_code import Patches, Slot, importable, is_users, package_of
+from pxmap.train.functional import Apply
 
 #: An array's backend, shape, dtype, offset, device and description. A plain tuple pickles fastest.
 Entry: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, str, Any]
+#: What `__reduce__` returns, or NotImplemented to leave an object to pickle.
+Reduced: TypeAlias = Any
 
 _ALIGNMENT = 64
 _REDUCERS = dict(cloudpickle.Pickler.dispatch_table)
-_CACHED = (type(functools.cache(int)), functools.cached_property)
-
-
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
-_ATTRIBUTES = (
+_FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
 )
 
 
-class Globals(NamedTuple):
-    """Arrives as the globals of the reader's own copy of this module, or else as `blank`."""
+class Reference:
+    """Arrives as `resolvers[kind](*args)`, with the resolvers of the `Unpacker` that reads it."""
 
-    module: str
-    blank: dict[str, Any]
+    def __init__(self, kind: str, *args: Any) -> None:
+        self.reduced = _resolve, (kind, *args)
+
+    def __reduce__(self) -> Reduced:
+        return self.reduced
 
 
-class Deferred:
+def _resolve(kind: str, *args: Any) -> NoReturn:
+    raise pickle.UnpicklingError("only an Unpacker can read this pickle")
+
+
+class Deferred(NamedTuple):
     """Arrives on the ranks as a function that gives `value`, so that only one need unpack it."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def pack(
-    value: Any,
-    special: Callable[[Any], Any],
-    lean: bool = False,
-    ranks: user_code.Patches | None = None,
-) -> tuple["Packer", bytes]:
-    """`value` as it is now. What does not pickle in the user's modules is left to be imported."""
-    try:
-        packer = Packer(special, as_they_are=True, lean=lean)
-        return packer, packer.dumps(value, ranks)
-    except Exception:
-        packer = Packer(special, as_they_are=True, lean=lean)
-        packer.doubtful = True
-    return packer, packer.dumps(value, ranks)
+    value: Any
 
 
 class Packer:
     """Packs the values of one message.
 
     Args:
-        special: like pickle's `reducer_override`, asked first.
-        as_they_are: send functions from the user's own modules with their globals' present
-            values, as those of `__main__` always are, instead of letting the reader import them.
+        refer: gives the `Reference` that is to stand for an object, if any is.
+        live: send the functions of the user's modules with their globals' present values, as
+            those of `__main__` always are, instead of letting the reader import them.
         lean: leave out the weights of modules that are reached only through their `apply`.
+        cautious: try each part of the user's modules first, and let the reader import those
+            that do not pickle. That is slow.
+        known: by id, the numbers of the objects that the reader has already. Unlike `refer`, it
+            covers lists and dicts, at the cost of a Python call for every object.
     """
 
     def __init__(
         self,
-        special: Callable[[Any], Any],
+        refer: Callable[[Any], Reference | None],
         *,
-        as_they_are: bool = False,
+        live: bool = False,
         lean: bool = False,
+        cautious: bool = False,
+        known: Mapping[int, int] | None = None,
     ) -> None:
-        self.special, self.as_they_are, self.lean = special, as_they_are, lean
-        #: Whether to try each part of the user's modules before sending it, which is slow.
-        self.doubtful = False
+        self.refer, self.known = refer, known or {}
+        self.live, self.lean, self.cautious = live, lean, cautious
         self.arrays: list[Array] = []
         self.entries: list[Entry] = []
         self.size = 0
-        #: What a reply may name by position: classes and functions sent by value, generators,
-        #: and each `apply`.
+        #: What a reply may name by position: the classes and functions that were sent by value,
+        #: the generators, and each `apply`.
         self.noted: list[Any] = []
         #: The user's own modules that the reader will import.
         self.imported: set[str] = set()
         #: The classes that the reader will import.
         self.classes: dict[type, None] = {}
-        #: pickle's numbering of the objects of the value that was sent to the ranks.
+        #: What the functions read through the user's modules, as in `config.RATE`.
+        self.slots: dict[Slot, None] = {}
+        #: pickle's numbering of the objects of the call.
         self.memo: Any = None
-        #: In a reply: the numbers of objects that the caller has already, by id.
-        self.known: dict[int, int] = {}
         self._positions: dict[int, int] = {}
         self._hosts: list[np.ndarray] = []
 
-    def dumps(self, value: Any, ranks: user_code.Patches | None = None) -> bytes:
-        """With `ranks`, it also holds what they would miss by importing the value's classes."""
+    def dumps(self, value: Any, patches: Patches | None = None) -> bytes:
+        """With `patches`, the result also holds what the ranks would miss by importing.
+
+        The result is a row of pickles with one memo: the value, some references that act on the
+        reader when they are loaded, and last the noted objects.
+        """
         file = io.BytesIO()
-        pickler = (_Replier if self.known else _Pickler)(file, self)
+        pickler = (_KnowingPickler if self.known else _Pickler)(file, self)
         pickler.dump(value)
-        # The modules come last, when all that reaches their weights by another way has been sent.
-        applies, pickler.postponed = pickler.postponed or [], None
-        pickler.hidden = _hidden_weights(applies)
-        pickler.dump([(apply, apply.__getstate__()) for apply in applies])
-        if ranks:
-            self._add_patches(pickler, ranks)
-            self.memo = pickler.memo
-        pickler.dump(None)
+        if patches:
+            pickler.dump_slots({}, self.slots)
+        pickler.dump_modules()
+        while patches:
+            sent = len(self.classes), len(self.slots)
+            patched, data = patches.find(tuple(self.classes), self._pickles)
+            pickler.dump_slots(patched, data | self.slots)
+            if sent == (len(self.classes), len(self.slots)):  # what is sent may bring more
+                self.memo = pickler.memo
+                break
         pickler.dump(pickler.noted)
         del pickler.packer  # or `memo` would close a cycle around the arrays
         return file.getvalue()
 
-    def _add_patches(self, pickler: "_Pickler", ranks: user_code.Patches) -> None:
-        sent, count = set[user_code.Slot](), 0
-        while count < len(self.classes):  # what is sent may bring more classes
-            count = len(self.classes)
-            code, data = ranks.slots(tuple(self.classes), self._pickles)
-            pickler.patched = {slot: ranks.replaced(slot) for slot in code}
-            for slot in code:
-                try:
-                    pickler.dump([] if slot in sent else [(*slot, slot.value())])
-                except RankError:
-                    raise
-                except Exception as error:
-                    raise UsageError(
-                        f"{slot} has been patched, and the patch cannot be sent to the ranks "
-                        f"({error}). Apply it inside the function that you give to px.launch."
-                    ) from error
-            data = [slot for slot in data if slot not in sent and self.can_send(slot.value())]
-            pickler.dump([(*slot, slot.value()) for slot in data])
-            sent.update(code, data)
+    @functools.cached_property
+    def objects(self) -> dict[int, Any]:
+        """Every object of the call, by pickle's number for it."""
+        return dict(self.memo.copy().values())
 
     def can_send(self, value: Any) -> bool:
-        return not self.doubtful or self._pickles(value)
+        return not self.cautious or self._pickles(value)
 
     def _pickles(self, value: Any) -> bool:
         try:
-            Packer(self.special).dumps(value)
+            Packer(self.refer).dumps(value)
         except RankError:  # a lost Sharded value, which importing would not bring back
             raise
         except Exception:
@@ -168,48 +158,62 @@ class Packer:
             self.size += -(-host.nbytes // _ALIGNMENT) * _ALIGNMENT
         return self._positions[id(x)]
 
-    def write(self, memory: np.ndarray) -> None:
+    def write(self, memory: np.ndarray | None = None) -> np.ndarray:
+        """Copy the arrays' bytes into `memory`, or else into new memory, and return that."""
+        memory = np.zeros(self.size, np.uint8) if memory is None else memory
         pairs = zip(self._hosts, self.entries, strict=True)
         copy_all([(np.ndarray(x.shape, x.dtype, memory, entry[3]), x) for x, entry in pairs])
         self._hosts.clear()
+        return memory
+
+
+def pack(
+    value: Any,
+    refer: Callable[[Any], Reference | None],
+    lean: bool = False,
+    patches: Patches | None = None,
+) -> tuple[Packer, bytes]:
+    """`value` as it is now. What does not pickle in the user's modules is left to be imported."""
+    try:
+        packer = Packer(refer, live=True, lean=lean)
+        return packer, packer.dumps(value, patches)
+    except Exception:
+        packer = Packer(refer, live=True, lean=lean, cautious=True)
+    return packer, packer.dumps(value, patches)
 
 
 class Unpacker:
-    """Reads what a `Packer` wrote. `names` are the functions that its `special` called for."""
+    """Reads what a `Packer` wrote. `resolvers` has a function for each kind of `Reference`."""
 
     def __init__(
         self,
         entries: list[Entry],
         memory: np.ndarray,
         allocate: Callable[[np.ndarray], np.ndarray] = np.empty_like,
-        **names: Callable[..., Any],
+        **resolvers: Callable[..., Any],
     ) -> None:
-        self.entries, self.memory, self.allocate, self.names = entries, memory, allocate, names
-        self._copies: dict[int, np.ndarray] = {}
+        self.entries, self.memory, self.allocate = entries, memory, allocate
+        self.resolvers = {"globals": lambda _, blank: blank, "state": Apply.__setstate__}
+        self.resolvers |= resolvers
+        #: `Packer.noted`, by position.
         self.noted: dict[int, Any] = {}
-        #: Where arrays that were on a CUDA device go, if not to the same one.
-        self.gpu: str | None = None
+        #: This rank's accelerator. Arrays from another device of its type arrive on it.
+        self.accelerator = ""
         #: pickle's numbering of the objects of the value whose arrays were asked for.
         self.memo: Any = None
+        self._copies: dict[int, np.ndarray] = {}
 
     def loads(self, data: bytes, arrays: dict[int, Array] | None = None) -> Any:
         """The value. Its arrays are also put in `arrays`, by position."""
         unpickler = _Unpickler(io.BytesIO(data))
-        unpickler.names = {
-            "array": functools.partial(self._array, arrays),
-            "globals_of": lambda module, blank: blank,
-            **self.names,
-        }
+        unpickler.resolvers = self.resolvers | {"array": functools.partial(self._array, arrays)}
         value = unpickler.load()
-        for apply, state in unpickler.load():
-            apply.__setstate__(state)
-        while (lent := unpickler.load()) is not None:
-            for owner, name, x in lent:
-                self.names["lend"](owner, name, x)
-        self.noted.update(unpickler.load())
+        while type(noted := unpickler.load()) is not dict:
+            pass
+        self.noted |= noted
         if arrays is not None:
             self.memo = unpickler.memo
-            del unpickler.names  # or `memo` would close a cycle around the arrays
+        unpickler.resolvers.clear()  # or `memo` would close a cycle around the arrays
         return value
 
     def view(self, position: int) -> np.ndarray:
@@ -221,59 +225,42 @@ class Unpacker:
         """Copy all arrays out at once, which is quicker; some of them into existing `targets`."""
         pairs = []
         for position, entry in enumerate(self.entries):
-            rules, values = backends.named(entry[0]).serialization, self.view(position)
+            serializer, values = backends.named(entry[0]).serialization, self.view(position)
             if position not in targets:
-                if rules.shares_host_memory:
+                if serializer.shares_host_memory:
                     self._copies[position] = self.allocate(values)
                     pairs.append((self._copies[position], values))
-            elif (memory := rules.overwrite(targets[position], values)) is not None:
+            elif (memory := serializer.overwrite(targets[position], values)) is not None:
                 pairs.append((memory, values))
         copy_all(pairs)
 
     def _array(self, arrays: dict[int, Array] | None, position: int) -> Array:
         backend, _, _, _, device, description = self.entries[position]
-        rules, values = backends.named(backend).serialization, self.view(position)
-        if self.gpu and device.startswith("cuda"):
-            device = self.gpu
+        serializer, values = backends.named(backend).serialization, self.view(position)
+        if self.accelerator and device.partition(":")[0] == self.accelerator.partition(":")[0]:
+            device = self.accelerator
         if position in self._copies:
             values = self._copies.pop(position)
-        elif rules.shares_host_memory:
+        elif serializer.shares_host_memory:
             values, sent = self.allocate(values), values
             values[...] = sent
-        x = rules.restore(values, device, description)
+        x = serializer.restore(values, device, description)
         if arrays is not None:
             arrays[position] = x
         return x
 
 
-class _Marker:
-    """Stands in a pickle for the function that the `Unpacker` has under this name."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __call__(self) -> None:
-        """pickle accepts only a callable as a constructor."""
-
-    def __reduce__(self) -> str:
-        return self.name
-
-
-array, held, cache, mesh, deferred, echo, globals_of = map(
-    _Marker, ["array", "held", "cache", "mesh", "deferred", "echo", "globals_of"]
-)
-
-
 class _Unpickler(pickle.Unpickler):
-    names: dict[str, Callable[..., Any]]
+    resolvers: dict[str, Callable[..., Any]]
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name in self.names:
-            return self.names[name]
-        return super().find_class(module, name)
+        if (module, name) != (__name__, _resolve.__name__):
+            return super().find_class(module, name)
+        resolvers = self.resolvers
+        return lambda kind, *args: resolvers[kind](*args)
 
     def persistent_load(self, number: int) -> Any:
-        return self.names["known"](number)
+        return self.resolvers["known"](number)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -283,68 +270,98 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5)
         self.packer = packer
         self.noted: dict[int, Any] = {}
-        self.constructors: list[Any] = []
+        #: The functions that the user's own `__reduce__` methods name.
+        self.constructors: list[Callable[..., Any]] = []
+        #: An empty twin of each function's globals and of each cell, by the id of the original.
         self.blanks: dict[int, Any] = {}
-        self.postponed: list[Any] | None = [] if packer.lean else None
-        self.hidden: set[int] = set()
-        #: The patched attributes, with the signature of what the reader has in their place.
-        self.patched: dict[user_code.Slot, Any] = {}
+        #: Each `apply` whose module is still to be sent, until `dump_modules`.
+        self.postponed: list[Apply] | None = [] if packer.lean else None
+        self.unreached_weights: set[int] = set()
+        self.patched: Mapping[Slot, Hashable] = {}
+        self.slots_sent: set[Slot] = set()
 
-    def reducer_override(self, obj: Any) -> Any:
+    def dump_modules(self) -> None:
+        """These come late, so that a weight which is reached another way goes with its values."""
+        applies, self.postponed = self.postponed or [], None
+        self.unreached_weights = _unreached_weights(applies)
+        self.dump([Reference("state", apply, apply.__getstate__()) for apply in applies])
+
+    def dump_slots(self, patched: Mapping[Slot, Hashable], data: Mapping[Slot, None]) -> None:
+        """Send the patches, which must pickle, and as much of the data as does."""
+        self.patched = patched
+        for slot in [slot for slot in patched if slot not in self.slots_sent]:
+            try:
+                self.dump([Reference("override", *slot, slot.value())])
+            except RankError:
+                raise
+            except Exception as error:
+                raise UsageError(
+                    f"{slot} has been patched, and the patch cannot be sent to the ranks "
+                    f"({error}). Apply it inside the function that you give to px.launch."
+                ) from error
+        self.slots_sent.update(patched)
+        new = [slot for slot in data if slot not in self.slots_sent]
+        self.slots_sent.update(new)
+        if new := [slot for slot in new if self.packer.can_send(slot.value())]:
+            self.dump([Reference("override", *slot, slot.value()) for slot in new])
+
+    def reducer_override(self, obj: Any) -> Reduced:
         cls: type = type(obj)
         if cls is collections.OrderedDict and not obj and not vars(obj):
             return cls, ()  # every torch module has a dozen, and their own way is slow
-        if (special := self.packer.special(obj)) is not NotImplemented:
-            return special
+        if reference := self.packer.refer(obj):
+            return reference.reduced
         rule = _rule(cls)
         return rule(self, obj) if rule else NotImplemented
-
-    def _array(self, obj: Array) -> Any:
-        if is_absent(obj):
-            return obj.reduced()
-        rules = backends.of(obj).serialization
-        if (description := rules.describe(obj)) is None:
-            return NotImplemented
-        if id(obj) in self.hidden:
-            return rules.stand_in(obj)
-        position = self.packer.add(obj, description)
-        return array, (position,), rules.attachments(obj) or None, None, None, _attach
 
     def _note(self, obj: Any) -> None:
         self.noted[len(self.packer.noted)] = obj
         self.packer.noted.append(obj)
 
-    def _apply(self, apply: Any) -> Any:
+    def _array(self, x: Array) -> Reduced:
+        if is_absent(x):
+            return x.reduced()
+        serializer = backends.of(x).serialization
+        if (description := serializer.describe(x)) is None:
+            return NotImplemented
+        if id(x) in self.unreached_weights:
+            return serializer.reduce_without_values(x)
+        position, attachments = self.packer.add(x, description), serializer.attachments(x)
+        return _resolve, ("array", position), attachments or None, None, None, _set_attributes
+
+    def _apply(self, apply: Apply) -> Reduced:
         self._note(apply)
         if self.postponed is None:
             return NotImplemented
         self.postponed.append(apply)
         return copyreg.__newobj__, (type(apply),)  # type: ignore[attr-defined]
 
-    def _generator(self, generator: Any) -> Any:
-        if name := process_state.global_name(generator):
+    def _generator(self, generator: object) -> Reduced:
+        # `from random import shuffle` holds the global generator, of which no copy may be made.
+        name = serialization.GLOBAL_GENERATORS.get(package_of(type(generator).__module__))
+        if name and pkgutil.resolve_name(name) is generator:
             return pkgutil.resolve_name, (name,)
         self._note(generator)
         return NotImplemented
 
-    def _sentinel(self, obj: object) -> Any:
-        """A copy would not be the one that the reader's imported code compares with."""
+    def _sentinel(self, obj: object) -> Reduced:
+        """A copy of an `object()` would not be the one that imported code compares with."""
         name = user_code.name_of(obj)
         return (pkgutil.resolve_name, (name,)) if name else NotImplemented
 
-    def _reducing_itself(self, obj: Any) -> Any:
-        # Its constructor is needed before that function's globals, which may hold the object.
-        reduced = obj.__reduce_ex__(5)
+    def _with_own_reduce(self, obj: object) -> Reduced:
+        """Its constructor must be imported: if sent, its globals might hold the object itself."""
+        reduced: Reduced = obj.__reduce_ex__(5)
         self.constructors.append(reduced[0])
         return reduced
 
-    def _module(self, module: types.ModuleType) -> Any:
+    def _module(self, module: types.ModuleType) -> Reduced:
         if is_users(module.__name__):
             self.packer.imported.add(module.__name__)
         return NotImplemented
 
-    def _class(self, cls: type) -> Any:
-        installed = not is_users(cls.__module__) and user_code.importable(cls)
+    def _class(self, cls: type) -> Reduced:
+        installed = not is_users(cls.__module__) and importable(cls)
         reduced = NotImplemented if installed else super().reducer_override(cls)
         if reduced is not NotImplemented:
             self._note(cls)
@@ -354,77 +371,137 @@ class _Pickler(cloudpickle.Pickler):
             self.packer.imported.add(cls.__module__)
         return reduced
 
-    def _function(self, fn: types.FunctionType) -> Any:
-        packer, importable = self.packer, user_code.importable(fn)
+    def _function(self, fn: types.FunctionType) -> Reduced:
+        by_name = importable(fn)
         for slot, replaced in self.patched.items():
             if slot.holds(fn):  # after functools.wraps, its name leads to what it replaced
-                importable = importable and not slot.is_named_by(fn)
-            elif user_code.signature(fn) == replaced and slot.is_named_by(fn):
-                return user_code.as_imported, tuple(slot)
-        if importable and not is_users(fn.__module__):
+                by_name = by_name and not slot.is_named_by(fn)
+            elif user_code.fingerprint(fn) == replaced and slot.is_named_by(fn):
+                return Reference("original", *slot).reduced
+        if by_name and not is_users(fn.__module__):
             return NotImplemented
-        compiled = (
-            backends.named("torch").serialization.reduce(fn)
-            if "torch" in sys.modules
-            else NotImplemented
-        )
-        if importable and (compiled is not NotImplemented or not self._as_it_is(fn)):
-            packer.imported.add(fn.__module__)
+        uncompiled = _reduce_by_framework(fn)
+        if by_name and (uncompiled is not NotImplemented or not self._sends_live(fn)):
+            self.packer.imported.add(fn.__module__)
             return NotImplemented
-        if compiled is not NotImplemented:
-            return compiled
-        self._note(fn)
-        return reduce(fn, self.blanks, packer.can_send if packer.as_they_are else None)
+        return self._function_by_value(fn) if uncompiled is NotImplemented else uncompiled
 
-    def _as_it_is(self, fn: types.FunctionType) -> bool:
+    def _sends_live(self, fn: types.FunctionType) -> bool:
         """Whether to send a function that the reader could import."""
-        if not self.packer.as_they_are or fn in self.constructors:
-            return False
-        return not self.packer.doubtful or self.packer.can_send(reduce(fn, {}, None))
+        packer = self.packer
+        return packer.live and fn not in self.constructors and packer.can_send(_function_state(fn))
+
+    def _function_by_value(self, fn: types.FunctionType) -> Reduced:
+        """The function is made with empty globals and cells first, since they may refer to it.
+
+        cloudpickle's way drops the file names that tracebacks need, and gives each function its
+        own copy of a shared `nonlocal`. It also searches all of `sys.modules` for each package
+        that a function names, which makes a small call 1.6 times as slow.
+        """
+        self._note(fn)
+        state = namespace, cells, _ = _function_state(fn)
+        values, names = (*namespace.values(), *cells.values()), edits.names_used(fn.__code__)[1]
+        # `import a.b` binds only `a`, so the reader must be made to import these modules too.
+        modules, slots = user_code.reached_through_modules(values, names)
+        self.packer.slots |= dict.fromkeys(slots)
+        blank: Any = {k: fn.__globals__[k] for k in _MODULE_ATTRIBUTES if k in fn.__globals__}
+        home = blank.get("__name__")
+        is_home = is_users(home) and fn.__globals__ is vars(sys.modules.get(home, types))
+        if self.packer.live and is_home:  # it shares its globals with the classes that are imported
+            blank = Reference("globals", home, blank)
+        blank = self.blanks.setdefault(id(fn.__globals__), blank)
+        closure = [self.blanks.setdefault(id(x), types.CellType()) for x in fn.__closure__ or ()]
+        made = marshal.dumps(fn.__code__), blank, tuple(closure)
+        return _make_function, made, (*state, modules), None, None, _fill_function
+
+    def _cached_function(self, fn: Any) -> Reduced:
+        """For the result of `functools.lru_cache`. The copy's cache starts empty."""
+        if importable(fn):
+            return NotImplemented
+        return _with_cache, (fn.__wrapped__, fn.cache_parameters())
 
 
-class _Replier(_Pickler):
-    def persistent_id(self, obj: Any) -> int | None:
+class _KnowingPickler(_Pickler):
+    def persistent_id(self, obj: object) -> int | None:
         return self.packer.known.get(id(obj))
 
 
-def _attach(x: Array, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        setattr(x, name, value)
-
-
-_RULES: dict[type, Callable[[_Pickler, Any], Any]] = {
+_RULES: dict[type, Callable[[_Pickler, Any], Reduced]] = {
     types.FunctionType: _Pickler._function,
     types.ModuleType: _Pickler._module,
     object: _Pickler._sentinel,
-    Globals: lambda _, obj: (globals_of, tuple(obj)),
-    Deferred: lambda pickler, obj: (deferred, (pickler.packer.dumps(obj.value),)),
-    **dict.fromkeys(_CACHED, lambda _, obj: reduce_cached(obj)),
+    Apply: _Pickler._apply,
+    Deferred: lambda pickler, x: Reference("deferred", pickler.packer.dumps(x.value)).reduced,
+    type(functools.cache(int)): _Pickler._cached_function,
+    functools.cached_property: lambda _, x: (type(x), (x.func,), {"attrname": x.attrname}),
 }
 
 
 @functools.lru_cache(maxsize=1024)
-def _rule(cls: type) -> Callable[[_Pickler, Any], Any] | None:
+def _rule(cls: type) -> Callable[[_Pickler, Any], Reduced] | None:
     """How to reduce an object of this class, if not in pickle's own way."""
-    package = str(cls.__module__).partition(".")[0]
     if cls in _RULES:
         return _RULES[cls]
     if issubclass(cls, type):
         return _Pickler._class
     if backends.of_type(cls):  # type: ignore[arg-type]
         return _Pickler._array
-    if package == "pxmap" and hasattr(cls, "weights"):
-        return _Pickler._apply
-    if process_state.is_generator(cls):
+    if generators.is_generator(cls):
         return _Pickler._generator
     if is_users(getattr(cls.__reduce__, "__module__", None)):
-        return _Pickler._reducing_itself
-    if package in ("mlx", "nanobind") and "mlx.core" in sys.modules:
-        return lambda _, obj: backends.named("mlx").serialization.reduce(obj)
+        return _Pickler._with_own_reduce
+    if is_native(cls):
+        return lambda _, obj: _reduce_by_framework(obj)
     return None
 
 
-def _hidden_weights(applies: Sequence[Any]) -> set[int]:
+def is_native(cls: type) -> bool:
+    return any(cls.__module__ in each.serialization.native_modules for each in backends.loaded())
+
+
+def _reduce_by_framework(obj: object) -> Reduced:
+    found = (each.serialization.reduce(obj) for each in backends.loaded())
+    return next((reduced for reduced in found if reduced is not NotImplemented), NotImplemented)
+
+
+def _function_state(
+    fn: types.FunctionType,
+) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
+    """The globals that it uses, what its cells hold, and its attributes."""
+    used = edits.names_used(fn.__code__)[0]
+    namespace = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
+    return namespace, edits.cell_values(fn), {k: getattr(fn, k) for k in _FUNCTION_ATTRIBUTES}
+
+
+# Equal code is one object, so that what is cached about it, by pxmap or a compiler, stays valid.
+_load_code = functools.lru_cache(maxsize=1024)(marshal.loads)
+
+
+def _make_function(
+    code: bytes, namespace: dict[str, Any], closure: tuple[types.CellType, ...]
+) -> types.FunctionType:
+    namespace.setdefault("__builtins__", __builtins__)
+    return types.FunctionType(_load_code(code), namespace, closure=closure)
+
+
+def _fill_function(fn: types.FunctionType, state: tuple[Any, ...]) -> None:
+    namespace, cells, attributes, _ = state
+    fn.__globals__.update(namespace)
+    for n, value in cells.items():
+        fn.__closure__[n].cell_contents = value  # type: ignore[index]
+    _set_attributes(fn, attributes)
+
+
+def _with_cache(fn: types.FunctionType, options: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**options)(fn)
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(obj, name, value)
+
+
+def _unreached_weights(applies: Sequence[Apply]) -> set[int]:
     """The ids of weights that nothing but their modules refers to, and that `params` replace."""
 
     def references(table: Any, key: Any) -> int:
@@ -439,84 +516,3 @@ def _hidden_weights(applies: Sequence[Any]) -> set[int]:
             else:
                 needed.add(id(table[key]))
     return found - needed
-
-
-def reduce(
-    fn: types.FunctionType, blanks: dict[int, Any], can_send: Callable[[Any], bool] | None
-) -> tuple[Any, ...]:
-    """The function is made with empty globals and cells first, since they may refer to it.
-
-    Args:
-        blanks: those that this pickle has used so far, by the id of the originals.
-        can_send: if given, the globals of the user's modules are set on the reader's copies of
-            them. It picks among those that are reached through a module, as in `config.RATE`.
-    """
-    code, cells = fn.__code__, fn.__closure__ or ()
-    used, attributes = edits.names_used(code)
-    namespace = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
-    captured = edits.cell_values(fn)
-    packages = [x for x in (*namespace.values(), *captured.values()) if type(x) is types.ModuleType]
-    reached = [found for package in packages for found in _with_submodules(package, attributes)]
-    members = [
-        _members(x, attributes, can_send) for x in reached if can_send and is_users(x.__name__)
-    ]
-
-    start: Any = {key: fn.__globals__[key] for key in _MODULE_ATTRIBUTES if key in fn.__globals__}
-    home = start.get("__name__")
-    if can_send and is_users(home) and fn.__globals__ is vars(sys.modules.get(home, types)):
-        start = Globals(home, start)
-    start = blanks.setdefault(id(fn.__globals__), start)
-    closure = tuple(blanks.setdefault(id(cell), types.CellType()) for cell in cells)
-    state = reached, members, namespace, captured, [getattr(fn, name) for name in _ATTRIBUTES]
-    return _make, (marshal.dumps(code), start, closure), state, None, None, _fill
-
-
-def reduce_cached(fn: Any) -> Any:
-    """For the results of `functools.lru_cache` and `cached_property`. The cache starts empty."""
-    if isinstance(fn, functools.cached_property):
-        return type(fn), (fn.func,), {"attrname": fn.attrname}
-    if importable(fn):
-        return NotImplemented
-    return _with_cache, (fn.__wrapped__, fn.cache_parameters())
-
-
-def _with_cache(fn: types.FunctionType, options: dict[str, Any]) -> Any:
-    return functools.lru_cache(**options)(fn)
-
-
-def _members(
-    module: types.ModuleType, names: frozenset[str], can_send: Callable[[Any], bool]
-) -> tuple[Globals, dict[str, Any]]:
-    found = vars(module)
-    wanted = [name for name in names & found.keys() if not name.startswith("__")]
-    return Globals(module.__name__, {}), {k: found[k] for k in wanted if can_send(found[k])}
-
-
-def _with_submodules(package: types.ModuleType, names: frozenset[str]) -> list[types.ModuleType]:
-    """`import a.b` binds only `a`, so code that says `a.b` needs the reader to import it too."""
-    found = [package]
-    for parent in found:
-        if "__path__" in vars(parent):
-            children = (sys.modules.get(f"{parent.__name__}.{name}") for name in names)
-            found += [x for x in children if type(x) is types.ModuleType and x not in found]
-    return found
-
-
-@functools.lru_cache(maxsize=1024)
-def _code(data: bytes) -> types.CodeType:
-    return marshal.loads(data)
-
-
-def _make(code: bytes, namespace: dict[str, Any], closure: Any) -> types.FunctionType:
-    namespace.setdefault("__builtins__", __builtins__)
-    return types.FunctionType(_code(code), namespace, closure=closure)
-
-
-def _fill(fn: types.FunctionType, state: Any) -> None:
-    _, members, namespace, captured, attributes = state
-    for target, values in *members, (fn.__globals__, namespace):
-        target.update(values)
-    for n, value in captured.items():
-        fn.__closure__[n].cell_contents = value  # type: ignore[index]
-    for name, value in zip(_ATTRIBUTES, attributes, strict=True):
-        setattr(fn, name, value)

@@ -1,112 +1,76 @@
-"""The state around a call that goes with it: generators, grad mode, the working directory."""
+"""The state of the caller's process that goes with a call: generators, modes and environment."""
 
 import contextlib
-import ctypes
 import importlib
 import os
-import pkgutil
-import random
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, Self
 
 from pxmap import backends
+from pxmap.backends import generators
 from pxmap.pool import user_code
-
-_TWISTER_BYTES = 625 * 4  # its key and its position
-_GLOBAL_GENERATORS = {
-    "random": "random:random.__self__",
-    "numpy": "numpy.random:normal.__self__",
-    "torch": "torch:default_generator",
-}
-
-
-def _names() -> list[str]:
-    return ["numpy", *(framework.name for framework in backends.loaded())]
-
-
-_numpy_seen: dict[bytes, tuple[Any, bytes]] = {}
-
-
-def _state(name: str) -> tuple[Any, bytes]:
-    """A generator's state, and its bytes. numpy is slow to give it, so look at its memory first."""
-    backend, memory = backends.named(name), None
-    bits = np.random.get_bit_generator() if name == "numpy" else None  # type: ignore[attr-defined]
-    if type(bits) is np.random.MT19937:
-        memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-        if memory in _numpy_seen:
-            return _numpy_seen[memory]
-    state = backend.random_state()
-    found = state, backend.random_bytes(state)
-    if memory and not state["has_gauss"]:  # a spare normal draw lies outside that memory
-        _numpy_seen.clear()
-        _numpy_seen[memory] = found
-    return found
 
 
 class Generators:
-    """The global generators' states: Python's, and the named backends' or else all in use."""
+    """The states of the global generators of Python, numpy and some frameworks."""
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.python = random.getstate()
-        self.states = {name: _state(name) for name in names or _names()}
+    def __init__(self, frameworks: Iterable[str]) -> None:
+        self.frameworks = list(frameworks)
+        sources = self._sources()
+        self.states = [source.random_state() for source in sources]
+        #: Equal for equal states, in any process.
+        self.key = [x.random_bytes(state) for x, state in zip(sources, self.states, strict=True)]
 
-    def mark(self) -> Any:
-        """A value that is equal for equal states."""
-        return self.python, [data for _, data in self.states.values()]
+    def _sources(self) -> list[generators.Source]:
+        return [*generators.HOST, *map(backends.named, self.frameworks)]
 
     def restore(self) -> None:
-        random.setstate(self.python)
-        for name, (state, _) in self.states.items():
-            backends.named(name).set_random_state(state)
+        for source, state in zip(self._sources(), self.states, strict=True):
+            if isinstance(source, backends.Backend):
+                source.serialization.prepare_generators(state)
+            source.set_random_state(state)
 
 
-def is_generator(cls: type) -> bool:
-    kinds = random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator
-    return issubclass(cls, kinds) or (cls.__module__, cls.__name__) == ("torch._C", "Generator")
+class Modes(dict[str, Any]):
+    """By backend: the global settings that change what a call computes, such as grad mode."""
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(
+            {x.name: x.serialization.modes() for x in (backends.named("numpy"), *backends.loaded())}
+        )
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name, modes in self.items():
+                if modes != (serializer := backends.named(name).serialization).modes():
+                    stack.enter_context(serializer.entered(modes))
+            yield
 
 
-def global_name(generator: Any) -> str | None:
-    """`from random import shuffle` holds the global generator, of which no copy should be made."""
-    name = _GLOBAL_GENERATORS.get(type(generator).__module__.partition(".")[0])
-    return name if name and pkgutil.resolve_name(name) is generator else None
-
-
-def modes() -> dict[str, Any]:
-    return {name: backends.named(name).serialization.modes() for name in _names()}
-
-
-@contextlib.contextmanager
-def entered(wanted: dict[str, Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name, each in wanted.items():
-            if each != backends.named(name).serialization.modes():
-                stack.enter_context(backends.named(name).serialization.entered(each))
-        yield
-
-
-class Surroundings(NamedTuple):
-    """What a process finds its files and modules by. It seldom changes."""
+class Environment(NamedTuple):
+    """What a process finds its files and modules by."""
 
     folder: str | None
     path: list[str]
     argv: list[str]
     variables: dict[bytes, bytes]
-    versions: dict[str, int]
+    module_versions: dict[str, int]
 
     @classmethod
-    def here(cls) -> "Surroundings":
+    def here(cls) -> "Environment":
         try:
             folder = os.getcwd()
         except FileNotFoundError:
             folder = None
-        variables = dict(getattr(os.environb, "_data", os.environb))  # a hundred times quicker
+        # Copying the mapping's own dict is a hundred times quicker than iterating over it.
+        variables = dict(getattr(os.environb, "_data", os.environb))
         return cls(folder, sys.path.copy(), sys.argv.copy(), variables, user_code.versions())
 
-    def adopt(self, before: "Surroundings") -> None:
-        """Take these on. Variables that the caller did not change keep the rank's values."""
+    def adopt(self, before: "Environment") -> None:
+        """Take it on. Variables that the caller has not changed since `before` are left alone."""
         if self.folder:
             os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
@@ -116,4 +80,4 @@ class Surroundings(NamedTuple):
             os.environb.pop(name, None)
         os.environb.update(self.variables.items() - before.variables.items())
         importlib.invalidate_caches()
-        user_code.reload_changed(before.versions, self.versions)
+        user_code.reload_changed(before.module_versions, self.module_versions)

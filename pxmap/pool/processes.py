@@ -1,9 +1,10 @@
-"""The pool's processes, as the caller sees them: starting, talking to, watching and ending them.
+"""The pool's processes, as the caller sees them: starting, talking to, keeping and ending them.
 
 Everything between them is an inherited descriptor with no name: a socket for each rank, files
-for arrays, and the job's reports, whose closing makes the ranks' guards kill them.
+for arrays, and the job's reports, whose closing makes the ranks' watchdogs kill them.
 """
 
+import atexit
 import codecs
 import collections
 import contextlib
@@ -15,38 +16,54 @@ import selectors
 import site
 import socket
 import sys
+import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+import cloudpickle
 
 from pxmap.errors import RankError
 from pxmap.launch import reports
 from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.starting import fill_standard_streams, start_here
 from pxmap.mesh import stopping
+from pxmap.mesh.mesh import Mesh
 from pxmap.pool.memory import Mailbox, Recycler, nameless_file
-from pxmap.pool.messages import Rejoin, Reply, Request
+from pxmap.pool.messages import Descriptors, Key, Rejoin, Reply, Request, Tidy
+from pxmap.pool.process_state import Environment
+from pxmap.pool.user_code import Patches
 
 _START_SECONDS = 300
 _PIPE_BYTES = 2**16
 # After one rank has failed, how long the others get to end the call before they are killed.
 _GRACE_SECONDS = 3.5
+# A pool has one size. Work that moves between two sizes should not start ranks at every turn.
+_SIZES_KEPT = 2
+_TIDY_SECONDS, _IDLE_SECONDS = 0.5, 5
 
 
 class Pool:
+    """The ranks of one size."""
+
     def __init__(self, size: int) -> None:
         self.size, self.calls = size, 0
         #: Why the ranks are gone, once they are.
         self.ended: str | None = None
         #: Keys of values that the ranks hold and the caller no longer does.
-        self.dropped: collections.deque[Any] = collections.deque()
+        self.dropped: collections.deque[Key] = collections.deque()
+        #: The ids of the caches that the ranks keep.
         self.caches: set[int] = set()
         #: What the ranks were last sent, so that it need not be sent again.
-        self.surroundings: Any = None
-        self.ambient: Any = None
-        self.patches: Any = None
+        self.environment: Environment | None = None
+        self.process_state: object = None
+        self.patches: Patches | None = None
+        #: When the last call ended, unless the memory kept for the next has since been freed.
+        self.last_used = math.inf
+        self._meshes = weakref.WeakKeyDictionary[Mesh, bytes]()
         self.recycler = Recycler(messages=2)  # one call's results are the next one's arguments
         self._reader, self._last_words = reports.Reader(), ""
         self._pids: dict[int, int] = {}
@@ -85,19 +102,12 @@ class Pool:
                 self._decoders[name] = codecs.getincrementaldecoder("utf-8")("replace")
             boxes = [keep(contextlib.closing(Mailbox())) for _ in range(self.size + 1)]
             self.inbox, *self.outboxes = boxes
-            theirs.callback(os.close, board := nameless_file())
-            os.ftruncate(board, 8 * self.size)
+            theirs.callback(os.close, progress := nameless_file())
+            os.ftruncate(progress, 8 * self.size)
 
-            inherited = [board, *channels, *(box.fd for box in boxes)]
-            files = {
-                "board": board,
-                "channels": channels,
-                "inbox": self.inbox.fd,
-                "outboxes": [box.fd for box in self.outboxes],
-                "all": inherited,
-            }
+            files = Descriptors(progress, self.inbox.fd, [x.fd for x in self.outboxes], channels)
             program = ["module", f"{__package__}.worker", json.dumps(files)]
-            options: dict[str, Any] = {"streams": streams, "pass_fds": inherited, "linger": False}
+            options: dict[str, Any] = {"streams": streams, "pass_fds": files.all(), "linger": False}
             self._job = keep(start_here(self.size, program, _environment(), **options))
         self._selector.register(self._job.reports, selectors.EVENT_READ, "reports")
 
@@ -110,10 +120,28 @@ class Pool:
                 self.close(str(error))
         return self.ended is None
 
-    def take_dropped(self) -> list[Any]:
+    def take_dropped(self) -> list[Key]:
         return [self.dropped.popleft() for _ in range(len(self.dropped))]
 
-    def tell(self, message: Any, ranks: Any = None) -> None:
+    def drop_cache(self, key: int) -> None:
+        self.caches.discard(key)
+        self.dropped.append(key)
+
+    def pickled(self, mesh: Mesh) -> bytes:
+        return self._meshes.get(mesh) or self._meshes.setdefault(mesh, cloudpickle.dumps(mesh))
+
+    def tidy(self) -> None:
+        """Between calls: free memory that no later call may come to free."""
+        idle = time.monotonic() - self.last_used > _IDLE_SECONDS
+        if not self.ended and (idle or self.dropped):
+            self._tell(Tidy(self.take_dropped(), idle))
+            if idle:
+                self.last_used = math.inf
+                self.recycler.clear()
+                for box in self.inbox, *self.outboxes:
+                    box.empty()
+
+    def _tell(self, message: Request | Tidy | Rejoin, ranks: Iterable[int] | None = None) -> None:
         data = pickle.dumps(message, 5)
         for rank in range(self.size) if ranks is None else ranks:
             with contextlib.suppress(ConnectionError):  # reading will tell why
@@ -128,7 +156,7 @@ class Pool:
             stopping.pass_requests_to([])
 
     def _ask(self, request: Request) -> tuple[dict[int, Reply], bool]:
-        self.tell(request)
+        self._tell(request)
         replies: dict[int, Reply] = {}
         asked: set[int] = set()
         rejoined, deadline = 0, math.inf
@@ -138,7 +166,7 @@ class Pool:
             for rank, message in self._receive(deadline):
                 if isinstance(message, Reply):
                     replies[rank] = message
-                elif message:
+                elif message:  # the answer to Rejoin
                     rejoined += 1
                 else:
                     deadline = 0
@@ -146,11 +174,11 @@ class Pool:
                 if any(failure.is_rank_error for failure in failures):
                     return replies, False
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-                self.tell(Rejoin(), replies.keys() - asked)
+                self._tell(Rejoin(), replies.keys() - asked)
                 asked = set(replies)
         return replies, True
 
-    def _receive(self, deadline: float) -> Iterator[tuple[int, Any]]:
+    def _receive(self, deadline: float) -> Iterator[tuple[int, Reply | bool | None]]:
         """Wait for messages, and meanwhile pass on what the ranks print."""
         seconds = None if deadline == math.inf else max(0, deadline - time.monotonic())
         ready = {key.data: key.fd for key, _ in self._selector.select(seconds)}
@@ -162,7 +190,7 @@ class Pool:
             try:
                 yield rank, pickle.loads(self.channels[rank].recv_bytes())
             except (EOFError, OSError):
-                while True:  # the guards say why, or are gone too
+                while True:  # the watchdogs say why, or are gone too
                     self._read_reports()
 
     def forward_output(self) -> None:
@@ -205,6 +233,64 @@ class Pool:
         self.ended = self.ended or reason
         self.recycler.clear()
         self._files.close()
+
+
+class Pools:
+    """The pools that this process keeps. `runtime.state(Pools)` is the one instance."""
+
+    def __init__(self) -> None:
+        #: The most recently used comes last.
+        self.by_size: dict[int, Pool] = {}
+        #: The pool of each `RemoteSharded` that exists, by its id.
+        self.handles: dict[int, Pool] = {}
+        #: How many direct calls in a row have spent most of their time on sending.
+        self.slow_calls = 0
+        self._lock, self._is_tidying = threading.RLock(), False
+        atexit.register(self._at_exit)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    @contextlib.contextmanager
+    def borrowed(self, size: int) -> Iterator[Pool]:
+        """A live pool of this size, which no other thread uses meanwhile."""
+        with self._lock:
+            pools = self.by_size
+            if size in pools and not pools[size].alive():
+                del pools[size]
+            if size not in pools:
+                holding = set(self.handles.copy().values())
+                spare = [n for n, pool in pools.items() if pool not in holding]
+                for n in spare[: max(0, len(pools) + 1 - _SIZES_KEPT)]:
+                    pools.pop(n).close("a pool of another size replaced them")
+            if not self._is_tidying:
+                self._is_tidying = True
+                threading.Thread(target=self._keep_tidy, name="pxmap-pool", daemon=True).start()
+            pools[size] = pool = pools.pop(size, None) or Pool(size)
+            try:
+                yield pool
+            finally:
+                pool.last_used = time.monotonic()
+
+    def _keep_tidy(self) -> None:
+        while True:
+            time.sleep(_TIDY_SECONDS)
+            with self._lock:
+                for pool in self.by_size.values():
+                    pool.tidy()
+
+    def _close_all(self, reason: str) -> None:
+        while self.by_size:
+            self.by_size.popitem()[1].close(reason)
+
+    def _at_exit(self) -> None:
+        if self._lock.acquire(timeout=1):  # otherwise the end of this process ends the ranks
+            try:
+                self._close_all("the pool was closed")
+            finally:
+                self._lock.release()
+
+    def _after_fork(self) -> None:
+        self._lock, self._is_tidying = threading.RLock(), False
+        self._close_all("they belong to the process that this one was forked from")
 
 
 def _environment() -> dict[str, str]:

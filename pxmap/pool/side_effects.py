@@ -1,154 +1,177 @@
-"""What a direct call did to the arrays that were sent, which the caller would otherwise miss."""
+"""What a direct call changes on the ranks' copies, and must therefore change in the caller.
+
+On each rank a `Tracker` compares what arrived with what is there after the call, and reports
+`Effects`. The caller checks that the ranks agree, and repeats the changes on its own objects.
+A change that it could not repeat is an error.
+"""
 
 import contextlib
 import ctypes
 import dataclasses
-import functools
-import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, edits
+from pxmap.backends import Array, edits, generators
 from pxmap.backends.absent import is_absent
 from pxmap.errors import UsageError
-from pxmap.pool import pickling, process_state
-from pxmap.pool.pickling import Unpacker
+from pxmap.pool import pickling
+from pxmap.pool.pickling import Packer, Reference, Unpacker
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
+from pxmap.train.functional import Apply
 
 #: A buffer's `apply` and path, or a generator and None. The number is a position in `Packer.noted`.
 Place: TypeAlias = tuple[int, str | None]
-
+#: What the caller needs to repeat a rank's changes: a new value for places, and the edits.
+Changes: TypeAlias = tuple[dict[Place, Any], list[tuple[Any, edits.Edit]]]
 
 _CHUNK_BYTES = 16 * 1024
-_EMPTY = types.CellType()
+_RESHAPED = -1
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-def difference(x: Array, sent: np.ndarray) -> int | None:
-    """None if `x` has the bits of `sent`; else a hash of the first stretch that differs."""
-    now = backends.of(x).host(x)
-    if now.shape != sent.shape or now.dtype != sent.dtype:
-        return -1
-    if now.nbytes <= _CHUNK_BYTES:
-        data = now.tobytes()
-        return None if data == sent.tobytes() else xxhash.xxh3_64_intdigest(data)
-    if not _memcmp(now.ctypes.data, sent.ctypes.data, now.nbytes):
-        return None
-    ours, theirs = now.reshape(-1).view(np.uint8), sent.reshape(-1).view(np.uint8)
-    for start in range(0, ours.size, _CHUNK_BYTES):
-        data = ours[start : start + _CHUNK_BYTES].tobytes()
-        if data != theirs[start : start + _CHUNK_BYTES].tobytes():
-            return xxhash.xxh3_64_intdigest(data, start)
-    return None
+@dataclasses.dataclass
+class Effects:
+    """One rank's report. Arrays are named by their positions in the request."""
+
+    #: For each argument that was changed in place, a hash that differs if the changes do.
+    arguments: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: For each list, dict or object that was edited, by pickle's number: a hash of its new arrays.
+    edited: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: The buffers and generators that changed. Ranks may differ in these, and the first one wins.
+    places: set[Place] = dataclasses.field(default_factory=set)
+    #: For each array to copy back, its position in the reply.
+    rewritten: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: The arrays that an optimizer updated, which retires the modules that they came from.
+    updated: set[int] = dataclasses.field(default_factory=set)
+    #: The donated arrays, with the error that using each one gives.
+    donated: dict[int, str] = dataclasses.field(default_factory=dict)
+    #: Each `apply` through which a gradient was taken, by its position in `Packer.noted`.
+    differentiated: set[int] = dataclasses.field(default_factory=set)
 
 
-class Changes:
-    """Made before the call.
+def check_alike(name: str, effects: Mapping[int, Effects], sent: Packer) -> None:
+    """In the caller: raise if copying one rank's changes back would lose another's."""
+    first_edits: dict[int, tuple[int, int]] = {}
+    for rank, each in effects.items():
+        for k, _ in sorted(each.arguments.items() ^ effects[0].arguments.items()):
+            backend, shape, dtype = sent.entries[k][:3]
+            raise UsageError(
+                f"{name} changed an argument, a {backend} {dtype}{list(shape)}, in place, "
+                f"and differently on ranks 0 and {rank}. With no launcher each rank works on a "
+                "copy, so the change would be lost. Copy it first, or use px.launch."
+            )
+        for number, found in each.edited.items():
+            other, expected = first_edits.setdefault(number, (rank, found))
+            if found != expected:
+                raise UsageError(
+                    f"{name} put arrays into a {type(sent.objects[number]).__name__} that "
+                    f"it was passed or captured, and they differ on ranks {other} and {rank}. "
+                    "With no launcher each rank works on a copy, so all but one's would be "
+                    "lost. Return them instead, or run the whole loop with px.launch."
+                )
+
+
+def repeat(changes: Changes, sent: Packer) -> None:
+    """In the caller: make one rank's changes to its own objects."""
+    values, edited = changes
+    for x, edit in edited:
+        edits.apply(x, edit)
+    for (n, path), x in values.items():
+        if path is None:
+            sent.noted[n].__setstate__(x)
+        else:
+            backends.of(x).serialization.set_buffer(sent.noted[n].module, path, x)
+
+
+def retire(effects: Effects, sent: Packer) -> None:
+    """In the caller: retire the modules and donated arrays whose copies retired on a rank."""
+    for apply in (sent.noted[n] for n in effects.differentiated):
+        apply.ownership.differentiated_on_pool(apply.weights, sent.arrays)
+    origins.was_updated([sent.arrays[k] for k in effects.updated])
+    for k, reason in effects.donated.items():
+        if not is_absent(x := sent.arrays[k]):
+            backends.of(x).serialization.mark_donated(x, reason)
+
+
+class Tracker:
+    """On a rank, made before the call.
 
     Args:
         arrays: those that arrived, by their position in `source`.
-        held: the `Sharded` values that the call named.
-        lent: gives the globals and class attributes that came with the call.
+        sharded: the `Sharded` values that the call named.
+        overrides: gives the globals and class attributes that came with the call.
     """
 
     def __init__(
         self,
         source: Unpacker,
         arrays: dict[int, Array],
-        held: list[Sharded],
-        lent: Callable[[], list[Any]],
-        fn: Any,
-        args: Any,
+        sharded: list[Sharded],
+        overrides: Callable[[], list[Any]],
+        fn: Callable[..., Any],
+        args: tuple[Sequence[Any], Mapping[str, Any]],
     ) -> None:
-        self.lent, self.watch = lent, edits.Watch()
-        self.source, self.arrays, self.fn, self.args = source, arrays, fn, args
-        self.name = getattr(fn, "where", None) or getattr(fn, "__name__", "the function")
+        self.source, self.arrays, self.overrides = source, arrays, overrides
+        self.fn, self.args = fn, args
+        self.effects, self.watch = Effects(), edits.Watch()
         self.positions = {id(x): k for k, x in arrays.items()}
         self.leaves = {id(x): x for x in tree.leaves(args)}
         # What a function among the arguments captures is not itself an argument.
         inside = self.watch.add(args, functions=False)
         self.passed = {k for k, x in arrays.items() if id(x) in inside or id(x) in self.leaves}
-        code = {n: x for n, x in source.noted.items() if isinstance(x, type | types.FunctionType)}
-        self.watch.add([fn, *code.values(), *lent()], functions=True)
-        noted = {n: x for n, x in source.noted.items() if n not in code}
-        self.generators = {n: x for n, x in noted.items() if process_state.is_generator(type(x))}
-        self.states = {n: _state_bytes(x) for n, x in self.generators.items()}
-        self.applies = {n: x for n, x in noted.items() if n not in self.generators}
-        self.buffers = {n: _buffers(apply) for n, apply in self.applies.items()}
-        buffers = set(map(id, tree.leaves(self.buffers)))
-        self.kept = {k for k, x in arrays.items() if id(x) in buffers}
-        self.captured = sorted(arrays.keys() - self.passed - self.kept)
-        self.attached = [self._attached(k) for k in self.captured]
-        self.captured_held = [x for x in held if id(x) not in self.leaves]
+        noted = source.noted.items()
+        functions = [x for _, x in noted if type(x) is types.FunctionType]
+        self.watch.add([fn, *functions, *overrides()], functions=True)
+        self.generators = {n: _state_bytes(x) for n, x in noted if generators.is_generator(type(x))}
+        self.buffers = {n: _buffers(x) for n, x in noted if type(x) is Apply}
+        buffers = {id(x) for each in self.buffers.values() for x in each.values()}
+        self.in_modules = {k for k, x in arrays.items() if id(x) in buffers}
+        captured = arrays.keys() - self.passed - self.in_modules
+        #: For each captured array, whether it has a `.grad`.
+        self.captured = {k: _has_grad(arrays[k]) for k in sorted(captured)}
+        self.captured_sharded = [x for x in sharded if id(x) not in self.leaves]
         self.references = self._count_references()
-
-    def _attached(self, k: int) -> bool:
-        return "grad" in backends.named(self.source.entries[k][0]).serialization.attachments(
-            self.arrays[k]
-        )
+        #: Why an edit cannot be sent back. It is raised last, since other checks say more.
+        self.lost_edit = ""
 
     def _count_references(self) -> list[int]:
-        captured = [*(self.arrays[k] for k in self.captured), *self.captured_held]
+        captured = [*(self.arrays[k] for k in self.captured), *self.captured_sharded]
         return list(map(sys.getrefcount, captured))
 
-    def in_place(self) -> dict[int, int]:
-        """The arguments and buffers that changed. A change to any other array is an error."""
-        changed = {}
-        for k, x in self.arrays.items():
-            if is_absent(x):  # donated, which `retiring` tells the caller
-                if k not in self.passed:
-                    self._refuse(x, "changed a captured array")
-            elif (found := difference(x, self.source.view(k))) is not None:
-                if k not in self.passed and k not in self.kept:
-                    self._refuse(x, "changed a captured array")
-                if found == -1:
-                    self._refuse(x, "changed the shape or dtype of an array")
-                changed[k] = found
-        for k, attached in zip(self.captured, self.attached, strict=True):
-            if self._attached(k) != attached:
-                self._refuse(self.arrays[k], "changed the .grad of a captured array")
-        return changed
+    @contextlib.contextmanager
+    def running(self, weights: list[int]) -> Iterator[None]:
+        """Around the call. `weights` are the arrays with the values of a module's own weights."""
+        for k in weights:
+            origins.note(self.arrays[k], [_CallersWeight(k, self.effects.updated)])
+        origins.differentiated_copies = modules = set[int]()
+        try:
+            yield
+        finally:
+            origins.differentiated_copies = None
+        noted = self.source.noted
+        self.effects.differentiated = {n for n in self.buffers if id(noted[n].module) in modules}
 
-    def state(self, in_place: dict[int, int]) -> tuple[dict[Place, int], dict[Place, Any]]:
-        """The buffers and generators that changed: `Reply.marks`, and what to put in their places.
+    def collect(self, result: Any, reply: Packer, with_arguments: bool) -> Changes:
+        """After the call: fill in `effects`, and add the arrays that changed in place to `reply`.
 
-        MLX's buffers are other arrays after every update. torch's are mostly among `in_place`.
+        All ranks change an argument alike, so only one need send it, `with_arguments`.
         """
-        marks: dict[Place, int] = {}
-        values: dict[Place, Any] = {}
-        for n, apply in self.applies.items():
-            for path, x in _buffers(apply).items():
-                old = self.buffers[n].get(path)
-                k = self.positions.get(id(old))
-                if x is old:
-                    if k in in_place:
-                        marks[n, path] = in_place[k]
-                elif (mark := -1 if k is None else difference(x, self.source.view(k))) is not None:
-                    marks[n, path], values[n, path] = mark, x
-        # Without these, every call would repeat the first one's draws.
-        for n, generator in self.generators.items():
-            if _state_bytes(generator) != self.states[n]:
-                marks[n, None], values[n, None] = 0, generator.__reduce__()[2]
-        return marks, values
+        self._check_arguments(result)
+        changed, effects = self._changed_in_place(), self.effects
+        effects.arguments = {k: found for k, found in changed.items() if k not in self.in_modules}
+        for k in changed if with_arguments else changed.keys() & self.in_modules:
+            effects.rewritten[k] = reply.add(self.arrays[k], None)
+        return self._changed_places(changed), self._edits(reply)
 
-    def edited(self) -> tuple[list[tuple[Any, edits.Edit]], dict[int, int]]:
-        """The edits to lists, dicts and objects that the caller has, and `Packer.known`."""
-        found = self.watch.edits()
-        if not found:
-            return [], {}
-        numbers = {id(x): number for number, x in self.source.memo.copy().items()}
-        known = {i: numbers[i] for i in self.watch.held() & numbers.keys()}
-        return [(x, edit) for x, edit in found if id(x) in known], known
-
-    def check_arguments(self, result: Any) -> None:
+    def _check_arguments(self, result: Any) -> None:
         """Raise if an array in a dict or a list has given way to one that is not returned."""
         now = {id(x): x for x in tree.leaves(self.args)}
         if not any(_has_values(self.leaves[i]) for i in self.leaves.keys() - now.keys()):
@@ -158,111 +181,116 @@ class Changes:
             if id(x) not in known and _has_values(x):
                 self._refuse(x, "put a new array into an argument")
 
-    def check_captured(self) -> None:
-        """Raise if a captured array has given way to another. Drop the result first."""
-        if self._count_references() == self.references:
-            return  # an array that lost its place would have lost a reference
-        held: set[int] = set()
-        roots = self.fn, self.args, self.lent()
-        walk, _ = pickling.pack(roots, functools.partial(_skip_sharded, held))
-        present = set(map(id, walk.arrays))
-        fresh = [x for x in walk.arrays if id(x) not in self.positions]
+    def _changed_in_place(self) -> dict[int, int]:
+        """The arguments and buffers that changed. A change to any other array is an error."""
+        changed = {}
+        for k, x in self.arrays.items():
+            if is_absent(x):
+                if k not in self.passed:
+                    self._refuse(x, "changed a captured array")
+                self.effects.donated[k] = x.absent_reason
+            elif (found := _difference(x, self.source.view(k))) is not None:
+                if k in self.captured:
+                    self._refuse(x, "changed a captured array")
+                if found == _RESHAPED:
+                    self._refuse(x, "changed the shape or dtype of an array")
+                changed[k] = found
+        for k, had_grad in self.captured.items():
+            if _has_grad(self.arrays[k]) != had_grad:
+                self._refuse(self.arrays[k], "changed the .grad of a captured array")
+        return changed
+
+    def _changed_places(self, changed_in_place: dict[int, int]) -> dict[Place, Any]:
+        """The generators' new states, and the buffers that were replaced, as MLX's always are."""
+        values: dict[Place, Any] = {}
+        for n, before in self.buffers.items():
+            for path, x in _buffers(self.source.noted[n]).items():
+                k = self.positions.get(id(before.get(path)))
+                if x is before.get(path):
+                    if k in changed_in_place:
+                        self.effects.places.add((n, path))
+                elif k is None or _difference(x, self.source.view(k)) is not None:
+                    values[n, path] = x
+        for n, state in self.generators.items():  # or every call would repeat the first's draws
+            if _state_bytes(generator := self.source.noted[n]) != state:
+                values[n, None] = generator.__reduce__()[2]
+        self.effects.places.update(values)
+        return values
+
+    def _edits(self, reply: Packer) -> list[tuple[Any, edits.Edit]]:
+        """The edits to the lists, dicts and objects that the caller has."""
+        if not (found := self.watch.edits()):
+            return []
+        numbers = {id(x): number for number, x in self.source.memo.copy().items()}
+        reply.known = {i: numbers[i] for i in self.watch.held() & numbers.keys()}
+        found = [(x, edit) for x, edit in found if id(x) in reply.known]
+        for x, edit in found:
+            trial = Packer(reply.refer, known=reply.known)
+            try:
+                trial.dumps(edit)
+            except Exception as error:
+                self.lost_edit = (
+                    f"the call put a value into a {type(x).__name__} that it was passed or "
+                    f"captured, and that value cannot be sent back from the ranks ({error}). "
+                    "Keep it inside the function, or run the whole loop with px.launch."
+                )
+                return []
+            self.effects.edited[numbers[id(x)]] = xxhash.xxh3_64_intdigest(trial.write().data)
+        return found
+
+    def finish(self) -> None:
+        """Raise for any change that is lost. The result must have been dropped by now."""
+        # An array that was replaced has lost a reference, so the search is seldom needed.
+        if self._count_references() != self.references:
+            self._check_captured()
+        if self.lost_edit:
+            raise UsageError(self.lost_edit)
+
+    def _check_captured(self) -> None:
+        """Raise if a captured array has given way to another. Pickling finds all that is there."""
+        present: set[int] = set()
+
+        def skip_sharded(obj: Any) -> Reference | None:
+            if not type(obj).__module__.startswith("pxmap.sharding"):
+                return None
+            present.add(id(obj))
+            return Reference("skipped")
+
+        arrays = pickling.pack((self.fn, self.args, self.overrides()), skip_sharded)[0].arrays
+        present.update(map(id, arrays))
+        fresh = [x for x in arrays if id(x) not in self.positions]
         for k in self.captured:
-            sent = self.source.view(k)
             # MLX's nn.value_and_grad puts new arrays with the same values into its module.
-            if id(self.arrays[k]) not in present and all(
-                difference(x, sent) is not None for x in fresh
-            ):
+            differences = (_difference(x, self.source.view(k)) for x in fresh)
+            if id(self.arrays[k]) not in present and None not in differences:
                 self._refuse(self.arrays[k], "replaced a captured array")
-        for x in self.captured_held:
-            if id(x) not in held:
+        for x in self.captured_sharded:
+            if id(x) not in present:
                 self._refuse(x, "replaced a captured array")
 
-    def _refuse(self, x: Any, deed: str) -> None:
-        name = _find([("", self.fn), ("args", self.args[0]), ("", self.args[1])], x)
+    def _refuse(self, x: Any, deed: str) -> NoReturn:
+        who = getattr(self.fn, "where", None) or getattr(self.fn, "__name__", "the function")
+        name = _path_to(x, [("", self.fn), ("args", self.args[0]), ("", self.args[1])])
         if type(x) is Sharded:
             kind = repr(x)
         else:
             kind = f"{backends.of(x).name} {backends.of(x).dtype(x)}{list(x.shape)}"
         raise UsageError(
-            f"{self.name} {deed}, {f'`{name}`, ' if name else ''}a {kind}. "
+            f"{who} {deed}, {f'`{name}`, ' if name else ''}a {kind}. "
             "With no launcher each call works on copies, so the change would be lost. Pass the "
             "array in and return its new value, or run the whole loop with px.launch."
         )
 
 
-def _has_values(x: Any) -> bool:
-    return backends.is_array(x) or type(x) is Sharded
-
-
-def _buffers(apply: Any) -> dict[str, Array]:
-    return apply.weights.buffers(batchnorm=True)
-
-
-def _state_bytes(generator: Any) -> bytes:
-    if type(generator).__module__ == "torch._C":  # a tensor's pickle holds its address
-        return generator.get_state().numpy().tobytes()
-    return pickle.dumps(generator.__reduce__()[2])
-
-
-def _skip_sharded(met: set[int], obj: Any) -> Any:
-    """`Sharded` values refuse to be pickled, and hold no array that was sent."""
-    if not type(obj).__module__.startswith("pxmap.sharding"):
-        return NotImplemented
-    met.add(id(obj))
-    return tuple, ()
-
-
-def _find(queue: list[tuple[str, Any]], target: Any) -> str | None:
-    """A name by which `target` is reached from these named values, for an error message."""
-    seen: set[int] = set()
-    for name, x in queue:  # it grows as we go, so the shortest name comes first
-        if x is target:
-            return name.lstrip(".").replace("._modules", "").replace("._parameters", "")
-        if id(x) in seen or isinstance(x, type | types.ModuleType) or len(seen) > 100_000:
-            continue
-        seen.add(id(x))
-        if type(x) is types.FunctionType:
-            cells = dict(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
-            queue += [(k, x.__globals__[k]) for k in x.__code__.co_names if k in x.__globals__]
-            queue += [(key, cell.cell_contents) for key, cell in cells.items() if cell != _EMPTY]
-        elif isinstance(x, dict | list | tuple):
-            items = x.items() if isinstance(x, dict) else enumerate(x)
-            queue += [(f"{name}.{key}", value) for key, value in items]
-        elif not _has_values(x):
-            queue += [(f"{name}.{k}", v) for k, v in getattr(x, "__dict__", {}).items()]
-    return None
-
-
 @dataclasses.dataclass
-class Retired:
-    """Arrays are named by their positions in the request, and each `apply` by its number."""
-
-    updated: set[int] = dataclasses.field(default_factory=set)
-    #: With the error that using each one gives.
-    donated: dict[int, str] = dataclasses.field(default_factory=dict)
-    differentiated: set[int] = dataclasses.field(default_factory=set)
-
-    def repeat(self, arrays: list[Array], noted: list[Any]) -> None:
-        """In the caller."""
-        for n in self.differentiated:
-            noted[n].ownership.differentiated_on_pool(noted[n].weights, arrays)
-        origins.was_updated([arrays[k] for k in self.updated])
-        for k, reason in self.donated.items():
-            if not is_absent(arrays[k]):
-                absent: Any = backends.named("torch").absent
-                absent.forbid(arrays[k], reason)
-
-
 class _CallersWeight:
-    """Stands for a weight in the caller's process that shares its values with a sent array."""
+    """A `WeightRef` to a weight in the caller's process that has the values of a sent array."""
 
+    position: int
+    updated: set[int]
     label = ""
 
-    def __init__(self, position: int, updated: set[int]) -> None:
-        self.position, self.updated = position, updated
-
-    def occupant(self) -> Any:
+    def occupant(self) -> object:
         return self
 
     def is_current(self) -> bool:
@@ -278,17 +306,57 @@ class _CallersWeight:
         return {}
 
 
-@contextlib.contextmanager
-def recording(
-    retired: Retired, arrays: dict[int, Array], shared: list[int], applies: dict[int, Any]
-) -> Iterator[None]:
-    """On a rank. `shared` are the arrays that have the values of a module's own weights."""
-    for k in shared:
-        origins.note(arrays[k], [_CallersWeight(k, retired.updated)])
-    origins.differentiated_copies = modules = set[int]()
-    try:
-        yield
-    finally:
-        origins.differentiated_copies = None
-    retired.donated = {k: x.absent_reason for k, x in arrays.items() if is_absent(x)}
-    retired.differentiated = {n for n, apply in applies.items() if id(apply.module) in modules}
+def _difference(x: Array, sent: np.ndarray) -> int | None:
+    """None if `x` has the bits of `sent`; else a hash of the first chunk that differs."""
+    now = backends.of(x).host(x)
+    if now.shape != sent.shape or now.dtype != sent.dtype:
+        return _RESHAPED
+    if now.nbytes <= _CHUNK_BYTES:
+        data = now.tobytes()
+        return None if data == sent.tobytes() else xxhash.xxh3_64_intdigest(data)
+    if not _memcmp(now.ctypes.data, sent.ctypes.data, now.nbytes):
+        return None
+    ours, theirs = now.reshape(-1).view(np.uint8), sent.reshape(-1).view(np.uint8)
+    for start in range(0, ours.size, _CHUNK_BYTES):
+        data = ours[start : start + _CHUNK_BYTES].tobytes()
+        if data != theirs[start : start + _CHUNK_BYTES].tobytes():
+            return xxhash.xxh3_64_intdigest(data, start)
+    return None
+
+
+def _has_values(x: Any) -> bool:
+    return backends.is_array(x) or type(x) is Sharded
+
+
+def _has_grad(x: Array) -> bool:
+    return "grad" in backends.of(x).serialization.attachments(x)
+
+
+def _buffers(apply: Apply) -> dict[str, Array]:
+    return apply.weights.buffers(batchnorm=True)
+
+
+def _state_bytes(generator: Any) -> bytes:
+    """What pickle would keep, which includes how many children a numpy generator has spawned."""
+    packer = Packer(lambda _: None)  # torch's own pickle of a tensor holds its address
+    return packer.dumps(generator.__reduce__()[2]) + packer.write().tobytes()
+
+
+def _path_to(target: Any, queue: list[tuple[str, Any]]) -> str | None:
+    """A name by which `target` is reached from these named values, for an error message."""
+    seen: set[int] = set()
+    for name, x in queue:  # it grows as we go, so the shortest name comes first
+        if x is target:
+            return name.lstrip(".").replace("._modules", "").replace("._parameters", "")
+        if id(x) in seen or isinstance(x, type | types.ModuleType) or len(seen) > 100_000:
+            continue
+        seen.add(id(x))
+        if type(x) is types.FunctionType:
+            queue += [(k, x.__globals__[k]) for k in x.__code__.co_names if k in x.__globals__]
+            queue += [(x.__code__.co_freevars[n], y) for n, y in edits.cell_values(x).items()]
+        elif isinstance(x, dict | list | tuple):
+            items = x.items() if isinstance(x, dict) else enumerate(x)
+            queue += [(f"{name}.{key}", value) for key, value in items]
+        elif not _has_values(x):
+            queue += [(f"{name}.{k}", v) for k, v in getattr(x, "__dict__", {}).items()]
+    return None

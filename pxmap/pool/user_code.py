@@ -1,26 +1,40 @@
-"""The user's own modules, which change while the caller runs, unlike installed ones."""
+"""What the ranks would get wrong by importing the caller's code for themselves.
 
-import contextlib
+While the caller runs, it may reload the user's own modules, set their globals, and patch any class.
+The caller finds such differences with `Patches`. A rank's `Imports` holds the caller's values in
+place for the length of one call.
+"""
+
 import enum
 import functools
 import importlib
 import inspect
-import itertools
 import numbers
 import pkgutil
 import sys
+import time
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from pxmap.backends import edits, origins
-from pxmap.backends.origins import is_installed
+from pxmap.backends.serialization import SELF_PATCHING
+
+#: A class or a module.
+Owner: TypeAlias = Any
+#: The `fingerprint` of each attribute of an owner, or None if a rank cannot import that owner.
+Outline: TypeAlias = dict[str, Hashable] | None
 
 _ABSENT = object()
-_numbers = itertools.count(1)
+_SCALARS = (numbers.Number, str, bytes, type(None))
+_MOST_SURVEYS = 16
 
 
-def _attribute(module: str, name: str) -> Any:
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _module_attribute(module: str, name: str) -> Any:
     """A plain `getattr` would make a lazy module load."""
     return inspect.getattr_static(sys.modules.get(module), name, None)
 
@@ -28,9 +42,20 @@ def _attribute(module: str, name: str) -> Any:
 @functools.cache
 def is_users(module: str | None) -> bool:
     """Whether a module is the user's own code: not installed, and neither Python's nor pxmap's."""
-    if not module or module == "__main__" or module.partition(".")[0] == "pxmap":
+    if not module or module == "__main__" or package_of(module) == "pxmap":
         return False
-    return isinstance(file := _attribute(module, "__file__"), str) and not is_installed(file)
+    file = _module_attribute(module, "__file__")
+    return isinstance(file, str) and not origins.is_installed(file)
+
+
+def importable(x: Any) -> bool:
+    """Whether another process gets this function or class by importing its name."""
+    found: Any = None if x.__module__ == "__main__" else sys.modules.get(x.__module__)
+    if getattr(found, "__spec__", None) is None:
+        return False
+    for name in x.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is x
 
 
 def versions() -> dict[str, int]:
@@ -45,8 +70,8 @@ def _versions(count: int, last: int) -> dict[str, int]:
 
 
 def _version(module: str) -> int:
-    spec = _attribute(module, "__spec__")  # a reload makes a new one
-    return vars(spec).setdefault("pxmap", next(_numbers)) if spec else 0
+    spec = _module_attribute(module, "__spec__")  # a reload makes a new one
+    return vars(spec).setdefault("pxmap", time.monotonic_ns()) if spec else 0
 
 
 def reload_changed(before: dict[str, int], now: dict[str, int]) -> None:
@@ -59,47 +84,6 @@ def reload_changed(before: dict[str, int], now: dict[str, int]) -> None:
                 sys.modules.pop(name, None)
 
 
-def import_all(names: Iterable[str]) -> None:
-    for name in names:
-        with contextlib.suppress(ImportError):  # cloudpickle may have been told to send it whole
-            importlib.import_module(name)
-
-
-class Loans:
-    """Lets what one call sent stand in the modules and classes that were imported."""
-
-    def __init__(self) -> None:
-        self.before: dict[str, dict[str, Any]] = {}
-        #: By class or module, and attribute: the value that a lent one replaced.
-        self.lent: dict[tuple[Any, str], Any] = {}
-
-    def lend(self, owner: Any, name: str, value: Any) -> None:
-        if not isinstance(owner, type):
-            self.globals_of(owner.__name__, {})
-        self.lent.setdefault((owner, name), vars(owner).get(name, _ABSENT))
-        setattr(owner, name, value)
-
-    def values(self) -> list[Any]:
-        """What now stands where something was lent."""
-        return [vars(owner).get(name) for owner, name in self.lent]
-
-    def globals_of(self, module: str, blank: dict[str, Any]) -> dict[str, Any]:
-        if module not in sys.modules:
-            return blank
-        self.before.setdefault(module, vars(sys.modules[module]).copy())
-        return vars(sys.modules[module])
-
-    def end(self) -> None:
-        """Take back the values that were sent, which a later call would find stale."""
-        for (owner, name), replaced in self.lent.items():
-            if replaced is not _ABSENT:
-                setattr(owner, name, replaced)
-            elif name in vars(owner):
-                delattr(owner, name)
-        for module in self.before.keys() & sys.modules.keys():
-            vars(sys.modules[module]).update(self.before[module])
-
-
 def name_of(value: object) -> str | None:
     """The name under which one of the user's modules holds `value`, as in "config:MISSING"."""
     for module in versions():
@@ -109,31 +93,10 @@ def name_of(value: object) -> str | None:
     return None
 
 
-def importable(fn: Any) -> bool:
-    """Whether another process gets this function by importing its name."""
-    found: Any = None if fn.__module__ == "__main__" else sys.modules.get(fn.__module__)
-    if getattr(found, "__spec__", None) is None:
-        return False
-    for name in fn.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is fn
-
-
-#: For each attribute of a class or a module, what tells its value from another in any process.
-Outline: TypeAlias = dict[str, Any]
-
-_SCALARS = (numbers.Number, str, bytes, type(None))
-# They patch their own classes as they go, on the ranks as in the caller.
-_SELF_PATCHING = ("torch", "pxmap")
-_MOST_SURVEYS = 16
-# On a rank: the functions that `outlines` saw. A module that it imports later may patch them.
-_imported: dict[Any, dict[str, Any]] = {}
-
-
 class Slot(NamedTuple):
     """An attribute of a class or a module."""
 
-    owner: Any
+    owner: Owner
     name: str
 
     def value(self) -> Any:
@@ -150,8 +113,30 @@ class Slot(NamedTuple):
         return f"{getattr(self.owner, '__qualname__', self.owner.__name__)}.{self.name}"
 
 
-def _package(module: Any) -> str:
-    return str(module).partition(".")[0]
+def reached_through_modules(
+    values: Iterable[Any], names: frozenset[str]
+) -> tuple[list[types.ModuleType], list[Slot]]:
+    """What code with these attribute names can reach from the modules among `values`.
+
+    Returns the modules, such as `xml.dom` from `xml`, and the attributes of those that are the
+    user's own, such as `config.RATE`.
+    """
+    modules, slots = [x for x in values if type(x) is types.ModuleType], list[Slot]()
+    for module in modules:  # the list grows as submodules are found
+        for name in names & vars(module).keys():
+            x = vars(module)[name]
+            if type(x) is types.ModuleType and x.__name__ in sys.modules and x not in modules:
+                modules.append(x)
+            if is_users(module.__name__) and not name.startswith("__"):
+                slots.append(Slot(module, name))
+    return modules, slots
+
+
+def _name(owner: Owner) -> str:
+    """As `pkgutil.resolve_name` takes it."""
+    if isinstance(owner, type):
+        return f"{owner.__module__}:{owner.__qualname__}"
+    return f"{owner.__name__}:"
 
 
 def _unbound(x: Any) -> Any:
@@ -161,7 +146,7 @@ def _unbound(x: Any) -> Any:
 
 
 def _function_in(x: Any) -> types.FunctionType | None:
-    """The function that a class's attribute runs, without the wrappers that torch adds."""
+    """The function that a class's attribute runs, without the wrappers that a framework adds."""
     x = _unbound(x)
     while type(x) is types.FunctionType and _is_self_patching(x) and "__wrapped__" in vars(x):
         x = vars(x)["__wrapped__"]
@@ -169,170 +154,174 @@ def _function_in(x: Any) -> types.FunctionType | None:
 
 
 def _is_self_patching(fn: types.FunctionType) -> bool:
-    return _package(fn.__globals__.get("__name__")) in _SELF_PATCHING
+    return package_of(fn.__globals__.get("__name__")) in SELF_PATCHING
 
 
-def signature(x: Any, depth: int = 3) -> Any:
-    """A tuple for code, a string for a scalar, and None for anything else."""
+def fingerprint(x: Any, depth: int = 3) -> Hashable:
+    """Equal in two processes for one value: a tuple for code, a string for a scalar, else None."""
     if fn := _function_in(x):
         inner = edits.cell_values(fn).values() if depth else ()
-        wrapped = [signature(each, depth - 1) for each in inner if _function_in(each)]
+        wrapped = [fingerprint(each, depth - 1) for each in inner if _function_in(each)]
         return fn.__code__.co_qualname, fn.__code__.co_firstlineno, *wrapped
     if issubclass(type(x), type):
         return x.__module__, x.__qualname__
     return repr(x) if issubclass(type(x), _SCALARS) else None
 
 
-def outlines(names: list[str]) -> list[Outline | None]:
-    """Runs on the ranks: these classes and modules, as an import gives them."""
-    found: list[Outline | None] = []
-    for name in names:
+class Imports:
+    """On a rank: the classes and modules that it has imported, and the caller's overrides."""
+
+    def __init__(self) -> None:
+        #: Each owner's functions as first imported, which a patch may go on to call.
+        self.originals: dict[Slot, types.FunctionType] = {}
+        #: What the present call has overridden, with the values to put back.
+        self.overridden: dict[Slot, Any] = {}
+        self._globals_before: dict[str, dict[str, Any]] = {}
+
+    def outline(self, name: str) -> Outline:
         try:
             owner = pkgutil.resolve_name(name)
         except (ImportError, AttributeError, ValueError):  # a call that needs it will say so
-            found.append(None)
-        else:
-            found.append({key: signature(x) for key, x in vars(owner).items()})
-            _imported[owner] = {k: _unbound(x) for k, x in vars(owner).items() if _function_in(x)}
-    return found
+            return None
+        found = vars(owner)
+        self.originals |= {Slot(owner, k): _unbound(x) for k, x in found.items() if _function_in(x)}
+        return {key: fingerprint(x) for key, x in found.items()}
 
+    def override(self, owner: Owner, name: str, value: Any) -> None:
+        if not isinstance(owner, type):
+            self.globals_of(owner.__name__, {})
+        self.overridden.setdefault(Slot(owner, name), vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
 
-def as_imported(owner: Any, name: str) -> Any:
-    """Runs on the ranks: the function that a patch has replaced, and may go on to call."""
-    return _imported[owner][name]
+    def overrides(self) -> list[Any]:
+        return [vars(owner).get(name) for owner, name in self.overridden]
 
+    def globals_of(self, module: str, otherwise: dict[str, Any]) -> dict[str, Any]:
+        """The globals of an imported module, for a function that arrives to fill and to use."""
+        if module not in sys.modules:
+            return otherwise
+        self._globals_before.setdefault(module, vars(sys.modules[module]).copy())
+        return vars(sys.modules[module])
 
-def _name(owner: Any) -> str:
-    if isinstance(owner, type):
-        return f"{owner.__module__}:{owner.__qualname__}"
-    return f"{owner.__name__}:"
-
-
-def _key(owner: Any) -> tuple[Any, int | None]:
-    """A class is new after a reload, but its module is the same object."""
-    return owner, None if isinstance(owner, type) else versions().get(owner.__name__)
-
-
-def _is_data(x: Any) -> bool:
-    cls: type = type(x)
-    return not (issubclass(cls, type | types.ModuleType) or hasattr(cls, "__get__"))
+    def restore(self) -> None:
+        """Take back the values that the call brought, which a later call would find stale."""
+        for slot, value in self.overridden.items():
+            if value is not _ABSENT:
+                setattr(*slot, value)
+            elif slot.name in vars(slot.owner):
+                delattr(*slot)
+        for module in self._globals_before.keys() & sys.modules.keys():
+            vars(sys.modules[module]).update(self._globals_before[module])
+        self.overridden, self._globals_before = {}, {}
 
 
 class _Survey:
     """The classes and modules that some classes depend on, and the data that their code reads.
 
-    Only the user's own code is followed. The data of installed packages is their own business.
+    Only the user's own code is followed. An installed package sets up its own data on import.
     """
 
     def __init__(self, classes: Iterable[type]) -> None:
-        self.owners: dict[int, Any] = {}
+        self.owners: dict[int, Owner] = {}
         self.data: dict[Slot, None] = {}
-        self.patched: list[Slot] = []
-        self.seen: dict[int, Any] = {}
+        self.patched: dict[Slot, Hashable] = {}
+        self._seen: dict[int, object] = {}
         for cls in classes:
             self._visit(cls)
-        self.identities = self._identities()
+        self._ids = self._attribute_ids()
 
-    def _identities(self) -> list[list[int]]:
+    def _attribute_ids(self) -> list[list[int]]:
         return [list(map(id, vars(owner).values())) for owner in self.owners.values()]
 
     def is_current(self) -> bool:
-        return self.identities == self._identities()
+        return self._ids == self._attribute_ids()
 
     def _visit(self, x: Any) -> None:
-        if id(x) in self.seen:
+        if id(x) in self._seen:
             return
-        self.seen[id(x)] = x
+        self._seen[id(x)] = x
         if issubclass(type(x), type):
             for cls in x.__mro__:
                 self._visit(cls)
-            self._class(x)
+            self._visit_class(x)
         elif fn := _function_in(x):
-            self._function(fn)
+            self._visit_function(fn)
 
-    def _class(self, cls: type) -> None:
-        package, users = _package(cls.__module__), is_users(cls.__module__)
-        library = package in sys.stdlib_module_names or package in ("pxmap", "numpy")
-        if (library and not users) or not importable(cls):
+    def _visit_class(self, cls: type) -> None:
+        package, users = package_of(cls.__module__), is_users(cls.__module__)
+        basic = package in sys.stdlib_module_names or package in ("pxmap", "numpy")
+        if (basic and not users) or not importable(cls):
             return
         self.owners[id(cls)] = cls
-        if package != "torch":
+        if package not in SELF_PATCHING:
             self.owners[id(sys.modules[cls.__module__])] = sys.modules[cls.__module__]
         if users and not issubclass(cls, enum.Enum):
-            for name in list(vars(cls)):
-                self._read(Slot(cls, name))
+            self._read([Slot(cls, name) for name in vars(cls)])
 
-    def _function(self, fn: types.FunctionType) -> None:
+    def _visit_function(self, fn: types.FunctionType) -> None:
         for x in edits.cell_values(fn).values():  # such as the method inside a decorator
             self._visit(x)
         home = sys.modules.get(fn.__globals__.get("__name__", ""))
-        if home is None or not is_users(home.__name__):
-            return
-        used, attributes = edits.names_used(fn.__code__)
-        slots = [Slot(home, name) for name in used if name in vars(home)]
+        if home is not None and is_users(home.__name__):
+            used, attributes = edits.names_used(fn.__code__)
+            slots = [Slot(home, name) for name in used if name in vars(home)]
+            self._read(slots + reached_through_modules(map(Slot.value, slots), attributes)[1])
+
+    def _read(self, slots: list[Slot]) -> None:
         for slot in slots:
             self.owners[id(slot.owner)] = slot.owner
-            x = slot.value()
-            if type(x) is types.ModuleType and is_users(x.__name__):
-                slots += {Slot(x, name) for name in attributes & vars(x).keys()}.difference(slots)
-            self._read(slot)
-
-    def _read(self, slot: Slot) -> None:
-        if not _is_data(x := slot.value()):
-            self._visit(x)
-        elif not slot.name.startswith("__"):
-            self.data[slot] = None
+            cls: type = type(slot.value())
+            if issubclass(cls, type | types.ModuleType) or hasattr(cls, "__get__"):
+                self._visit(slot.value())
+            elif not slot.name.startswith("__"):
+                self.data[slot] = None
 
 
 class Patches:
-    """Compares the caller's classes with those of one pool's ranks.
+    """In the caller: compares its classes with those of one pool's ranks.
 
-    `ask` runs `outlines` on the ranks. It is needed once for each class and module.
+    Args:
+        ask: runs `Imports.outline` on the ranks. Each class and module is asked about once.
     """
 
-    def __init__(self, ask: Callable[[list[str]], list[Outline | None]]) -> None:
-        self.ask = ask
-        self.outlines: dict[Any, Outline | None] = {}
-        self.surveys: dict[tuple[type, ...], _Survey] = {}
+    def __init__(self, ask: Callable[[list[str]], list[Outline]]) -> None:
+        self._ask = ask
+        self._outlines: dict[Hashable, Outline] = {}
+        self._surveys: dict[tuple[type, ...], _Survey] = {}
 
-    def slots(
-        self, classes: tuple[type, ...], can_send: Callable[[Any], bool]
-    ) -> tuple[list[Slot], list[Slot]]:
-        """The code that differs from the ranks', and the data that is to be sent with each call."""
-        survey = self.surveys.get(classes)
+    def find(
+        self, classes: tuple[type, ...], pickles: Callable[[Any], bool]
+    ) -> tuple[dict[Slot, Hashable], dict[Slot, None]]:
+        """The patched slots, with the fingerprint of what the ranks have, and the data to send."""
+        survey = self._surveys.get(classes)
         if survey is None or not survey.is_current():
             survey = _Survey(classes)
-            keys = {_key(x): x for x in survey.owners.values()}
-            if new := [key for key in keys if key not in self.outlines]:
-                self.outlines.update(
-                    zip(new, self.ask([_name(keys[key]) for key in new]), strict=True)
-                )
-            for key, owner in keys.items():
-                survey.patched += _patched(owner, self.outlines[key])
+            # A reload makes new classes, but keeps the module object, so its version is in the key.
+            owners = {(x, versions().get(x.__name__)): x for x in survey.owners.values()}
+            if new := [key for key in owners if key not in self._outlines]:
+                outlines = self._ask([_name(owners[key]) for key in new])
+                self._outlines.update(zip(new, outlines, strict=True))
+            for key, owner in owners.items():
+                if outline := self._outlines[key]:
+                    survey.patched |= _patched(owner, outline)
             # What does not pickle, such as a lock, is left to the import.
-            survey.data = {slot: None for slot in survey.data if can_send(slot.value())}
-            if len(self.surveys) >= _MOST_SURVEYS:
-                self.surveys.clear()
-            self.surveys[classes] = survey
-        return survey.patched, list(survey.data)
-
-    def replaced(self, slot: Slot) -> Any:
-        """The signature of what the ranks have in a patched slot."""
-        outline = self.outlines[_key(slot.owner)]
-        return outline and outline.get(slot.name)
+            survey.data = {slot: None for slot in survey.data if pickles(slot.value())}
+            if len(self._surveys) >= _MOST_SURVEYS:
+                self._surveys.clear()
+            self._surveys[classes] = survey
+        return survey.patched, survey.data
 
 
-def _patched(owner: Any, outline: Outline | None) -> list[Slot]:
-    found = []
-    for name, x in list(vars(owner).items()) if outline else ():
-        assert outline is not None
-        now, then, fn = signature(x), outline.get(name), _function_in(x)
-        if now == then or (fn and _is_self_patching(fn)):
+def _patched(owner: Owner, outline: dict[str, Hashable]) -> dict[Slot, Hashable]:
+    found = {}
+    for name, x in list(vars(owner).items()):
+        ours, theirs, fn = fingerprint(x), outline.get(name), _function_in(x)
+        if ours == theirs or (fn and _is_self_patching(fn)):
             continue
         inherited = any(name in vars(base) for base in getattr(owner, "__mro__", ())[1:])
         if fn and name not in outline and not inherited and not origins.is_users_function(fn):
             continue  # a library has added it for its own use, and will on the ranks too
-        setting = isinstance(owner, type) and name[0] != "_" and isinstance(now, str)
-        if fn or setting or isinstance(then, tuple):
-            found.append(Slot(owner, name))
+        is_setting = isinstance(owner, type) and name[0] != "_" and isinstance(ours, str)
+        if fn or is_setting or isinstance(theirs, tuple):
+            found[Slot(owner, name)] = theirs
     return found

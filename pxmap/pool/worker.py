@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib
 import json
 import mmap
 import os
@@ -13,47 +14,49 @@ import types
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-import xxhash
-
-from pxmap import tree
+from pxmap import backends, tree
+from pxmap.backends import Array, devices
 from pxmap.errors import MismatchError, PxmapError, UsageError
 from pxmap.mesh import background, job, scope, stopping
 from pxmap.mesh.direct import Cache
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool import pickling, process_state, side_effects, user_code
 from pxmap.pool.memory import Mailbox, Recycler
-from pxmap.pool.messages import ENDED, Failure, Rejoin, Reply, Request, Tidy
-from pxmap.pool.pickling import Packer, Unpacker
-from pxmap.pool.side_effects import Changes, Place
-from pxmap.profiling.tracing import Recorder
+from pxmap.pool.messages import ENDED, Descriptors, Failure, Key, Rejoin, Reply, Request, Tidy
+from pxmap.pool.pickling import Packer, Reference, Unpacker
+from pxmap.pool.process_state import Environment, Generators, Modes
+from pxmap.pool.side_effects import Tracker
+from pxmap.pool.user_code import Imports, Slot
 from pxmap.sharding.array import Sharded
 from pxmap.transport import waiting
 
-_SWEEP_SECONDS = 60
+_FULL_COLLECTION_SECONDS = 60
 # Equal meshes are one object, so that their groups are made once.
-_mesh_from = functools.lru_cache(maxsize=32)(pickle.loads)
+_load_mesh = functools.lru_cache(maxsize=32)(pickle.loads)
 
 
 class Worker:
-    def __init__(self, files: dict[str, Any], rank: int) -> None:
-        self.rank = rank
-        self.channel = Connection(files["channels"][rank])
-        self.inbox, self.outbox = Mailbox(files["inbox"]), Mailbox(files["outboxes"][rank])
-        self.recycler = Recycler(messages=1)
-        #: The number of the last call that each rank finished.
-        self.finished = memoryview(mmap.mmap(files["board"], 0)).cast("q")
-        #: `Sharded` values and caches, until the caller drops them.
-        self.held: dict[Any, Any] = {}
-        self.surroundings: process_state.Surroundings | None = None
-        self.number, self.next_sweep = 1, time.monotonic() + _SWEEP_SECONDS
-        self.mesh: Mesh | None = None
-        #: The caller's generators and modes, and whether this rank's generators have moved on.
-        self.generators, self.modes = process_state.Generators(), process_state.modes()
-        self.mark, self.drawn = None, True
+    """What a rank keeps from one call to the next."""
 
-    def absent(self) -> list[int]:
+    def __init__(self, files: Descriptors, rank: int) -> None:
+        self.rank = rank
+        self.channel = Connection(files.channels[rank])
+        self.inbox, self.outbox = Mailbox(files.inbox), Mailbox(files.outboxes[rank])
+        self.recycler, self.imports = Recycler(messages=1), Imports()
+        #: The number of the present call, and of the last one that each rank has finished.
+        self.number, self.finished = 1, memoryview(mmap.mmap(files.progress, 0)).cast("q")
+        #: `Sharded` values and caches, until the caller drops them.
+        self.kept: dict[Key, Any] = {}
+        self.mesh: Mesh | None = None
+        self.environment: Environment | None = None
+        #: The caller's generators and modes, and whether this rank's generators differ from those.
+        self.generators, self.modes, self.has_drawn = Generators(()), Modes(), True
+        #: For each framework that has been imported, the type of its GPUs.
+        self.accelerators: dict[str, str | None] = {}
+        self.next_full_collection = time.monotonic() + _FULL_COLLECTION_SECONDS
+
+    def done_ranks(self) -> list[int]:
+        """The ranks that have ended this call, and so will join no more of its collectives."""
         return [rank for rank, number in enumerate(self.finished) if number >= self.number]
 
     def serve(self) -> None:
@@ -61,24 +64,18 @@ class Worker:
         while True:
             message = self.next_message()
             if isinstance(message, Rejoin):
-                self.channel.send(self.wait_stream())
+                self.channel.send(self.rejoin())
                 continue
             for key in message.dropped:
-                self.held.pop(key, None)
-            if isinstance(message, Tidy):
-                if message.idle:
-                    self.recycler.clear()
-                self.collect(full_check=message.idle)
-                continue
-            reply = self.answer(message)
-            self.finished[self.rank] = self.number
-            for stream in sys.stdout, sys.stderr:
-                with contextlib.suppress(Exception):
-                    stream.flush()
-            self.channel.send_bytes(pickle.dumps(reply, 5))
-            self.collect(full_check=False)
+                self.kept.pop(key, None)
+            idle = isinstance(message, Tidy) and message.idle
+            if idle:
+                self.recycler.clear()
+            if isinstance(message, Request):
+                self.answer(message)
+            self.collect_garbage(everything=idle)
 
-    def next_message(self) -> Any:
+    def next_message(self) -> Request | Tidy | Rejoin:
         """Wait on a core of this rank's own, or Linux wakes all ranks on the caller's."""
         with contextlib.ExitStack() as stack:
             if sys.platform == "linux":
@@ -88,42 +85,37 @@ class Worker:
                     stack.callback(os.sched_setaffinity, 0, cores)
             return self.channel.recv()
 
-    def collect(self, full_check: bool) -> None:
+    def collect_garbage(self, everything: bool) -> None:
         """A function and its globals form a cycle, which would keep its captured arrays for long.
 
         Freezing what survives leaves the next collection only the next call's objects to look at.
         """
-        if full_check or time.monotonic() > self.next_sweep:
+        if everything or time.monotonic() > self.next_full_collection:
             gc.unfreeze()
-            self.next_sweep = time.monotonic() + _SWEEP_SECONDS
+            self.next_full_collection = time.monotonic() + _FULL_COLLECTION_SECONDS
         gc.collect()
         gc.freeze()
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: Request) -> None:
         self.number, self.mesh = request.number, None
         stopping.forget()
-        reply, call = Reply(), _Call(self, request)
-        try:
-            call.run(reply)
-        except BaseException as error:
-            packer = Packer(call.reduce)
-            reply = Reply(Failure.of(error, self.rank, packer.dumps), events=reply.events)
-            call.post(packer, reply)
-            del scope.stack[1:]
-        call.loans.end()
+        reply = _Call(self, request).reply()
+        self.imports.restore()
         groups: dict[Any, Any] = self.mesh._groups if self.mesh else {}
         for group in groups.values():
-            for operation, counter in group.counters.items():
-                fields = {key: getattr(counter, key) for key in counter.__slots__}
-                reply.counters.append((group.name, operation, fields))
+            reply.counters += [(group.name, *item) for item in group.counters.items()]
             group.counters.clear()
-        return reply
+        self.finished[self.rank] = self.number
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self.channel.send_bytes(pickle.dumps(reply, 5))
 
-    def wait_stream(self) -> bool:
+    def rejoin(self) -> bool:
         """Ranks that wait in a collective meet this one there, and leave with a MismatchError."""
         with contextlib.suppress(Exception):
             assert self.mesh is not None
-            self.number += 1  # or the ranks that are done would seem to be absent
+            self.number += 1  # so that `done_ranks` names none
             group = group_of(self.mesh, tuple(self.mesh.shape))
             while True:
                 with contextlib.suppress(MismatchError):
@@ -133,129 +125,129 @@ class Worker:
 
     def adopt(self, request: Request) -> None:
         """Find files and modules as the caller does."""
-        new = request.surroundings or self.surroundings
+        new = request.environment or self.environment
         assert new is not None
-        before, self.surroundings = self.surroundings or new, new
+        before, self.environment = self.environment or new, new
         new.adopt(before)
-        user_code.import_all(request.imported)
+        for name in request.imported:
+            with contextlib.suppress(ImportError):  # cloudpickle may be told to send it whole
+                importlib.import_module(name)
+
+    def take_gpu(self) -> str:
+        """Where arrays from a GPU are to arrive.
+
+        A launched rank takes its GPU when it joins. This one joined before it had any framework.
+        """
+        for framework in backends.loaded():
+            if framework.name not in self.accelerators:
+                framework.take_gpu(self.rank)
+                self.accelerators[framework.name] = framework.accelerator()
+        if (device := self.mesh and self.mesh.device) and devices.is_async(device):
+            return device
+        return next(filter(None, self.accelerators.values()), "")
 
 
 class _Call:
-    """One request. All that it unpacked goes when this does."""
+    """One request. All that it unpacked is freed with this object."""
 
     def __init__(self, worker: Worker, request: Request) -> None:
         self.worker, self.request = worker, request
-        self.source: Unpacker | None = None
-        self.changes: Changes | None = None
-        #: The `Sharded` values that the request names, and the keys of those in the result.
-        self.named: list[Sharded] = []
-        self.keys: dict[int, Any] = {}
-        self.loans = user_code.Loans()
-        #: An edit that cannot be sent back. It is raised last, since other checks say more.
-        self.lost = ""
+        #: By id, the objects that are not sent back: the caller has them, or they stay here.
+        self.references: dict[int, Reference] = {}
+        self.tracker: Tracker | None = None
 
-    def run(self, reply: Reply) -> None:
-        worker, request = self.worker, self.request
+    def reply(self) -> Reply:
+        reply = Reply(recorders=self.request.recorders)
+        try:
+            # No variable here holds the result, so it is gone before the tracker's last check.
+            kept = self._pack(self._run(reply), reply)
+            if self.tracker:
+                self.tracker.finish()
+            self.worker.kept |= kept
+        except BaseException as error:
+            packer = Packer(self._refer)
+            failure = Failure.of(error, self.worker.rank, packer.dumps)
+            reply = Reply(failure, recorders=reply.recorders)
+            self._post(packer, reply)
+            del scope.stack[1:]
+        return reply
+
+    def _run(self, reply: Reply) -> Any:
+        worker, request, imports = self.worker, self.request, self.worker.imports
         worker.adopt(request)
-        worker.mesh = mesh = _mesh_from(request.mesh)
+        worker.mesh = mesh = _load_mesh(request.mesh)
         worker.recycler.next_message()
-        self.source = source = Unpacker(
+        sharded: list[Sharded] = []
+
+        def find_sharded(key: Key) -> Sharded:
+            sharded.append(worker.kept[key])
+            return sharded[-1]
+
+        def load_item(data: bytes) -> Any:
+            worker.recycler.next_message()
+            return source.loads(data)
+
+        source = Unpacker(
             request.entries,
             worker.inbox.view(request.size),
             worker.recycler.empty_like,
-            held=self._held,
-            cache=lambda key: worker.held.setdefault(key, Cache()),
-            mesh=_mesh_from,
-            globals_of=self.loans.globals_of,
-            lend=self.loans.lend,
-            deferred=lambda data: functools.partial(self._load, data),
+            sharded=find_sharded,
+            cache=lambda key: worker.kept.setdefault(key, Cache()),
+            mesh=_load_mesh,
+            deferred=lambda data: functools.partial(load_item, data),
+            globals=imports.globals_of,
+            override=imports.override,
+            original=lambda *slot: imports.originals[Slot(*slot)],
+            outline=imports.outline,
         )
-        if request.ambient:
-            worker.generators, worker.modes = source.loads(request.ambient)
-            worker.mark, worker.drawn = worker.generators.mark(), True
-        if (device := mesh.device) and device.startswith("cuda"):
-            source.gpu = device
-        with process_state.entered(worker.modes):
-            arrays: dict[int, Any] = {}
+        if request.process_state:
+            worker.generators, worker.modes = source.loads(request.process_state)
+            worker.has_drawn = True
+        source.accelerator = worker.take_gpu()
+        with worker.modes.entered(), contextlib.ExitStack() as stack:
+            arrays: dict[int, Array] = {}
             fn, args, kwargs = source.loads(request.call, arrays)
-            for x in source.noted.values():
-                # Plain pickle, as in torch.save and DataLoader, looks a class up by its name.
-                if isinstance(x, type) and x.__module__ == "__main__":
-                    setattr(sys.modules["__main__"], x.__qualname__, x)
+            self._note_classes(source)
             if request.kind == "direct":
-                lent = self.loans.values
-                self.changes = Changes(source, arrays, self.named, lent, fn, (args, kwargs))
-            else:
+                given = arrays, sharded, imports.overrides, fn, (args, kwargs)
+                self.tracker = Tracker(source, *given)
+                stack.enter_context(self.tracker.running(request.weights))
+            else:  # a long function may free what it was sent
                 source.memo = None
-            del arrays
-            if worker.drawn:
+                arrays.clear()
+            if worker.has_drawn:
                 worker.generators.restore()
             start = time.perf_counter()
-            with mesh, contextlib.ExitStack() as stack:
-                if request.tracing:
-                    stack.enter_context(Recorder(reply.events).recording())
-                if changes := self.changes:
-                    sent = changes.arrays, request.shared, changes.applies
-                    stack.enter_context(side_effects.recording(reply.retired, *sent))
-                    del sent
-                result = fn(*args, **kwargs)
-                background.drain()
+            stack.enter_context(mesh)
+            for recorder in request.recorders:
+                stack.enter_context(recorder.recording())
+            result = fn(*args, **kwargs)
+            background.drain()
             reply.seconds = time.perf_counter() - start
-        if self.changes:
-            self.changes.check_arguments(result)
-        kept = self._sharded_in(result, reply)
-        self._pack(result, reply)
-        del result
-        if self.changes:
-            self.changes.check_captured()
-        if self.lost:
-            raise UsageError(self.lost)
-        worker.held.update(kept)
+        return result
 
-    def _held(self, key: Any) -> Sharded:
-        self.named.append(self.worker.held[key])
-        return self.named[-1]
+    def _note_classes(self, source: Unpacker) -> None:
+        for n, x in source.noted.items():
+            if isinstance(x, type):
+                # Unpickling it again would replace its methods in the caller with stale copies.
+                self.references[id(x)] = Reference("noted", n)
+                if x.__module__ == "__main__":  # torch.save and DataLoader look it up by name
+                    setattr(sys.modules["__main__"], x.__qualname__, x)
 
-    def _load(self, data: bytes) -> Any:
-        assert self.source is not None
-        self.worker.recycler.next_message()
-        return self.source.loads(data)
-
-    def _sharded_in(self, result: Any, reply: Reply) -> dict[Any, Sharded]:
-        """The leaves that stay here, under keys that follow their paths and so suit every rank."""
-        leaves, treedef = tree.flatten(result)
-        kept: dict[Any, Sharded] = {}
-        if Sharded in map(type, leaves):
-            named = dict(zip(map(repr, treedef.paths()), leaves, strict=True))
-            for path in sorted(named):
-                if type(x := named[path]) is Sharded and id(x) not in self.keys:
-                    self.keys[id(x)] = key = self.request.number, len(kept)
-                    kept[key] = x
-                    reply.held.append(path)
-        return kept
-
-    def _pack(self, result: Any, reply: Reply) -> None:
-        changes, first = self.changes, self.worker.rank == 0
-        changed = changes.in_place() if changes else {}
-        state: dict[Place, Any] = {}
-        edited, known = changes.edited() if changes else ([], {})
-        if not self._note_edits(edited, known, reply):
-            edited = []
-        if changes:
-            reply.marks, state = changes.state(changed)
-            reply.changed = {k: found for k, found in changed.items() if k not in changes.kept}
-        generators = process_state.Generators(self.worker.generators.states)
-        self.worker.drawn = generators.mark() != self.worker.mark
-        if not first and self.request.kind != "each":
-            if not reply.marks and not edited:
-                return
-            result, changed = None, {k: v for k, v in changed.items() if k not in reply.changed}
-        packer = Packer(self.reduce)
-        packer.known = known
-        if changes:
-            reply.rewritten = [(k, packer.add(changes.arrays[k], None)) for k in changed]
+    def _pack(self, result: Any, reply: Reply) -> dict[Key, Sharded]:
+        """Fill in the reply, and return the `Sharded` values of the result."""
+        worker, packer, is_first = self.worker, Packer(self._refer), self.worker.rank == 0
+        kept = self._keep_sharded(result, reply)
+        changes = self.tracker and self.tracker.collect(result, packer, with_arguments=is_first)
+        reply.effects = self.tracker.effects if self.tracker else None
+        generators = Generators(worker.generators.frameworks)
+        worker.has_drawn = generators.key != worker.generators.key
+        if not is_first and self.request.kind != "each":
+            if not (reply.effects and (reply.effects.places or reply.effects.edited)):
+                return kept
+            result = None
         try:
-            reply.result = packer.dumps((result, state, edited))
+            reply.result = packer.dumps((result, changes))
         except PxmapError:
             raise
         except Exception as error:
@@ -263,55 +255,43 @@ class _Call:
                 f"the result cannot be sent back from the ranks, because it does not pickle "
                 f"({error}). Return arrays and plain values."
             ) from error
-        if first and self.worker.drawn:
+        if is_first and worker.has_drawn:
             reply.generators = packer.dumps(generators)
-        self.post(packer, reply)
+        self._post(packer, reply)
+        return kept
 
-    def _note_edits(self, edited: list[Any], known: dict[int, int], reply: Reply) -> bool:
-        """Hash the new arrays of each edit, for the caller to compare. False if one is unfit."""
-        for x, edit in edited:
-            packer = Packer(self.reduce)
-            packer.known = known
-            try:
-                packer.dumps(edit)
-            except Exception as error:
-                self.lost = (
-                    f"the call put a value into a {type(x).__name__} that it was passed or "
-                    f"captured, and that value cannot be sent back from the ranks ({error}). "
-                    "Keep it inside the function, or run the whole loop with px.launch."
-                )
-                return False
-            packer.write(memory := np.zeros(packer.size, np.uint8))
-            reply.edits[known[id(x)]] = xxhash.xxh3_64_intdigest(memory.data)
-        return True
+    def _keep_sharded(self, result: Any, reply: Reply) -> dict[Key, Sharded]:
+        """The leaves that stay here, under keys that follow their paths and so suit every rank."""
+        leaves, treedef = tree.flatten(result)
+        kept: dict[Key, Sharded] = {}
+        if Sharded in map(type, leaves):
+            named = dict(zip(map(repr, treedef.paths()), leaves, strict=True))
+            for path in sorted(named):
+                if type(x := named[path]) is Sharded and id(x) not in self.references:
+                    kept[key := (self.request.number, len(kept))] = x
+                    self.references[id(x)] = Reference("sharded", key, x.shape, x.dtype, repr(x))
+                    reply.sharded.append(path)
+        return kept
 
-    def post(self, packer: Packer, reply: Reply) -> None:
+    def _refer(self, obj: Any) -> Reference | None:
+        if self.tracker and id(obj) in self.tracker.positions:
+            return Reference("sent", self.tracker.positions[id(obj)])
+        return self.references.get(id(obj))
+
+    def _post(self, packer: Packer, reply: Reply) -> None:
         packer.write(self.worker.outbox.reserve(packer.size))
         reply.entries, reply.size = packer.entries, packer.size
 
-    def reduce(self, obj: Any) -> Any:
-        """Name what the caller already has, and what stays here."""
-        if id(obj) in self.keys:
-            return pickling.held, (self.keys[id(obj)], obj.shape, obj.dtype, repr(obj))
-        if self.changes and id(obj) in self.changes.positions:
-            return pickling.echo, ("arrays", self.changes.positions[id(obj)])
-        # Unpickling a class again would replace its methods in the caller with stale copies.
-        if isinstance(obj, type) and self.source:
-            for n, noted in self.source.noted.items():
-                if noted is obj:
-                    return pickling.echo, ("noted", n)
-        return NotImplemented
-
 
 def main(description: str) -> None:
-    files = json.loads(description)
-    for fd in files["all"]:
+    files = Descriptors(*json.loads(description))
+    for fd in files.all():
         os.set_inheritable(fd, False)
     for stream in sys.stdout, sys.stderr:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     sys.modules["__main__"] = types.ModuleType("__main__")  # for the classes of the caller's
     worker = Worker(files, job.rank())
-    waiting.absent.append(worker.absent)
+    waiting.absent.append(worker.done_ranks)
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()
     os._exit(0)  # the caller is gone, and the other ranks are being killed

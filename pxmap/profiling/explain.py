@@ -16,6 +16,7 @@ from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope, watching
 from pxmap.mesh.group import Group
 from pxmap.pool import calls, pickling
+from pxmap.pool.remote import mesh_holding
 from pxmap.sharding.array import Sharded
 from pxmap.transforms import trials
 from pxmap.transforms.marks import Local
@@ -122,9 +123,9 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     """
     if not callable(step):
         raise UsageError(f"explain takes a function and its arguments, but got {step!r} first")
-    mesh = direct.mesh_of(step) or calls.mesh_holding(args, kwargs) or scope.current().mesh
+    mesh = direct.mesh_of(step) or mesh_holding(args, kwargs) or scope.current().mesh
     if direct.wanted(mesh):
-        return calls.run("launch", mesh, explain, (step, *args), kwargs, "explain")
+        return calls.call(mesh, explain, (step, *args), kwargs, "launch")
     copier, here = _Copier(), scope.current()
     with trials.Trial(seed=None).running(here):
         _Observer(*copier.copy((step, args, kwargs))).run()
@@ -224,22 +225,23 @@ class _Copier:
         self.caches: dict[int, direct.Cache] = {}
 
     def copy(self, value: T) -> T:
-        packer = pickling.Packer(self._reduce, as_they_are=True, lean=True)
+        packer = pickling.Packer(self._refer, live=True, lean=True)
         data = packer.dumps(value)
-        packer.write(memory := np.empty(packer.size, np.uint8))
-        return pickling.Unpacker(packer.entries, memory, echo=self.shared.__getitem__).loads(data)
+        return pickling.Unpacker(
+            packer.entries, packer.write(), shared=self.shared.__getitem__, local=Local
+        ).loads(data)
 
-    def _reduce(self, obj: Any) -> Any:
+    def _refer(self, obj: Any) -> pickling.Reference | None:
         if type(obj) is Local:
-            return Local, (obj.tree,)
+            return pickling.Reference("local", obj.tree)
         if type(obj) is Sharded:
             obj = copy.deepcopy(obj)
         elif type(obj) is direct.Cache and obj.kept:
             obj = self.caches.setdefault(id(obj), direct.Cache())
         elif _copyable(obj):
-            return NotImplemented
+            return None
         self.shared.append(obj)
-        return pickling.echo, (len(self.shared) - 1,)
+        return pickling.Reference("shared", len(self.shared) - 1)
 
 
 def _copyable(obj: Any) -> bool:
@@ -249,7 +251,7 @@ def _copyable(obj: Any) -> bool:
         return True
     if isinstance(obj, type):
         return obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__
-    if isinstance(obj, io.IOBase) or cls.__module__ in ("mlx.core", "nanobind"):
+    if isinstance(obj, io.IOBase) or pickling.is_native(cls):
         return False
     try:
         return cls in cloudpickle.Pickler.dispatch_table or bool(obj.__reduce_ex__(5))

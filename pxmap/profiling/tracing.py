@@ -14,11 +14,11 @@ from pxmap.errors import UsageError
 from pxmap.mesh import job, watching
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import Mesh
+from pxmap.pool.messages import RankWatcher
+from pxmap.pool.parallel_map import DEALER_THREAD
 
 T = TypeVar("T")
 
-#: What this thread does is neither a rank's work nor keeps it waiting.
-UNTRACED_THREAD = "pxmap-dealer"
 _CALLER = -1  # the process that sends calls to the pool
 
 
@@ -33,9 +33,17 @@ class Event(NamedTuple):
     details: dict[str, Any]
 
 
-class Recorder(watching.Watcher):
-    def __init__(self, events: list[Event]) -> None:
-        self.events = events
+class Recorder(RankWatcher):
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        #: This process is rank 0, unless it turns out to send its calls to the pool.
+        self.by_rank = {0: self.events}
+
+    def add_rank(self, rank: int, recorder: "Recorder") -> None:
+        """A rank of the pool shares this process's clock."""
+        if _CALLER not in self.by_rank:
+            self.by_rank[_CALLER] = self.by_rank.pop(0)
+        self.by_rank.setdefault(rank, []).extend(recorder.events)
 
     def timed(self, kind: str, name: str, call: Callable[[], T], **details: Any) -> T:
         start = time.perf_counter()
@@ -48,7 +56,7 @@ class Recorder(watching.Watcher):
     def communicate(
         self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
     ) -> T:
-        if threading.current_thread().name == UNTRACED_THREAD:
+        if threading.current_thread().name == DEALER_THREAD:
             return call()
         name = operation if counter == operation else f"{counter}: {operation}"
         return self.timed("communicate", name, call, axis=group.name, bytes=nbytes)
@@ -69,9 +77,8 @@ class Recorder(watching.Watcher):
 class Trace:
     """What `with px.trace(path)` gives. It is filled in when the block ends."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._events: dict[int, list[Event]] = {}
+    def __init__(self, path: Path, events: dict[int, list[Event]]) -> None:
+        self.path, self._events = path, events
 
     @property
     def seconds(self) -> dict[int, dict[str, float]]:
@@ -112,52 +119,18 @@ class Trace:
         rows: list[dict[str, Any]] = []
         for rank, events in sorted(self._events.items()):
             pid, threads = rank + 2, dict.fromkeys(event.thread for event in events)
-            ids = {name: pid * 1000 + n for n, name in enumerate(threads)}
             label = "caller" if rank == _CALLER else f"rank {rank}"
             rows.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": label}})
-            for name, tid in ids.items():
-                rows.append(
-                    {
-                        "ph": "M",
-                        "name": "thread_name",
-                        "pid": pid,
-                        "tid": tid,
-                        "args": {"name": name},
-                    }
-                )
+            places = {name: {"pid": pid, "tid": pid * 1000 + n} for n, name in enumerate(threads)}
+            for name, place in places.items():
+                rows.append({"ph": "M", "name": "thread_name", **place, "args": {"name": name}})
             for event in sorted(events, key=lambda event: (event.start, -event.stop)):
                 start, stop = (round((t - zero) * 1e6, 3) for t in (event.start, event.stop))
-                place = {
-                    "pid": pid,
-                    "tid": ids[event.thread],
-                    "ts": start,
-                    "dur": round(stop - start, 3),
-                }
+                what = {"ph": "X", "name": event.name, "cat": event.kind, "args": event.details}
                 rows.append(
-                    {
-                        "ph": "X",
-                        "name": event.name,
-                        "cat": event.kind,
-                        "args": event.details,
-                        **place,
-                    }
+                    what | places[event.thread] | {"ts": start, "dur": round(stop - start, 3)}
                 )
         self.path.write_text(json.dumps({"traceEvents": rows, "displayTimeUnit": "ms"}))
-
-
-_open: list[Trace] = []
-
-
-def active() -> bool:
-    return bool(_open)
-
-
-def add_events(rank: int, events: list[Event]) -> None:
-    """Take in what a rank of the pool recorded. It shares this process's clock."""
-    for each in _open:
-        if _CALLER not in each._events:
-            each._events[_CALLER] = each._events.pop(0)
-        each._events.setdefault(rank, []).extend(events)
 
 
 @contextlib.contextmanager
@@ -171,28 +144,25 @@ def trace(path: str | os.PathLike[str]) -> Iterator[Trace]:
         raise UsageError(
             f'trace takes the path of a file to write, as in "trace.json", not {path!r}'
         )
-    result, first = Trace(Path(path).absolute()), job.rank() == 0
+    recorder = Recorder()
+    result, first = Trace(Path(path).absolute(), recorder.by_rank), job.rank() == 0
     group = group_of(Mesh(all=job.size()), ("all",))
     # Found out now, so that a long run is not recorded for nothing.
     problem = _unwritable(result.path) if first else None
     if problem := group.handshake("px.trace", None, dict, problem)[0]:
         raise UsageError(f"trace cannot write {result.path}: {problem}")
-    group.all_gather_object(
-        "px.trace", None
-    )  # ranks leave this together, which sets their clocks alike
-    zero, events = time.perf_counter(), result._events.setdefault(0, [])
-    _open.append(result)
+    # Ranks leave this together, so each one's `zero` is the same moment.
+    group.all_gather_object("px.trace", None)
+    zero = time.perf_counter()
     try:
-        with Recorder(events).recording():
+        with recorder.recording():
             yield result
     except BaseException:
         if job.size() == 1:  # other ranks may never come to share theirs
             result._write()
         raise
-    finally:
-        _open.remove(result)
     if job.size() > 1:
-        own = [e._replace(start=e.start - zero, stop=e.stop - zero) for e in events]
+        own = [e._replace(start=e.start - zero, stop=e.stop - zero) for e in recorder.events]
         group.handshake("the end of px.trace", None, dict, None)
         result._events = dict(enumerate(group.all_gather_object("the end of px.trace", own)))
     if first:
