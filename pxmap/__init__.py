@@ -29,7 +29,7 @@ from pxmap.sharding.array import Sharded
 from pxmap.sharding.converting import convert, dispatch
 from pxmap.sharding.layers import gathered
 from pxmap.sharding.trees import gather, scatter
-from pxmap.tensor.linear import linear
+from pxmap.tensor.hook import linear
 from pxmap.tensor.transform import tensor_parallel
 from pxmap.train.distributed import distributed
 from pxmap.train.functional import assign, functional

@@ -28,7 +28,7 @@ class Draw(NamedTuple):
 
 
 @dataclasses.dataclass
-class Observation:
+class TrialLog:
     """What one run of a check did that its result does not show."""
 
     #: The value that stands in for every random number other than a dropout's.
@@ -96,14 +96,11 @@ class Linears(Protocol):
     def outside_checkpoints(self) -> AbstractContextManager[Any]:
         """A context that an enclosing checkpoint does not record."""
 
-    def observing(self, seen: Observation) -> AbstractContextManager[Any]:
+    def observing(self, seen: TrialLog) -> AbstractContextManager[Any]:
         """Inside a trial run: record draws, and make noise constant, the same for any shape."""
 
     def evaluating(self, layer: Any) -> Overrides:
         """Overrides that take one layer out of training mode."""
-
-    def inside_transform(self) -> bool:
-        """Whether a transform of the framework's own, such as torch.func's, rules out a check."""
 
     def no_grad(self) -> AbstractContextManager[Any]: ...
 

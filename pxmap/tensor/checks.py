@@ -1,34 +1,115 @@
-"""What the checks of a plan have in common: how they run, a measure, and a shared verdict."""
+"""The check of a plan: split code must give the results of its unsplit self.
+
+A module is checked a block at a time. On the first call, one extra forward pass finds the blocks'
+real inputs; later, a block that takes a new route hands its input in. The blocks run on random
+weights, since fresh ones hide a wrong plan: attention starts out almost uniform, and some layers
+start at zero.
+
+Hand-written code has no blocks that could run by themselves. So the whole function runs twice on
+copies of its arguments, with whole activations and then with split ones, and the results of its
+row layers are compared.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from pxmap import backends
-from pxmap.backends import Array
-from pxmap.errors import MismatchError, RankError
+from pxmap import backends, tree
+from pxmap.backends import Array, dtypes, eager, generators
+from pxmap.backends.linears import Overrides, TrialLog
+from pxmap.backends.modules import Binding
+from pxmap.backends.types import Shape
+from pxmap.collectives.consistency import Replicated, check_replicated
+from pxmap.collectives.flat_tree import FlatTree
+from pxmap.errors import MismatchError, PxmapError, RankError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
-from pxmap.transforms.trials import Trial, share_outcome
+from pxmap.mesh.layout import Split
+from pxmap.sharding.array import Sharded
+from pxmap.tensor.hook import Coverage, TensorHook
+from pxmap.tensor.layers import ParallelOps
+from pxmap.tensor.plan import ModulePlan, holders
+from pxmap.transforms import trials
 
 T = TypeVar("T")
 
 #: What stands in for random numbers. A mask made of them is all zeros at one level at most.
 LEVELS = (0.999, 0.001)
 _OPERATION = "tensor_parallel's check of the plan"
+_INPUT = "its input"
+_DIRECT = (
+    "The module may read a split weight without calling its layer. If so, leave that layer out of "
+    "the plan."
+)
+_FORWARD = (
+    'Give "divide" to each attribute that counts heads or features, use "column:N" for N fused '
+    'blocks, follow every "column" with a "row", and let the ranks divide the heads, key-value '
+    'heads included. Where an operation mixes features, use "column_gather".'
+)
+_BACKWARD = (
+    'A whole activation may be mixed with split ones between "column" and "row". Give the layer '
+    'that makes it the role "column" too, or use "column_gather" for the others.'
+)
+_STILL_RANDOM = (
+    "The block also draws random numbers that the check cannot hold constant. For a split "
+    "activation, use the framework's dropout or its uniform, normal or Bernoulli functions."
+)
+_BY_HAND = (
+    'Between "column" and "row" each rank has only some of the features. Get the head count from '
+    'the shape or from px.axis_size, use "column:N" for N fused blocks, and use "column_gather" '
+    "before an operation that mixes features, or that draws random numbers other than by the "
+    "framework's dropout or its uniform, normal or Bernoulli functions."
+)
 
 
-@contextlib.contextmanager
-def trial(adapter: Any) -> Iterator[Trial]:
-    """A trial run with this variant of the adapter, which observes what the run draws."""
-    run, inside = Trial(), scope.current().hooked(adapter)._replace(tape=None, microbatch=None)
-    with run.running(inside), contextlib.ExitStack() as stack:
-        for framework in backends.loaded():
-            stack.enter_context(framework.linears.outside_checkpoints())
-            stack.enter_context(framework.linears.observing(adapter.products.seen))
-        yield run
+class TrialHook(TensorHook):
+    """Stands in for `real` during one run of a check.
+
+    Args:
+        wide: activations stay whole, and the tensor axis seems to have one rank.
+        alone: all other axes seem to have one rank, as their ranks may not be checking.
+    """
+
+    #: For hand-written code, what sees the results of the row layers.
+    rows: "RowComparison | None" = None
+    #: An `apply`, with the weights and the overrides that it is to use as they are.
+    fixed: tuple[Any, dict[str, Any], Overrides] | None = None
+
+    def __init__(self, real: TensorHook, wide: bool, seen: TrialLog, alone: bool = False) -> None:
+        super().__init__(real.arguments, ParallelOps(real.group, wide, seen))
+        self.modules, self.applied, self.seen, self.alone = real.modules, real.applied, seen, alone
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[trials.Trial]:
+        here, run = scope.current(), trials.Trial()
+        hooks = *(x for x in here.hooks if not isinstance(x, TensorHook)), self
+        inside = here._replace(hooks=hooks, tape=None, microbatch=None)
+        with run.running(inside), contextlib.ExitStack() as stack:
+            for framework in backends.loaded():
+                stack.enter_context(framework.linears.outside_checkpoints())
+                stack.enter_context(framework.linears.observing(self.seen))
+            # Overrides refer to this hook, and the cycle would keep the weights alive.
+            stack.callback(self.fits.clear)
+            stack.callback(setattr, self, "fixed", None)
+            yield run
+
+    def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(x for x in axes if not (self.ops.wide if x in self.axes else self.alone))
+
+    def linear(self, *operands: Any, source: Sharded | None = None) -> Array:
+        y, split = self.ops.linear(*operands), operands[3]
+        return self.rows.row(source, y) if self.rows and split.dim == 1 else y
+
+    @eager
+    def bind(self, apply: Any, *call: Any) -> tuple[dict[str, Any], Overrides]:
+        if self.fixed and self.fixed[0] is apply:
+            return self.fixed[1:]
+        return super().bind(apply, *call)
 
 
 def replica(x: Array) -> Array:
@@ -70,7 +151,346 @@ def verdict(group: Group, run: Callable[[], T]) -> tuple[list[T], str | None]:
         raise
     except Exception as error:
         failure = isinstance(error, MismatchError), f"{type(error).__name__}: {error}"
-    shared = share_outcome(group, _OPERATION, (result, failure))
+    shared = trials.share_outcome(group, _OPERATION, (result, failure))
     # A mismatch is only the echo of another rank's failure, so it sorts last.
     failures = sorted(failure for _, failure in shared if failure is not None)
     return [result for result, _ in shared], failures[0][1] if failures else None
+
+
+def _noise(seed: int, shape: Shape, like: Array, scale: float = 1, positive: bool = False) -> Array:
+    # A short run of prime length, repeated: drawing a large block's weights would take seconds.
+    run = np.random.default_rng(seed).standard_normal(4099, np.float32) * scale
+    run = np.resize(abs(run) if positive else run, shape)
+    return backends.of(like).cast(backends.like(like, run), backends.of(like).dtype(like))
+
+
+def _is_float(x: Any) -> bool:
+    return bool(backends.framework_of(x)) and dtypes.is_inexact(backends.of(x).dtype(x))
+
+
+def _widened(x: Array) -> Array:
+    backend = backends.of(x)
+    return backend.cast(backend.detach(x), dtypes.wide(backend.dtype(x)))
+
+
+class _Case(NamedTuple):
+    """One way to run a block."""
+
+    path: str
+    call: tuple[Any, Any]
+    gradients: bool
+    #: Whether the layers stay in training mode.
+    training: bool
+    level: float
+
+
+class _Outcome(NamedTuple):
+    outputs: list[Array]
+    grads: dict[str, Array | None]
+    seen: TrialLog
+    #: Whether it drew random numbers that the trial could not hold constant.
+    random: bool
+    limit: float
+
+
+class BlockCheck:
+    """The check of one module. The caller of `block` must undo what it does to the module."""
+
+    def __init__(
+        self, hook: TensorHook, apply: Any, module_plan: ModulePlan, found: Coverage
+    ) -> None:
+        self.hook, self.apply, self.module_plan, self.found = hook, apply, module_plan, found
+        self.group, self.model = hook.group, hook.modules[apply]
+        #: Each block's first arguments.
+        self.inputs: dict[str, tuple[Any, Any]] = {}
+        #: How many blocks are running, and whether a "column" layer has run outside them all.
+        self.depth, self.strays = 0, False
+
+    def first(self, given: Any, values: dict[str, Any], args: Any, kwargs: Any) -> None:
+        """Raise if a block that these arguments reach is wrong."""
+        found, kinds = self.found, dict[Any, Array]()
+        for name, weight in (self.apply.weights.read() | values).items():
+            if _is_float(x := weight.local if isinstance(weight, Sharded) else weight):
+                backend = backends.of(x)
+                if (kind := (backend.dtype(x), backend.device(x))) not in kinds:
+                    kinds[kind] = backend.zeros((), x)
+                found.examples[name] = kinds[kind]
+        restore = self.apply.snapshot()
+        try:
+            self._find_inputs(given, values, args, kwargs)
+            if found.blocks and self.strays:  # a block ran by some method other than its call
+                found.blocks, self.inputs = {"": None}, {"": (args, kwargs)}
+            for path, call in self.inputs.items():
+                self.block(path, call, found.gradients, later=False)
+                found.fresh.add(path)
+        finally:
+            self.inputs = {}  # on MLX, a class made for the check keeps `self`
+            restore()
+
+    def block(self, path: str, call: Any, gradients: bool, later: bool = True) -> None:
+        """Compare a block in evaluation mode, and then its result in training mode."""
+        weights = self._weights(path)
+        for training in (False, True) if self.model.layers[path].training else (False,):
+            for level in LEVELS:
+                case = _Case(path, call, gradients and not training, training, level)
+                if not self._compare(case, weights, optional=later or training):
+                    break
+
+    def _find_inputs(self, given: Any, values: Any, args: Any, kwargs: Any) -> None:
+        model, wide = self.model, TrialHook(self.hook, True, TrialLog(LEVELS[0]))
+
+        def linear(x: Array, weight: Array, bias: Array, split: Split, *rest: Any) -> Array:
+            self.strays |= not self.depth and split.dim == 0 and not split.joined
+            return wide.ops.linear(x, weight, bias, split, *rest)
+
+        overrides = model.overrides(self.module_plan, wide.ops, linear)
+        for path in self.found.blocks:
+            if method := model.api.method(model.layers[path]):
+                record = functools.partial(self._record, path, method)
+                overrides += model.api.replacing(model.layers[path], record)
+        given, values = trials.snapshot((given, values), backends.detach)
+        wide.fixed = self.apply, values, overrides + model.evaluating()
+        with wide.running(), model.api.no_grad():
+            args, kwargs = trials.snapshot((args, kwargs), replica)
+            try:
+                result = FlatTree.of(self.apply(given, *args, **kwargs))
+            except Exception as error:
+                if not isinstance(error, PxmapError):
+                    error.add_note(
+                        f"This was {self.module_plan.plan.where}'s first call. {_DIRECT}"
+                    )
+                raise
+            name = f"the result of {model.outline.cls}"
+            check_replicated(
+                self.group, "tensor_parallel", [Replicated(name, result, _DIRECT)], True, None
+            )
+
+    def _record(self, path: str, method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if path not in self.inputs:
+            self.inputs[path] = trials.snapshot((args, kwargs), backends.detach)
+        self.depth += 1
+        try:
+            return method(layer, *args, **kwargs)
+        finally:
+            self.depth -= 1
+
+    def _weights(self, path: str) -> dict[str, Array]:
+        outline, weights = self.model.outline, {}
+        for seed, name in enumerate(sorted(outline.weights.get(path, ()))):
+            if (like := self.found.examples.get(name)) is not None:
+                shape = outline.shapes[name]
+                scale = max(math.prod(shape), 1) ** -0.25 if len(shape) > 1 else 0.7
+                weights[name] = _noise(seed, shape, like, scale, positive=len(shape) < 2)
+        return weights
+
+    def _compare(self, case: _Case, weights: dict[str, Array], optional: bool) -> bool:
+        """Raise if the block is wrong. Return whether it used the level of noise.
+
+        An `optional` case may have no unsplit result: a cache may hold split heads by now.
+        """
+        module_plan, group = self.module_plan, self.group
+        references = []
+
+        def unsplit() -> None:
+            # In float32 if the block allows it: half precision blurs a deep block's gradient.
+            for change in _widened, backends.detach:
+                whole = {name: change(x) for name, x in weights.items()}
+                run = functools.partial(self._evaluate, case, change)
+                try:
+                    return references.append((run, whole, run(True, whole, frozenset())))
+                except RuntimeError:
+                    if change is not _widened:
+                        raise
+
+        if not optional:
+            unsplit()
+        elif verdict(group, unsplit)[1]:
+            return False
+        run, whole, expected = references.pop()
+        if not expected.outputs or (case.training and expected.random):
+            return False
+
+        def cut(name: str, x: Array) -> Array:
+            split = module_plan.splits.get(name)
+            return split.cut(x, group.index, group.size) if split and x is not None else x
+
+        parts = {name: cut(name, x) for name, x in whole.items()}
+        expected = expected._replace(grads={k: cut(k, x) for k, x in expected.grads.items()})
+        summed, observations = self.found.summed, []
+
+        def attempt() -> dict[str, str]:
+            outcome = run(False, parts, summed.intersection(whole))
+            observations.append(outcome.seen)
+            return _faults(outcome, expected)
+
+        while True:
+            shared, failure = verdict(group, attempt)
+            if failure:
+                shared = [{"": f"fails with {failure}"}]
+            faults = {name: fault for each in shared for name, fault in each.items()}
+            if not faults:
+                self.found.summed = summed
+                self.found.learn(module_plan.plan, expected.seen, observations[-1])
+                return expected.seen.noise
+            # A whole weight between "column" and "row" gets only this rank's share of a gradient.
+            more = {name for name in faults.keys() & whole.keys() if self._may_sum(name)} - summed
+            if not more:
+                first = min(faults, key=lambda name: (name != "", name != _INPUT, name))
+                raise module_plan.plan.error(
+                    f'split {group.size} ways, "{module_plan.name(case.path)}" {faults[first]}. '
+                    + (_BACKWARD if first else _FORWARD)
+                    + (f" {_STILL_RANDOM}" if expected.random else "")
+                )
+            summed |= more
+
+    def _may_sum(self, name: str) -> bool:
+        """Whether it is a whole weight that is used only inside blocks."""
+        users, blocks = self.model.outline.users.get(name, ()), self.found.blocks.keys()
+        inside = all(not blocks.isdisjoint(holders(path)) for path in users)
+        return inside and name not in self.module_plan.splits
+
+    def _evaluate(
+        self,
+        case: _Case,
+        change: Callable[[Array], Array],
+        wide: bool,
+        weights: dict[str, Array],
+        summed: frozenset[str],
+    ) -> _Outcome:
+        model, layer, (args, kwargs) = self.model, self.model.layers[case.path], case.call
+        hook = TrialHook(self.hook, wide, seen := TrialLog(case.level), alone=True)
+        overrides: Overrides = (
+            [] if wide else model.overrides(self.module_plan, hook.ops, hook.ops.linear, case.path)
+        )
+        args, kwargs = trials.snapshot((list(args), kwargs), lambda x: replica(change(x)))
+        table: Any
+        table, key = (args, 0) if args else (kwargs, next(iter(kwargs), None))
+        leaves = {name: x for name, x in weights.items() if name in model.outline.trainable}
+        if key is not None and _is_float(x := table[key]):
+            blank = not size(x)  # such as a placeholder row
+            leaves[_INPUT] = _noise(0, tuple(x.shape), x) if blank else x
+        outputs: list[Array] = []
+        forward: list[TrialLog] = []  # without what a checkpoint draws when it runs again
+
+        def objective(xs: list[Array]) -> list[tuple[Array, float]]:
+            now = weights | dict(zip(leaves, xs, strict=True))
+            if _INPUT in now:
+                table[key] = now.pop(_INPUT) * 1  # the block may change its input in place
+            if names := sorted(summed):
+                now |= zip(names, hook.ops.shared([now[k] for k in names]), strict=True)
+            # Until the gradient is done, because a checkpointed layer runs again then.
+            bound.enter_context(Binding(self.apply.weights.places, now, overrides))
+            result = model.api.method(layer)(layer, *args, **kwargs)  # type: ignore[misc]
+            ys = list(filter(_is_float, tree.leaves(result)))
+            forward.append(dataclasses.replace(seen, draws=seen.draws.copy()))
+            outputs[:] = map(backends.detach, ys)
+            return [((y * _noise(1, tuple(y.shape), y)).sum(), 1.0) for y in ys[:1]]
+
+        with hook.running() as trial, contextlib.ExitStack() as bound:
+            bound.enter_context(
+                Binding({}, {}, model.evaluating(case.path, only_statistics=case.training))
+            )
+            if change is _widened:
+                bound.enter_context(model.api.no_autocast())
+            grads = {}
+            if case.gradients and leaves:
+                # Unlike torch.autograd.backward, `lent` keeps dropout off for checkpointed layers.
+                found = model.outline.framework.gradients(objective, [*leaves.values()], lent=True)
+                grads = dict(zip(leaves, found, strict=True))
+            else:
+                with model.api.no_grad():
+                    objective(list(leaves.values()))
+            limit = tolerance(*outputs[:1], *weights.values())
+        return _Outcome(outputs, grads, forward[0], bool(trial.drew), limit)
+
+
+def _faults(found: _Outcome, expected: _Outcome) -> dict[str, str]:
+    """What is wrong: with the result under "", and with a gradient under its name."""
+    for n, (y, wanted) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
+        if y.shape != wanted.shape:
+            if n:  # such as the attention weights of this rank's heads
+                continue
+            return {"": f"returns shape {list(y.shape)} instead of {list(wanted.shape)}"}
+        if (error := distance(y, wanted)) > expected.limit:
+            return {"": f"is {error:.1%} off its unsplit result"}
+    pairs = {
+        name: (found.grads[name], x)
+        for name, x in expected.grads.items()
+        if x is not None and found.grads[name] is not None
+    }
+    # Some gradients are zero but for rounding, such as that of the keys' bias.
+    floor = 0.03 * max((size(x) for _, x in pairs.values()), default=0)
+    faults = {}
+    for name, (x, wanted) in pairs.items():
+        # Rounding may flip a ReLU, which moves a gradient far more than a result.
+        if (error := distance(x, wanted, floor)) > max(4 * expected.limit, 0.03):
+            what = name if name == _INPUT else f'"{name}"'
+            faults[name] = f"has a gradient for {what} that is {error:.1%} off its unsplit one"
+    return faults
+
+
+class RowComparison:
+    """Compares the row layers' results in the split run with those in the unsplit run."""
+
+    def __init__(self) -> None:
+        self.expected: list[Array] = []
+        self.faults: list[str] = []
+
+    def start(self, arguments: Iterable[Any], wide: bool) -> None:
+        self.wide, self.rows_seen = wide, 0
+        self.names: dict[int, str] = {}
+        for leaves, treedef in map(tree.flatten, arguments):
+            for path, x in zip(treedef.paths(), leaves, strict=True):
+                if isinstance(x, Sharded) and path:
+                    self.names[id(x)] = f'"{tree.dotted(path)}"'
+
+    def row(self, weight: Sharded | None, y: Array) -> Array:
+        self.rows_seen += 1
+        if self.wide:
+            self.expected.append(replica(backends.detach(y)))
+        else:
+            y = self._compare(self.names.get(id(weight), f"row layer {self.rows_seen}"), y)
+        for source in generators.in_use():  # so that both runs go on alike, whatever was drawn
+            source.seed(self.rows_seen)
+        return y
+
+    def _compare(self, name: str, y: Array) -> Array:
+        wanted = self.expected[self.rows_seen - 1]
+        if y.shape != wanted.shape:
+            self.faults.append(f"{name} returns shape {list(y.shape)}, not {list(wanted.shape)}")
+            return y
+        if (error := distance(y, wanted)) > tolerance(y):
+            self.faults.append(
+                f"the block that ends at {name} is {error:.1%} off its unsplit result"
+            )
+        return y + backends.detach(wanted - y)
+
+
+def check_function(
+    hook: TensorHook, coverage: Coverage, fn: Callable[..., Any], call: Any, later: bool = False
+) -> None:
+    """`call` is (args, kwargs). If `later`, other ranks along a data axis may not be checking."""
+
+    def run(wide: bool) -> list[str]:
+        args, kwargs = trials.snapshot(call, replica)
+        watch.start([*args, *kwargs.values()], wide)
+        trial = TrialHook(hook, wide, seen[wide], alone=later)
+        trial.rows = watch
+        with trial.running():
+            fn(*args, **kwargs)
+        return watch.faults
+
+    for level in LEVELS:
+        watch, seen = RowComparison(), {wide: TrialLog(level) for wide in (True, False)}
+        if not later:
+            run(wide=True)
+        elif verdict(hook.group, lambda: run(wide=True))[1]:
+            return  # such as with a cache of split heads: there is no unsplit result to compare
+        shared, failure = verdict(hook.group, lambda: run(wide=False))
+        if failure:
+            shared = [[f"the function fails with {failure}"]]
+        if faults := [fault for each in shared for fault in each]:
+            raise hook.plan.error(f"split {hook.group.size} ways, {faults[0]}. {_BY_HAND}")
+        coverage.learn(hook.plan, seen[True], seen[False])
+        if not seen[True].noise:
+            return

@@ -1,60 +1,49 @@
-"""What a check has covered, so that a later input which takes another route is checked too."""
+"""When to check a plan: on the first call, and whenever a later input takes a new route.
 
+A route is a set of facts about one run of a block or a function: which split layers ran, roughly
+how large their inputs were, the flags that were passed, and in code that reads arrays' values, the
+instructions that ran. A run with a fact that is new is checked.
+"""
+
+import contextlib
+import dataclasses
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Callable, Hashable
-from types import CodeType, FrameType
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
-from pxmap.backends import eager
-from pxmap.backends.linears import Observation
-from pxmap.tensor.products import Products
-from pxmap.tensor.roles import TensorPlan
+from pxmap import backends, tree
+from pxmap.backends import Array, eager
+from pxmap.backends.linears import Overrides
+from pxmap.collectives.consistency import Replicated, check_replicated, fingerprint
+from pxmap.collectives.flat_tree import FlatTree
+from pxmap.mesh import scope
+from pxmap.mesh.group import Group
+from pxmap.runtime import runtime
+from pxmap.sharding.array import Sharded
+from pxmap.tensor.checks import BlockCheck, check_function
+from pxmap.tensor.hook import CheckedModules, Coverage, TensorHook
+from pxmap.tensor.layers import ParallelOps
+from pxmap.tensor.plan import ArgumentPlan, ModulePlan
+from pxmap.transforms import trials
+from pxmap.transforms.marks import Local, Mark
 
-_MIXED = (
-    "Each rank draws its own numbers for split activations, and all draw the same for whole ones. "
-    'Move the draw for the whole one before the "column" layer or after the "row" layer.'
+_LOSS = (
+    'It may use an activation from between "column" and "row", of which each rank has only some '
+    'features, as through a hook. Give the layer that makes it the role "column_gather".'
 )
 
 
-class Coverage:
-    """What is known about a module's blocks, or about a hand-written function.
+def unwrapped(x: Any) -> Any:
+    """What a `px.local`, `px.Mean` or `px.Sum` holds."""
+    return x.tree if isinstance(x, Local) else x.value if isinstance(x, Mark) else x
 
-    A route is a set of facts about one run: which split layers ran, roughly how large their inputs
-    were, the flags that were passed, and in code that reads arrays' values, the instructions that
-    ran. A run with a fact that is new is checked.
-    """
 
-    def __init__(self) -> None:
-        self.facts: set[Hashable] = set()
-        #: The blocks that were checked on the input which they are about to get.
-        self.fresh: set[str] = set()
-        self.readers: set[CodeType] = set()
-        #: As `Products.split_draws`, and the whole weights whose gradients need a sum.
-        self.split_draws: dict[Hashable, bool] = {}
-        self.summed: frozenset[str] = frozenset()
-
-    def learn(self, plan: TensorPlan, wide: Observation, narrow: Observation) -> None:
-        """A draw is for a split activation if its shape depends on the split."""
-        self.readers |= wide.readers
-        if len(wide.draws) != len(narrow.draws):  # such as one for each head
-            return
-        found: dict[Any, set[tuple[bool, bool]]] = {}
-        for whole, draw in zip(wide.draws, narrow.draws, strict=True):
-            if draw.after:
-                found.setdefault(draw.after, set()).add((draw.active, draw.shape != whole.shape))
-        for (name, column), draws in found.items():
-            active = {split for on, split in draws if on}
-            if len(active) > 1:
-                raise plan.error(
-                    f"after {name} and before the next split layer, random numbers are drawn both "
-                    f"for a split activation and for a whole one. {_MIXED}"
-                )
-            if (active or {split for _, split in draws}) == {not column}:
-                self.split_draws[name] = not column
-            elif active:
-                self.split_draws.pop(name, None)
+class _Unchecked(BaseException):
+    """Leaves a function at its first split `px.linear`, to check it and then start it again."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,12 +52,12 @@ def _without_indices(name: str) -> str:
     return re.sub(r"\.[0-9]+\.", ".", name)
 
 
-class Run:
+class RouteTracer:
     """One real run of a block or a function, and the route that it takes."""
 
     @eager
-    def __init__(self, coverage: Coverage, products: Products) -> None:
-        self.coverage, self.products, self.start = coverage, products, len(products.route)
+    def __init__(self, coverage: Coverage, ops: ParallelOps) -> None:
+        self.coverage, self.ops, self.start = coverage, ops, len(ops.route)
         self.facts: set[Hashable] = set()
         self.tracing = bool(coverage.readers) and sys.gettrace() is None
         if self.tracing:
@@ -98,7 +87,7 @@ class Run:
     @eager
     def news(self, block: str, mode: Hashable, call: Any) -> set[Hashable]:
         """The facts that are still to be checked. `call` is (args, kwargs)."""
-        coverage, facts, route = self.coverage, self.facts, self.products.route[self.start :]
+        coverage, facts, route = self.coverage, self.facts, self.ops.route[self.start :]
         values = (*call[0], *call[1].values())
         flags: Any = tuple([x if type(x) is bool or x is None else type(x) for x in values])
         for name, shape in route:
@@ -112,6 +101,200 @@ class Run:
             coverage.fresh.remove(block)
             return set()
         if coverage.readers:  # the ranks' parts have different values
-            shared = self.products.group.handshake("tensor_parallel", "a route", dict, bool(news))
+            shared = self.ops.group.handshake("tensor_parallel", "a route", dict, bool(news))
             return news | {None} if any(shared) else news
         return news
+
+
+class _Pending(NamedTuple):
+    """The check of a new route. `apply` is None for hand-written code."""
+
+    coverage: Coverage
+    facts: set[Hashable]
+    check: Callable[[], None]
+    apply: Any = None
+
+
+@dataclasses.dataclass
+class _Guard:
+    """Runs a block, and has it checked if it takes a new route."""
+
+    serial: int
+    module_plan: ModulePlan
+    found: Coverage
+    path: str
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        here = scope.current()
+        hook = here.hook(CheckingHook)
+        if not hook or self.serial not in hook.applied or (here.tape and here.tape.backward):
+            return forward(*args, **kwargs)
+        mode, call = self._mode(hook), (args, kwargs)
+        run = RouteTracer(self.found, hook.ops)
+        result = run.call(forward, args, kwargs)
+        if news := run.news(self.path, mode, call):
+            self._postpone(hook, news, call, gradients=mode[0])
+        return result
+
+    @eager
+    def _mode(self, hook: "CheckingHook") -> tuple[bool, bool]:
+        layer = hook.modules[hook.applied[self.serial]].layers[self.path]
+        return (
+            self.found.gradients and self.module_plan.outline.framework.recording(),
+            layer.training,
+        )
+
+    @eager
+    def _postpone(
+        self, hook: "CheckingHook", news: set[Hashable], call: Any, gradients: bool
+    ) -> None:
+        apply, call = hook.applied[self.serial], trials.snapshot(call, backends.detach)
+        block = BlockCheck(hook, apply, self.module_plan, self.found).block
+        check = functools.partial(block, self.path, call, gradients)
+        hook.pending.append(_Pending(self.found, news, check, apply))
+
+
+class CheckingHook(TensorHook):
+    """The hook of a real call."""
+
+    def __init__(self, arguments: ArgumentPlan, group: Group) -> None:
+        super().__init__(arguments, ParallelOps(group))
+        #: The losses of this call, which its last exchange compares between the ranks.
+        self.losses: list[Replicated] = []
+        #: The functions that have run, and whether the running one is new.
+        self.functions: dict[Hashable, Coverage] = {}
+        self.unchecked = False
+        #: Whether the running function has called a split `px.linear`. None once it has run another
+        #: function, such as its loss: it may have updated its weights since, and cannot run again.
+        self.by_hand: bool | None = None
+        #: The checks of new routes. They wait until no module is bound to its parts.
+        self.pending: list[_Pending] = []
+
+    def forget_call(self) -> None:
+        self.applied.clear()
+        self.losses.clear()
+        self.watched.clear()
+        self.ops.latest = None
+        self.ops.route.clear()
+        self.ops.rng.close()
+        for coverage, facts, *_ in self.pending:  # the call failed before they passed
+            coverage.facts -= facts
+        self.pending.clear()
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
+        """Call a step, a pipeline's layer, or a loss, which has no `label` or the label "loss"."""
+        self.watch_weights(args)
+        result = self._checking(fn, args, kwargs, label)
+        if self.pending:
+            with contextlib.ExitStack() as stack:
+                for apply in {x.apply for x in self.pending} - {None}:
+                    stack.callback(apply.snapshot())
+                self._check_pending()
+        if label in (None, "loss"):
+            self._compare_loss(result[0] if isinstance(result, tuple | list) and result else result)
+        return result
+
+    def _check_pending(self) -> None:
+        while self.pending:
+            coverage, _, check, _ = self.pending[0]
+            before = coverage.summed, dict(coverage.split_draws)
+            check()
+            del self.pending[0]
+            if before != (coverage.summed, coverage.split_draws):
+                raise self.plan.error(
+                    'this input is the first to use a whole weight or draw between "column" and '
+                    '"row" in one of the blocks, which was noticed too late for this call. Call it '
+                    "again, or begin with an input that takes this route."
+                )
+
+    def _compare_loss(self, loss: Any) -> None:
+        """A step need not return its loss, and the gradient of a rank's own loss looks fine."""
+        values = [backends.detach(unwrapped(x)) for x in tree.leaves(loss)]
+        name = f"loss number {len(self.losses) + 1}" if self.losses else "the loss"
+        claim = Replicated(name, FlatTree.of(values[0] if len(values) == 1 else values), _LOSS)
+        if self.ops.full_check:  # before any weight has changed
+            check_replicated(self.group, "tensor_parallel", [claim], True, None)
+        else:
+            self.losses.append(claim)
+
+    def _checking(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable) -> Any:
+        """Call `fn`. If it turns out to be hand-written, check it first, once for each `label`."""
+        key = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", type(fn).__name__), label
+        if self.group.size == 1:
+            return fn(*args, **kwargs)
+        # An enclosing function cannot start again after this one: it may have updated its weights.
+        self.unchecked, tape = key not in self.functions, scope.current().tape
+        if not self.unchecked:
+            return self._following(self.functions[key], fn, (args, kwargs))
+        token, before = tape and tape.token, fingerprint(FlatTree.of((args, kwargs)), True)
+        try:
+            result = fn(*args, **kwargs)
+        except _Unchecked:
+            pass
+        else:
+            self.functions[key] = Coverage()
+            return result
+        finally:
+            self.unchecked, self.by_hand = False, None
+        if fingerprint(FlatTree.of((args, kwargs)), True) != before:
+            name = getattr(fn, "__name__", "the function")
+            raise self.plan.error(
+                f"{name} changes an argument in place before its first split px.linear. The first "
+                "call starts it again to check the plan, so that would happen twice. Change a copy "
+                "instead: x = x * 2, not x *= 2."
+            )
+        if tape:
+            tape.token = token
+        check_function(self, coverage := Coverage(), fn, (args, kwargs))
+        self.functions[key], coverage.fresh = coverage, {""}
+        return self._following(coverage, fn, (args, kwargs))
+
+    def _following(self, coverage: Coverage, fn: Callable[..., Any], call: Any) -> Any:
+        """Call a function, and have it checked if it takes a new route through `px.linear`."""
+        self.ops.split_draws |= coverage.split_draws
+        self.by_hand = False
+        run = RouteTracer(coverage, self.ops)
+        result = run.call(fn, *call)
+        by_hand, self.by_hand = self.by_hand, None
+        news = run.news("", None, call) if by_hand or coverage.readers else set()
+        # Gathering along another axis would need ranks that may not have taken this route.
+        if news and not any(map(self._has_other_splits, tree.leaves(call))):
+            check = functools.partial(check_function, self, coverage, fn, call, later=True)
+            self.pending.append(_Pending(coverage, news, check))
+        return result
+
+    def _has_other_splits(self, x: Any) -> bool:
+        return isinstance(x, Sharded) and len(x._layout.splits) > bool(self.split_of(x))
+
+    def linear(self, *operands: Any, source: Sharded | None = None) -> Array:
+        if self.unchecked and not operands[3].joined:
+            raise _Unchecked
+        if self.by_hand is False:
+            self.by_hand = True
+        return self.ops.linear(*operands)
+
+    def check(
+        self, apply: Any, module_plan: ModulePlan, given: Any, values: Any, call: Any
+    ) -> Overrides:
+        """A module is checked on its first call, and again on its first call with a gradient."""
+        framework, model = module_plan.outline.framework, self.modules[apply]
+        if framework.inside_function_transform():  # such as torch.func's, which allows no trial
+            return []
+        known, key = runtime.state(CheckedModules), self.key(apply, module_plan)
+        if key not in known or not known[key].gradients:
+            tracked = (framework.tracked(getattr(x, "local", x)) for x in given.values())
+            gradients = framework.recording() and (bool(scope.current().tape) or True in tracked)
+            if key not in known or gradients:
+                found = Coverage(module_plan.blocks(), gradients)
+                BlockCheck(self, apply, module_plan, found).first(given, values, *call)
+                known[key] = found
+                weakref.finalize(apply, known.pop, key, None).atexit = False
+        if (found := known[key]) not in model.guards:
+            model.guards[found] = [
+                override
+                for path in found.blocks
+                for override in model.api.wrapping(
+                    model.layers[path], _Guard(apply.serial, module_plan, found, path)
+                )
+            ]
+        return model.guards[found]

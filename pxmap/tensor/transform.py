@@ -9,7 +9,7 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import eager
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
-from pxmap.collectives.flat_tree import FlatTree
+from pxmap.collectives.flat_tree import FlatTree, Layouts
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
@@ -22,10 +22,9 @@ from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.converting import on_device
 from pxmap.sharding.heterogeneous import device_kinds
 from pxmap.sharding.trees import gather, relayout
-from pxmap.tensor import generators
-from pxmap.tensor.adapter import Adapter, unwrapped
-from pxmap.tensor.placement import Placement
-from pxmap.tensor.roles import TensorPlan
+from pxmap.tensor import rng
+from pxmap.tensor.plan import ArgumentPlan, TensorPlan
+from pxmap.tensor.routes import CheckingHook, unwrapped
 from pxmap.transforms import marks
 from pxmap.transforms.base import Function, Transformed
 from pxmap.transforms.marks import Local, Mark
@@ -73,14 +72,14 @@ def tensor_parallel(
 class _Setup:
     """What the plan means for arguments of one structure."""
 
-    def __init__(self, plan: TensorPlan, parts: FlatTree, group: Group) -> None:
+    def __init__(self, plan: TensorPlan, flat: FlatTree, group: Group) -> None:
         specs = [
             spec._replace(shape=layout.shape) if layout else spec
-            for spec, layout in zip(parts.signature.specs, parts.layouts, strict=True)
+            for spec, layout in zip(flat.signature.specs, flat.layouts, strict=True)
         ]
-        placement = Placement(plan, specs, group.size)
-        self.adapter, self.splits = Adapter(placement, group), sorted(placement.splits.items())
-        self.of_modules = placement.mounted
+        arguments = ArgumentPlan(plan, specs, group.size)
+        self.hook, self.splits = CheckingHook(arguments, group), sorted(arguments.splits.items())
+        self.of_modules = arguments.mounted
         self.shapes = [specs[k].shape for k, _ in self.splits]
         self.description = {}
         for k, split in self.splits:
@@ -89,10 +88,14 @@ class _Setup:
         self.description["the plan"] = repr({key: str(role) for key, role in plan.roles.items()})
         self.digest = xxhash.xxh3_64_intdigest(repr(self.description).encode())
         self.calls = 0
+        #: The layouts of the latest arguments that needed no splitting, as a steady step's do not.
+        self.steady: Layouts | None = None
 
-    def fits(self, parts: FlatTree) -> bool:
-        arrays, layouts = parts.arrays, parts.layouts
-        return self.shapes == [tuple((layouts[k] or arrays[k]).shape) for k, _ in self.splits]
+    def fits(self, flat: FlatTree) -> bool:
+        arrays, layouts = flat.arrays, flat.layouts
+        return layouts == self.steady or self.shapes == [
+            tuple((layouts[k] or arrays[k]).shape) for k, _ in self.splits
+        ]
 
 
 class TensorParallel(Transformed):
@@ -120,35 +123,35 @@ class TensorParallel(Transformed):
             )
         args, kwargs = on_device(group.mesh, (args, kwargs))
         named = {argument_name(self.names, i): x for i, x in enumerate(args)}
-        parts = FlatTree.of(named | kwargs)
-        setup = self._setup(parts, group)
-        adapter, full_check = setup.adapter, is_full_check(setup.calls)
-        setup.calls, adapter.products.full_check = setup.calls + 1, full_check
+        flat = FlatTree.of(named | kwargs)
+        setup = self._setup(flat, group)
+        hook, full_check = setup.hook, is_full_check(setup.calls)
+        setup.calls, hook.ops.full_check = setup.calls + 1, full_check
         roles = outer.roles._replace(tensor=group.axes)
-        with scope.entered(outer.hooked(adapter)._replace(mesh=group.mesh, roles=roles)):
+        with scope.entered(outer.hooked(hook)._replace(mesh=group.mesh, roles=roles)):
             shared = check_replicated(
                 group,
                 self.kind,
-                [Replicated("arguments", _opened(parts), _ARGUMENT)],
+                [Replicated("arguments", _opened(flat), _ARGUMENT)],
                 full_check,
-                generators.digests(),
+                rng.digests(),
                 setup.digest,
                 lambda: setup.description,
             )
-            self._release(parts)
-            split = self._split(parts, setup)
+            self._release(flat)
+            split = self._split(flat, setup)
             args = tuple(split.get(name, x) for name, x in named.items())
             kwargs = {name: split.get(name, x) for name, x in kwargs.items()}
             try:
-                with generators.in_step(shared):
-                    result = adapter.run(self.fn, args, kwargs, label=self.kind)
-                    parts = FlatTree.of(result)
-                    self._finish(adapter, _opened(parts), full_check)
+                with rng.in_step(shared):
+                    result = hook.run(self.fn, args, kwargs, label=self.kind)
+                    flat = FlatTree.of(result)
+                    self._finish(hook, _opened(flat), full_check)
             finally:
-                adapter.forget_call()
+                hook.forget_call()
         # An enclosing transform still needs the weights of the marks.
         nested = outer.roles.data or outer.tape or outer.microbatch or outer.rows is not None
-        if nested or parts.signature.kinds.isdisjoint(marks.KINDS):
+        if nested or flat.signature.kinds.isdisjoint(marks.KINDS):
             return result
         return tree.map(lambda x: marks.plain(x) if isinstance(x, Mark) else x, result)
 
@@ -164,63 +167,66 @@ class TensorParallel(Transformed):
                 "parallelism needs the same batch on every rank. Give it another axis."
             )
 
-    def _setup(self, parts: FlatTree, group: Group) -> _Setup:
-        key = parts.treedef, parts.signature.types, group.mesh, id(group)
-        if key not in self.setups or not self.setups[key].fits(parts):
+    def _setup(self, flat: FlatTree, group: Group) -> _Setup:
+        key = flat.treedef, flat.signature.types, group.mesh, id(group)
+        if key not in self.setups or not self.setups[key].fits(flat):
             if len(self.setups) >= _SETUPS_KEPT:
                 self.setups.clear()
-            self.setups[key] = _Setup(self.plan, parts, group)
+            self.setups[key] = _Setup(self.plan, flat, group)
         return self.setups[key]
 
-    def _release(self, parts: FlatTree) -> None:
+    def _release(self, flat: FlatTree) -> None:
         """A module may drop a whole weight only once the caller has gone on with its parts."""
         if self.wholes:
-            for spec, layout in zip(parts.signature.specs, parts.layouts, strict=True):
+            for spec, layout in zip(flat.signature.specs, flat.layouts, strict=True):
                 if layout and spec.path in self.wholes:
                     origins.was_split(self.wholes[spec.path])
             self.wholes.clear()
 
-    def _split(self, parts: FlatTree, setup: _Setup) -> dict[str, Any]:
+    def _split(self, flat: FlatTree, setup: _Setup) -> dict[str, Any]:
         """The arguments that were not yet split as the plan says, by name."""
-        products, mesh = setup.adapter.products, setup.adapter.group.mesh
-        arrays, layouts = list(parts.arrays), list(parts.layouts)
+        if flat.layouts == setup.steady:
+            return {}
+        ops, mesh = setup.hook.ops, setup.hook.group.mesh
+        arrays, layouts = list(flat.arrays), list(flat.layouts)
         changed = set()
         for (k, split), shape in zip(setup.splits, setup.shapes, strict=True):
             x, old = arrays[k], layouts[k]
             if old and split in old.splits and (old.mesh is mesh or old.mesh == mesh):
                 continue
-            path = parts.signature.specs[k].path
+            path = flat.signature.specs[k].path
             changed.add(path[0])
             if old and not scope.current().tape:
                 layouts[k] = with_split(old, mesh, shape, split)
                 [arrays[k]] = relayout(FlatTree.of(Sharded(x, old)), [layouts[k]])
             else:  # by steps that an enclosing gradient can follow
                 layouts[k] = with_split(None, mesh, shape, split)
-                arrays[k] = products.cut(gather(Sharded(x, old)) if old else x, split)
+                arrays[k] = ops.cut(gather(Sharded(x, old)) if old else x, split)
                 if k in setup.of_modules:
                     self.wholes[path] = x
                 origins.follow(x, arrays[k])
             backends.of(x).evaluate([arrays[k]])
-        rebuilt = parts.unflatten(wrap(arrays, tuple(layouts))) if changed else {}
+        if not changed:
+            setup.steady = flat.layouts
+            return {}
+        rebuilt = flat.unflatten(wrap(arrays, tuple(layouts)))
         return {name: rebuilt[name] for name in changed}
 
-    def _finish(self, adapter: Adapter, parts: FlatTree, full_check: bool) -> None:
-        parts.evaluate()
-        claims = [*adapter.losses, Replicated("result", parts, _RESULT)]
-        for apply in adapter.applied.values():
+    def _finish(self, hook: CheckingHook, flat: FlatTree, full_check: bool) -> None:
+        flat.evaluate()
+        claims = [*hook.losses, Replicated("result", flat, _RESULT)]
+        for apply in hook.applied.values():
             claims.append(Replicated(apply.name, apply.state(), _MODULE, optional=True))
-        own = generators.digests() if adapter.products.streams.close() else {}
-        generators.rejoin(
-            check_replicated(adapter.group, f"the end of {self.kind}", claims, full_check, own)
-        )
+        own = rng.digests() if hook.ops.rng.close() else {}
+        rng.rejoin(check_replicated(hook.group, f"the end of {self.kind}", claims, full_check, own))
         for pattern, role in self.plan.roles.items():
-            if pattern not in adapter.matched:
-                known = [x for m in adapter.models.values() for x in m.outline.paths(role)]
+            if pattern not in hook.arguments.matched:
+                known = [x for m in hook.modules.values() for x in m.outline.paths(role)]
                 raise self.plan.unmatched(pattern, known)
 
 
-def _opened(parts: FlatTree) -> FlatTree:
+def _opened(flat: FlatTree) -> FlatTree:
     """The same, with what `px.local`, `px.Mean` and `px.Sum` hold in their place."""
-    if parts.signature.kinds.isdisjoint({Local, *marks.KINDS}):
-        return parts
-    return FlatTree.of(tree.map(unwrapped, parts.rebuild(parts.arrays)))
+    if flat.signature.kinds.isdisjoint({Local, *marks.KINDS}):
+        return flat
+    return FlatTree.of(tree.map(unwrapped, flat.rebuild(flat.arrays)))

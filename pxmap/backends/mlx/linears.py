@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from pxmap.backends.linears import READS, Kind, Observation, Overrides
+from pxmap.backends.linears import READS, Kind, Overrides, TrialLog
 from pxmap.backends.mlx.backend import backend
 from pxmap.backends.mlx.modules import _ClassOf
 from pxmap.backends.types import Array
@@ -76,7 +76,7 @@ def stamp(x: Array) -> Any:
 
 
 @contextlib.contextmanager
-def observing(seen: Observation) -> Iterator[None]:
+def observing(seen: TrialLog) -> Iterator[None]:
     def dropout(real: Callable[..., Array], layer: nn.Module, x: Array) -> Array:
         if layer._p_1 != 1:  # the share that is kept; nothing public has it
             seen.drew(x.shape, layer.training)
@@ -105,10 +105,6 @@ def observing(seen: Observation) -> Iterator[None]:
             stack.callback(setattr, owner, name, real)
             setattr(owner, name, _as_method(functools.partial(stand_in, real)))
         yield
-
-
-def inside_transform() -> bool:
-    return False
 
 
 def evaluating(layer: nn.Module) -> Overrides:

@@ -9,14 +9,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pxmap.backends.linears import READS, Kind, Observation, Overrides
+from pxmap.backends.linears import READS, Kind, Overrides, TrialLog
 from pxmap.backends.torch import private, trials
 from pxmap.backends.torch.backend import backend
 from pxmap.backends.types import Array
 
 linear = F.linear
 no_grad = torch.no_grad
-inside_transform = private.inside_torch_func
 no_autocast = private.no_autocast
 table = private.parameter_table
 # Private, and pinned by a test: nothing public tells which checkpointed region is running.
@@ -88,7 +87,7 @@ def replica(x: Array) -> Array:
 
 
 class observing(torch.overrides.TorchFunctionMode):
-    def __init__(self, seen: Observation) -> None:
+    def __init__(self, seen: TrialLog) -> None:
         super().__init__()
         self.seen = seen
 

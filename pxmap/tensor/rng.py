@@ -30,7 +30,7 @@ def rejoin(shared: Sequence[dict[str, int]]) -> None:
         source.seed(seed)
 
 
-class Streams:
+class RngTracker:
     """A stream for each rank between "column" and "row", so that each part has its own dropout.
 
     Activation checkpointing runs any stretch of a block again, with the generator as it was then.

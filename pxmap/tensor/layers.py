@@ -1,24 +1,25 @@
-"""The arithmetic of split layers.
+"""The arithmetic of split layers, and the overrides that make a module use it.
 
 Every rank computes the same loss, so a whole array's cotangent is whole on each rank, and a part's
 cotangent is that part of it. Hence a sum has a copy as its backward, and a gather has a cut.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 from pxmap import backends
 from pxmap.backends import Array, eager
-from pxmap.backends.linears import Observation
+from pxmap.backends.linears import Overrides, TrialLog
 from pxmap.backends.types import Shape
-from pxmap.collectives import ops
 from pxmap.collectives.autodiff import Op, differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree
+from pxmap.collectives.ops import all_gather, all_reduce
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Split
-from pxmap.tensor import generators
+from pxmap.tensor import rng
+from pxmap.tensor.plan import ModulePlan, Outline, Role
 from pxmap.transport.base import even_bounds
 
 _MIXED = (
@@ -31,17 +32,18 @@ def _keep(flat: FlatTree) -> list[Array]:
     return [backends.detach(x) for x in flat.arrays]
 
 
-class Products:
-    """With `wide`, activations are whole between the layers, as they are on one device.
+class ParallelOps:
+    """Column-parallel and row-parallel products, and the lookup in a split embedding.
 
-    A check gives `seen`, and draws no numbers of its own on each rank.
+    The other arguments are for a check. With `wide`, activations stay whole between the layers, as
+    on one device. With `seen`, the order of the layers is logged, and all ranks draw alike.
     """
 
-    def __init__(self, group: Group, wide: bool = False, seen: Observation | None = None) -> None:
+    def __init__(self, group: Group, wide: bool = False, seen: TrialLog | None = None) -> None:
         self.group, self.wide, self.seen = group, wide, seen
-        self.streams = generators.Streams(group.index)
-        #: Whether what is drawn after a layer is split, where a check found an exception. The rule
-        #: is that it is after a "column", and is not after a "row".
+        self.rng = rng.RngTracker(group.index)
+        #: By layer name: whether the random numbers drawn after it are for a split activation. It
+        #: holds only the exceptions to the rule, which is yes after "column" and no after "row".
         self.split_draws: dict[Hashable, bool] = {}
         #: The names of the "column" and "row" layers of this call, and the former's input shapes.
         self.route: list[tuple[str, Shape]] = []
@@ -66,10 +68,10 @@ class Products:
         return ys if len(xs) == 1 else flat.rebuild(ys)
 
     def _adding(self, operation: str) -> Op:
-        return lambda flat: ops.all_reduce(self.group, operation, flat)[0]
+        return lambda flat: all_reduce(self.group, operation, flat)[0]
 
     def _of_whole(self, backward: Op) -> Op:
-        """A share of a cotangent would give split weights a wrong gradient that nothing shows."""
+        """`backward`, checking that its cotangent is whole: nothing else would show that fault."""
 
         def checked(flat: FlatTree) -> list[Array]:
             if self.full_check:
@@ -100,7 +102,7 @@ class Products:
             [x], dim = flat.arrays, split.dim
             before, after = tuple(x.shape[:dim]), tuple(x.shape[dim + 1 :])
             blocks = x.reshape((*before, split.blocks, x.shape[dim] // split.blocks, *after))
-            [y], _ = ops.all_gather(group, operation, FlatTree.of(blocks), {(): dim + 1})
+            [y], _ = all_gather(group, operation, FlatTree.of(blocks), {(): dim + 1})
             return [y.reshape((*before, split.blocks * y.shape[dim + 1], *after))]
 
         return cut, join
@@ -135,8 +137,8 @@ class Products:
             self.seen.after = name, column
         elif self.group.size > 1:
             tape, split = scope.current().tape, self.split_draws.get(name, column)
-            self.streams.note_pass(backward=bool(tape and tape.backward))
-            (self.streams.fork if split else self.streams.join)(backends.of(x))
+            self.rng.note_pass(backward=bool(tape and tape.backward))
+            (self.rng.fork if split else self.rng.join)(backends.of(x))
 
     @eager
     def linear(
@@ -157,9 +159,72 @@ class Products:
         if bias is None:
             return y
         backend = backends.of(y)
-        return y + (backend.cast(bias, backend.dtype(y)) if backend.name == "torch" else bias)
+        return y + (backend.cast(bias, backend.dtype(y)) if backend.has_autocast else bias)
 
     @eager
     def embedding(self, layer: Any, ids: Array, rows: int) -> Array:
         start = even_bounds(rows, self.group.size)[self.group.index]
         return self._total(backends.of(layer.weight).linears.lookup(layer, ids, start, rows))
+
+
+#: A function like `ParallelOps.linear`.
+Linear: TypeAlias = Callable[[Array, Array, Array | None, Split, int, str], Array]
+
+
+def unnamed(shape: Shape, split: Split) -> str:
+    """What to call a layer in hand-written code, where it has no path."""
+    return f'a "{"row" if split.dim else "column"}" layer of {list(shape)}'
+
+
+class SplitModule:
+    """A module's layers. Each method gives the overrides for those at or below the path `block`."""
+
+    def __init__(self, module: Any) -> None:
+        self.outline = Outline(module)
+        self.api = self.outline.framework.linears
+        self.layers = self.api.walk(module)
+        #: The overrides that watch its blocks for new routes, by what the checks have covered.
+        self.guards: dict[Hashable, Overrides] = {}
+
+    def evaluating(self, block: str = "", only_statistics: bool = False) -> Overrides:
+        """What takes the layers, or only those with running statistics, out of training mode."""
+        layers = (self.layers[path] for path in self.outline.inside[block])
+        chosen = (x for x in layers if not only_statistics or hasattr(x, "running_mean"))
+        return [x for layer in chosen for x in self.api.evaluating(layer)]
+
+    def overrides(
+        self, module_plan: ModulePlan, ops: ParallelOps, linear: Linear, block: str = ""
+    ) -> Overrides:
+        """What makes the linear layers compute by `linear`, and the embeddings by `ops`."""
+        found = []
+        for path in self.outline.inside[block]:
+            found += self.api.unfused(layer := self.layers[path])
+            if role := module_plan.roles.get(path):
+                found += self._replacing(path, role, ops, linear)
+            for key in module_plan.divided.get(path, ()):
+                value = module_plan.quotient(path, key, ops.group.size)
+                found += [] if ops.wide else [((vars(layer), key), value)]
+        return found
+
+    def _replacing(self, path: str, role: Role, ops: ParallelOps, linear: Linear) -> Overrides:
+        """The stand-ins read their layer's weights when they are called."""
+        outlined = self.outline.layers[path]
+        shape, transposed = self.outline.shapes[outlined.weights["weight"]], outlined.transposed
+        split, inputs = role.weight_split(ops.group.axes), shape[0 if transposed else 1]
+        name = f'"{path}" of {self.outline.cls}' if path else unnamed(shape, split)
+
+        def multiply(layer: Any, *args: Any, **kwargs: Any) -> Array:
+            weight = layer.weight.T if transposed else layer.weight
+            bias = getattr(layer, "bias", None)
+            return linear(_input(args, kwargs), weight, bias, split, inputs, name)
+
+        def look_up(layer: Any, *args: Any, **kwargs: Any) -> Array:
+            return ops.embedding(layer, _input(args, kwargs), shape[0])
+
+        if role.name == "embedding":
+            return self.api.replacing(self.layers[path], look_up, as_linear=multiply)
+        return self.api.replacing(self.layers[path], multiply)
+
+
+def _input(args: Any, kwargs: Any) -> Array:
+    return args[0] if args else next(iter(kwargs.values()))  # it is called `input` or `x`
