@@ -43,14 +43,27 @@ class Tape:
     #: Whether the gradient wants the swap check.
     check: bool = True
 
+    #: The bindings that the backward pass has entered.
+    bound: list[Any] = dataclasses.field(default_factory=list)
+
+    def begin_backward(self) -> None:
+        """Checkpointed layers run again in the backward pass, and must find their weights."""
+        self.backward = True
+        for _, binding in self.modules.values():
+            binding.__enter__()
+            self.bound.append(binding)
+
+    def end_backward(self) -> None:
+        while self.bound:
+            self.bound.pop().__exit__()
+
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
-        """For the backward pass, in which checkpointed layers run again."""
-        self.backward = True
-        with contextlib.ExitStack() as stack:
-            for _, binding in self.modules.values():
-                stack.enter_context(binding)
+        try:
+            self.begin_backward()
             yield
+        finally:
+            self.end_backward()
 
 
 def framework_of(flat: FlatTree) -> Backend | None:

@@ -36,41 +36,40 @@ class Replicated(NamedTuple):
     name: str
     flat: FlatTree
     remedy: str
+    #: All that is on the host is compared on every call, as a batch must be: it is new each time.
+    always: bool = False
     #: Its values were compared earlier in this call.
     compared: bool = False
     #: Ranks that do not have this tree at all are left out.
     optional: bool = False
-    #: All that is on the host is compared on every call, as a batch must be: it is new each time.
-    always: bool = False
 
 
-class _Sizes:
-    """A tree's arrays, sorted by how often they are worth reading."""
+class _Hasher:
+    """Hashes the trees of one signature, but for the parts that are split along `axes`."""
 
     def __init__(self, signature: Signature, axes: tuple[str, ...]) -> None:
         packs: dict[object, list[int]] = {}
         samples: dict[object, list[int]] = {}
         specs = signature.specs
-        #: The parts that differ between the ranks along `axes`, as they should.
-        self.hidden = {
+        self.split = {
             k for k, x in enumerate(signature.layouts) if x and not set(axes).isdisjoint(x.axes)
         }
-        #: Small arrays that cannot be packed, large ones, and those for which the host would wait.
-        self.odd, self.large, self.on_device = list[int](), list[int](), list[int]()
+        # Small arrays that cannot be packed, large ones, and those for which the host would wait.
+        odd, large, on_device = list[int](), list[int](), list[int]()
         for k, spec in enumerate(specs):
-            if spec.device == "meta" or k in self.hidden:
+            if spec.device == "meta" or k in self.split:
                 continue
             kind, number = (spec.backend, spec.dtype, spec.device), dtypes.is_number(spec.dtype)
             if devices.is_async(spec.device):
-                self.on_device.append(k)
+                on_device.append(k)
             elif spec.nbytes > SMALL_BYTES:
-                self.large.append(k)
+                large.append(k)
                 if number:
                     samples.setdefault(kind, []).append(k)
             elif number:
                 packs.setdefault((*kind, len(spec.shape) == 1), []).append(k)
             else:
-                self.odd.append(k)
+                odd.append(k)
         #: Small arrays, in sets that can be packed.
         self.packs = [(specs[at[0]].backend, picker(at)) for at in packs.values()]
         #: Large arrays of one dtype, and the positions that stand for each.
@@ -78,6 +77,28 @@ class _Sizes:
             (specs[at[0]].backend, picker(at), _spread([math.prod(specs[k].shape) for k in at]))
             for at in samples.values()
         ]
+        #: The arrays to hash one by one: on any call, in a batch, and in a full check.
+        self.odd, self.on_host, self.every = odd, odd + large, sorted(odd + large + on_device)
+
+    def digest(self, flat: FlatTree, full_check: bool, large: bool) -> int:
+        state, arrays = xxhash.xxh3_64(seed=flat.signature.digest), flat.arrays
+        for backend, pick in self.packs:
+            state.update(backend.bytes_of(pick(arrays)))
+        for k in self.every if full_check else self.on_host if large else self.odd:
+            state.update(_bytes(arrays[k]))
+        for i in flat.signature.values:
+            state.update(_bytes(flat.leaves[i]))
+        return state.intdigest()
+
+    def sample(self, flat: FlatTree) -> int | None:
+        """A hash of a few entries of each large array. Drift soon reaches nearly all of them."""
+        found = b""
+        for backend, pick, positions in self.samples:
+            # Inside a call, computing a lazy result would keep it from reusing its arguments'
+            # memory. It is sampled when it comes back as an argument.
+            if not backend.is_lazy or scope.current().call is None:
+                found += backend.sample(pick(flat.arrays), positions)
+        return xxhash.xxh3_64_intdigest(found) if found else None
 
 
 def _spread(sizes: list[int]) -> np.ndarray:
@@ -86,95 +107,73 @@ def _spread(sizes: list[int]) -> np.ndarray:
     return np.outer(np.array(sizes) - 1, [*fractions, 1]).astype(np.intp)
 
 
-def _bytes(x: Any) -> Any:
-    if not backends.is_array(x):
+def _bytes(x: object) -> bytes | memoryview:
+    cls: type = type(x)
+    if (backend := backends.of_type(cls)) is None:
         return repr(x).encode() if isinstance(x, PLAIN_VALUES) else b""
-    if backends.of(x).device(x) == "meta":
+    if backend.device(x) == "meta":
         return b""
-    values = backends.of(x).host(x).reshape(-1)
-    return repr(values.tolist()).encode() if values.dtype.hasobject else values.view(np.uint8)
+    values = backend.host(x).reshape(-1)
+    return repr(values.tolist()).encode() if values.dtype.hasobject else values.view("u1").data
 
 
-def fingerprint(
-    flat: FlatTree, full_check: bool, large: bool = False, axes: tuple[str, ...] = ()
-) -> int:
-    """A hash of the tree's structure and small values, but for what is split along `axes`.
+def fingerprint(flat: FlatTree, full_check: bool, large: bool = False) -> int:
+    """A hash of the tree's structure and small values.
 
     `large` adds the large arrays on the host, and `full_check` adds every array.
     """
-    state, arrays = xxhash.xxh3_64(seed=flat.signature.digest), flat.arrays
-    sizes = flat.signature.derived(_Sizes, axes)
-    for backend, pick in sizes.packs:
-        state.update(backend.bytes_of(pick(arrays)))
-    rest = sizes.odd + sizes.large if full_check or large else sizes.odd
-    for k in sorted(rest + sizes.on_device) if full_check else rest:
-        state.update(_bytes(arrays[k]))
-    for i in flat.signature.values:
-        state.update(_bytes(flat.leaves[i]))
-    return state.intdigest()
+    return flat.signature.derived(_Hasher, ()).digest(flat, full_check, large)
 
 
-def _digest(claim: Replicated, full_check: bool, axes: tuple[str, ...]) -> int:
-    if claim.compared:
-        return claim.flat.signature.digest
-    return fingerprint(claim.flat, full_check, claim.always, axes)
-
-
-def _sample(claim: Replicated, evaluated: bool, axes: tuple[str, ...]) -> bytes:
-    """A few entries of each large array. Drift in training soon reaches nearly all of them."""
-    if claim.compared or claim.always:
-        return b""
-    found, signature = b"", claim.flat.signature
-    for backend, pick, positions in signature.derived(_Sizes, axes).samples:
-        if evaluated or backend not in signature.lazy:
-            found += backend.sample(pick(claim.flat.arrays), positions)
-    return found
-
-
-def _leaf_hashes(claim: Replicated, axes: tuple[str, ...]) -> dict[str, tuple[str, int]]:
+def _leaf_hashes(tree: Replicated, axes: tuple[str, ...]) -> dict[str, tuple[str, int]]:
     """What each leaf is, and the hash of its value, by name."""
-    flat, hidden = claim.flat, claim.flat.signature.derived(_Sizes, axes).hidden
+    flat, hidden = tree.flat, tree.flat.signature.derived(_Hasher, axes).split
     values = [None if k in hidden else x for k, x in enumerate(flat.arrays)]
     values += [flat.leaves[i] for i in flat.signature.others]
     return {
         leaf: (what, xxhash.xxh3_64_intdigest(_bytes(x)))
-        for (leaf, what), x in zip(flat.signature.describe(claim.name).items(), values, strict=True)
+        for (leaf, what), x in zip(flat.signature.describe(tree.name).items(), values, strict=True)
     }
 
 
 def check_replicated(
     group: Group,
     operation: str,
-    claims: Sequence[Replicated],
+    trees: Sequence[Replicated],
     full_check: bool,
     value: T,
-    digest: Any = None,
+    digest: object = None,
     describe: Callable[[], dict[str, str]] = dict,
-) -> list[T]:
-    """Raise on every rank if a claim is false. Also does `group.agree` on the other arguments."""
+) -> Sequence[T]:
+    """Raise on every rank if a tree differs. It is `group.handshake` for the other arguments."""
     if group.size == 1:
         return [value]
-    own = {claim.name: _digest(claim, full_check, group.axes) for claim in claims if claim.optional}
-    own[""] = hash(
-        tuple([_digest(claim, full_check, group.axes) for claim in claims if not claim.optional])
-    )
-    if not full_check:
-        # Inside a call, computing a lazy result would keep it from reusing its arguments' memory.
-        # It is sampled when it comes back as an argument.
-        evaluated = scope.current().call is None
-        for claim in claims:
-            if sample := _sample(claim, evaluated, group.axes):
-                own[f"sample of {claim.name}"] = xxhash.xxh3_64_intdigest(sample)
-    shared = group.handshake(operation, digest, describe, (own, value))
-    # Hashes also differ when only some ranks were thorough; then the closer look finds nothing.
-    first: dict[str, int] = {}
-    if any(first.setdefault(name, x) != x for each, _ in shared for name, x in each.items()):
-        _look_closer(group, operation, claims)
-    return [value for _, value in shared]
+    # What every rank must have is hashed together. The rest is compared where two ranks have it.
+    required, own = [], {}
+    for name, flat, _, always, compared, optional in trees:
+        if compared or not flat.leaves:
+            found = flat.signature.digest
+        else:
+            hasher = flat.signature.derived(_Hasher, group.axes)
+            found = hasher.digest(flat, full_check, always)
+            if hasher.samples and not (full_check or always) and (sample := hasher.sample(flat)):
+                own[name + "[...]"] = sample
+        if optional:
+            own[name] = found
+        else:
+            required.append(found)
+    own[""] = hash(tuple(required))
+    hashes, values = zip(*group.handshake(operation, digest, describe, (own, value)), strict=True)
+    if hashes.count(own) < group.size:
+        # Hashes also differ if only some ranks made a full check, which does no harm.
+        first: dict[str, int] = {}
+        if any(first.setdefault(name, x) != x for each in hashes for name, x in each.items()):
+            _look_closer(group, operation, trees)
+    return values
 
 
-def _look_closer(group: Group, operation: str, claims: Sequence[Replicated]) -> None:
-    own = {c.name: (_leaf_hashes(c, group.axes), c.remedy, c.optional) for c in claims}
+def _look_closer(group: Group, operation: str, trees: Sequence[Replicated]) -> None:
+    own = {c.name: (_leaf_hashes(c, group.axes), c.remedy, c.optional) for c in trees}
     first: dict[str, Any] = {}
     views = group.all_gather_object(operation, own)
     for rank, view in zip(group.ranks, views, strict=True):

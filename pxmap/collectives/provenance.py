@@ -18,9 +18,8 @@ Reduction: TypeAlias = Literal["mean", "sum"]
 _unused: dict[int, tuple[weakref.ref[Any], int]] = {}
 
 
-def note_reduced(arrays: Iterable[Array], how: Reduction) -> None:
+def note_reduced(here: scope.Scope, arrays: Iterable[Array], how: Reduction) -> None:
     """These arrays are the whole batch's along the present data axes, until the call ends."""
-    here = scope.current()
     if here.call is not None and here.roles.data:
         here.call.reduced.append((list(map(weakref.ref, arrays)), here.roles.data, how))
 

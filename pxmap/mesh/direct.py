@@ -30,7 +30,7 @@ class Cache(dict[Any, Any]):
         self.kept = kept
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self.kept,)
+        return type(self), (self.kept,)
 
 
 class _SendOuter(BaseException):

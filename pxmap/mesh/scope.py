@@ -1,38 +1,64 @@
 """The context that `with mesh:` and the transforms set, and that gradients and collectives read."""
 
-import contextlib
-import dataclasses
+import copy
+import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from pxmap.backends import Array
 
 if TYPE_CHECKING:
     from pxmap.mesh.mesh import Mesh
 
 
 T = TypeVar("T")
+_first = operator.itemgetter(0)
 
 
-@dataclasses.dataclass
 class Call:
-    """What one call of a transform knows about its arguments."""
+    """What one call of a transform knows about its arguments, and collects while it runs.
 
-    #: Whether large arrays are compared between ranks this time.
-    full_check: bool
-    #: Arrays that hold rows of the batch, by id.
-    split: set[int]
-    #: Arrays that have been compared between ranks already, by id.
-    compared: set[int]
-    #: The `px.functional` modules that ran.
-    modules: dict[int, Any]
-    #: The scalars that were applied to `Sharded` arrays.
-    scalars: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    #: What `px.value_and_grad` has reduced already. See `collectives/provenance.py`.
-    reduced: list[Any] = dataclasses.field(default_factory=list)
-    #: Integers from aux that count something in this rank's rows only.
-    partial_sums: list[Any] = dataclasses.field(default_factory=list)
-    #: The arrays that hold this rank's rows, each with that dimension.
-    columns: Sequence[Any] = ()
+    Args:
+        full_check: whether large arrays are compared between ranks this time.
+        columns: a `Column` for each array that holds this rank's rows.
+        compared: the arrays of each argument that the ranks have compared already.
+        outer: the call of an enclosing transform.
+    """
+
+    def __init__(
+        self,
+        full_check: bool = False,
+        columns: Sequence[Any] = (),
+        compared: Sequence[list[Array]] = (),
+        outer: "Call | None" = None,
+    ) -> None:
+        self.full_check, self.columns, self.compared = full_check, columns, compared
+        #: The ids of the arrays that hold rows of the batch, here or in an enclosing transform.
+        self.split = set(map(id, map(_first, columns)))
+        #: The `px.functional` modules that ran.
+        self.modules: dict[int, Any] = outer.modules if outer else {}
+        #: The scalars that were applied to `Sharded` arrays.
+        self.scalars: dict[Any, Any] = {}
+        #: What `px.value_and_grad` has reduced already. See `collectives/provenance.py`.
+        self.reduced: list[Any] = []
+        #: Integers from aux that count something in this rank's rows only.
+        self.partial_sums: list[Array] = []
+        if outer:
+            self.split |= outer.split
+            self.compared = list(filter(outer.has_compared, compared))
+
+    def has_compared(self, arrays: list[Array]) -> bool:
+        for known in self.compared:
+            if len(known) == len(arrays) and all(map(operator.is_, known, arrays)):
+                return True
+        return False
+
+    def with_rows(self, columns: Sequence[Any]) -> "Call":
+        """The same call, for one microbatch of its rows."""
+        other = copy.copy(self)
+        other.columns, other.split = columns, self.split.union(map(id, map(_first, columns)))
+        return other
 
 
 class Roles(NamedTuple):
@@ -81,6 +107,8 @@ class Scope(NamedTuple):
     #: The rows that this rank holds now: 0 on a placeholder, None if nothing has been split.
     rows: int | None = None
     call: Call | None = None
+    #: The swap check's state in this call.
+    checks: Any = None
     #: The enclosing `accumulate`'s state, until its gradient is complete.
     microbatch: Any = None
     #: The enclosing `value_and_grad`'s record of collectives.
@@ -92,8 +120,7 @@ class Scope(NamedTuple):
     hooks: tuple[Hook, ...] = ()
     #: The enclosing trial run, which must leave no trace. See `transforms/trials.py`.
     trial: Any = None
-    #: The swap check's state, and how each enclosing transform cuts the batch.
-    checks: Any = None
+    #: How each enclosing transform cuts the batch, for the swap check.
     cuts: tuple[Any, ...] = ()
 
     @property
@@ -135,11 +162,15 @@ def current() -> Scope:
     return stack[-1]
 
 
-@contextlib.contextmanager
-def entered(scope: Scope) -> Iterator[None]:
-    depth = len(stack)
-    stack.append(scope)
-    try:
-        yield
-    finally:
-        del stack[depth:]
+class entered:
+    """A context in which this is the current scope. A generator would take five times as long."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def __enter__(self) -> None:
+        self.depth = len(stack)
+        stack.append(self.scope)
+
+    def __exit__(self, *_: object) -> None:
+        del stack[self.depth :]

@@ -116,8 +116,7 @@ class _Microbatch:
             return
         self.write_back()
         for (x, _), (whole, _) in zip(self.columns, wholes, strict=True):
-            if backends.is_array(x) and backends.of(x).name == "torch":
-                x.data = whole
+            backends.of(x).rebind(x, whole)
         for own, whole in self.lists:
             if type(own) is list:
                 own[:] = whole
@@ -126,6 +125,7 @@ class _Microbatch:
 
 class Accumulate(Splitter):
     kind = "accumulate"
+    cuts_local = True
 
     def __init__(
         self,
@@ -152,15 +152,15 @@ class Accumulate(Splitter):
     @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = scope.current()
-        arguments = Arguments(self.where, self.names, args, kwargs, self.in_axes, self.source)
+        arguments = self.read(args, kwargs)
         sizes = self._agree_on_sizes(outer, arguments)
         if outer.checks is None:
             outer = outer._replace(checks=Checks(self.records.of(self, outer.mesh), args, kwargs))
-        due = None if outer.trial else self.schedule.is_due(args, kwargs)
-        with arguments.in_use(outer.checks):
-            result = self._run_until_weighed(outer, arguments, sizes, bool(due))
+        due = None if outer.trial else self.history.is_due(args, kwargs)
+        call = outer, arguments, sizes, bool(due)
+        result = arguments.run(outer.checks, self._run_until_weighed, call, {})
         if due:
-            self.schedule.passed(due)
+            self.history.passed(due)
         return result
 
     def _run_until_weighed(
@@ -178,7 +178,7 @@ class Accumulate(Splitter):
             with contextlib.suppress(Restart):
                 return self._run(outer, arguments, sizes, microbatches, watched)
             draws.restore()
-            if self.schedule.get("writes"):
+            if self.history.get("writes"):
                 raise UsageError(
                     f"{self.where}: the step changes its batch in place, but this loss needs it "
                     "to run twice on the same rows. Change a copy, as in x = x * 2."
@@ -213,14 +213,23 @@ class Accumulate(Splitter):
         own, nested = sizes[index], microbatches is outer.microbatch
         ends, microbatches.partial = microbatches.last, microbatches.partial or self.steps != 1
         before = microbatches.gradients
-        call = outer.call or Call(False, set(), set(), {})
+        call = outer.call or Call()
         inner = outer._replace(call=call, microbatch=microbatches)
         if sum(map(bool, itertools.chain(*sizes))) > 1:
             rehearse = functools.partial(self._rehearse, arguments)
-            cut = Cut(self, arguments.columns, sizes, index, False, rehearse, outer)
+            cut = Cut(
+                self,
+                arguments.columns,
+                sizes,
+                index,
+                False,
+                rehearse,
+                outer,
+                outer.checks.gradients,
+            )
             inner = self.with_cut(inner, cut, sizes)
         watch = arguments.watch(self.fn, grads=True) if watched and len(own) > 1 else None
-        tracks = not outer.trial and (watched or self.schedule.get("writes"))
+        tracks = not outer.trial and (watched or self.history.get("writes"))
         parts: list[tuple[Tree, int]] = []
         for n, (rows, start) in enumerate(zip(own, itertools.accumulate([0, *own]), strict=False)):
             run, last = range(start, start + rows), n == len(own) - 1
@@ -228,11 +237,10 @@ class Accumulate(Splitter):
             kwargs = arguments.kwargs
             if outer.trial:
                 part, kwargs = trials.snapshot((part, kwargs))
-            split = call.split | {id(x) for x, _ in columns}
             inner = inner._replace(
                 counts=tuple(each[n] for each in sizes),
                 rows=rows,
-                call=dataclasses.replace(call, split=split, columns=columns),
+                call=call.with_rows(columns),
             )
             microbatches.last = ends and last
             writes = Writes(columns) if tracks else None
@@ -250,7 +258,7 @@ class Accumulate(Splitter):
                 continue
             finally:
                 if here.write_back():
-                    self.schedule["writes"] = True
+                    self.history["writes"] = True
             if microbatches.gradients > before:
                 self._check_alike(not parts and not microbatches.open)
                 return result
@@ -291,7 +299,9 @@ class Accumulate(Splitter):
 
     def _agree_on_sizes(self, outer: Scope, arguments: Arguments) -> list[list[int]]:
         """The rows in each microbatch, for each rank along the data axes."""
-        counts = {count for count in (arguments.whole, arguments.local) if count is not None}
+        counts = {
+            count for count in (arguments.plan.whole, arguments.plan.local) if count is not None
+        }
         if len(counts) != 1:
             found = f"different row counts, {sorted(counts)}" if counts else "nothing to split"
             raise UsageError(f"{self.where}: in_axes={self.in_axes!r} finds {found}")

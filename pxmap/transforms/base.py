@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 from pxmap.backends import Array
@@ -14,8 +14,8 @@ from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
 from pxmap.transforms import trials
-from pxmap.transforms.state import Schedule
-from pxmap.transforms.step_plan import LAST, Arguments, argument_names
+from pxmap.transforms.state import History
+from pxmap.transforms.step_plan import LAST, Arguments, Planner, argument_names
 from pxmap.transforms.swap_check import Cut, Records, source_of
 from pxmap.tree import Tree
 
@@ -54,22 +54,28 @@ class Splitter(Transformed):
 
     in_axes: Tree
     out_axes: Tree
+    #: Whether it cuts the rows of `px.local` parts too, or only hands those on.
+    cuts_local: bool
 
     def __init__(self, fn: Function, group_size: int | None) -> None:
         super().__init__(fn)
         self.group_size = checked_group_size(self.where, group_size)
-        self.records = Records()
-        self.schedule = Schedule()
-
-    @property
-    def source(self) -> Hashable:
-        return source_of(self.fn)
+        self.records, self.history = Records(), History()
 
     def around(self, fn: Function, **changes: Any) -> Self:
         """The same transform around another function, or with other settings."""
         other = copy.copy(self)
-        vars(other).update(fn=fn, records=Records(), schedule=Schedule(), **changes)
+        vars(other).update(fn=fn, records=Records(), history=History(), **changes)
         return other
+
+    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+        """The flattened arguments, with their plan."""
+        keywords = sorted(kwargs)
+        key = "planner", len(args), *keywords
+        if key not in self.history:
+            options = self.where, self.names, self.in_axes, source_of(self.fn), self.cuts_local
+            self.history[key] = Planner(*options, len(args), keywords)
+        return Arguments(self.history[key], args, kwargs)
 
     def adopt(self, inner: Function) -> Function:
         """`inner`, sharing with this transform the options that only one of the two states."""
@@ -94,7 +100,7 @@ class Splitter(Transformed):
         Directly inside another transform, the two cuts are one. The trials then stay as small as
         the inner parts, and can choose among all the rows that the outer transform sees.
         """
-        cuts, cut = inner.cuts, cut._replace(gradients=inner.checks.gradients)
+        cuts = inner.cuts
         if cuts and getattr((outer := cuts[-1]).transform, "fn", None) is self:
             own = LAST if outer.transform.in_axes is ... else outer.transform.in_axes
             if (
@@ -119,7 +125,7 @@ class Splitter(Transformed):
         else:
             args, _ = arguments.holding(arrays, device)
         args, kwargs = trials.snapshot((args, arguments.kwargs))
-        with scope.entered(here._replace(call=Call(False, set(), set(), {}))):
+        with scope.entered(here._replace(call=Call())):
             self.fn(*args, **kwargs)
 
 

@@ -1,20 +1,18 @@
 """`value_and_grad` and `grad`: the one place where a transform's context becomes communication."""
 
-import contextlib
 import copy
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, dtypes, eager, generators
-from pxmap.backends.accumulator import Accumulator
-from pxmap.backends.losses import Reading
 from pxmap.collectives import provenance
-from pxmap.collectives.autodiff import Tape, framework_of
+from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.consistency import Replicated, check_replicated
-from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec
-from pxmap.collectives.reducer import GradReducer
+from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
@@ -23,15 +21,21 @@ from pxmap.sharding import origins
 from pxmap.sharding.array import wrap
 from pxmap.sharding.gradients import TreeReducer
 from pxmap.sharding.heterogeneous import device_kinds
-from pxmap.transforms import marks, results, swap_check, trials, weighing
+from pxmap.transforms import marks, results, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Transformed
-from pxmap.transforms.marks import Mark, Sum, Weight
+from pxmap.transforms.marks import Mark, Mean, Sum, Weight
 from pxmap.transforms.microbatches import Leave, Microbatches
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.step_plan import argument_name
 from pxmap.transforms.swap_check import source_of
-from pxmap.transforms.weighing import Note, Restart, Seeding, Weighing
+from pxmap.transforms.weighing import Note, Restart, Seeding, Weighing, is_even
 from pxmap.tree import Tree
+
+_SAME = (
+    "Under a data axis the differentiated argument must be the same on every rank. For a "
+    "gradient with respect to the batch, use the framework's own autodiff."
+)
+_first = operator.itemgetter(0)
 
 
 def value_and_grad(
@@ -116,11 +120,16 @@ class Gradient(Transformed):
     kind = "value_and_grad"
 
     def __init__(
-        self, fn: Function, argnums: Any, has_aux: bool, with_value: bool, check: bool
+        self,
+        fn: Function,
+        argnums: int | Sequence[int],
+        has_aux: bool,
+        with_value: bool,
+        check: bool,
     ) -> None:
         super().__init__(fn)
         self.several = isinstance(argnums, tuple | list)
-        self.argnums = tuple(argnums) if self.several else (argnums,)
+        self.argnums: tuple[Any, ...] = (*argnums,) if self.several else (argnums,)  # type: ignore[misc]
         if not all(map(is_integer, self.argnums)) or not self.argnums:
             raise UsageError(f"argnums is an int or a tuple of ints, not {argnums!r}")
         self.has_aux, self.with_value, self.check = has_aux, with_value, check
@@ -136,116 +145,98 @@ class Gradient(Transformed):
         return (grads, aux) if self.has_aux else grads
 
 
-_SAME = (
-    "Under a data axis the differentiated argument must be the same on every rank. For a "
-    "gradient with respect to the batch, use the framework's own autodiff."
-)
-
-
-def _first_unfit(plan: Signature) -> Spec | None:
-    first = plan.specs[0].backend
-    for spec in plan.specs:
-        if not dtypes.is_inexact(spec.dtype) or spec.backend is not first or first.name == "numpy":
-            return spec
-    return None
-
-
-def _on_stages(_: Signature, layouts: Layouts) -> set[int]:
-    """The arrays that lie on one stage of a pipeline. The other stages never use them."""
-    return {k for k, x in enumerate(layouts) if x and any(cut.kind == "stage" for cut in x.splits)}
-
-
 class GradientCall:
+    """One call of a gradient function: weigh the loss, seed the backward pass, accumulate, reduce.
+
+    Under `accumulate` there is one for each microbatch, and all but the last end in `Leave`.
+    """
+
     weighing: Weighing
+    seeding: Seeding
     #: This part's loss and aux, and how the loss was weighed.
     report: FlatTree
     note: Note
-    #: While the graph lives: the loss as the function returned it, and what is known of its terms.
-    given: Any
-    reading: Reading | None
-    scalars: Any
-    seeding: Seeding
+    #: The `px.functional` modules that the loss called.
+    modules: Sequence[Any] = ()
+    #: The positions of the weights that no rank used.
+    unused: set[int]
 
     def __init__(self, function: Gradient, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.function, self.args, self.kwargs = function, list(args), kwargs
-        self.scope = scope.current()
-        if self.scope.tape:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.scope = here = scope.current()
+        if here.tape:
             self._refuse(
                 "it is inside another px gradient. For the inner one use the framework's own "
                 "autodiff, such as torch.autograd.grad or mx.grad."
             )
-        self.group = group_of(self.scope.mesh, self.scope.roles.data)
-        self.microbatches: Microbatches | None = self.scope.microbatch
-        self.rows = 1 if self.scope.rows is None else self.scope.rows
+        self.group = group_of(here.mesh, here.roles.data)
+        self.microbatches: Microbatches | None = here.microbatch
+        self.rows = 1 if here.rows is None else here.rows
         self.owner = source_of(function.fn)
-        self._find_params()
-        where, wide = (self.scope.mesh, self.scope.roles.data), bool(self.microbatches)
-        self.reducer = TreeReducer(self.params, *where, self.owner, self.layered, wide)
+        self.params = params = self._find_params()
+        self.framework = params.signature.specs[0].backend
+        #: Ranks sum their gradients during the backward pass, one layer at a time.
+        self.layered = here.gather == "layer" and bool(params.signature.sharded)
+        self.reducer = TreeReducer(
+            params, here.mesh, here.roles.data, self.owner, self.layered, bool(self.microbatches)
+        )
 
     def _refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.function.where}: {problem}")
 
-    def _find_params(self) -> None:
+    def _find_params(self) -> FlatTree:
         function, count = self.function, len(self.args)
-        self.positions = [i % count for i in function.argnums if -count <= i < count]
-        if len(set(self.positions)) < len(function.argnums):
-            self._refuse(f"argnums={function.argnums} does not fit {count} positional arguments")
-        names = [argument_name(function.names, i) for i in self.positions]
-        chosen = tuple(self.args[i] for i in self.positions)
-        self.name = f"({', '.join(names)})" if function.several else names[0]
-        self.parts = FlatTree.of(chosen if function.several else chosen[0])
-        self.params = params = self.parts
-        structure, call = params.signature, self.scope.call
-        for i in structure.others:
-            x = params.leaves[i]
-            if isinstance(x, float | complex | marks.Local) or backends.owner_of(type(x)):
+        self.positions, names = list[int](), []
+        for i in function.argnums:
+            if not -count <= i < count or i % count in self.positions:
                 self._refuse(
-                    f"{self.name}{structure.names[i]} is a {type(x).__name__}, not an array. "
-                    "To differentiate a module, get its parameters from px.functional."
+                    f"argnums={function.argnums} does not fit {count} positional arguments"
                 )
-        if not params.arrays:
-            self._refuse(f"{self.name} has no arrays to differentiate")
-        if spec := params.signature.derived(_first_unfit):
-            self._refuse(
-                f"{tree.show(spec.path, self.name)} is {spec.backend.name}'s {spec.dtype}, "
-                "but only float arrays of one framework, torch or MLX, can be differentiated. "
-                "Pass it in another argument."
-            )
+            self.positions.append(i % count)
+            names.append(argument_name(function.names, i % count))
+        chosen = tuple(map(self.args.__getitem__, self.positions))
+        self.name = f"({', '.join(names)})" if function.several else names[0]
+        params, call = FlatTree.of(chosen if function.several else chosen[0]), self.scope.call
+        if problem := params.signature.derived(_why_not_differentiable):
+            self._refuse(self.name + problem)
         if call and not call.split.isdisjoint(map(id, params.arrays)):
             self._refuse(f"{self.name} holds rows of the batch. {_SAME}")
-        framework = framework_of(params)
-        assert framework is not None
-        self.framework: Backend = framework
-        sharded = any(self.parts.layouts)
-        #: Ranks sum their gradients during the backward pass, one layer at a time.
-        self.layered = sharded and self.scope.gather == "layer"
+        return params
 
     def run(self) -> tuple[Tree, Tree]:
         """The loss and aux, and the gradient, of the whole batch."""
-        here, microbatches = self.scope, self.microbatches
+        here, microbatches, where = self.scope, self.microbatches, self.function.where
         if microbatches:
             microbatches.check(self.name, self.params)
-        self.weighing = swap_check.weighing_for(self.function.where, self.owner)
-        if self.group.size > 1 and device_kinds(self.group):
+        if here.cuts:
+            self.weighing = here.checks.weighing(where, self.owner)
+        else:
+            self.weighing = Weighing(where, due=False, by_rows=True)
+        if device_kinds(self.group):
             self.weighing.by_rows = True  # another framework's ranks could not read the counts
         if here.trial and here.trial.observation:
             self._observe(here.trial.observation)
             raise Leave
-        with contextlib.ExitStack() as cleanup:
+        checks = self.function.check and not (microbatches and microbatches.gradients > 1)
+        undo: list[Callable[[], None]] = []
+        try:
             while True:
-                if self.function.check and not (microbatches and microbatches.gradients > 1):
+                if checks and (self.weighing.due or self.weighing.only_for is not None):
                     swap_check.check(self.weighing, self._again, self.args)
                 # A resumed run must draw what the unbroken one did, whichever of them restarts.
-                draws = self.weighing.may_restart and not microbatches and generators.Snapshot()
+                draws = not microbatches and self.weighing.may_restart and generators.Snapshot()
                 try:
-                    return self._run()
+                    return self._attempt()
                 except Restart:
                     if microbatches:
                         raise  # `accumulate` starts again from its first
                     if draws:
                         draws.restore()
-                    for apply in self.modules:  # their statistics have seen this batch already
-                        cleanup.callback(apply.snapshot())
+                    # The modules' statistics have seen this batch, and must not count it twice.
+                    undo += [apply.snapshot() for apply in self.modules]
+        finally:
+            while undo:
+                undo.pop()()
 
     def _again(self, arrays: dict[int, Array]) -> None:
         """The same call in the present scope, for a check that cannot run the whole step."""
@@ -255,79 +246,71 @@ class GradientCall:
         )
         GradientCall(function, args, kwargs).run()
 
-    def _run(self) -> tuple[Tree, Tree]:
-        microbatches, params, here = self.microbatches, self.params, self.scope
+    def _attempt(self) -> tuple[Tree, Tree]:
+        """It raises `Restart` on all ranks if the parts turn out to have been weighed wrongly."""
+        microbatches, params, reducer = self.microbatches, self.params, self.reducer
         if not microbatches or microbatches.last:
-            self.reducer.begin()
+            reducer.begin()
         try:
-            report, grads = self._differentiate()
+            self.seeding = seeding = Seeding(
+                *(self.scope, self.group, self.weighing, params.signature),
+                *(reducer.overlapping, self.layered),
+            )
+            grads, notes = self._backward(None), [self.note]
+            if microbatches:
+                grads = self._accumulate(microbatches, grads)
+                self.report, notes = microbatches.close(), microbatches.notes
+            report, notes = self._settle(notes, self._not_used(grads))
+            grads, divisor = seeding.corrected(grads, report[0], is_even(notes))
+            if isinstance(divisor, int | float):
+                grads = reducer.finish(grads, divisor)
+            else:  # it is on a device, and the host must not wait for it
+                grads = [x / divisor for x in reducer.finish(grads, 1)]
         except BaseException:
-            self.reducer.abandon()
+            reducer.abandon()
             raise
-        if microbatches:
-            pairs = zip(grads, params.signature.specs, strict=True)
+        return self._result(report, grads)
+
+    def _result(self, report: list[Any], grads: list[Array]) -> tuple[Tree, Tree]:
+        here, params, signature = self.scope, self.params, self.params.signature
+        if self.microbatches and not signature.derived(_is_wide):
+            pairs = zip(grads, signature.specs, strict=True)
             grads = [self.framework.cast(x, spec.dtype) for x, spec in pairs]
         if here.checks:
             here.checks.gradients += 1
         if self.unused:
             provenance.note_unused([grads[k] for k in self.unused])
-        leaves = [marks.plain(x) if isinstance(x, Mark) else x for x in report]
-        if self.group.size > 1:
-            self._note_reduced(report, leaves, grads)
-        others = params.signature.others
-        parts = self.parts.without(others) if others else self.parts
-        return self.report.treedef.unflatten(leaves), parts.rebuild(grads)
-
-    def _note_reduced(self, report: list[Any], leaves: list[Any], grads: list[Array]) -> None:
-        provenance.note_reduced(grads, "sum" if isinstance(report[0], Sum) else "mean")
-        for mark, x, name in zip(report, leaves, self.report.signature.names, strict=True):
-            if isinstance(mark, Mark) and backends.is_array(x):
-                provenance.note_reduced([x], "sum" if isinstance(mark, Sum) else "mean")
-            elif name in self.weighing.aux_totals and self.scope.call:
-                self.scope.call.partial_sums.append(x)
-
-    def _differentiate(self) -> tuple[list[Any], list[Array]]:
-        """The leaves of the loss and aux, and the gradient, over all ranks and microbatches."""
-        microbatches = self.microbatches
-        overlapping = self.reducer.overlapping
-        arrays, plan = self._whole_arrays(), self.params.signature
-        self.seeding = seeding = Seeding(self.scope, self.weighing, plan, overlapping, self.layered)
-        grads = self._backward(arrays, seeding.seeds, self.weighing.recording, overlapping)
-        notes = [self.note]
-        if microbatches:
-            grads = self._accumulate(microbatches, grads, lazily=bool(overlapping))
-            self.report, notes = microbatches.close(), microbatches.notes
-        report, notes = self._settle(notes, self._not_used(grads, overlapping))
-        grads, divisor = seeding.corrected(grads, report[0], weighing.is_even(notes))
-        late = divisor if backends.is_array(divisor) else None  # the host must not wait for it
-        divisor = divisor if late is None else 1
-        del arrays
-        grads = self.reducer.finish(grads, divisor)
-        return report, grads if late is None else [x / late for x in grads]
+        reduced = self.group.size > 1 and here.call
+        if reduced:
+            provenance.note_reduced(here, grads, "sum" if type(report[0]) is Sum else "mean")
+        for i, x in enumerate(report):
+            if isinstance(x, Mark):
+                report[i] = value = marks.plain(x)
+                if reduced and backends.is_array(value):
+                    provenance.note_reduced(here, [value], "sum" if type(x) is Sum else "mean")
+            elif reduced and self.report.signature.names[i] in self.weighing.aux_totals:
+                reduced.partial_sums.append(x)
+        params = params.without(signature.others) if signature.others else params
+        return self.report.treedef.unflatten(report), params.rebuild(grads)
 
     def _whole_arrays(self) -> list[Array]:
         """The arrays to differentiate. Microbatches share one gather."""
-        if self.microbatches and self.microbatches.gathered:
-            return self.microbatches.gathered
-        arrays = self.reducer.gather()
-        if self.microbatches and self.reducer.gathering:
-            self.microbatches.gathered = arrays
-        return arrays
+        if not (self.microbatches and self.reducer.gathering):
+            return self.reducer.gather()
+        self.microbatches.gathered = self.microbatches.gathered or self.reducer.gather()
+        return self.microbatches.gathered
 
-    def _backward(
-        self,
-        arrays: list[Array],
-        seeds: Callable[[Mark, Note, bool], Sequence[Weight]],
-        recording: Callable[[Backend], Any],
-        overlapping: GradReducer | None = None,
-    ) -> list[Array | None]:
-        """This part's gradient, less what `overlapping` has taken. It sets `report` and `note`.
+    def _backward(self, observation: Observation | None) -> list[Array | None]:
+        """This part's gradient, less what an overlapping reducer has taken on the way.
 
-        `seeds` is as `Seeding.seeds`.
+        It sets `report` and `note`. With an `observation` it is a trial, which records there.
         """
-        constants = [x for i, x in enumerate(self.args) if i not in self.positions], self.kwargs
-        framework, tape = self.framework, Tape(self.framework, constants=constants)
-        tape.check = self.function.check
+        here, framework, weighing = self.scope, self.framework, self.weighing
+        arrays, args, overlapping = self._whole_arrays(), list(self.args), self.reducer.overlapping
+        for i in self.positions:
+            args[i] = None
+        tape = Tape(framework, constants=(args.copy(), self.kwargs), check=self.function.check)
+        lean = observation is not None and observation.lean(self.params.signature)
 
         def objective(leaves: list[Array]) -> list[tuple[Array, Weight]]:
             tape.token = start = leaves[-1]
@@ -336,159 +319,191 @@ class GradientCall:
                 leaves = overlapping.watch(
                     leaves, self._with_earlier if self.microbatches else None
                 )
-            with recording(framework) as self.scalars:
-                loss, aux = self._forward(leaves)
-            self.modules = [apply for apply, _ in tape.modules.values()]
-            cleanup.enter_context(tape.replaying())  # a count may lie in a checkpointed region
-            loss = self._weigh(loss, aux)
+            recording = (
+                framework.losses.recording(lean) if observation else weighing.recording(framework)
+            )
+            with recording as scalars:
+                given, aux = self._forward(args.copy(), leaves)
+            self.modules = list(map(_first, tape.modules.values()))
+            tape.begin_backward()  # already now, since a count may lie in a checkpointed region
+            loss, note, reading = weighing.weigh(given, self.rows, scalars)
+            self.report, self.note = weighing.report(loss, aux, note)
             coupled = tape.token is not start
-            pairs = zip(loss.terms, seeds(loss, self.note, coupled), strict=True)
-            roots = [(x.value, seed) for x, seed in pairs if not marks.is_zero(seed)]
-            roots = [root for root in roots if backends.is_array(root[0])]
+            if observation is None:
+                seeds = self.seeding.seeds(loss, self.note, coupled)
+            else:
+                assert scalars is not None
+                observation.add_graph(framework, given, self.rows, reading, scalars)
+                seeds = [0] * len(loss.terms) if lean else observation.seeds(loss, self.rows)
+            roots = roots_of(loss, seeds)
             tape.cut = not roots
             return [*roots, (tape.token, 0.0)] if coupled else roots
 
-        with scope.entered(self.scope._replace(tape=tape)), contextlib.ExitStack() as cleanup:
-            token = framework.cast(framework.zeros((), self.params.arrays[0]), dtypes.FLOAT32)
-            grads = framework.gradients(objective, [*arrays, token], self._only_copied())
-        if not overlapping:  # with the loss, which would cost MLX another trip to its thread
-            framework.evaluate([*grads, *[term.value for term in self.report.leaves[0].terms]])
-        for module in self.modules:
-            framework.evaluate(list(module.weights.buffers(batchnorm=True).values()))
-        tape.token, tape.modules, tape.constants = None, {}, None
-        self.scalars = self.reading = self.given = None  # they lead to the graph
-        self.report.evaluate()
-        self.note = self.weighing.with_undecided(self.note, self.report)
-        if self.scope.call:
-            self.note = self.weighing.with_batch(self.note, self.scope.call.columns)
+        token = framework.cast(framework.zeros((), arrays[0]), dtypes.FLOAT32)
+        only_copied = observation is not None or self.reducer.only_copies
+        with scope.entered(here._replace(tape=tape)):
+            try:
+                grads = framework.gradients(objective, [*arrays, token], only_copied)
+            finally:
+                tape.end_backward()
+        if framework.is_lazy:
+            self._evaluate([] if overlapping else grads)
+        tape.token, tape.modules, tape.constants = None, {}, None  # they lead to the graph
+        if weighing.aux_undecided:
+            self.note = weighing.with_undecided(self.note, self.report)
+        if here.call:
+            self.note = weighing.with_batch(self.note, here.call.columns)
+        if observation and not lean:
+            with trials.unwatched():
+                observation.add_gradient(self.name, self.params.signature.specs, arrays, grads[:-1])
         return grads[:-1]
 
-    def _only_copied(self) -> bool:
-        if self.scope.trial and self.scope.trial.observation:
-            return True
-        return self.reducer.only_copies
+    def _evaluate(self, grads: list[Array | None]) -> None:
+        if grads:  # with the loss, which would cost MLX another trip to its thread
+            self.framework.evaluate([*grads, *[term.value for term in self.report.leaves[0].terms]])
+        for module in self.modules:
+            self.framework.evaluate(list(module.weights.buffers(batchnorm=True).values()))
+        self.report.evaluate()
 
-    def _forward(self, leaves: list[Array]) -> tuple[Any, Tree]:
-        params = self.parts.unflatten(wrap(leaves, self.reducer.layouts))
-        args = self.args.copy()
-        for i, value in zip(
-            self.positions, params if self.function.several else [params], strict=True
-        ):
+    def _forward(self, args: list[Any], leaves: list[Array]) -> tuple[Any, Tree]:
+        """The loss as the function returns it, and aux."""
+        function, params = self.function, self.params.unflatten(wrap(leaves, self.reducer.layouts))
+        for i, value in zip(self.positions, params if function.several else [params], strict=True):
             args[i] = value
-        loss, aux = self.scope.run(self.function.fn, args, self.kwargs), None
-        if self.function.has_aux:
+        loss, aux = self.scope.run(function.fn, args, self.kwargs), None
+        if function.has_aux:
             if not isinstance(loss, tuple | list) or len(loss) != 2:
                 self._refuse(
                     f"with has_aux it must return (loss, aux), not a {type(loss).__name__}"
                 )
             loss, aux = loss
         for term in loss.terms if isinstance(loss, Mark) else [loss]:
-            self._check_term(term, among_others=isinstance(loss, marks.Terms))
+            if problem := why_not_a_loss(self.framework, term, type(loss) is marks.Terms):
+                self._refuse(problem)
         return loss, aux
 
-    def _check_term(self, term: Any, among_others: bool) -> None:
-        value = term.value if isinstance(term, Mark) else term
-        if backends.framework_of(value) is self.framework:
-            dtype = self.framework.dtype(value)
-            if not results.is_scalar(value) or not dtypes.is_inexact(dtype) or dtype.kind == "c":
-                self._refuse(f"the loss must be a real scalar, but is {dtype}{list(value.shape)}")
-        elif term is value or not (among_others or marks.is_zero(marks.weight_of(term))):
-            hint = " To return more, use has_aux=True." if isinstance(value, tuple) else ""
-            self._refuse(
-                f"the loss must be a scalar array of {self.framework.name}, "
-                f"not a {type(value).__name__}.{hint}"
-            )
-        weight = getattr(term, "weight", None)
-        if backends.framework_of(weight) is self.framework and self.framework.tracked(weight):
-            self._refuse("the weight of a px.Mean is a count and has no gradient; detach it")
-
-    def _weigh(self, given: Any, aux: Tree) -> Mark:
-        self.given = given
-        loss, self.note, self.reading = self.weighing.weigh(given, self.rows, self.scalars)
-        self.report, self.note = self.weighing.report(loss, aux, self.note)
-        return loss
+    def _observe(self, observation: Observation) -> None:
+        """In a trial: record the loss, its terms and aux, and a sample of the gradient."""
+        self._backward(observation)
+        observation.add_report(self.report, self.rows, self.weighing.aux_by_count)
 
     def _accumulate(
-        self, microbatches: Microbatches, grads: list[Array | None], lazily: bool
+        self, microbatches: Microbatches, grads: list[Array | None]
     ) -> list[Array | None]:
         """Add this microbatch's gradient. After the last, return the sums."""
         microbatches.reports.append((self.report, self.rows))
         microbatches.notes.append(self.note)
-        accumulator = self._accumulator(microbatches)
+        accumulator = microbatches.accumulator_on(self.framework)
         for k in range(len(grads)):
             accumulator.add(k, grads[k], self.seeding.scale)
             grads[k] = None
-        if not lazily:  # or MLX's sums must stay lazy, for the reducer to compute in turn
+        if not self.reducer.overlapping:  # which computes lazy sums a bucket at a time
             self.framework.evaluate(list(accumulator.sums.values()))
         if not microbatches.last:
             raise Leave
         return list(map(accumulator.take, range(len(grads))))
 
-    def _accumulator(self, microbatches: Microbatches) -> Accumulator:
-        if microbatches.accumulator is None:
-            microbatches.accumulator = Accumulator(self.framework.add_scaled)
-        return microbatches.accumulator
-
     def _with_earlier(self, k: int, gradient: Array) -> Array | None:
         """The last microbatch's gradient of one array, joined by those of the others."""
         assert self.microbatches is not None
-        return self._accumulator(self.microbatches).take(k, gradient, self.seeding.scale)
+        accumulator = self.microbatches.accumulator_on(self.framework)
+        return accumulator.take(k, gradient, self.seeding.scale)
 
-    def _not_used(self, grads: list[Array | None], overlapping: GradReducer | None) -> set[int]:
+    def _not_used(self, grads: list[Array | None]) -> set[int]:
         """The weights for which torch would leave this rank's gradient at None."""
-        if self.framework.name != "torch" or type(None) not in map(type, grads):
+        if not self.framework.records_graph or type(None) not in map(type, grads):
             return set()
         found = {k for k, x in enumerate(grads) if x is None}
-        found -= overlapping.given if overlapping else set()
-        return found - self.params.signature.derived(_on_stages, self.parts.layouts)
+        found -= self.reducer.overlapping.given if self.reducer.overlapping else set()
+        return found - self.params.signature.derived(_on_stages)
 
     def _settle(self, notes: list[Note], unused: set[int]) -> tuple[list[Any], list[Note]]:
         """The leaves of the loss and aux over all ranks, and the notes of all parts, reviewed.
 
-        It sets `unused`, the weights that no rank used.
+        One handshake carries all of it, and shows that the ranks differentiate the same tree.
         """
-        report, here = self.report, scope.current()
+        report, here, group = self.report, scope.current(), self.group
         leaves, self.unused = report.leaves.copy(), unused
-        if self.group.size > 1:
-            assert here.call is not None
-            rules = results.find_rules(self.function.where, report, None)
-            layout = results.describe_rules(report, rules, "(loss, aux)")
-            compared = here.call.compared.issuperset(map(id, self.params.arrays))
-            own = [leaves[i] for i in rules]
-            tallies = [results.tally(mark, here.placeholder) for mark in own]
-            shared = check_replicated(
-                self.group,
-                "value_and_grad",
-                [Replicated(self.name, self.parts, _SAME, compared)],
-                here.call.full_check,
-                (tallies, list(map(tuple, notes)), self.unused),
-                layout,
-                lambda: layout,
+        if group.size == 1:
+            if len(notes) > 1:
+                self.weighing.review(notes, self.seeding.allows_uneven)
+            return leaves, notes
+        assert here.call is not None
+        marked, description = results.find_marks(report, "(loss, aux)")
+        own, placeholder = list(map(leaves.__getitem__, marked)), here.rows == 0
+        told = check_replicated(
+            group,
+            "value_and_grad",
+            [
+                Replicated(
+                    self.name, self.params, _SAME, False, here.call.has_compared(self.params.arrays)
+                )
+            ],
+            here.call.full_check,
+            (results.tally(own, placeholder), list(map(tuple, notes)), unused),
+            description,
+            description.copy,
+        )
+        tallies, all_notes, all_unused = zip(*told, strict=True)
+        notes = list(map(Note._make, itertools.chain(*all_notes)))
+        self.unused = set.intersection(*all_unused)
+        self.weighing.review(notes, self.seeding.allows_uneven)
+        return placed(leaves, marked, results.settle(group, own, tallies, placeholder)), notes
+
+
+def roots_of(loss: Mark, seeds: Sequence[Weight]) -> list[tuple[Array, Weight]]:
+    """Where a backward pass starts: each term's array and seed. A term of seed 0 may be NaN."""
+    roots = []
+    for term, seed in zip(loss.terms, seeds, strict=True):
+        if not marks.is_zero(seed) and backends.is_array(term.value):
+            roots.append((term.value, seed))
+    return roots
+
+
+def why_not_a_loss(framework: Backend, term: Any, among_others: bool) -> str | None:
+    """What is wrong with a loss, or with one term of it."""
+    value = term.value if isinstance(term, Mark) else term
+    cls: type = type(value)
+    if backends.of_type(cls) is framework:
+        dtype = framework.dtype(value)
+        if value.shape or not dtypes.is_inexact(dtype) or dtype.kind == "c":
+            return f"the loss must be a real scalar, but is {dtype}{list(value.shape)}"
+    elif term is value or not (among_others or marks.is_zero(marks.weight_of(term))):
+        hint = " To return more, use has_aux=True." if isinstance(value, tuple) else ""
+        return f"the loss must be a scalar array of {framework.name}, not a {cls.__name__}.{hint}"
+    is_array = isinstance(term, Mean) and backends.framework_of(term.weight) is framework
+    if is_array and framework.tracked(term.weight):
+        return "the weight of a px.Mean is a count and has no gradient; detach it"
+    return None
+
+
+def _why_not_differentiable(signature: Signature) -> str | None:
+    """The rest of a sentence that starts with the tree's name."""
+    for i in signature.others:
+        cls = signature.types[i]
+        if issubclass(cls, float | complex | marks.Local) or backends.owner_of(cls):
+            return (
+                f"{signature.names[i]} is a {cls.__name__}, not an array. "
+                "To differentiate a module, get its parameters from px.functional."
             )
-            all_tallies, all_notes, all_unused = zip(*shared, strict=True)
-            notes = [Note(*note) for each in all_notes for note in each]
-            self.unused = set.intersection(*all_unused)
-        if len(notes) > 1:
-            self.weighing.review(notes, self.seeding.allows_uneven)
-        if self.group.size > 1:
-            settled = results.settle(self.group, own, all_tallies, here.placeholder)
-            for i, mark in zip(rules, settled, strict=True):
-                leaves[i] = mark
-        return leaves, notes
+    if not signature.specs:
+        return " has no arrays to differentiate"
+    first = signature.specs[0].backend
+    for spec in signature.specs:
+        if not dtypes.is_inexact(spec.dtype) or spec.backend is not first or not first.has_autodiff:
+            return (
+                f"{tree.show(spec.path)} is {spec.backend.name}'s {spec.dtype}, "
+                "but only float arrays of one framework, torch or MLX, can be differentiated. "
+                "Pass it in another argument."
+            )
+    return None
 
-    def _observe(self, observation: Observation) -> None:
-        """In a trial: record the loss, its terms and aux, and a sample of the gradient."""
-        arrays = self._whole_arrays()
-        lean = observation.lean(self.params.signature)
 
-        def seeds(loss: Mark, *_: object) -> list[Weight]:
-            observation.add_graph(self.framework, self.given, self.rows, self.reading, self.scalars)
-            return [0] * len(loss.terms) if lean else observation.seeds(loss, self.rows)
+def _is_wide(signature: Signature) -> bool:
+    return all(spec.dtype == dtypes.wide(spec.dtype) for spec in signature.specs)
 
-        recorder = self.framework.losses
-        grads = self._backward(arrays, seeds, lambda _: recorder.recording(lean))
-        # The next gather ends any loan: ending it while `arrays` lives would stop all later ones.
-        observation.add_report(self.report, self.rows, self.weighing.aux_by_count)
-        if not lean:
-            with trials.unwatched():
-                observation.add_gradient(self.name, self.params.signature.specs, arrays, grads)
+
+def _on_stages(signature: Signature) -> set[int]:
+    """The arrays that lie on one stage of a pipeline. The other stages never use them."""
+    layouts = enumerate(signature.layouts)
+    return {k for k, x in layouts if x and any(cut.kind == "stage" for cut in x.splits)}

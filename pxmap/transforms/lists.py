@@ -304,9 +304,10 @@ def _is_sparse(layout: Any) -> bool:
 
 
 def only_arrays(x: Any) -> bool:
-    """Whether it is a dense array or a dict of them, as most batches are."""
-    values = x.values() if type(x) is dict else (x,)
-    return all(backends.is_array(y) and not why_not_dense(y) for y in values)
+    """Whether it is a dense array, a dict of them or a record of a few, as most batches are."""
+    values = x.values() if type(x) is dict else x if type(x) is tuple and len(x) <= _FEW else (x,)
+    arrays = bool(values) and all(map(backends.of_type, map(type, values)))
+    return arrays and not any(map(why_not_dense, values))
 
 
 def why_not_dense(x: Any) -> str | None:

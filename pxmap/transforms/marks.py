@@ -18,8 +18,12 @@ from pxmap.tree import Tree
 Weight: TypeAlias = Any
 
 
+_NUMBERS = (int, float)
+
+
 def _checked(value: Any, mark: str) -> Any:
-    if not backends.is_array(value) and not isinstance(value, numbers.Number):
+    cls: type = type(value)
+    if not backends.of_type(cls) and not isinstance(value, numbers.Number):
         raise UsageError(f"px.{mark} takes one array or number, not a {type(value).__name__}")
     return value
 
@@ -188,9 +192,20 @@ def local(batch: Tree) -> Any:
     return batch if isinstance(batch, Local) else Local(batch)
 
 
-def on_device(x: Any) -> bool:
+def on_device(x: object) -> bool:
     """Whether the host would have to wait to read `x`."""
-    return backends.is_array(x) and devices.is_async(backends.of(x).device(x))
+    cls: type = type(x)
+    return (backend := backends.of_type(cls)) is not None and devices.is_async(backend.device(x))
+
+
+def read(x: Any) -> Weight:
+    """A scalar as a Python number, unless the host would have to wait for it."""
+    cls: type = type(x)
+    if (backend := backends.of_type(cls)) is None or devices.is_async(backend.device(x)):
+        return x
+    if backend.is_lazy:
+        backend.evaluate([x])
+    return x.item()
 
 
 def weight_of(term: Mean | Sum, placeholder: bool = False) -> Weight:
@@ -198,7 +213,7 @@ def weight_of(term: Mean | Sum, placeholder: bool = False) -> Weight:
         return 0
     if not isinstance(term, Mean):
         return 1
-    if type(weight := term.weight) in (int, float) and 0 <= weight < math.inf:
+    if type(weight := term.weight) in _NUMBERS and 0 <= weight < math.inf:
         return float(weight)
     if on_device(weight) and not weight.shape:
         return backends.of(weight).cast(backends.detach(weight), dtypes.FLOAT32)
@@ -207,7 +222,7 @@ def weight_of(term: Mean | Sum, placeholder: bool = False) -> Weight:
 
 def is_zero(weight: Weight) -> bool:
     """Whether the host knows that it is 0."""
-    return not backends.is_array(weight) and not weight
+    return type(weight) in _NUMBERS and not weight
 
 
 def share(weight: Weight, total: Weight) -> Weight:
@@ -228,8 +243,10 @@ def plain(mark: Mark) -> Any:
         first, *rest = map(plain, mark.terms)
         return sum(rest, first)
     x, weight = mark.value, weight_of(mark)  # type: ignore[arg-type]
-    if not is_zero(weight):
+    if type(weight) not in _NUMBERS:
         return counted(x, weight)
+    if weight:
+        return x
     return backends.of(x).zeros(x.shape, x) if backends.is_array(x) else 0.0
 
 

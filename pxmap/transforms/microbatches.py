@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes
+from pxmap.backends import Array, Backend, dtypes
 from pxmap.backends.accumulator import Accumulator
 from pxmap.collectives import consistency
 from pxmap.collectives.flat_tree import FlatTree
@@ -62,6 +62,11 @@ class Microbatches:
                 f"{self.where}: the differentiated argument {name} changes between microbatches. "
                 "For a gradient with respect to the batch, use the framework's own autodiff."
             )
+
+    def accumulator_on(self, framework: Backend) -> Accumulator:
+        if self.accumulator is None:
+            self.accumulator = Accumulator(framework.add_scaled)
+        return self.accumulator
 
     def close(self) -> FlatTree:
         """The loss and aux of all microbatches. The rest of the step has the whole batch's."""

@@ -2,28 +2,27 @@
 
 import functools
 import itertools
-import sys
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
-from pxmap.collectives.flat_tree import FlatTree, Signature, placed
+from pxmap.collectives.flat_tree import FlatTree, Signature, TreeReader, placed
 from pxmap.collectives.moves import all_gather
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
-from pxmap.mesh.scope import Call, Scope
+from pxmap.mesh.scope import Call, Roles, Scope
 from pxmap.sharding.heterogeneous import device_kinds, reconciled
 from pxmap.sharding.scalars import claims as scalar_claims
 from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
-from pxmap.transforms.samples import Column
-from pxmap.transforms.step_plan import Argument, Arguments, Writes, check_in_axes, refuse_unreadable
+from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes, refuse_unreadable
 from pxmap.transforms.swap_check import Checks, Cut, Record
 from pxmap.transforms.weighing import Weighing
 from pxmap.transport.base import even_bounds
@@ -55,6 +54,7 @@ _CHANGED = (
     "this transform, or px.functional and px.value_and_grad inside it. Update a statistic from "
     "values that went through px.pmean. Pass a cache of this rank's own rows in px.local."
 )
+_arrays = operator.attrgetter("arrays")
 
 
 def pmap(
@@ -93,6 +93,7 @@ def pmap(
 
 class DataParallel(Splitter):
     kind = "pmap"
+    cuts_local = False
 
     def __init__(
         self,
@@ -108,326 +109,318 @@ class DataParallel(Splitter):
         results.check_out_axes(out_axes)
         self.axes, self.in_axes, self.out_axes = names(axis), in_axes, out_axes
         self.finder = MeshFinder(self.where, self.axes, mesh)
-        self.end = f"the end of {self.kind}"
-        self.cache = direct.Cache()
         self.fn = self.adopt(fn)
 
     @eager
     @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = scope.current()
-        self._check_nesting(outer)
-        group = group_of(self.finder.find(outer), self.axes)
-        if group.size > 1:
-            self._refuse_torch_func()
+        group = self._group(outer)
         try:
-            return self._call(outer, group, args, kwargs)
+            step = self.start(outer, group, self.read(args, kwargs))
+            step.compare_arguments(args, kwargs)
+            with scope.entered(step.take_rows()):
+                return step.join(step.run())
         except (RuntimeError, TypeError) as error:
             if group.size > 1 and not isinstance(error, PxmapError):
                 refuse_unreadable(self.where, self.names, args, kwargs)
             raise
 
-    def _call(self, outer: Scope, group: Group, args: Any, kwargs: dict[str, Any]) -> Any:
-        arguments = Arguments(
-            self.where, self.names, args, kwargs, self.in_axes, self.source, False
-        )
-        if device := group.mesh.device if group.mesh else None:
-            arguments.move(device)
-        for argument in arguments.all:  # or a result that only ever comes back would grow a graph
-            argument.flat.evaluate()
-        calls = self.cache.get("calls", 0)
-        full_check, self.cache["calls"] = is_full_check(calls), calls + 1
+    def start(self, outer: Scope, group: Group, arguments: Arguments) -> "Step":
+        return Step(self, outer, group, arguments)
 
-        claims = [self._claim(a, group) for a in arguments.all]
-        layout = {x.name: f"split along dimension {x.dim}" for x in arguments.rows if not x.local}
-        layout["group_size"] = repr(self.group_size)
-        record = outer.checks.record if outer.checks else self.records.of(self, group.mesh)
-        due = None if outer.trial else self.schedule.is_due(args, kwargs)
-        # Unlike devices round differently, and each has its own framework's arrays.
-        alike = group.size > 1 and not device_kinds(group)
-        watch = arguments.watch(self.fn) if due and alike else None
-        own = arguments.local, len(record.weighings), arguments.uncounted, watch and watch.shared
-        shared = check_replicated(group, self.kind, claims, full_check, own, layout, lambda: layout)
-        local_counts, known, reasons, captured = zip(*shared, strict=True)
-        if any(captured):
-            state.check_alike(self.where, group, [x or {} for x in captured], _CAPTURED)
-        if len(set(known)) > 1 and not outer.checks:
-            record = self.records.forget(group.mesh)
-        if uncounted := next(filter(None, reasons), None):
-            if arguments.whole is not None:
-                raise UsageError(f"{self.where}: {uncounted}")
-            own_counts = [int(bool(x or y)) for x, y in zip(local_counts, reasons, strict=True)]
-            run = range(own_counts[group.index])
-        else:
-            run, own_counts = self._own_rows(group, arguments, local_counts)
-        if 0 in local_counts:
-            arguments.stand_ins = self._first_entries(group, arguments)
-        compared = set(map(id, itertools.chain(*[claim.flat.arrays for claim in claims])))
-        del claims
-        outer = self._enter(group, arguments, outer, compared)
-        if uncounted and run:
-            part, columns = arguments.holding([x for x, _ in arguments.columns()], device)
-        else:
-            part, columns = arguments.take(run, range(len(run)), device, self.group_size or 1)
-        writes = Writes(columns) if due or self.cache.get("writes") else None
-
-        rows, data_axes = 0 if outer.placeholder else len(run), outer.roles.data + self.axes
-        counts = own_counts
-        if outer.roles.data:
-            counts = group_of(group.mesh, data_axes).handshake(self.kind, None, dict, rows)
-        split, modules = {id(x) for x, _ in columns}, outer.call.modules if outer.call else {}
-        call = Call(full_check, split, compared, modules, columns=columns)
-        if outer.call:
-            call.split |= outer.call.split
-            call.compared &= outer.call.compared
-        checks = outer.checks or Checks(record, args, kwargs)
-        inner = outer._replace(
-            mesh=group.mesh,
-            roles=outer.roles._replace(data=data_axes),
-            counts=tuple(counts),
-            rows=rows,
-            call=call,
-            checks=checks,
-        )
-        if (arguments.rows or uncounted) and group.size > 1 and sum(map(bool, counts)) > 1:
-            sees_all = arguments.local is None
-            runs = () if sees_all else (run, range(len(run)))
-            sizes = [[0 if outer.placeholder else count] for count in own_counts]
-            batch = functools.partial(arguments.columns, *runs)
-            rehearse = functools.partial(self.rehearse, arguments)
-            cut = Cut(self, batch, sizes, group.index, sees_all, rehearse, inner)
-            inner = self.with_cut(inner, cut, [[count] for count in counts])
-            if uncounted:
-                inner = inner._replace(checks=_OnlyMarks(record, uncounted))
-
-        with scope.entered(inner):
-            with self._streams(group, arguments) as streams, arguments.in_use(inner.checks):
-                result = self.fn(*part, **arguments.kwargs)
-            pulled = None
-            if group.size > 1 and lists.joins(self.out_axes):
-                pulled = lists.Pulled(result, self.out_axes, arguments.has_samples)
-                result = pulled.rest if pulled.lists else result
-            ending = _Ending(streams, watch, writes, pulled)
-            result = self._finish(group, result, ending, nested=bool(outer.roles.data))
-            if ending.written:
-                self._write_back(group, arguments, columns, ending.written)
-            self._leave(arguments)
-        if due:
-            self.schedule.passed(due)
-        if pulled and pulled.lists:
-            return pulled.restored(self.where, result, ending.lists, own_counts)
-        return result
-
-    def _refuse_torch_func(self) -> None:
-        if "torch" in sys.modules and backends.named("torch").inside_function_transform():
-            raise UsageError(
-                f"native autodiff cannot see through {self.where}, and nor can torch.func.vmap. "
-                f"Use px.value_and_grad, as in {self.kind}(value_and_grad(f)), or move the "
-                f"torch.func transform inside {self.kind}."
-            )
-
-    def _first_entries(self, group: Group, arguments: Arguments) -> dict[str, Any]:
-        """An entry of each `px.local` list, for the ranks that have no rows."""
-        own = {x.name: x.value[0] for x in arguments.finder.split if x.local and x.value}
-        return {
-            name: x for each in group.all_gather_object(self.kind, own) for name, x in each.items()
-        }
-
-    def _write_back(
-        self, group: Group, arguments: Arguments, parts: Sequence[Column], written: list[int]
-    ) -> None:
-        """Give the caller's batch the changes that the step has made to its rows."""
-        self.cache["writes"], wholes = True, arguments.columns()
-        for k in written:
-            x, dim = backends.detach(parts[k].values), parts[k].dim
-            if not arguments.rows[k].local:
-                x = all_gather(x, group.axes, axis=dim, tiled=True) if group.size > 1 else x
-            if x.shape == wholes[k].values.shape:  # or it is a placeholder
-                wholes[k].write(0, x)
-
-    def _claim(self, argument: Argument, group: Group) -> Replicated:
-        if argument.rows:
-            return Replicated(argument.name, argument.shared(), _BATCH)._replace(always=True)
-        drew = f" {randomness.DREW}" if self.cache.get("drew") else ""
-        return Replicated(argument.name, argument.shared(), _REPLICATED + drew)
-
-    def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
-        """A subclass's chance to change the checked arguments and the scope."""
-        return outer
-
-    def _leave(self, arguments: Arguments) -> None:
-        """A subclass's last chance to act in the call's scope."""
-
-    def _check_nesting(self, outer: Scope) -> None:
+    def _group(self, outer: Scope) -> Group:
+        """The ranks that share the batch, unless the transform cannot run here."""
         if outer.tape or (outer.microbatch and outer.microbatch.open):
             around = "a differentiated function" if outer.tape else "a microbatch"
             raise UsageError(
                 f"{self.where} was called inside {around}. Put {self.kind} outside, as in "
                 f"{self.kind}(accumulate(value_and_grad(f)))."
             )
-        if repeated := set(self.axes) & set(outer.roles.data):
+        if outer.roles.data and (repeated := set(self.axes) & set(outer.roles.data)):
             raise UsageError(
                 f'{self.where}: the batch is already split along "{repeated.pop()}". '
                 "A nested transform needs another axis."
             )
-
-    def _own_rows(
-        self, group: Group, arguments: Arguments, local_counts: Sequence[int | None]
-    ) -> tuple[range, list[int]]:
-        """This rank's run of the whole batch, and every rank's row count."""
-        whole, local = arguments.whole, [count for count in local_counts if count is not None]
-        if whole is None and not local:
-            return range(1), [1] * group.size  # nothing is split, so ranks weigh equally
-        if local and whole not in (None, sum(local)):
-            raise UsageError(
-                f"{self.where}: the px.local parts have {local} rows, but the arguments that "
-                f"are passed whole have {whole}."
-            )
-        if local:
-            bounds = list(itertools.accumulate(local, initial=0))
-            if any(bound % (self.group_size or 1) for bound in bounds if bound < bounds[-1]):
+        group = group_of(self.finder.find(outer), self.axes)
+        for framework in backends.loaded() if group.size > 1 else ():
+            if framework.inside_function_transform():
                 raise UsageError(
-                    f"{self.where}: the px.local parts have {local} rows, which cuts a group of "
-                    f"group_size={self.group_size}. Give each rank whole groups."
+                    f"native autodiff cannot see through {self.where}, and nor can "
+                    f"torch.func.vmap. Use px.value_and_grad, as in "
+                    f"{self.kind}(value_and_grad(f)), or move the torch.func transform "
+                    f"inside {self.kind}."
                 )
+        return group
+
+
+class Step:
+    """One call of `pmap` on this rank. It has one handshake at its start and one at its end."""
+
+    #: On the calls that look for changes in place: in what the function can reach, and in its rows.
+    watch: state.Watch | None = None
+    writes: Writes | None = None
+
+    def __init__(
+        self, transform: DataParallel, outer: Scope, group: Group, arguments: Arguments
+    ) -> None:
+        self.transform, self.outer, self.group, self.arguments = transform, outer, group, arguments
+        self.history = history = transform.history
+        history["calls"] = calls = history.get("calls", -1) + 1
+        self.full_check = is_full_check(calls)
+        #: Each rank's kind of device, unless all are alike. Unlike ones round differently.
+        self.kinds = device_kinds(group)
+        self.device = group.mesh.device if group.mesh else None
+        if self.device:
+            arguments.move(self.device)
+        for i in arguments.plan.lazy:  # or a result that only ever comes back would grow a graph
+            arguments.flats[i].evaluate()
+
+    def compare_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Check that the ranks have the same arguments, and learn each one's row count."""
+        transform, outer, group, arguments = self.transform, self.outer, self.group, self.arguments
+        plan, records = arguments.plan, transform.records
+        record = outer.checks.record if outer.checks else records.of(transform, group.mesh)
+        self.due = None if outer.trial else self.history.is_due(args, kwargs)
+        if self.due and group.size > 1 and not self.kinds:
+            self.watch = arguments.watch(transform.fn)
+        trees, shared = [], arguments.shared()
+        remedy = f"{_REPLICATED} {randomness.DREW}" if self.history.get("drew") else _REPLICATED
+        for i, name in enumerate(plan.names):
+            is_batch = i in plan.split
+            trees.append(Replicated(name, shared[i], _BATCH if is_batch else remedy, is_batch))
+        self.compared = list(map(_arrays, shared))
+        options = plan.description | {"group_size": repr(transform.group_size)}
+        own = plan.local, len(record.weighings), plan.uncounted, self.watch and self.watch.shared
+        told = check_replicated(
+            group, transform.kind, trees, self.full_check, own, options, options.copy
+        )
+        local_counts, weighings, reasons, captured = zip(*told, strict=True)
+        if any(captured):
+            state.check_alike(transform.where, group, [x or {} for x in captured], _CAPTURED)
+        if len(set(weighings)) > 1 and not outer.checks:
+            record = records.forget(group.mesh)
+        self.checks = outer.checks or Checks(record, args, kwargs)
+        self.uncounted = next(filter(None, reasons), None)
+        if not self.uncounted:
+            self.bounds, self.counts = _partition(
+                *(transform.where, plan.whole, local_counts, group.shares, transform.group_size)
+            )
+        elif plan.whole is not None:
+            raise UsageError(f"{transform.where}: {self.uncounted}")
+        else:  # all that is known of a rank is whether it has any rows
+            self.counts = tuple(
+                int(bool(x or y)) for x, y in zip(local_counts, reasons, strict=True)
+            )
+            self.bounds = tuple(itertools.accumulate(self.counts, initial=0))
+        if 0 in local_counts:
+            entries = {x.name: x.value[0] for x in arguments.split_lists if x.local and x.value}
+            for each in group.all_gather_object(transform.kind, entries):
+                arguments.stand_ins |= each
+
+    def take_rows(self) -> Scope:
+        """Cut this rank's part out of the batch, and return the scope in which it is to run."""
+        transform, outer, group, arguments = self.transform, self.outer, self.group, self.arguments
+        run, counts = range(*self.bounds[group.index : group.index + 2]), self.counts
+        local_run = range(len(run))
+        if self.uncounted and run:
+            self.part, columns = arguments.holding([x for x, _ in arguments.columns()], self.device)
         else:
-            cut = functools.partial(row_bounds, ranks=group.size, shares=group.shares)
-            bounds = grouped(cut, whole or 0, self.group_size)
-        if not bounds[-1]:
-            raise UsageError(f"{self.where}: the batch has no rows on any rank, so skip this call.")
-        counts = [stop - start for start, stop in itertools.pairwise(bounds)]
-        return range(bounds[group.index], bounds[group.index + 1]), counts
+            least = transform.group_size or 1
+            self.part, columns = arguments.take(run, local_run, self.device, least)
+        if self.due or self.history.get("writes"):
+            self.writes = Writes(columns)
+        rows, data_axes = 0 if outer.rows == 0 else len(run), outer.roles.data + group.axes
+        if outer.roles.data:
+            counts = tuple(
+                group_of(group.mesh, data_axes).handshake(transform.kind, None, dict, rows)
+            )
+        self.call = Call(self.full_check, columns, self.compared, outer.call)
+        roles = Roles(data_axes, *outer.roles[1:])
+        inner = Scope(group.mesh, roles, counts, rows, self.call, self.checks, *outer[6:])
+        if not (arguments.plan.rows or self.uncounted) or group.size == 1:
+            return inner
+        if len(counts) - counts.count(0) < 2:
+            return inner
+        # The batch is really cut, so a gradient inside must check that it may be.
+        sees_all = arguments.plan.local is None
+        cut = Cut(
+            transform,
+            functools.partial(arguments.columns, *() if sees_all else (run, local_run)),
+            list(zip([0] * group.size if outer.rows == 0 else self.counts)),
+            group.index,
+            sees_all,
+            functools.partial(transform.rehearse, arguments),
+            inner,
+            self.checks.gradients,
+        )
+        inner = transform.with_cut(inner, cut, list(zip(counts)))
+        if self.uncounted:
+            return inner._replace(checks=_OnlyMarks(self.checks.record, self.uncounted))
+        return inner
 
-    def _streams(self, group: Group, arguments: Arguments) -> Streams:
-        if group.size == 1:
-            return Streams()
-        objects = [a.flat.leaves[i] for a in arguments.all for i in a.flat.signature.others]
-        return Streams(f"{group.name} {group.index}", objects)
+    def run(self) -> Tree:
+        """The function's result on this rank's rows, with a random stream of its own."""
+        group, arguments, objects = self.group, self.arguments, []
+        for i, k in arguments.plan.objects:
+            objects.append(arguments.flats[i].leaves[k])
+        self.streams = Streams(f"{group.name} {group.index}" if group.size > 1 else "", objects)
+        with self.streams:
+            return arguments.run(
+                scope.current().checks, self.transform.fn, self.part, arguments.kwargs
+            )
 
-    def _finish(self, group: Group, result: Tree, ending: "_Ending", nested: bool) -> Tree:
-        call = scope.current().call
-        assert call is not None
+    def join(self, result: Tree) -> Tree:
+        """The result for the whole batch: `out_axes` is applied, and all else is compared."""
+        transform = self.transform
+        #: The columns that were written to, and the result's lists: this rank's, then all ranks'.
+        self.written = self.writes.found() if self.writes else []
+        self.lists: Sequence[dict[str, Any]] = [{}]
+        pulled = None
+        if self.group.size > 1 and lists.joins(transform.out_axes):
+            pulled = lists.Pulled(result, transform.out_axes, self.arguments.has_samples)
+            self.lists, result = [pulled.lists], pulled.rest if pulled.lists else result
+        result = self._join_arrays(result)
+        if self.written:
+            self._write_back()
+        if self.due:
+            self.history.passed(self.due)
+        if pulled and pulled.lists:
+            return pulled.restored(transform.where, result, self.lists, self.counts)
+        return result
+
+    def _join_arrays(self, result: Tree) -> Tree:
+        out_axes = self.transform.out_axes
         if (
-            call.partial_sums and self.out_axes is None
+            self.call.partial_sums and out_axes is None
         ):  # the step returns a count from aux as it is
-            own = set(map(id, call.partial_sums))
+            own = set(map(id, self.call.partial_sums))
             result = tree.map(lambda x: marks.Sum(x) if id(x) in own else x, result)
-        parts = FlatTree.of(result)
+        if "result" not in self.history:
+            self.history["result"] = TreeReader()
+        flat = self.history["result"].read(result)
+        first, scalars, has_marks = flat.signature.derived(_outline)
         # The rest stays lazy until the caller has dropped the arguments, whose memory it can reuse.
-        for k in parts.signature.derived(_smallest):
-            parts.signature.specs[k].backend.evaluate([parts.arrays[k]])
-        scalars = [parts.leaves[i] for i in parts.signature.derived(_float_scalars)]
-        has_marks = not parts.signature.kinds.isdisjoint(marks.KINDS)
-        mixed = bool(device_kinds(group))
-        if self.out_axes is None and not (mixed or has_marks or any(map(_has_gradient, scalars))):
-            self._compare(group, parts, {}, [], ending)
+        for k in first:
+            flat.signature.specs[k].backend.evaluate([flat.arrays[k]])
+        tracked = any(map(_has_gradient, map(flat.leaves.__getitem__, scalars)))
+        if out_axes is None and not (self.kinds or has_marks or tracked):
+            self._compare_results(flat, {}, [])
             return result
-        flat = FlatTree.of(result)
-        rules = results.find_rules(self.where, flat, self.out_axes)
-        if isinstance(checks := scope.current().checks, _OnlyMarks) and "mean" in rules.values():
-            raise checks.refusal(self.where)
+        return self._combine(FlatTree.of(result))
+
+    def _combine(self, flat: FlatTree) -> Tree:
+        transform, group, here = self.transform, self.group, scope.current()
+        rules = results.find_rules(transform.where, flat, transform.out_axes)
+        if isinstance(here.checks, _OnlyMarks) and "mean" in rules.values():
+            raise here.checks.refusal(transform.where)
         marked = [i for i, rule in rules.items() if rule == results.MARKED]
         leaves = flat.leaves.copy()
         if group.size > 1:
             same = flat.without(list(rules)) if rules else flat
-            if mixed:
-                agreed = reconciled(group, self.end, same.leaves, same.treedef, _RESULT)
+            if self.kinds:
+                end = f"the end of {transform.kind}"
+                agreed = reconciled(group, end, same.leaves, same.treedef, _RESULT)
                 same = FlatTree(agreed, same.treedef)
                 leaves = [leaves[i] if i in rules else x for i, x in enumerate(agreed)]
-            tallies = self._compare(
-                group,
-                parts if same is flat else FlatTree(same.leaves, same.treedef),
-                results.describe_rules(flat, rules, "result"),
-                [results.tally(leaves[i], scope.current().placeholder) for i in marked],
-                ending,
-            )
-            settled = results.settle(
-                group, [leaves[i] for i in marked], tallies, scope.current().placeholder
-            )
-            leaves = placed(leaves, marked, settled)
+            own = [leaves[i] for i in marked]
+            description = results.describe_rules(flat, rules, "result")
+            tallies = self._compare_results(same, description, results.tally(own, here.placeholder))
+            leaves = placed(leaves, marked, results.settle(group, own, tallies, here.placeholder))
             for i, value in results.across_ranks(group, flat, rules).items():
                 leaves[i] = value
-            for i in *rules, *same.signature.derived(_float_scalars):
-                leaves[i] = self._forbid_backward(flat.leaves[i], leaves[i])
-        if not nested:  # or the enclosing transform still needs the weights
+            for i in *rules, *same.signature.derived(_outline).scalars:
+                leaves[i] = _forbid_backward(transform, flat.leaves[i], leaves[i])
+        if not self.outer.roles.data:  # or the enclosing transform still needs the weights
             for i in marked:
                 leaves[i] = marks.plain(leaves[i])
         return flat.treedef.unflatten(leaves)
 
-    def _compare(
-        self,
-        group: Group,
-        same: FlatTree,
-        rules: dict[str, str],
-        tallies: list[Any],
-        ending: "_Ending",
-    ) -> list[list[Any]]:
-        """Check what must be the same on every rank, and return every rank's tallies."""
-        call, streams = scope.current().call, ending.streams
-        assert call is not None
-        self.cache["drew"] = bool(streams.drawn)
-        remedy = f"{randomness.DREW} {_RESULT}" if streams.drawn else _RESULT
-        claims = [Replicated("result", same, remedy)]
-        kinds = device_kinds(group)
-        if not kinds:  # unlike devices round differently
-            claims += scalar_claims(call, group)
-        where = f"on {kinds[group.index]}, " if kinds else ""  # only like devices can agree
+    def _compare_results(
+        self, same: FlatTree, rules: dict[str, str], tally: results.Tally
+    ) -> Sequence[results.Tally]:
+        """Check what must be the same on every rank, and return every rank's `tally`."""
+        group, call, drawn = self.group, self.call, self.streams.drawn
+        self.history["drew"] = bool(drawn)
+        trees = [Replicated("result", same, f"{randomness.DREW} {_RESULT}" if drawn else _RESULT)]
+        if call.scalars and not self.kinds:
+            trees += scalar_claims(call, group)
+        where = f"on {self.kinds[group.index]}, " if self.kinds else ""  # only like devices agree
         for module in call.modules.values():
-            claims.append(Replicated(where + module.name, module.state(), _MODULE, optional=True))
-        own = streams.drawn, tallies, ending.news()
-        shared = check_replicated(
-            group, self.end, claims, call.full_check, own, rules, lambda: rules
+            trees.append(Replicated(where + module.name, module.state(), _MODULE, optional=True))
+        digests = self.watch.shared_or_changed() if self.watch else {}
+        own = tally, drawn, digests, self.written, self.lists[0]
+        end = f"the end of {self.transform.kind}"
+        told = check_replicated(group, end, trees, call.full_check, own, rules, rules.copy)
+        tallies, all_drawn, all_digests, written, self.lists = zip(*told, strict=True)
+        if any(all_drawn):
+            self.streams.advance(set().union(*all_drawn))
+        if any(all_digests):
+            state.check_alike(self.transform.where, group, all_digests, _CHANGED)
+        self.written = sorted(set().union(*written))
+        return tallies
+
+    def _write_back(self) -> None:
+        """Give the caller's batch the changes that the step has made to its rows."""
+        self.history["writes"], wholes, group = True, self.arguments.columns(), self.group
+        for k in self.written:
+            x, dim = backends.detach(self.call.columns[k].values), self.call.columns[k].dim
+            if group.size > 1 and not self.arguments.plan.rows[k].local:
+                x = all_gather(x, group.axes, axis=dim, tiled=True)
+            if x.shape == wholes[k].values.shape:  # or it is a placeholder
+                wholes[k].write(0, x)
+
+
+@functools.lru_cache(256)
+def _partition(
+    where: str,
+    whole: int | None,
+    local_counts: tuple[int | None, ...],
+    shares: tuple[float, ...] | None,
+    group_size: int | None,
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Where each rank's run of the batch starts and the last one ends, and their row counts."""
+    local, ranks = [count for count in local_counts if count is not None], len(local_counts)
+    if whole is None and not local:  # nothing is split, so ranks weigh equally
+        return tuple(range(ranks + 1)), (1,) * ranks
+    if local and whole not in (None, sum(local)):
+        raise UsageError(
+            f"{where}: the px.local parts have {local} rows, but the arguments that "
+            f"are passed whole have {whole}."
         )
-        drawn, all_tallies, news = zip(*shared, strict=True)
-        streams.advance(set().union(*drawn))
-        if any(news):
-            digests, written, ending.lists = zip(*[x or ({}, [], {}) for x in news], strict=True)
-            state.check_alike(self.where, group, digests, _CHANGED)
-            ending.written = sorted(set().union(*written))
-        return list(all_tallies)
-
-    def _forbid_backward(self, before: Any, after: Any) -> Any:
-        """Native autodiff from outside would find only this rank's share of the gradient."""
-        if isinstance(after, marks.Mark):
-            for old, new in zip(before.terms, after.terms, strict=True):
-                new.value = self._forbid_backward(old.value, new.value)
-        framework = backends.framework_of(before)
-        if not framework or not _has_gradient(before):
-            return after
-
-        def refuse(_: list[Array]) -> list[Array]:
+    if local:
+        bounds = list(itertools.accumulate(local, initial=0))
+        if any(bound % (group_size or 1) for bound in bounds if bound < bounds[-1]):
             raise UsageError(
-                f"native autodiff cannot see through {self.where}. Use px.value_and_grad, "
-                f"as in {self.kind}(value_and_grad(f))."
+                f"{where}: the px.local parts have {local} rows, which cuts a group of "
+                f"group_size={group_size}. Give each rank whole groups."
             )
+    else:
+        cut = functools.partial(row_bounds, ranks=ranks, shares=shares)
+        bounds = grouped(cut, whole or 0, group_size)
+    if not bounds[-1]:
+        raise UsageError(f"{where}: the batch has no rows on any rank, so skip this call.")
+    return tuple(bounds), tuple(stop - start for start, stop in itertools.pairwise(bounds))
 
-        guarded = framework.custom(lambda _: [framework.detach(after)], refuse, [before], False)
-        framework.evaluate(guarded)
-        return guarded[0]
 
+def _forbid_backward(transform: DataParallel, before: Any, after: Any) -> Any:
+    """Native autodiff from outside would find only this rank's share of the gradient."""
+    if isinstance(after, marks.Mark):
+        for old, new in zip(before.terms, after.terms, strict=True):
+            new.value = _forbid_backward(transform, old.value, new.value)
+    if not _has_gradient(before):
+        return after
 
-class _Ending:
-    """What the ranks tell each other when a call ends, besides its result."""
+    def refuse(_: list[Array]) -> list[Array]:
+        raise UsageError(
+            f"native autodiff cannot see through {transform.where}. Use px.value_and_grad, "
+            f"as in {transform.kind}(value_and_grad(f))."
+        )
 
-    def __init__(
-        self,
-        streams: Streams,
-        watch: state.Watch | None,
-        writes: Writes | None,
-        pulled: lists.Pulled | None,
-    ) -> None:
-        self.streams, self.watch = streams, watch
-        #: The columns that were written to, and the result's lists: this rank's, then all ranks'.
-        self.written = writes.found() if writes else []
-        self.lists: Sequence[dict[str, Any]] = [pulled.lists if pulled else {}]
-
-    def news(self) -> tuple[dict[str, int], list[int], dict[str, Any]] | None:
-        digests = {}
-        if watch := self.watch:
-            names = {*watch.shared, *(found.name for found in watch.changes())}
-            digests = {name: x for name, x in watch.digests.items() if name in names}
-        news = digests, self.written, self.lists[0]
-        return news if any(news) else None
+    framework = backends.of(before)
+    guarded = framework.custom(lambda _: [framework.detach(after)], refuse, [before], False)
+    framework.evaluate(guarded)
+    return guarded[0]
 
 
 class _OnlyMarks(Checks):
@@ -458,20 +451,33 @@ class _ByMarks(Weighing):
         return super().weigh(loss, rows, scalars)
 
 
-def _has_gradient(x: Any) -> bool:
-    framework = backends.framework_of(x)
-    return bool(framework and framework.recording() and framework.tracked(x) is not False)
+def _has_gradient(x: object) -> bool:
+    cls: type = type(x)
+    backend = backends.of_type(cls)
+    if backend is None or not backend.has_autodiff:
+        return False
+    return backend.recording() and backend.tracked(x) is not False
 
 
-def _smallest(plan: Signature) -> list[int]:
-    """An array to compute at once, which is how mx.compile is noticed."""
-    lazy = [k for k, spec in enumerate(plan.specs) if spec.backend.name == "mlx"]
-    return sorted(lazy, key=lambda k: (bool(plan.specs[k].shape), plan.specs[k].nbytes))[:1]
+class _Outline(NamedTuple):
+    """What `pmap` needs to know of a result's signature."""
+
+    #: A lazy array to compute at once, if there is one. That is how mx.compile is noticed.
+    first: list[int]
+    #: The leaves that could be a loss.
+    scalars: list[int]
+    has_marks: bool
 
 
-def _float_scalars(plan: Signature) -> list[int]:
-    pairs = zip(plan.arrays, plan.specs, strict=True)
-    return [i for i, spec in pairs if not spec.shape and dtypes.is_inexact(spec.dtype)]
+def _outline(signature: Signature) -> _Outline:
+    specs = signature.specs
+    lazy = [k for k, spec in enumerate(specs) if spec.backend.is_lazy]
+    pairs = zip(signature.arrays, specs, strict=True)
+    return _Outline(
+        sorted(lazy, key=lambda k: (bool(specs[k].shape), specs[k].nbytes))[:1],
+        [i for i, spec in pairs if not spec.shape and dtypes.is_inexact(spec.dtype)],
+        not signature.kinds.isdisjoint(marks.KINDS),
+    )
 
 
 def row_bounds(rows: int, ranks: int, shares: Sequence[float] | None) -> list[int]:

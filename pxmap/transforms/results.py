@@ -1,9 +1,9 @@
 """`out_axes`: putting the ranks' or the microbatches' results together."""
 
 import functools
-import itertools
 import numbers
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,17 +11,17 @@ import numpy as np
 from pxmap import backends, tree
 from pxmap.backends import dtypes
 from pxmap.collectives import buckets, consistency, moves, reductions
-from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.options import is_integer
 from pxmap.sharding.array import Sharded
 from pxmap.transforms import marks
-from pxmap.transforms.marks import Mark, Mean, Sum, Weight
+from pxmap.transforms.marks import Mark, Mean, Sum
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree
 
-#: For each term of a mark, its value and weight; or if they stay on a device, its name and None.
+#: For each term of some marks: its value and weight, or the device where they stay and None.
 Tally: TypeAlias = list[tuple[Any, float | None]]
 
 MARKED = "marked"
@@ -72,66 +72,78 @@ def _shape(x: Any) -> list[int]:
 
 
 def is_scalar(x: Any) -> bool:
-    return not _shape(x)
+    return not getattr(x, "shape", ())
 
 
-def tally(mark: Mark, placeholder: bool) -> Tally:
-    """What a rank tells the others about a mark. Scalars travel with the ranks' agreement."""
+def tally(own: Sequence[Mark], placeholder: bool) -> Tally:
+    """What a rank tells the others about its marks. Scalars travel with the ranks' handshake."""
     found: Tally = []
-    for term in mark.terms:
-        weight = marks.weight_of(term, placeholder)
-        unread = next(filter(marks.on_device, (term.value, getattr(term, "weight", 0))), None)
-        if unread is None:
-            found.append(_read(term, weight))
-        else:  # reading it would make the host wait, so only its device is named
-            found.append((backends.of(unread).device(unread), None))
+    for mark in own:
+        for term in mark.terms:
+            weight, value = marks.weight_of(term, placeholder), term.value
+            if marks.on_device(value) or marks.on_device(value := getattr(term, "weight", 0)):
+                found.append((backends.of(value).device(value), None))
+            else:
+                found.append(
+                    (marks.read(term.value) if weight and is_scalar(term.value) else 0, weight)
+                )
     return found
 
 
-def _read(term: Mean | Sum, weight: Weight) -> tuple[Any, float]:
-    weight = backends.number(weight)
-    return backends.number(term.value) if weight and is_scalar(term.value) else 0, weight
-
-
 def settle(
-    group: Group, own: Sequence[Mark], tallies: Sequence[Sequence[Tally]], placeholder: bool
+    group: Group, own: Sequence[Mark], tallies: Sequence[Tally], placeholder: bool
 ) -> list[Mark]:
-    """The marks of all ranks together, from every rank's `tally` of each."""
-    terms = [term for mark in own for term in mark.terms]
-    by_term = zip(*(itertools.chain(*each) for each in tallies), strict=True)
-    settled, on_device = [], {}
-    for n, (term, parts) in enumerate(zip(terms, by_term, strict=True)):
-        weight, unread = marks.weight_of(term, placeholder), [w is None for _, w in parts]
-        if all(unread) and isinstance(term, Mean) and is_scalar(term.value):
-            on_device[n], homes = term, [home for home, _ in parts]
-        elif any(unread) and not (all(unread) and isinstance(term, Sum)):
-            parts = tuple(group.all_gather_object("a px.Mean or px.Sum", _read(term, weight)))
-        settled.append(term if n in on_device else _settle_term(group, term, parts))
+    """The marks of all ranks together, from every rank's `tally`."""
+    by_term, settled = zip(*tallies, strict=True), list[list[Mean | Sum]]()
+    on_device: list[tuple[Mean, list[Mean | Sum], int]] = []
+    for mark in own:
+        terms: list[Mean | Sum] = []
+        settled.append(terms)
+        for term in mark.terms:
+            values, weights = zip(*next(by_term), strict=True)
+            unread = weights.count(None)
+            if unread == group.size and isinstance(term, Mean) and is_scalar(term.value):
+                on_device.append((term, terms, len(terms)))
+                terms.append(term)
+                homes = values
+                continue
+            if unread and not (unread == group.size and isinstance(term, Sum)):
+                values, weights = _read_by_all(group, term, placeholder)
+            terms.append(_settle_term(group, term, values, weights))
     if on_device:
-        means = _settle_on_device(group, list(on_device.values()), homes, placeholder)
-        settled = placed(settled, list(on_device), means)
-    rest = iter(settled)
-    return [marks.joined([next(rest) for _ in mark.terms]) for mark in own]
+        means = _settle_on_device(group, [term for term, *_ in on_device], homes, placeholder)
+        for (_, terms, n), mean in zip(on_device, means, strict=True):
+            terms[n] = mean
+    return list(map(marks.joined, settled))
 
 
-def _settle_term(group: Group, term: Mean | Sum, tallies: Sequence[tuple[Any, Any]]) -> Mean | Sum:
+def _read_by_all(group: Group, term: Mean | Sum, placeholder: bool) -> Iterable[tuple[Any, ...]]:
+    """Every rank's value and weight, where only some of the ranks have them on a device."""
+    weight = backends.number(marks.weight_of(term, placeholder))
+    value = backends.number(term.value) if weight and is_scalar(term.value) else 0
+    return zip(*group.all_gather_object("a px.Mean or px.Sum", (value, weight)), strict=True)
+
+
+def _settle_term(
+    group: Group, term: Mean | Sum, values: Sequence[Any], weights: Sequence[Any]
+) -> Mean | Sum:
     x = term.value
     if isinstance(term, Sum):
-        if not is_scalar(x) or tallies[0][1] is None:
+        if not is_scalar(x) or weights[0] is None:
             return Sum(reductions.psum(backends.detach(x), group.axes))
-        return Sum(_scalar_like(x, sum(value for value, _ in tallies), np.dtype(np.int32)))
-    total = sum(weight for _, weight in tallies)
-    if not total:
+        with np.errstate(over="ignore"):
+            return Sum(_scalar_like(x, sum(values), np.dtype(np.int32)))
+    if not (total := sum(weights)):
         return Mean(marks.plain(Mean(x, 0)), 0)
     if is_scalar(x):
-        mean = sum(value * weight for value, weight in tallies) / total
+        mean = sum(map(operator.mul, values, weights)) / total
         return type(term)(_scalar_like(x, mean, dtypes.FLOAT32), total)
-    weight = tallies[group.index][1]
+    weight = weights[group.index]
     return type(term)(reductions.pmean(backends.detach(x), group.axes, weight=weight), total)
 
 
 def _settle_on_device(
-    group: Group, terms: list[Any], homes: list[str], placeholder: bool
+    group: Group, terms: list[Any], homes: Sequence[str], placeholder: bool
 ) -> list[Mean]:
     """Scalar means and their weights, in one sum that the host does not wait for."""
     like = next(filter(marks.on_device, (terms[0].value, terms[0].weight)))
@@ -153,18 +165,30 @@ def _settle_on_device(
 
 
 def _scalar_like(x: Any, value: Any, at_least: np.dtype) -> Any:
-    if not backends.is_array(x):
+    cls: type = type(x)
+    if (backend := backends.of_type(cls)) is None:
         return value
-    dtype = backends.of(x).dtype(x)
+    dtype = backend.dtype(x)
     if dtype.kind == "b" or (dtypes.is_inexact(at_least) and not dtypes.is_inexact(dtype)):
         dtype = at_least
-    with np.errstate(over="ignore"):
-        return backends.like(x, np.asarray(value).astype(dtype))
+    return backend.from_host(np.asarray(value).astype(dtype), backend.device(x))
 
 
 def _describe(mark: Mark) -> str:
-    names = [f"a px.{'Sum' if type(x) is Sum else 'Mean'}{_shape(x.value)}" for x in mark.terms]
+    names = []
+    for term in mark.terms:
+        names.append(f"a px.{'Sum' if type(term) is Sum else 'Mean'}{_shape(term.value)}")
     return " + ".join(names)
+
+
+def find_marks(flat: FlatTree, root: str) -> tuple[list[int], dict[str, str]]:
+    """The positions of the marks, and `describe_rules` for them."""
+    positions, description = [], {}
+    for i in flat.signature.others:
+        if isinstance(mark := flat.leaves[i], Mark):
+            positions.append(i)
+            description[root + flat.signature.names[i]] = _describe(mark)
+    return positions, description
 
 
 def describe_rules(flat: FlatTree, rules: dict[int, Any], root: str) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import functools
 
-from pxmap import tree
+from pxmap.backends import Array
 from pxmap.backends.absent import is_absent
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.errors import UsageError
@@ -15,9 +15,9 @@ from pxmap.sharding.array import Sharded, was_written
 from pxmap.sharding.layers import SHARDED_STEP
 from pxmap.sharding.trees import flat_split, gather, split_tree
 from pxmap.transforms.base import Function
-from pxmap.transforms.pmap import DataParallel
+from pxmap.transforms.pmap import DataParallel, Step
 from pxmap.transforms.samples import Column
-from pxmap.transforms.step_plan import Argument, Arguments
+from pxmap.transforms.step_plan import Arguments, is_below
 from pxmap.tree import Tree
 
 
@@ -60,51 +60,60 @@ class ShardedDataParallel(DataParallel):
     kind = "shard"
     gather: str
 
-    def _enter(self, group: Group, arguments: Arguments, outer: Scope, compared: set[int]) -> Scope:
-        for argument in arguments.all:
-            parts = argument.parts
-            for layout in parts.signature.on_meshes:
-                check_mesh(layout, group.mesh)
-            if not parts.signature.derived(_is_split, self.axes):
-                self._split(group, argument, compared)
-            else:  # only now is it sure that the caller has gone on with the parts
-                for whole in self.cache.pop(("wholes", argument.name), ()):
-                    origins.was_split(whole)
-        arguments.kwargs.update({a.name: a.value for a in arguments.keywords})
-        return outer._replace(gather=SHARDED_STEP if self.gather == "step" else self.gather)
+    def start(self, outer: Scope, group: Group, arguments: Arguments) -> Step:
+        gather = SHARDED_STEP if self.gather == "step" else self.gather
+        return _ShardedStep(self, outer._replace(gather=gather), group, arguments)
 
-    def _split(self, group: Group, argument: Argument, compared: set[int]) -> None:
-        rows, split = {rows.spec.path for rows in argument.rows}, flat_split(self.axes)
-        if len(rows) == len(argument.flat.arrays):
-            return
+
+class _ShardedStep(Step):
+    def take_rows(self) -> Scope:
+        #: The caller's leaves that this call has replaced with a `Sharded`, each with that.
+        self.replaced: list[tuple[Array, Sharded]] = []
+        for i, flat in enumerate(self.arguments.flats):
+            for layout in flat.signature.on_meshes:
+                check_mesh(layout, self.group.mesh)
+            if len(self.arguments.plan.split.get(i, ())) == len(flat.arrays):
+                continue
+            if not flat.signature.derived(_is_split, self.group.axes):
+                self._split(i)
+            else:  # only now is it sure that the caller has gone on with the parts
+                for whole in self.history.pop(("wholes", i), ()):
+                    origins.was_split(whole)
+        return super().take_rows()
+
+    def _split(self, i: int) -> None:
+        arguments, split = self.arguments, flat_split(self.group.axes)
+        rows = {rows.spec.path for rows in arguments.plan.split.get(i, ())}
 
         def choose(spec: Spec) -> Split | None:
-            return None if spec.path in rows or argument.is_local(spec.path) else split(spec)
+            stays = spec.path in rows or is_below(spec.path, arguments.plan.local_paths[i])
+            return None if stays else split(spec)
 
-        self.cache["wholes", argument.name] = list(filter(origins.is_shared, argument.flat.arrays))
-        before = tree.leaves(argument.value)
-        argument.value = split_tree(FlatTree.of(argument.value), group.mesh, choose, release=False)
-        argument.parts = FlatTree.of(argument.value)
-        pairs = zip(argument.flat.arrays, argument.parts.layouts, strict=True)
-        compared.update(id(x) for x, layout in pairs if layout)
-        argument.sharded = [
+        before = FlatTree.of(arguments.values[i])
+        self.history["wholes", i] = list(filter(origins.is_shared, before.arrays))
+        arguments.replace(i, split_tree(before, self.group.mesh, choose, release=False))
+        after = arguments.flats[i]
+        # It keeps no whole array alive, and the parts need no comparing.
+        self.compared[i] = [] if arguments.plan.local_paths[i] else after.arrays
+        self.replaced += [
             (x, part)
-            for x, part in zip(before, tree.leaves(argument.value), strict=True)
+            for x, part in zip(before.leaves, after.leaves, strict=True)
             if isinstance(part, Sharded) and not isinstance(x, Sharded)
         ]
 
-    def _leave(self, arguments: Arguments) -> None:
-        """On one device, a write in place would have reached the caller's array."""
-        for argument in arguments.all:
-            for whole, part in argument.sharded:
-                if was_written(part) and not is_absent(part.local):  # or it has been donated
-                    Column(whole, 0).write(0, gather(part))
+    def join(self, result: Tree) -> Tree:
+        result = super().join(result)
+        # On one device, a write in place would have reached the caller's array.
+        for whole, part in self.replaced:
+            if was_written(part) and not is_absent(part.local):  # or it has been donated
+                Column(whole, 0).write(0, gather(part))
+        return result
 
 
-def _is_split(plan: Signature, axes: tuple[str, ...]) -> bool:
+def _is_split(signature: Signature, axes: tuple[str, ...]) -> bool:
     """Whether the tree is laid out already, as it is from the second step on."""
     choose = flat_split(axes)
-    for spec, layout in zip(plan.specs, plan.layouts, strict=True):
+    for spec, layout in zip(signature.specs, signature.layouts, strict=True):
         wanted = choose(spec._replace(shape=layout.shape) if layout else spec)
         if wanted and not (layout and wanted in layout.splits):
             return False

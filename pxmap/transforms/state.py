@@ -173,6 +173,11 @@ class Watch:
             found.append(x)
         return found
 
+    def shared_or_changed(self) -> dict[str, int]:
+        """The present digests of all that the ranks must now hold alike."""
+        names = {*self.shared, *(found.name for found in self.changes())}
+        return {name: x for name, x in self.digests.items() if name in names}
+
     def changes(self) -> list[Found]:
         """Since the last look. A new entry in a captured list or dict is a log, and is left out."""
         before = self.digests
@@ -184,23 +189,23 @@ class Watch:
         ]
 
 
-class Schedule(direct.Cache):
-    """Which calls of one transform are looked at."""
+class History(direct.Cache):
+    """What a transform remembers of its calls, such as which of them have been watched."""
 
     def is_due(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-        """The kind of arguments if this call is, to be given to `passed` if it ends well."""
+        """If this call is to be watched, the kind of its arguments, for `passed`."""
         values = *args, *kwargs.values()
-        kind: Any = len(args), *[x if type(x) is bool else type(x) for x in values]
+        kind: tuple[Hashable, ...] = len(args), *map(type, values)
+        if bool in kind:  # a switch may lead to other code
+            kind += tuple(x for x in values if type(x) is bool)
         n = self.get(kind, 0)
-        if is_full_check(n) or not n & (n - 1):
+        if not n & (n - 1) or is_full_check(n):
             return kind
         self[kind] = n + 1
         return None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Schedule, (self.kept,)
-
     def passed(self, kind: Hashable) -> None:
+        """A watched call has ended well."""
         if len(self) > _MOST_KINDS:
             self.clear()
         self[kind] = self.get(kind, 0) + 1

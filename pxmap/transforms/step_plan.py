@@ -1,17 +1,21 @@
-"""`in_axes`: which arguments hold rows, and how to take a run of them."""
+"""`StepPlan`: what a transform makes of its arguments, worked out once for their signatures.
 
-import contextlib
+A call flattens each argument and looks its plan up. The plan says which arrays hold rows, how many
+there are, and what the ranks must compare. `Arguments` holds that call's values, and cuts them.
+"""
+
 import functools
 import inspect
+import operator
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.collectives.flat_tree import FlatTree, Spec
+from pxmap.collectives.flat_tree import FlatTree, Signature, Spec, TreeReader
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh.layout import resized, take
 from pxmap.mesh.options import is_integer
@@ -19,10 +23,18 @@ from pxmap.sharding.converting import is_on, moved, moved_arrays
 from pxmap.transforms import lists, state
 from pxmap.transforms.marks import Local
 from pxmap.transforms.samples import Column
+from pxmap.transforms.swap_check import Checks
 from pxmap.tree import Path, Tree
+
+T = TypeVar("T")
+#: For each argument, the paths of some of its nodes.
+Paths = tuple[tuple[Path, ...], ...]
 
 #: The default `in_axes`, after an enclosing transform has found it unambiguous.
 LAST = "last"
+# Batch shapes may change forever, so old plans are forgotten.
+_MOST_PLANS = 64
+_signature, _dim = operator.attrgetter("signature"), operator.attrgetter("dim")
 
 
 def check_in_axes(in_axes: Tree) -> None:
@@ -45,11 +57,61 @@ def argument_name(names: list[str], position: int) -> str:
     return names[position] if position < len(names) else f"args[{position}]"
 
 
+class Planner:
+    """The plans of one transform, for calls with one number of arguments and one set of keywords.
+
+    Args:
+        where: names the transform in errors.
+        names: those of the function's positional parameters.
+        source: names the function from call to call.
+        cuts_local: with False, `px.local` parts are only handed on, so their rows need not be
+            known.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        names: list[str],
+        in_axes: Tree,
+        source: Hashable,
+        cuts_local: bool,
+        count: int,
+        keywords: Sequence[str],
+    ) -> None:
+        self.where, self.in_axes, self.source, self.cuts_local = where, in_axes, source, cuts_local
+        self.count, self.keywords = count, keywords
+        self.names = [*(argument_name(names, i) for i in range(count)), *keywords]
+        self.default = in_axes is ... or in_axes == LAST
+        #: Each argument's entry in `in_axes`.
+        self.prefixes = self._prefixes() + [None] * len(keywords)
+        # An argument that is not split reaches the function as it is, and is never rebuilt.
+        self.readers = [TreeReader() if prefix is None else None for prefix in self.prefixes]
+        self.no_paths: Paths = ((),) * len(self.names)
+        self.plans: dict[Hashable, StepPlan] = {}
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise UsageError(f"{self.where}: {problem}")
+
+    def _prefixes(self) -> list[Tree]:
+        in_axes, count = self.in_axes, self.count
+        if self.default:
+            return [0 if i == count - 1 else None for i in range(count)]
+        if in_axes is None or is_integer(in_axes):
+            return [in_axes] * count
+        if not isinstance(in_axes, tuple | list) or len(in_axes) != count:
+            self.refuse(
+                f"in_axes needs one entry for each of the {count} positional arguments, "
+                f"but is {in_axes!r}"
+            )
+        return list(in_axes)
+
+
 class Rows(NamedTuple):
     """An array that is split."""
 
     name: str
-    position: int  # among its argument's arrays
+    argument: int
+    position: int  # among that argument's arrays
     spec: Spec
     dim: int
     local: bool
@@ -59,171 +121,68 @@ class Rows(NamedTuple):
         return self.spec.shape[self.dim]
 
 
-class Argument:
-    """One argument. In `value`, each per-row list is a numpy array of objects, to cut like any."""
-
-    def __init__(
-        self, name: str, value: Tree, read: Callable[[Tree], FlatTree] | None = None
-    ) -> None:
-        self.name, self.value, self.given = name, value, value
-        self.local_paths: list[Path] = []
-        self.rows: list[Rows] = []
-        self.lists: dict[Path, lists.Node] = {}
-        #: The caller's leaves that this call has replaced with a `Sharded`, each with that.
-        self.sharded: list[tuple[Array, Any]] = []
-        if read:
-            self.parts = read(value)
-        if Local in (self.flat.signature.kinds if read else map(type, tree.leaves(value))):
-            leaves, treedef = tree.flatten(value)
-            pairs = zip(treedef.paths(), leaves, strict=True)
-            self.local_paths = [path for path, x in pairs if isinstance(x, Local)]
-            self.hold(treedef.unflatten(x.tree if isinstance(x, Local) else x for x in leaves))
-
-    def hold(self, value: Tree) -> None:
-        self.value = value
-        vars(self).pop("parts", None)
-
-    @functools.cached_property
-    def parts(self) -> FlatTree:
-        return FlatTree.of(self.value)
-
-    @property
-    def flat(self) -> FlatTree:
-        return self.parts
-
-    def is_local(self, path: Path) -> bool:
-        return any(path[: len(above)] == above for above in self.local_paths)
-
-    def shared(self) -> FlatTree:
-        """The part that every rank must hold alike."""
-        parts = self.parts
-        if self.lists:
-            digests = {p: 0 if x.local else lists.digest(x.value) for p, x in self.lists.items()}
-            parts = FlatTree.of(tree.replaced(self.value, digests))
-        if not self.local_paths:
-            return parts
-        paths = parts.signature.paths
-        return parts.without([i for i, path in enumerate(paths) if self.is_local(path)])
+def is_below(path: Path, others: Sequence[Path]) -> bool:
+    return any(path[: len(above)] == above for above in others)
 
 
-class Arguments:
-    """The arguments of one call. `where` names the transform in errors.
+class StepPlan:
+    """What holds for every call whose arguments have these signatures.
 
-    `source` names the function from call to call. `readers`, kept between calls, make it quicker
-    to flatten arguments that are not split. With `cuts_local` False, `px.local` parts are only
-    handed on, so their rows need not be known.
+    Args:
+        local_paths: where the arguments had `px.local`.
+        list_paths: where they had per-row lists.
+        uncounted: why this rank's `px.local` part has no row count, if that is known already.
     """
 
     def __init__(
         self,
-        where: str,
-        names: list[str],
-        args: Any,
-        kwargs: dict[str, Any],
-        in_axes: Tree,
-        source: Hashable,
-        cuts_local: bool = True,
+        planner: Planner,
+        local_paths: Paths,
+        list_paths: Paths,
+        uncounted: str | None,
+        *signatures: Signature,
     ) -> None:
-        self.where, self.cuts_local = where, cuts_local
-        #: Why this rank's `px.local` part has no row count, if it has none.
-        self.uncounted: str | None = None
-        default = in_axes is ... or in_axes == LAST
-        prefixes = self._prefixes(in_axes, default, len(args))
-        self.positional = [
-            Argument(
-                argument_name(names, i),
-                x,
-                None if prefix is not None else FlatTree.of,
-            )
-            for i, (x, prefix) in enumerate(zip(args, prefixes, strict=True))
-        ]
-        self.keywords = [Argument(name, kwargs[name], FlatTree.of) for name in sorted(kwargs)]
-        self.all = self.positional + self.keywords
-        self.kwargs = {**kwargs, **{a.name: a.value for a in self.keywords}}
-        #: For a rank whose `px.local` lists are empty: an entry of each, from another rank.
-        self.stand_ins: dict[str, Any] = {}
-        #: The lists that `holding` made last, each with the whole one.
-        self.latest_lists: list[tuple[Any, Any]] = []
-        self.finder = lists.Finder(where, source)
-        self._find_lists(prefixes, default, stated=isinstance(in_axes, tuple | list))
-        for argument, prefix in zip(self.positional, prefixes, strict=True):
-            self._find_rows(argument, prefix, default)
-        self.rows = [rows for argument in self.positional for rows in argument.rows]
+        self.where, self.names, self.cuts_local = planner.where, planner.names, planner.cuts_local
+        self.local_paths, self.uncounted = local_paths, uncounted
+        #: The arrays that are split, by the position of their argument.
+        self.split: dict[int, list[Rows]] = {}
+        for i, prefix in enumerate(planner.prefixes[: planner.count]):
+            splits = prefix is not None or (planner.default and local_paths[i])
+            if splits and (found := self._find_rows(i, signatures[i], prefix, list_paths[i])):
+                self.split[i] = found
+        self.rows = [rows for found in self.split.values() for rows in found]
         #: The rows of the whole batch and of the `px.local` arguments, where there are any.
         self.whole: int | None = self._count(local=False)
         self.local = self._count(local=True)
-        if in_axes is ...:
-            self._refuse_to_guess()
+        if planner.in_axes is ...:
+            self._refuse_to_guess(signatures, planner.count)
+        #: How the batch is split, for the ranks to compare.
+        self.description = {
+            x.name: f"split along dimension {x.dim}" for x in self.rows if not x.local
+        }
+        #: The arguments with arrays that may not have been computed yet.
+        self.lazy = [i for i, signature in enumerate(signatures) if signature.lazy]
+        #: The argument and the position of each leaf that is no array, and so may be a generator.
+        self.objects = [(i, k) for i, signature in enumerate(signatures) for k in signature.others]
 
     def _refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.where}: {problem}")
 
-    def _prefixes(self, in_axes: Tree, default: bool, count: int) -> list[Tree]:
-        if default:
-            return [0 if i == count - 1 else None for i in range(count)]
-        if in_axes is None or is_integer(in_axes):
-            return [in_axes] * count
-        if not isinstance(in_axes, tuple | list) or len(in_axes) != count:
-            self._refuse(
-                f"in_axes needs one entry for each of the {count} positional arguments, "
-                f"but is {in_axes!r}"
-            )
-        return list(in_axes)
-
-    def _refuse_unless_local(self, local: bool, problem: str) -> None:
-        if self.cuts_local or not local:
-            self._refuse(problem)
-        self.uncounted = self.uncounted or problem
-
-    def _find_lists(self, prefixes: list[Tree], default: bool, stated: bool) -> None:
-        finder, pairs = self.finder, list(zip(self.positional, prefixes, strict=True))
-        if all(lists.only_arrays(a.value) for a, x in pairs if x is not None or a.local_paths):
-            return
-        for argument, prefix in pairs:
-            if prefix is not None:
-                axes = tree.entries(prefix)
-            elif default and argument.local_paths:
-                axes = dict.fromkeys(argument.local_paths, 0)
-            else:
-                continue
-            root = lists.Node(argument.name, (), argument.value, 0, False)
-            finder.add(root, axes, argument.is_local)
-            if stated and finder.plain:
-                finder.stated.update(tree.show(path, argument.name) for path in axes)
-        finder.decide()
-        for node in finder.objects:
-            if path := state.first_array(node.value):
-                if not self.cuts_local and node.local and finder.rows:
-                    continue
-                self._refuse_unless_local(
-                    node.local,
-                    f"{node.name}{path} is an array inside a {type(node.value).__name__}, which "
-                    "pxmap cannot open to split it. Make the class a dataclass, or pass its arrays "
-                    f"in a dict. If they are not per-row, give {node.name} None in in_axes.",
-                )
-        for argument in self.positional if finder.split else ():
-            argument.lists = {x.path: x for x in finder.split if x.argument == argument.name}
-            if argument.lists:
-                new = {p: np.fromiter(x.value, object) for p, x in argument.lists.items()}
-                argument.hold(tree.replaced(argument.value, new))
-
-    def _find_rows(self, argument: Argument, prefix: Tree, default: bool) -> None:
-        if prefix is None and not (default and argument.local_paths):
-            return
-        specs = argument.flat.signature.specs
+    def _find_rows(
+        self, argument: int, signature: Signature, prefix: Tree, list_paths: Sequence[Path]
+    ) -> list[Rows]:
+        specs, root, found = signature.specs, self.names[argument], []
+        is_local = [is_below(spec.path, self.local_paths[argument]) for spec in specs]
         if prefix is None:
-            dims = [0 if argument.is_local(spec.path) else None for spec in specs]
-        elif is_integer(prefix):
-            dims = [prefix] * len(specs)
+            dims = [0 if local else None for local in is_local]
         else:
-            dims = tree.spread(prefix, [spec.path for spec in specs], "in_axes", argument.name)
-        structure = argument.flat.signature
-        for k, (spec, dim) in enumerate(zip(specs, dims, strict=True)):
+            dims = tree.spread(prefix, [spec.path for spec in specs], "in_axes", root)
+        for k, (spec, dim, local) in enumerate(zip(specs, dims, is_local, strict=True)):
             if dim is None:
                 continue
-            name = argument.name + structure.names[structure.arrays[k]]
-            dim, local = 0 if spec.path in argument.lists else dim, argument.is_local(spec.path)
-            if argument.parts.layouts[k]:
+            name = root + signature.names[signature.arrays[k]]
+            dim = 0 if spec.path in list_paths else dim
+            if signature.layouts[k]:
                 self._refuse(
                     f"{name} is a px.Sharded, so it cannot be split into rows. Give it None in "
                     "in_axes, or call px.gather on it first."
@@ -235,62 +194,187 @@ class Arguments:
                     f"{name} is {spec}, so it has no dimension {dim} to split. "
                     "If it is not per-row, give it None in in_axes."
                 )
-            argument.rows.append(Rows(name, k, spec, dim % len(spec.shape), local))
+            found.append(Rows(name, argument, k, spec, dim % len(spec.shape), local))
+        return found
 
     def _count(self, local: bool) -> int | None:
         found = [rows for rows in self.rows if rows.local == local]
         for rows in found:
             if rows.length != found[0].length:
-                self._refuse_unless_local(
-                    local and self.whole is None,
+                problem = (
                     f"{found[0].name} has {found[0].length} rows but {rows.name} has "
                     f"{rows.length}, so they cannot be split together. If one is not per-row, "
-                    "give it None in in_axes.",
+                    "give it None in in_axes."
                 )
+                if self.cuts_local or not local or self.whole is not None:
+                    self._refuse(problem)
+                self.uncounted = self.uncounted or problem
         return found[0].length if found else None
 
-    def _refuse_to_guess(self) -> None:
-        ask = "Say what to split with in_axes, such as in_axes=(None, 0, 0)."
-        for argument in self.keywords:
-            if argument.flat.arrays:
-                self._refuse(
-                    f"{argument.name} passes arrays by keyword, which are never split. {ask}"
-                )
-        if self.uncounted and self.positional[-1].local_paths:
+    def _refuse_to_guess(self, signatures: Sequence[Signature], count: int) -> None:
+        """By default the last argument is split. Raise if that may well not be what is meant."""
+        ask, last = "Say what to split with in_axes, such as in_axes=(None, 0, 0).", count - 1
+        for name, signature in zip(self.names[count:], signatures[count:], strict=True):
+            if signature.arrays:
+                self._refuse(f"{name} passes arrays by keyword, which are never split. {ask}")
+        if self.uncounted and self.local_paths[last]:
             return
-        if not self.positional or not self.positional[-1].rows:
+        if last not in self.split:
             self._refuse(f"the last positional argument is split, but has no arrays. {ask}")
-        last = self.positional[-1]
-        spec = last.rows[0].spec
-        if (spec.backend.name, spec.path) == ("mlx", ()) and str(spec) == "uint32[2]":
+        spec = self.split[last][0].spec
+        if spec.path == () and spec.backend.is_random_key(spec.shape, spec.dtype):
             self._refuse(
-                f"the last argument is split, but {last.name} looks like a random key. {ask}"
+                f"the last argument is split, but {self.names[last]} looks like a random key. {ask}"
             )
-        for argument in self.positional[:-1]:
-            specs = argument.flat.signature.specs
-            bare = len(specs) == 1 and specs[0].path == () and not argument.local_paths
-            bare = bare and not any(argument.parts.layouts)
-            if bare and self.whole is not None and specs[0].shape[:1] == (self.whole,):
+        for i, signature in enumerate(signatures[:last]):
+            specs = signature.specs
+            bare = len(specs) == 1 and specs[0].path == () and not signature.sharded
+            if bare and not self.local_paths[i] and specs[0].shape[:1] == (self.whole,):
                 self._refuse(
-                    f"{argument.name} has as many rows as {last.name} ({self.whole}), but only the "
-                    f"last argument is split by default. {ask}"
+                    f"{self.names[i]} has as many rows as {self.names[last]} ({self.whole}), but "
+                    f"only the last argument is split by default. {ask}"
                 )
+
+
+class Arguments:
+    """The arguments of one call: the positional ones, and then the keywords in sorted order.
+
+    In `values` and `flats`, `px.local` is unwrapped, and each per-row list is a numpy array of
+    objects, which can be cut like any other.
+    """
+
+    #: What was found in a batch that is more than arrays.
+    finder: lists.Finder | None = None
+    #: The per-row lists, by the position of their argument and their path.
+    row_lists: dict[int, dict[Path, lists.Node]]
+    #: For a rank whose `px.local` lists are empty: an entry of each, from another rank.
+    stand_ins: dict[str, Any]
+    #: The lists that `holding` made last, each with the whole one.
+    latest_lists: list[tuple[Any, Any]]
+
+    def __init__(self, planner: Planner, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.planner, self.kwargs = planner, kwargs
+        self.given = [*args, *map(kwargs.__getitem__, planner.keywords)]
+        self.values, self.row_lists, self.stand_ins = self.given.copy(), {}, {}
+        self.flats: list[FlatTree] = []
+        key: tuple[Any, ...] = planner.no_paths, planner.no_paths, None
+        for reader, value in zip(planner.readers, self.given, strict=True):
+            if not (reader or lists.only_arrays(value)):
+                break
+            flat = reader.read(value) if reader else FlatTree.of(value)
+            if Local in flat.signature.kinds:
+                break
+            self.flats.append(flat)
+        if len(self.flats) < len(self.given):
+            key = self._open()
+        key = *key, *map(_signature, self.flats)
+        if key not in planner.plans:
+            if len(planner.plans) >= _MOST_PLANS:
+                planner.plans.clear()
+            planner.plans[key] = StepPlan(planner, *key)
+        self.plan = planner.plans[key]
+
+    def _open(self) -> tuple[Paths, Paths, str | None]:
+        """Flatten the other arguments, whose `px.local` parts and lists no signature shows."""
+        planner, known = self.planner, len(self.flats)
+        local_paths = (*planner.no_paths[:known], *map(self._unwrap, range(known, len(self.given))))
+        uncounted = self._find_lists(local_paths)
+        for i, value in enumerate(self.values):
+            if i >= known:
+                reader = None if local_paths[i] else planner.readers[i]
+                self.flats.append(reader.read(value) if reader else FlatTree.of(value))
+        list_paths = tuple(tuple(self.row_lists.get(i, ())) for i in range(len(self.given)))
+        return local_paths, list_paths, uncounted
+
+    def _unwrap(self, i: int) -> tuple[Path, ...]:
+        """Take the `px.local` parts of an argument out of their wrappers. Returns their paths."""
+        leaves, treedef = tree.flatten(self.given[i])
+        if Local not in map(type, leaves):
+            return ()
+        self._set(i, treedef.unflatten(x.tree if type(x) is Local else x for x in leaves))
+        return tuple(p for p, x in zip(treedef.paths(), leaves, strict=True) if type(x) is Local)
+
+    def _find_lists(self, local_paths: Paths) -> str | None:
+        """Fill `row_lists`. Returns why this rank's `px.local` part has no row count, if so."""
+        planner, axes = self.planner, dict[int, dict[Path, Any]]()
+        for i, prefix in enumerate(planner.prefixes[: planner.count]):
+            if prefix is not None:
+                axes[i] = tree.entries(prefix)
+            elif planner.default and local_paths[i]:
+                axes[i] = dict.fromkeys(local_paths[i], 0)
+        if all(lists.only_arrays(self.values[i]) for i in axes):
+            return None
+        finder = self.finder = lists.Finder(planner.where, planner.source)
+        for i, entries in axes.items():
+            root = lists.Node(planner.names[i], (), self.values[i], 0, False)
+            finder.add(root, entries, functools.partial(is_below, others=local_paths[i]))
+            if isinstance(planner.in_axes, tuple | list) and finder.plain:
+                finder.stated.update(tree.show(path, planner.names[i]) for path in entries)
+        finder.decide()
+        for node in finder.split:
+            self.row_lists.setdefault(planner.names.index(node.argument), {})[node.path] = node
+        for i, nodes in self.row_lists.items():
+            arrays = {path: np.fromiter(node.value, object) for path, node in nodes.items()}
+            self._set(i, tree.replaced(self.values[i], arrays))
+        return self._check_objects(finder)
+
+    def _check_objects(self, finder: lists.Finder) -> str | None:
+        uncounted = None
+        for node in finder.objects:
+            handed_on = node.local and not self.planner.cuts_local
+            if (handed_on and finder.rows) or not (path := state.first_array(node.value)):
+                continue
+            problem = (
+                f"{node.name}{path} is an array inside a {type(node.value).__name__}, which "
+                "pxmap cannot open to split it. Make the class a dataclass, or pass its arrays "
+                f"in a dict. If they are not per-row, give {node.name} None in in_axes."
+            )
+            if not handed_on:
+                self.planner.refuse(problem)
+            uncounted = uncounted or problem
+        return uncounted
+
+    def _set(self, i: int, value: Tree) -> None:
+        self.values[i] = value
+        if i >= self.planner.count:
+            self.kwargs = self.kwargs | {self.planner.names[i]: value}
+
+    def replace(self, i: int, value: Tree) -> None:
+        """Give the function another tree of the same paths as this argument."""
+        self._set(i, value)
+        self.flats[i] = FlatTree.of(value)
 
     def move(self, device: str) -> None:
         """Convert the arguments that hold no rows. `take` converts only the rows that it takes."""
-        for argument in self.all:
-            if not argument.rows and not is_on(argument.parts, device):
-                argument.hold(moved(argument.value, device))
-        self.kwargs.update({a.name: a.value for a in self.keywords})
+        for i, flat in enumerate(self.flats):
+            if i not in self.plan.split and not is_on(flat, device):
+                self.replace(i, moved(self.values[i], device))
+
+    def shared(self) -> list[FlatTree]:
+        """Of each argument, the part that every rank must hold alike."""
+        if not self.row_lists and not any(self.plan.local_paths):
+            return self.flats
+        flats = self.flats.copy()
+        for i, nodes in self.row_lists.items():
+            digests = {path: 0 if x.local else lists.digest(x.value) for path, x in nodes.items()}
+            flats[i] = FlatTree.of(tree.replaced(self.values[i], digests))
+        for i, local_paths in enumerate(self.plan.local_paths):
+            if local_paths:
+                paths = flats[i].signature.paths
+                flats[i] = flats[i].without(
+                    [k for k, p in enumerate(paths) if is_below(p, local_paths)]
+                )
+        return flats
 
     def columns(self, whole: range | None = None, local: range | None = None) -> list[Column]:
         """The arrays that are split: all their rows, or these runs of them."""
+        return list(map(Column, self._runs(whole, local), map(_dim, self.plan.rows)))
+
+    def _runs(self, whole: range | None, local: range | None) -> list[Array]:
         found = []
-        for argument in self.positional:
-            for rows in argument.rows:
-                x, run = argument.flat.arrays[rows.position], local if rows.local else whole
-                x = x if run is None else take(x, rows.dim, run.start, run.stop)
-                found.append(Column(x, rows.dim))
+        for _, argument, position, _, dim, is_local in self.plan.rows:
+            x, run = self.flats[argument].arrays[position], local if is_local else whole
+            found.append(x if run is None else take(x, dim, run.start, run.stop))
         return found
 
     def take(
@@ -301,77 +385,86 @@ class Arguments:
         Models crash on empty input, so an empty run gives `least` placeholder rows.
         """
         if whole or local:
-            return self.holding([x for x, _ in self.columns(whole, local)], device)
-        arrays = [
-            take(x, dim, 0, min(least, rows.length))
-            if rows.length
-            else np.fromiter([self.stand_ins[rows.name]] * least, object)
-            if rows.name in self.stand_ins
-            else rows.spec.backend.zeros(resized(rows.spec.shape, dim, least), x)
-            for (x, dim), rows in zip(self.columns(), self.rows, strict=True)
-        ]
+            return self.holding(self._runs(whole, local), device)
+        arrays = []
+        for x, rows in zip(self._runs(None, None), self.plan.rows, strict=True):
+            if rows.length:
+                arrays.append(take(x, rows.dim, 0, min(least, rows.length)))
+            elif rows.name in self.stand_ins:
+                arrays.append(np.fromiter([self.stand_ins[rows.name]] * least, object))
+            else:
+                arrays.append(rows.spec.backend.zeros(resized(rows.spec.shape, rows.dim, least), x))
         return self.holding(arrays, device)
 
     def holding(
         self, arrays: Sequence[Array], device: str | None = None
     ) -> tuple[list[Any], list[Column]]:
         """Positional arguments with other arrays in place of `columns`, and those as placed."""
-        args, columns, given = [], [], iter(arrays)
+        args, columns, given = self.values[: self.planner.count], [], iter(arrays)
         self.latest_lists = []
-        for argument in self.positional:
-            if not argument.rows:
-                args.append(argument.value)
-                continue
-            own = list(argument.flat.arrays)
-            for rows in argument.rows:
+        for i, split in self.plan.split.items():
+            flat = self.flats[i]
+            own = flat.arrays.copy()
+            for rows in split:
                 own[rows.position] = next(given)
-            cut = {
-                rows.spec.path: type(node.value)(own[rows.position])
-                for rows in (argument.rows if argument.lists else ())
-                if (node := argument.lists.get(rows.spec.path))
-            }
-            if device and cut:
-                pairs = zip(argument.flat.signature.specs, own, strict=True)
-                own = [x if spec.path in cut else moved(x, device) for spec, x in pairs]
-                cut = {path: moved(x, device) for path, x in cut.items()}
-            elif device:
-                own = moved_arrays(argument.parts, device, own)
-            self.latest_lists += [(x, argument.lists[path].value) for path, x in cut.items()]
-            columns += [Column(own[rows.position], rows.dim) for rows in argument.rows]
-            args.append(tree.replaced(argument.parts.rebuild(own), cut))
+            if i in self.row_lists:
+                args[i] = self._with_lists(i, own, device)
+            else:
+                own = moved_arrays(flat, device, own) if device else own
+                args[i] = flat.rebuild(own)
+            for rows in split:
+                columns.append(Column(own[rows.position], rows.dim))
         return args, columns
 
-    def watch(self, fn: Any, grads: bool = False) -> state.Watch:
-        """A watch on all that the function can reach, but for the rows and what is local."""
-        rows = [x for x, _ in self.columns()] + [node.value for node in self.finder.split]
-        own = [x for a in self.all for x in tree.leaves(a.given) if isinstance(x, Local)]
-        skip = [*rows, *(x.tree for x in own), *tree.leaves([x.tree for x in own])]
-        return state.Watch({a.name: a.given for a in self.all}, fn, skip, grads)
+    def _with_lists(self, i: int, arrays: list[Array], device: str | None) -> Tree:
+        """An argument of these arrays, with its per-row lists as lists again."""
+        nodes, flat, cut = self.row_lists[i], self.flats[i], {}
+        for k, (path, *_) in enumerate(flat.signature.specs):
+            if path in nodes:
+                entries = type(nodes[path].value)(arrays[k])
+                cut[path] = moved(entries, device) if device else entries
+                self.latest_lists.append((cut[path], nodes[path].value))
+            elif device:
+                arrays[k] = moved(arrays[k], device)
+        return tree.replaced(flat.rebuild(arrays), cut)
+
+    @property
+    def split_lists(self) -> list[lists.Node]:
+        return self.finder.split if self.finder else []
 
     @property
     def has_samples(self) -> bool:
         """Whether a per-row list holds arrays."""
-        return any(lists.has_arrays(node.value) for node in self.finder.split)
+        return any(lists.has_arrays(node.value) for node in self.split_lists)
 
-    @contextlib.contextmanager
-    def in_use(self, checks: Any) -> Iterator[None]:
-        """The context of the function's runs, in which inner transforms cut the lists alike."""
-        finder, outer, gradients = self.finder, lists.enclosing.get(), checks.gradients
+    def watch(self, fn: Callable[..., Any], grads: bool = False) -> state.Watch:
+        """A watch on all that the function can reach, but for the rows and what is local."""
+        rows = self._runs(None, None) + [node.value for node in self.split_lists]
+        own = [x.tree for x in tree.leaves(self.given) if type(x) is Local]
+        passed = dict(zip(self.plan.names, self.given, strict=True))
+        return state.Watch(passed, fn, [*rows, *own, *tree.leaves(own)], grads)
+
+    def run(self, checks: Checks, fn: Callable[..., T], args: Sequence[Any], kwargs: Any) -> T:
+        """`fn(*args, **kwargs)`, in which any inner transform cuts the lists as this one does."""
+        if not (finder := self.finder):
+            return fn(*args, **kwargs)
+        outer, gradients = lists.enclosing.get(), checks.gradients
         paths = outer.split.union(node.path for node in finder.split)
         token = lists.enclosing.set(lists.Choices(paths, (*outer.whole, *finder.whole)))
         try:
-            yield
+            result = fn(*args, **kwargs)
         except Exception as error:
             if finder.doubt and isinstance(error, PxmapError):
                 raise type(error)(f"{error} Note that {finder.doubt}") from None
             if finder.doubt:
-                error.add_note(f"{self.where}: {finder.doubt}")
+                error.add_note(f"{finder.where}: {finder.doubt}")
             raise
         finally:
             lists.enclosing.reset(token)
         # With a gradient, the swap check has shown that the cut does no harm.
         if finder.doubt and checks.gradients == gradients:
-            self._refuse(finder.doubt)
+            finder.refuse(finder.doubt)
+        return result
 
 
 class Writes:

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import types
 import warnings
 import weakref
@@ -75,18 +76,10 @@ class Cut(NamedTuple):
     guards_masks: bool = True
 
 
-def weighing_for(where: str, owner: Hashable) -> Weighing:
-    """What is known about the gradient that the step has now reached."""
-    here = scope.current()
-    if not here.cuts:
-        return Weighing(where, due=False, by_rows=True)
-    return here.checks.weighing(where, owner)
-
-
 def check(weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
-    """Check the gradient that the step has reached, if it is due."""
+    """Check the gradient that the step has reached, if its check is due for these sizes."""
     here = scope.current()
-    if (weighing.due or weighing.only_for is not None) and here.trial is None:
+    if here.trial is None:
         fresh = [cut for cut in here.cuts if cut.gradients == here.checks.gradients]
         if fresh:
             check_cuts(weighing, fresh[::-1])
@@ -348,8 +341,9 @@ class _LaterCheck(_Check):
         here = scope.current()
         assert here.call is not None
         rows, found = here.rows or 0, {id(x): Column(x, dim) for x, dim in here.call.columns}
+        compared = set(map(id, itertools.chain(*here.call.compared)))
         for x in tree.leaves(args[-1]) if len(args) > 1 else ():
-            if backends.is_array(x) and x.shape[:1] == (rows,) and id(x) not in here.call.compared:
+            if backends.is_array(x) and x.shape[:1] == (rows,) and id(x) not in compared:
                 found.setdefault(id(x), Column(x, 0))
 
         def run(arrays: Sequence[Array]) -> None:

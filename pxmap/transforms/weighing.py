@@ -8,6 +8,7 @@ graph shows the candidates, and the swap check finds out, once, which of them co
 import contextlib
 import dataclasses
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
@@ -21,8 +22,8 @@ from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
-from pxmap.mesh.group import group_of
-from pxmap.transforms import marks, results, weighing
+from pxmap.mesh.group import Group
+from pxmap.transforms import marks, results
 from pxmap.transforms.marks import Mark, Mean, RowMean, Sum, Weight
 from pxmap.transforms.samples import Column, signs_of_padding
 from pxmap.transport.reduction import Reduction
@@ -39,9 +40,16 @@ DIVIDED = (
 )
 #: Counts that depend on the data. The others come from shapes, and usually follow the rows.
 FROM_DATA = ("labels", "divisor", "factor", "compiled")
+_NO_RECORDING = contextlib.nullcontext()
 _AUX_CHECKS = 3
+# Rescaling a larger gradient costs more than asking for the counts does.
+_RESCALED_BYTES = 2**20
 # What torch's graph shows for a cross-entropy of no soft labels, which it fills with NaN.
 _MEAN_OF_NOTHING = frozenset({"FillBackward2"})
+
+
+_kind, _weight = operator.attrgetter("kind"), operator.attrgetter("weight")
+_apart_of, _density_of = operator.attrgetter("apart"), operator.attrgetter("density")
 
 
 class Restart(BaseException):
@@ -133,6 +141,8 @@ class Weighing:
     blank_checks: int = 8
     #: The whole batch has no item, so this once the parts are weighed by their rows.
     empty: bool = False
+    #: What the latest review passed. Most steps bring the same again.
+    reviewed: tuple[Sequence[Note], bool] | None = None
 
     @property
     def may_restart(self) -> bool:
@@ -140,10 +150,9 @@ class Weighing:
         return self.fresh or bool(self.aux_undecided and any(self.aux_checks))
 
     def recording(self, framework: Backend) -> AbstractContextManager[Scalars | None]:
-        """The context of the forward pass."""
-        if any(rule.apart for rule in self.rules.values()):
-            return framework.losses.recording()
-        return contextlib.nullcontext()
+        """The context of the forward pass, which may have to record the values of the terms."""
+        needed = any(map(_apart_of, self.rules.values()))
+        return framework.losses.recording() if needed else _NO_RECORDING
 
     def rule(self, kinds: Kinds) -> Rule:
         if self.by_rows or self.empty:
@@ -167,7 +176,7 @@ class Weighing:
             return RowMean(loss, rows), Note(rows, ROWS), None
         reading = framework.losses.read(loss, rows > 1 or self.unit is not None)
         averages = reading.averages
-        kinds = tuple([average.kind for average in averages])
+        kinds = tuple(map(_kind, averages))
         if "compiled" in kinds:
             return *self._compiled(loss, rows, averages), reading
         weighed = (self.unit or scalars) and not self.empty
@@ -177,20 +186,23 @@ class Weighing:
             # A branch for a part with no items, as in `if not mask.any(): return 0 * y.sum()`.
             return Mean(loss, 0), Note(rows, self.unit, 0), reading
         rule = self.rule(kinds)
-        mark: Mark = RowMean(loss, rows)
-        unit, density = ROWS, None
-        if rule.by is not None:
-            mark, unit = Mean(loss, count_of(averages[rule.by])), kinds[rule.by]
+        mark: Mark
+        if rule.by is None:
+            mark, unit, density = RowMean(loss, rows), ROWS, None
+        else:
+            mark, unit = Mean(loss, marks.read(averages[rule.by].count)), kinds[rule.by]
             density = _density(mark.weight, rows)
         if rule.apart and scalars:
             mark, unit = _apart(loss, rows, [averages[i] for i in rule.apart], scalars), "marks"
             density = _density(marks.weight_of(mark.terms[0]), rows)
-        even = tuple([backends.number(averages[i].count) / (rows or 1) for i in rule.even])
-        return mark, Note(rows, unit, density, even, self._is_new((kinds, reading.others))), reading
+        even = rule.even and tuple(
+            backends.number(averages[i].count) / (rows or 1) for i in rule.even
+        )
+        new = (form := (kinds, reading.others)) not in self.forms and self._is_new(form)
+        return mark, Note(rows, unit, density, even, new), reading
 
     def _is_new(self, form: Hashable) -> bool:
-        if form in self.forms:
-            return False
+        """Note a form that is not among those checked. Returns whether it needs another check."""
         self.seen.add(form)
         return self.checked
 
@@ -212,9 +224,9 @@ class Weighing:
                 x = Mean(x, count) if name in self.aux_by_count else RowMean(x, rows)
                 scalars.append(name)
             leaves[i] = x
-        return FlatTree(leaves, treedef), note._replace(
-            new=self._is_new(tuple(scalars)) or note.new
-        )
+        if tuple(scalars) not in self.forms and self._is_new(tuple(scalars)):
+            note = note._replace(new=True)
+        return FlatTree(leaves, treedef), note
 
     def with_undecided(self, note: Note, report: FlatTree) -> Note:
         """Call it once the report has been computed. Values on a device are not waited for."""
@@ -252,7 +264,7 @@ class Weighing:
         kind = None if rule.by is None else kinds[rule.by]
         saved = [average.count for average in averages if average.kind == "compiled"]
         if kind in FROM_DATA and len(saved) == 1 and saved[0] is not None and not self.empty:
-            mark = Mean(loss, count_of(Average("compiled", saved[0])))
+            mark = Mean(loss, marks.read(saved[0]))
             return mark, Note(rows, "compiled", _density(mark.weight, rows))
         problem = None
         if not even or kind == "divisor":
@@ -267,6 +279,9 @@ class Weighing:
 
         `rescaled` says whether the gradient can still be corrected for uneven counts.
         """
+        if (notes, rescaled) == self.reviewed and not self.fresh:
+            return
+        self.reviewed, given = None, (notes, rescaled)
         notes, retried, self.empty = [note for note in notes if note.rows], self.empty, False
         for note in notes:
             if note.problem:
@@ -304,6 +319,7 @@ class Weighing:
         if not retried and "marks" not in units and all(note.density == 0 for note in notes):
             self.empty = True
             raise Restart
+        self.reviewed = None if self.fresh or retried else given
         self.fresh = False
 
     def _review_aux(self, notes: Sequence[Note], uneven: bool) -> None:
@@ -330,15 +346,11 @@ class Weighing:
             )
         raise Restart
 
-    def needs_totals(self, note: Note, loss: Mark) -> bool:
-        """Whether the counts may differ from the rows. All ranks give the same answer."""
-        if note.unit == "marks":
-            return any(map(is_counted, loss.terms))
-        return note.unit in FROM_DATA or self.unit is not None
-
 
 def is_even(notes: Sequence[Note]) -> bool:
     """Whether the parts' counts follow their rows, as far as the host knows them."""
+    if len(set(map(_density_of, notes))) == 1:
+        return True
     return alike([note.density for note in notes if note.rows and note.density is not None])
 
 
@@ -349,19 +361,19 @@ def is_float_scalar(x: Any) -> bool:
 
 
 def _detached(mark: Mark, rows: int) -> Mark:
-    terms = [marks.holding(term, backends.detach(term.value)) for term in mark.terms]
-    for term in terms:
-        if isinstance(term, Mean):
-            term.weight = marks.weight_of(term, placeholder=not rows)
+    terms: list[Mean | Sum] = []
+    for term in mark.terms:
+        value = backends.detach(term.value)
+        terms.append(
+            Sum(value)
+            if isinstance(term, Sum)
+            else type(term)(value, marks.weight_of(term, not rows))
+        )
     return marks.joined(terms)
 
 
-def count_of(average: Average) -> Weight:
-    return average.count if marks.on_device(average.count) else backends.number(average.count)
-
-
 def _density(weight: Weight, rows: int) -> float | None:
-    return None if backends.is_array(weight) else weight / (rows or 1)
+    return weight / (rows or 1) if isinstance(weight, int | float) else None
 
 
 def _is_zero(loss: Array) -> bool:
@@ -376,7 +388,7 @@ def _apart(loss: Array, rows: int, averages: list[Average], scalars: Scalars) ->
     terms: list[Mean | Sum] = []
     for average, found in zip(averages, scalars.terms(loss, averages), strict=True):
         if found:
-            terms.append(Mean(found[0], count_of(average)))
+            terms.append(Mean(found[0], marks.read(average.count)))
             loss = loss - found[0]
     return marks.joined([*terms, RowMean(loss, rows)])
 
@@ -411,20 +423,24 @@ def seeds(
     return found, assumed
 
 
-# Rescaling a larger gradient costs more than the exchange does.
-_RESCALED_BYTES = 2**20
-
-
-def _has_float16(plan: Signature) -> bool:
-    return any(spec.dtype == dtypes.FLOAT16 for spec in plan.specs)
-
-
-def _is_large(plan: Signature) -> bool:
-    return sum(spec.nbytes for spec in plan.specs) > _RESCALED_BYTES
+def _has_float16(signature: Signature) -> bool:
+    return any(spec.dtype == dtypes.FLOAT16 for spec in signature.specs)
 
 
 class Seeding:
-    """For one part. `layered` says that ranks sum the gradient layer by layer as it is made."""
+    """Seeds one part's backward pass before the other parts' counts are known.
+
+    A seed is the part's share of the loss, which depends on every part's count. There are three
+    ways to it, and the cheapest that is right is taken:
+
+    - Take the counts to follow the rows, and rescale the gradient afterwards if they did not.
+    - Ask the other ranks for their counts first. It costs a handshake, and is needed where the
+      gradient leaves, or meets a collective, during the backward pass.
+    - Under `accumulate`, count all microbatches in a pass of their own. Only that serves several
+      terms with different counts, or a backward pass that is not linear in its seed.
+
+    `layered` says that ranks sum the gradient layer by layer as it is made.
+    """
 
     #: What the part's gradient is to be multiplied by, and the sum of all then divided by.
     scale: Weight = 1
@@ -437,54 +453,59 @@ class Seeding:
     def __init__(
         self,
         here: scope.Scope,
+        group: Group,
         known: Weighing,
         params: Signature,
         reducer: GradReducer | None,
         layered: bool,
     ) -> None:
         self.scope, self.known, self.params, self.layered = here, known, params, layered
-        self.reducer = reducer if reducer and reducer.overlapping else None
-        self.microbatches, self.group = here.microbatch, group_of(here.mesh, here.roles.data)
+        self.reducer = reducer
+        self.microbatches, self.group = here.microbatch, group
         self.rows = 1 if here.rows is None else here.rows
         self.all_rows = self.microbatches.rows if self.microbatches else sum(here.counts) or 1
 
     def seeds(self, loss: Mark, note: Note, collectives: bool) -> list[Weight]:
         """Each term's seed. `collectives` says whether the forward pass had any."""
-        totals = self._totals(loss, note, coupled=collectives or self.layered)
-        seeds, assumed = weighing.seeds(loss.terms, self.rows, self.all_rows, totals)
-        if totals is None and self.allows_uneven and any(map(weighing.is_counted, loss.terms)):
+        counted: list[Any] = list(filter(is_counted, terms := loss.terms))
+        totals = self._totals(counted, len(terms) > 1, note, collectives or self.layered)
+        found, assumed = seeds(terms, self.rows, self.all_rows, totals)
+        if totals is None and self.allows_uneven and counted:
             self.guessed, self.scale = True, assumed
         self.allows_uneven |= totals is not None
         # A small seed would flush small gradients to 0, but a sum of large ones may overflow.
         if self.params.derived(_has_float16) and not self.layered and not isinstance(loss, Sum):
             boost = self.all_rows / max([1, *self.scope.counts])
-            seeds = [seed * boost for seed in seeds]
+            found = [seed * boost for seed in found]
             if self.microbatches:
                 self.scale = self.scale / boost
             else:
                 self.divisor = boost
         if self.reducer:
             self.reducer.reduction, self.divisor = Reduction(divisor=self.divisor), 1
-        return seeds
+        return found
 
-    def _totals(self, loss: Mark, note: Note, coupled: bool) -> list[Weight] | None:
+    def _totals(
+        self, counted: list[Mean], several: bool, note: Note, coupled: bool
+    ) -> list[Weight] | None:
         """The total count of each counted term, unless the counts are taken to follow the rows."""
         microbatches = self.microbatches
         if microbatches and microbatches.totals is not None:
             return microbatches.totals
-        counted: list[Any] = list(filter(weighing.is_counted, loss.terms))
-        exact = len(loss.terms) > 1 or self.known.exact_seeds
+        exact = several or self.known.exact_seeds
         partial = bool(microbatches and microbatches.partial)
         if partial and counted and exact:
             self.scope.checks.count_first()
             raise Restart
-        cheap = partial or not (self.reducer or self.params.derived(_is_large))
+        cheap = partial or not (self.reducer or self.params.nbytes > _RESCALED_BYTES)
         self.allows_uneven = cheap and not (coupled or exact)
-        if not self.known.needs_totals(note, loss):
+        # Whether the counts may differ from the rows. All ranks give the same answer.
+        from_data = note.unit in FROM_DATA or self.known.unit is not None
+        if not (counted if note.unit == "marks" else from_data):
             return None
         if self.group.size == 1 and not partial:
             return [marks.weight_of(term) for term in counted]
-        if self.allows_uneven and (partial or not any(marks.on_device(x.weight) for x in counted)):
+        if self.allows_uneven and (partial or not any(map(marks.on_device, map(_weight, counted)))):
             return None
         totals = self._over_ranks(counted or [Mean(0, 0)])
         if self.reducer and not coupled:
@@ -497,7 +518,7 @@ class Seeding:
     def _over_ranks(self, terms: Sequence[Mean]) -> list[Weight]:
         own, placeholder = [Mean(0.0, term.weight) for term in terms], self.scope.placeholder
         with scope.entered(self.scope):  # outside the gradient's tape
-            tallies = [results.tally(mark, placeholder) for mark in own]
+            tallies = results.tally(own, placeholder)
             shared = self.group.handshake("value_and_grad of a px.Mean", len(own), dict, tallies)
             totals: list[Any] = results.settle(self.group, own, shared, placeholder)
         return [mark.weight for mark in totals]
@@ -506,11 +527,11 @@ class Seeding:
         self, grads: list[Array | None], loss: Mark, even: bool
     ) -> tuple[list[Array | None], Weight]:
         """This rank's gradient and the divisor of the sum, given the whole batch's loss."""
-        if not self.guessed:
+        if not self.guessed or (even and not self.microbatches):
             return grads, self.divisor
         total = next((x.weight for x in loss.terms if type(x) is Mean), 0)
         if self.microbatches:  # they were added up times their scales
             return grads, total + (total == 0)
-        if not even and total:
+        if total:
             grads = [x if x is None else x * (self.scale / total) for x in grads]
         return grads, self.divisor
