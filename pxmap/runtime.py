@@ -19,9 +19,7 @@ class Runtime:
     #: It is not per thread: autograd's threads run checkpointed layers, which need the same scope.
     scopes: list[Any] = dataclasses.field(default_factory=list)
     #: By axis name, the latest `Mesh` that was built with it, unless one has been entered since.
-    unentered: weakref.WeakValueDictionary[str, Any] = dataclasses.field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    unentered: dict[str, weakref.ref[Any]] = dataclasses.field(default_factory=dict)
 
     #: Whether this is a forked child, which must not use the connections of its parent.
     forked: bool = False

@@ -60,15 +60,18 @@ def like(x: Array, values: ndarray) -> Array:
 
 def number(x: Any) -> Any:
     """A scalar array as a Python number. Anything else stays as it is."""
-    if not is_array(x):
+    cls: type = type(x)
+    if (backend := of_type(cls)) is None:
         return x
-    of(x).evaluate([x])
+    if backend.is_lazy:
+        backend.evaluate([x])  # explains an array that cannot be computed
     return x.item()
 
 
 def detach(x: Any) -> Any:
     """An array cut off from autodiff. Anything else stays as it is."""
-    return of(x).detach(x) if is_array(x) else x
+    cls: type = type(x)
+    return backend.detach(x) if (backend := of_type(cls)) else x
 
 
 def framework_of(x: Any) -> Backend | None:
@@ -94,17 +97,16 @@ def compiling() -> bool:
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
-def _watched() -> bool:
-    return compiling() or named("torch").watched_by_compiler()
-
-
 def eager(fn: F) -> F:
     """Keep torch.compile out of `fn`: it would trace numpy calls on shared memory too."""
-    hidden: list[Any] = []
+    hidden: list[Callable[..., Any]] = []
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules or not _watched():
+        if "torch._dynamo" not in sys.modules or not (
+            sys.modules["torch"].compiler.is_dynamo_compiling()
+            or named("torch").watched_by_compiler()
+        ):
             return fn(*args, **kwargs)
         if not hidden:
             hidden.append(sys.modules["torch"].compiler.disable(fn))

@@ -19,7 +19,7 @@ from typing import NoReturn
 from pxmap.errors import RankError
 from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 from pxmap.launch.reports import Reporter
-from pxmap.mesh.joining import Stage
+from pxmap.mesh.launchers import Stage
 from pxmap.transport import tracebacks
 from pxmap.transport.base_world import BaseWorld
 

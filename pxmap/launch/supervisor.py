@@ -16,7 +16,7 @@ from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.reports import Reader, ending, readable
 from pxmap.launch.starting import Job, fill_standard_streams
 from pxmap.launch.watchdog import JOB_SIGNALS
-from pxmap.mesh.joining import SLOW_START, Stage, start_timeout
+from pxmap.mesh.launchers import SLOW_START, Stage, start_timeout
 from pxmap.transport.tracebacks import say
 from pxmap.transport.waiting import Stopwatch, name_ranks
 

@@ -1,4 +1,7 @@
-"""How many cores this process can use. The guards import this, so it needs no package."""
+"""How many cores this process can use. It imports only the standard library.
+
+The launcher's watchdog uses it, and runs without site-packages.
+"""
 
 import math
 import os

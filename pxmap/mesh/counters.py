@@ -2,10 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from pxmap.mesh.group import Group
+
+class _Counted(Protocol):
+    """A `Group`, or what the pool's caller keeps in its place."""
+
+    name: str
+    counters: dict[str, "Counter"]
 
 
 @dataclasses.dataclass(slots=True)
@@ -21,7 +25,7 @@ class Counter:
     saved: float = 0
 
 
-def summary(groups: "Iterable[Group]", reset: bool) -> dict[str, dict[str, dict[str, float]]]:
+def summary(groups: Iterable[_Counted], reset: bool) -> dict[str, dict[str, dict[str, float]]]:
     found: dict[str, dict[str, list[Counter]]] = {}
     for group in groups:
         for operation, counter in list(group.counters.items()):  # another thread may add one

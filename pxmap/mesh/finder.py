@@ -6,8 +6,9 @@ from typing import Any
 from pxmap import backends
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
-from pxmap.mesh.mesh import Mesh, unentered
+from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.scope import Scope
+from pxmap.runtime import runtime
 
 
 class MeshFinder:
@@ -34,7 +35,8 @@ class MeshFinder:
                 f"{self.where} needs a mesh to lay {self.axes} over {job.size()} ranks"
             )
         axis = self.axes[0]
-        meant = unentered.get(axis) if self.where == "a collective" else None
+        latest = runtime.unentered.get(axis) if self.where == "a collective" else None
+        meant = latest and latest()
         if meant and len(meant.axes) > 1 and meant.shape[axis] != job.size():
             raise UsageError(
                 f'a collective along "{axis}" would span all {job.size()} ranks, because {meant} '

@@ -1,27 +1,85 @@
-"""Which job this process is in."""
+"""Which job this process is in.
+
+The processes that a rank starts inherit its launcher's variables. So a rank leaves its process id
+in the environment, and a process that finds another's id there, under the same launcher, knows that
+it is a child and never joins the job:
+
+- A worker (forked, or started by `multiprocessing`) runs part of its parent's script. It answers
+  with its parent's rank and mesh, and cannot communicate.
+- Any other program is a job of one rank.
+"""
 
 import functools
+import multiprocessing
 import os
-from typing import TYPE_CHECKING
+import zlib
+from typing import Any
 
 from pxmap import backends
 from pxmap.errors import UsageError
-from pxmap.mesh import children, joining, launchers
+from pxmap.mesh import launchers
 from pxmap.mesh.cores import usable_cores
-
-if TYPE_CHECKING:
-    from pxmap.transport.base_world import BaseWorld
+from pxmap.mesh.launchers import Launch
+from pxmap.runtime import runtime
+from pxmap.transport.base_world import BaseWorld
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+OWNER_VARIABLE = "PXMAP_RANK_OWNER"
+# A launcher that a rank starts gives its own ranks other values of these.
+_JOB_NAMES = ("PMI_FD", "PMIX_NAMESPACE", "TORCHELASTIC_ERROR_FILE", "SLURM_STEP_ID")
+_IMPORTED_BY = os.getpid()
 
 
-_identity = functools.cache(children.identify)
+def _identify() -> tuple[Launch, bool]:
+    """This process's place in a job, and whether it is only a worker of that rank."""
+    launch = launchers.detect()
+    if launch.size == 1:
+        return launch, False
+    job = str(zlib.crc32(repr([launch, *map(os.environ.get, _JOB_NAMES)]).encode()))
+    owned, _, owner = os.environ.get(OWNER_VARIABLE, "").partition(":")
+    if owned != job or owner == str(os.getpid()):
+        os.environ[OWNER_VARIABLE] = f"{job}:{os.getpid()}"
+        _pass_on_the_mesh()
+        return launch, False
+    if owner and _runs_parents_script():
+        return launch, True
+    os.environ[OWNER_VARIABLE] = f"{job}:"  # its own workers belong to no rank either
+    return Launch(), False
+
+
+def _runs_parents_script() -> bool:
+    # A spawned process has no parent on record yet while it imports the script again.
+    starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return starting or multiprocessing.parent_process() is not None or os.getpid() != _IMPORTED_BY
+
+
+def _pass_on_the_mesh() -> None:
+    """`multiprocessing` pickles these settings for each worker that it spawns, at that moment."""
+    process: Any = multiprocessing.current_process()
+    process._config["pxmap"] = _CurrentMesh()
+
+
+class _CurrentMesh:
+    """Unpickling it enters a mesh of the shape that was current when it was pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        mesh = runtime.scopes[-1].mesh
+        return _enter, (mesh and type(mesh)(**mesh.shape),)
+
+
+def _enter(mesh: Any) -> _CurrentMesh:
+    runtime.scopes[0] = runtime.scopes[0]._replace(mesh=mesh)
+    return _CurrentMesh()
+
+
+_identity = functools.cache(_identify)
+os.register_at_fork(after_in_child=_identity.cache_clear)
 # A script may set a launcher's variables after importing pxmap, so this answer is not kept. But
-# processes that it starts before its first mesh must already find the rank's mark.
-children.identify()
+# processes that it starts before its first mesh must already find the rank's id.
+_identify()
 
 
-def launch() -> launchers.Launch:
+def launch() -> Launch:
     return _identity()[0]
 
 
@@ -32,7 +90,7 @@ def size() -> int:
 
 
 def is_worker() -> bool:
-    """Whether this is a rank's child process, such as a loader's worker. See `children.py`."""
+    """Whether this is a rank's child process, such as a loader's worker."""
     return _identity()[1]
 
 
@@ -43,9 +101,6 @@ def refuse_worker(what: str) -> None:
             "only the rank itself can reach them. Make the call in the rank's own process. A "
             "program that is started with `subprocess` is a job of its own, and may use pxmap."
         )
-
-
-os.register_at_fork(after_in_child=_identity.cache_clear)
 
 
 def rank() -> int:
@@ -77,29 +132,18 @@ def gpu_type() -> str | None:
 
 
 @functools.cache
-def world() -> "BaseWorld":
+def world() -> BaseWorld:
     """Join the launched job. The first call waits for every rank."""
     refuse_worker("this call")
     started, cores = launch(), usable_cores()
     crowded = started.local_size > cores
-    joined = launchers.join_mpi(started, crowded) if has_mpi() else _join_gloo(started, crowded)
+    if has_mpi():
+        joined = launchers.join_mpi(started, crowded)
+    else:
+        joined = launchers.join_gloo(started, crowded, on_one_host())
     if not any(name in os.environ for name in _THREAD_COUNTS):
         for framework in backends.loaded():
             framework.limit_threads(max(1, cores // started.local_size))
     for framework in backends.loaded():
         framework.take_gpu(started.local_rank)
     return joined
-
-
-def _join_gloo(started: launchers.Launch, crowded: bool) -> "BaseWorld":
-    try:
-        from pxmap.transport.gloo import GlooWorld
-    except ImportError as error:
-        raise UsageError(
-            f"these {started.size} ranks were started as torchrun does it, so only torch can "
-            f"connect them, but: {error}. Install torch, or use `pxmap run -n {started.size}`."
-        ) from None
-    with joining.deadline_to_join(started.rank, started.local_size):
-        return GlooWorld(
-            started.rank, started.size, on_one_host(), crowded, joining.start_timeout()
-        )

@@ -1,28 +1,33 @@
-"""Which launcher started this process, and an MPI library that can talk to it.
+"""Which launcher started this process, and joining the other ranks that it started.
 
-A library under another MPI's launcher either aborts or starts alone, as a job of one rank. So the
-library is chosen before MPI starts, and the job's size is checked afterwards.
+An MPI library under another MPI's launcher either aborts or starts alone, as a job of one rank. So
+the library is chosen before MPI starts, and the job's size is checked afterwards. MPI also waits
+for ever for a rank that has died, so joining has a deadline.
 """
 
 import atexit
+import contextlib
 import ctypes
 import dataclasses
+import enum
 import json
 import os
 import re
+import signal
 import sys
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pxmap.errors import UsageError
-from pxmap.mesh.joining import Stage, deadline_to_join
+from pxmap.transport import shared_files, tracebacks
 from pxmap.transport.base_world import BaseWorld
-from pxmap.transport.shared_files import check_room, local_transports
+from pxmap.transport.waiting import Stopwatch, name_ranks
 
-if TYPE_CHECKING:
-    from pxmap.transport.world import World
-
+START_VARIABLE = "PXMAP_START_TIMEOUT"
+SLOW_START = f"If that is only slow, set {START_VARIABLE} to more seconds."
+_HYDRA_PROXY = "hydra_pmi_proxy"
 _OPEN_MPI = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"
 _REMEDIES = {
     "hydra": "This launcher needs MPICH: unset MPI4PY_LIBMPI and MPI4PY_MPIABI, or point "
@@ -98,18 +103,18 @@ def _mlx_size(env: Mapping[str, str]) -> int:
         return 1
 
 
-def join_mpi(launch: Launch, crowded: bool) -> "World":
+def join_mpi(launch: Launch, crowded: bool) -> BaseWorld:
     """Start MPI with the launcher's own library. It waits for every rank."""
     if launch.name in ("mlx", "unknown"):
         raise _refusal(launch, "that launcher gives MPI no way to connect them")
     if launch.local_size == launch.size:
-        os.environ.setdefault("UCX_TLS", local_transports())
+        os.environ.setdefault("UCX_TLS", shared_files.local_transports())
         for part, choice in ("pml", "ob1"), ("btl", "^tcp,ofi,uct"), ("osc", "sm"):
             os.environ.setdefault(f"OMPI_MCA_{part}", choice)  # the same, for Open MPI
     if "mpi4py.MPI" not in sys.modules:
         _choose_library(launch)
         if os.environ.get("MPI4PY_MPIABI") != "openmpi":
-            check_room(launch.local_size)
+            shared_files.check_room(launch.local_size)
     with deadline_to_join(launch.rank, launch.local_size):
         _start_mpi()
         BaseWorld.tell("reached", Stage.MPI_STARTED)
@@ -118,6 +123,19 @@ def join_mpi(launch: Launch, crowded: bool) -> "World":
         if MPI.COMM_WORLD.size != launch.size:
             raise _refusal(launch, f"MPI sees {MPI.COMM_WORLD.size} ({MPI.get_vendor()[0]})")
         return World(crowded)
+
+
+def join_gloo(launch: Launch, crowded: bool, one_host: bool) -> BaseWorld:
+    """Connect ranks that were started as torchrun does it. It waits for every rank."""
+    try:
+        from pxmap.transport.gloo import GlooWorld
+    except ImportError as error:
+        raise UsageError(
+            f"these {launch.size} ranks were started as torchrun does it, so only torch can "
+            f"connect them, but: {error}. Install torch, or use `pxmap run -n {launch.size}`."
+        ) from None
+    with deadline_to_join(launch.rank, launch.local_size):
+        return GlooWorld(launch.rank, launch.size, one_host, crowded, start_timeout())
 
 
 def _refusal(launch: Launch, problem: str) -> UsageError:
@@ -196,3 +214,93 @@ def _start_mpi() -> None:
             if os.getpid() == pid and not MPI.Is_finalized():
                 BaseWorld.tell("exiting")  # said now, since this waits for every other rank
                 MPI.Finalize()
+
+
+class Stage(enum.IntEnum):
+    """How far a rank has come. From `LOADING_MPI` on, it needs the others to come as far."""
+
+    STARTED = 0
+    LOADING_MPI = 1  # perhaps by the script's own import, which may also start MPI
+    JOINING = 2
+    MPI_STARTED = 3
+    JOINED = 4
+
+
+def start_timeout() -> float:
+    """The seconds for which ranks wait for each other to start."""
+    text = os.environ.get(START_VARIABLE) or "600"
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise UsageError(f"{START_VARIABLE} must be a positive number of seconds, but is {text!r}")
+
+
+@contextlib.contextmanager
+def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
+    """End this process, and so the job, if the body waits for a rank that will not come."""
+    joined, timeout, seconds = threading.Event(), start_timeout(), Stopwatch()
+    # `pxmap run` knows which rank is missing, so it goes first.
+    deadline = timeout + (30 if BaseWorld.supervisor else 0)
+
+    def watch() -> None:
+        while not joined.wait(0.5):
+            siblings = _hydra_siblings()
+            if 0 < len(siblings) < local_size:
+                joined.wait(1)  # one may be starting
+                siblings = _hydra_siblings()
+            if 0 < len(siblings) < local_size and not joined.is_set():
+                if siblings.get(min(siblings)) == rank:  # one report is enough
+                    first = rank - min(siblings)
+                    ended = [first + i for i in range(local_size) if i not in siblings]
+                    give_up(f"{name_ranks(ended)} ended before joining the job.")
+            elif seconds() > deadline:
+                joined.wait(min(rank, 2))
+                give_up(f"not every rank joined the job within {timeout:g} s. {SLOW_START}")
+
+    def give_up(reason: str) -> None:
+        if not joined.is_set():
+            where = f"Rank {rank} was waiting at {tracebacks.user_line()}."
+            tracebacks.say(f"pxmap: {reason} {where}\n")
+            time.sleep(0.1)  # the launcher drops output that it has not yet read
+            shared_files.unlink(shared_files.mapped_by(os.getpid()))
+            os._exit(1)
+
+    threading.Thread(target=watch, name="pxmap-joining", daemon=True).start()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    BaseWorld.tell("reached", Stage.JOINING)
+    try:
+        yield
+        BaseWorld.tell("reached", Stage.JOINED)
+    finally:
+        joined.set()
+
+
+def _end_with(parent: int) -> None:
+    """torchrun leaves its ranks running when it is killed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)  # with the rank's children
+    os._exit(1)
+
+
+def _hydra_siblings() -> dict[int, int]:
+    """The living ranks that MPICH's launcher started on this host, by local rank. Linux only.
+
+    That launcher overlooks the death of a rank that has not started MPI.
+    """
+    siblings = {}
+    try:
+        proxy = os.getppid()
+        while Path(f"/proc/{proxy}/comm").read_text().strip() != _HYDRA_PROXY:
+            proxy = int(Path(f"/proc/{proxy}/stat").read_text().rpartition(")")[2].split()[1])
+        children = Path(f"/proc/{proxy}/task/{proxy}/children").read_text().split()
+    except OSError:
+        return {}
+    for child in children:
+        with contextlib.suppress(OSError, KeyError):  # a dead one has no environment
+            entries = Path(f"/proc/{child}/environ").read_bytes().split(b"\0")
+            env = dict(entry.partition(b"=")[::2] for entry in entries)
+            siblings[int(env[b"MPI_LOCALRANKID"])] = int(env[b"PMI_RANK"])
+    return siblings

@@ -107,7 +107,8 @@ class Layout:
         self.local_shape: Shape = splits[-1].part_shape(self.parent_shape, group.index, group.size)
 
     def group(self, axes: tuple[str, ...]) -> Group:
-        here = scope.current().mesh  # an equal mesh has the same ranks, and the counters to use
+        # An equal mesh has the same ranks. The entered one is preferred, so that its stats count.
+        here = scope.current().mesh
         return group_of(here if here is self.mesh or here == self.mesh else self.mesh, axes)
 
     def cut(self, x: Array, done: int = 0) -> Array:
@@ -133,6 +134,7 @@ class Part:
         self.local, self._layout = local, layout
 
 
+# Interns layouts, for as long as anything uses them.
 _living: weakref.WeakValueDictionary[Hashable, Layout] = weakref.WeakValueDictionary()
 
 

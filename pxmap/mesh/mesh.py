@@ -11,13 +11,11 @@ from typing import Any, Self, TypeAlias
 
 from pxmap.backends import devices
 from pxmap.errors import UsageError
-from pxmap.mesh import counters, descriptions, job, scope
+from pxmap.mesh import counters, job, options
 from pxmap.mesh.options import Axis, Config
+from pxmap.runtime import runtime
 
 AxisName: TypeAlias = str | tuple[str, ...]
-
-#: By axis name, the latest mesh that was built with it, unless one has been entered since.
-unentered: "weakref.WeakValueDictionary[str, Mesh]" = weakref.WeakValueDictionary()
 
 
 class Mesh:
@@ -72,7 +70,7 @@ class Mesh:
             _named_device=device, _may_differ=len(set(map(devices.kind, choices))) > 1
         )
         vars(self).update(_signatures=weakref.WeakKeyDictionary())
-        unentered.update(dict.fromkeys(axes, self))
+        runtime.unentered.update(dict.fromkeys(axes, weakref.ref(self)))
 
     @property
     def shape(self) -> dict[str, int]:
@@ -142,13 +140,13 @@ class Mesh:
             for name, axis in self.axes
         ]
         config = dataclasses.asdict(self.config)
-        version = descriptions.FORMAT
+        version = options.FORMAT
         return {"format": version, "axes": axes, "device": self._named_device, "config": config}
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Self:
         """The mesh that `to_dict` described, or one written by hand, as `{"dp": 2, "tp": 2}`."""
-        return cls(**descriptions.keywords(description))
+        return cls(**options.mesh_arguments(description))
 
     def _check_job(self) -> None:
         if self.size != job.size():
@@ -171,19 +169,32 @@ class Mesh:
         return tuple(first + sum(offsets) for offsets in itertools.product(*steps))
 
     def __enter__(self) -> Self:
-        here = scope.current()
-        if here.roles.data and here.mesh not in (None, self):
-            raise UsageError(f"{self} cannot be entered inside a transform on {here.mesh}")
-        _ = self.rank  # joins the job, so that a rank that fails from here on ends it
-        if job.size() > 1:
+        outer = runtime.scopes[-1]
+        if outer.roles.data and outer.mesh not in (None, self):
+            raise UsageError(f"{self} cannot be entered inside a transform on {outer.mesh}")
+        if self._selects_on_entry:
             _ = self.device  # NCCL is chosen only if torch is there by the first collective
-        for name, _axis in self.axes:
-            unentered.pop(name, None)
-        scope.stack.append(here if here.roles.data else here._replace(mesh=self))
+        if runtime.unentered:
+            for name, _axis in self.axes:
+                runtime.unentered.pop(name, None)
+        if outer is runtime.scopes[0]:
+            runtime.scopes.append(self._outermost_scope)
+        else:
+            runtime.scopes.append(outer if outer.roles.data else outer._replace(mesh=self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        scope.stack.pop()
+        runtime.scopes.pop()
+
+    @functools.cached_property
+    def _selects_on_entry(self) -> bool:
+        _ = self.rank  # joins the job, so that a rank that fails from here on ends it
+        return job.size() > 1 and self._resolved_device is not None
+
+    @functools.cached_property
+    def _outermost_scope(self) -> Any:
+        """It is kept because making it would add noticeably to a small collective."""
+        return runtime.scopes[0]._replace(mesh=self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._key() == other._key()

@@ -4,13 +4,11 @@ import copy
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pxmap.backends import Array
-
-if TYPE_CHECKING:
-    from pxmap.mesh.mesh import Mesh
-
+from pxmap.mesh.mesh import Mesh
+from pxmap.runtime import runtime
 
 T = TypeVar("T")
 _first = operator.itemgetter(0)
@@ -100,7 +98,7 @@ H = TypeVar("H", bound=Hook)
 
 
 class Scope(NamedTuple):
-    mesh: "Mesh | None" = None
+    mesh: Mesh | None = None
     roles: Roles = Roles()
     #: The row count of every rank along the data axes.
     counts: tuple[int, ...] = ()
@@ -154,8 +152,8 @@ class Scope(NamedTuple):
 #: The live `px.functional` modules, oldest first.
 modules: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
-# Not per thread: autograd's own threads run checkpointed layers, which must see the same scope.
-stack = [Scope()]
+stack: list[Scope] = runtime.scopes
+stack.append(Scope())
 
 
 def current() -> Scope:

@@ -16,7 +16,7 @@ from pxmap.mesh import scope
 from pxmap.mesh.layout import Layout, Part
 from pxmap.sharding import scalars
 
-# Methods and functions of torch, MLX and numpy that treat every element alike.
+# Methods and functions of torch, MLX and numpy that work element by element, and so on parts.
 _ELEMENTWISE = frozenset(
     """abs absolute add addcdiv addcmul astype bfloat16 clamp clamp_max clamp_min clip clone
     contiguous cos cpu cuda detach div divide double eq exp float full_like ge gt half isfinite
@@ -145,7 +145,7 @@ class Sharded(Part):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method != "__call__" or ufunc.signature or kwargs or ufunc.nout > 1:
             _refuse(f"numpy's {ufunc.__name__}")
-        if backends.of(self.local).name != "numpy":  # a numpy scalar on the left, as in `lr * g`
+        if backends.of(self.local).has_autodiff:  # a numpy scalar on the left, as in `lr * g`
             return elementwise(_OPERATORS.get(ufunc, ufunc), [_python(x) for x in args], {})
         return elementwise(ufunc, args, {})
 
@@ -189,17 +189,17 @@ def elementwise(fn: Callable[..., Array], args: Sequence[Any], kwargs: dict[str,
                 _refuse(f"combining {x} with one of shape {list(layout.shape)}, split {layout},")
             return x.local
         if not backends.is_array(x) or isinstance(x, numbers.Number):
-            return scalars.noted(layout, _python(x))
+            return scalars.compared_later(layout, _python(x))
         if (
             x.shape
             and tuple(x.shape) == layout.shape
             and scope.current().call
             and not scope.current().tape
         ):
-            return layout.cut(scalars.noted(layout, x))  # such as noise; the ranks compare it
+            return layout.cut(scalars.compared_later(layout, x))  # a whole array, such as noise
         if x.shape:
             _refuse(f"arithmetic with a plain array of shape {list(x.shape)}")
-        return scalars.shared(layout, x)
+        return scalars.replicated(layout, x)
 
     return Sharded(fn(*map(part, args), **{k: part(x) for k, x in kwargs.items()}), layout)
 

@@ -35,28 +35,30 @@ def on_device(mesh: Mesh | None, tree: Tree) -> Tree:
 
 
 def moved(tree: Tree, device: str) -> Tree:
-    parts = FlatTree.of(tree)
-    return tree if is_on(parts, device) else parts.rebuild(moved_arrays(parts, device))
+    flat = FlatTree.of(tree)
+    return tree if is_on(flat, device) else flat.rebuild(moved_arrays(flat, device))
 
 
-def is_on(parts: FlatTree, device: str) -> bool:
-    return not parts.signature.derived(_elsewhere, device)
+def is_on(flat: FlatTree, device: str) -> bool:
+    return not flat.signature.derived(_elsewhere, device)
 
 
-def _elsewhere(plan: Signature, device: str) -> list[int]:
-    return [k for k, s in enumerate(plan.specs) if not devices.holds(device, s.backend, s.device)]
+def _elsewhere(signature: Signature, device: str) -> list[int]:
+    return [
+        k for k, s in enumerate(signature.specs) if not devices.holds(device, s.backend, s.device)
+    ]
 
 
-def moved_arrays(parts: FlatTree, device: str, arrays: Sequence[Array] = ()) -> list[Array]:
-    """The arrays of `parts` on a resolved device, or `arrays` that stand in their places."""
-    plan, tape = parts.signature, scope.current().tape
-    arrays = list(arrays or parts.arrays)
-    parts.evaluate()
-    for k in plan.derived(_elsewhere, device):
-        spec, x = plan.specs[k], arrays[k]
+def moved_arrays(flat: FlatTree, device: str, arrays: Sequence[Array] = ()) -> list[Array]:
+    """The arrays of `flat` on a resolved device, or `arrays` that stand in their places."""
+    signature, tape = flat.signature, scope.current().tape
+    arrays = list(arrays or flat.arrays)
+    flat.evaluate()
+    for k in signature.derived(_elsewhere, device):
+        spec, x = signature.specs[k], arrays[k]
         name = trees.show(spec.path, "tree")
         leaves_tape = (
-            tape and spec.backend is tape.framework and spec.backend.name != devices.library(device)
+            tape and spec.backend is tape.framework and spec.backend is not devices.backend(device)
         )
         if leaves_tape and dtypes.is_inexact(spec.dtype) and tape.framework.tracked(x) is not False:
             raise UsageError(

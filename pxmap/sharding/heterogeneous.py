@@ -7,14 +7,15 @@ import numpy as np
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import devices, dtypes
+from pxmap.backends import Array, devices, dtypes
 from pxmap.collectives import ops
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
 from pxmap.tree import Tree
 
-# Rounding grows with the depth of a computation, and a real difference is far larger.
+# The relative difference that counts as rounding, by item size and else. It is generous, since
+# rounding grows with the depth of a computation, and a real difference is far larger.
 _TOLERANCES = {1: 0.25, 2: 0.05}
 _TOLERANCE = 1e-3
 
@@ -32,8 +33,8 @@ def device_kinds(group: Group) -> list[str]:
     return _kinds[group]
 
 
-def _replicated_floats(parts: FlatTree, group: Group) -> list[int]:
-    pairs = enumerate(zip(parts.signature.specs, parts.layouts, strict=True))
+def _replicated_floats(flat: FlatTree, group: Group) -> list[int]:
+    pairs = enumerate(zip(flat.signature.specs, flat.layouts, strict=True))
     return [
         k
         for k, (spec, layout) in pairs
@@ -41,27 +42,30 @@ def _replicated_floats(parts: FlatTree, group: Group) -> list[int]:
     ]
 
 
-def _received(group: Group, operation: str, parts: FlatTree, at: list[int], root: int) -> list[Any]:
-    arrays, chosen = list(parts.arrays), set(at)
-    flat = parts.replace([x if k in chosen else None for k, x in enumerate(arrays)])
-    for k, x in zip(at, ops.broadcast(group, operation, flat, root), strict=True):
+def _received(
+    group: Group, operation: str, flat: FlatTree, at: list[int], root: int
+) -> list[Array]:
+    """The tree's arrays, with those at the indices `at` broadcast from position `root`."""
+    arrays, chosen = list(flat.arrays), set(at)
+    sent = flat.replace([x if k in chosen else None for k, x in enumerate(arrays)])
+    for k, x in zip(at, ops.broadcast(group, operation, sent, root), strict=True):
         arrays[k] = x
     return arrays
 
 
 def taken_from(group: Group, root: int, value: Tree) -> Tree:
-    """The tree with the floats of position `root`, but for parts that are this rank's own."""
-    parts = FlatTree.of(value)
-    at = _replicated_floats(parts, group)
-    return parts.rebuild(_received(group, "an update", parts, at, root)) if at else value
+    """The tree with the float arrays of position `root`, except those split over the group."""
+    flat = FlatTree.of(value)
+    at = _replicated_floats(flat, group)
+    return flat.rebuild(_received(group, "an update", flat, at, root)) if at else value
 
 
 def reconciled(
-    group: Group, operation: str, leaves: list[Any], treedef: Any, remedy: str
+    group: Group, operation: str, leaves: list[Any], treedef: tree.TreeDef, remedy: str
 ) -> list[Any]:
     """The leaves of position 0, where those of the other ranks differ only by rounding."""
-    parts = FlatTree([np.float64(x) if type(x) is float else x for x in leaves], treedef)
-    flat, floats = parts, _replicated_floats(parts, group)
+    flat = FlatTree([np.float64(x) if type(x) is float else x for x in leaves], treedef)
+    floats = _replicated_floats(flat, group)
     hosts = {k: backends.of(flat.arrays[k]).host(flat.arrays[k]).reshape(-1) for k in floats}
     names = {k: tree.show(flat.signature.specs[k].path, "result") for k in floats}
     shapes = {names[k]: str(flat.signature.specs[k]) for k in floats}
@@ -72,7 +76,7 @@ def reconciled(
     differing = [k for k, *hashes in zip(floats, *shared, strict=True) if len(set(hashes)) > 1]
     if not differing:
         return leaves
-    arrays = _received(group, operation, parts, differing, 0)
+    arrays = _received(group, operation, flat, differing, 0)
     far = [
         names[k] for k in differing if not _close(hosts[k], backends.of(arrays[k]).host(arrays[k]))
     ]
@@ -82,7 +86,7 @@ def reconciled(
                 f'{operation}: along "{group.name}", {found[0]} differs between rank '
                 f"{group.ranks[0]} and rank {rank} by more than rounding. {remedy}"
             )
-    result = treedef.flatten_up_to(parts.rebuild(arrays))
+    result: list[Any] = treedef.flatten_up_to(flat.rebuild(arrays))
     return [float(x) if type(old) is float else x for x, old in zip(result, leaves, strict=True)]
 
 

@@ -50,7 +50,7 @@ def total(layout: Layout, x: Array) -> Array:
     return x
 
 
-def noted(layout: Layout, x: Any) -> Any:
+def compared_later(layout: Layout, x: Any) -> Any:
     """Have the ranks compare a scalar when the call ends, which costs no collective of its own."""
     if call := scope.current().call:
         if backends.is_array(x):
@@ -61,15 +61,15 @@ def noted(layout: Layout, x: Any) -> Any:
 
 
 def claims(call: scope.Call, group: Group) -> list[Replicated]:
-    """That the ranks applied the same scalars to their parts."""
+    """The scalars that `compared_later` has collected, which must be equal on the ranks."""
     found = [x for (axes, *_), x in call.scalars.items() if set(axes).issuperset(group.axes)]
     return [Replicated("scalars", FlatTree.of(found), _REMEDY)] if found else []
 
 
-def shared(layout: Layout, x: Array) -> Array:
-    """A plain scalar, about to be applied to every part."""
+def replicated(layout: Layout, x: Array) -> Array:
+    """A plain scalar that is about to be applied to every part. Its gradient sums over them."""
     if not scope.current().tape:
-        return noted(layout, x)
+        return compared_later(layout, x)
     for group, along_data in _groups(layout):
         check_replicated(
             group, "arithmetic", [Replicated("the scalar", FlatTree.of(x), _REMEDY)], True, None

@@ -35,48 +35,50 @@ def gather(tree: Tree) -> Tree:
     return gather_parts(FlatTree.of(tree))
 
 
-def gather_parts(parts: FlatTree, *, only_flat: bool = False, kept: tuple[str, ...] = ()) -> Tree:
-    """Undo the cuts that `FlatTree.gathering` names, so that autodiff can follow."""
-    gathering = gathering_of(parts, only_flat=only_flat, kept=kept)
+def gather_parts(flat: FlatTree, *, only_flat: bool = False, kept: tuple[str, ...] = ()) -> Tree:
+    """Undo the cuts that `gathering_of` chooses, so that autodiff can follow."""
+    gathering = gathering_of(flat, only_flat=only_flat, kept=kept)
     if not gathering.steps:
-        return parts.rebuild(parts.arrays)
-    still = [k for k, x in enumerate(parts.layouts) if x is gathering.layouts[k]]
-    moved = parts.without([parts.signature.arrays[k] for k in still]) if still else parts
+        return flat.rebuild(flat.arrays)
+    still = [k for k, x in enumerate(flat.layouts) if x is gathering.layouts[k]]
+    moved = flat.without([flat.signature.arrays[k] for k in still]) if still else flat
     found = iter(gathered_arrays(moved, gathering_of(moved, only_flat=only_flat, kept=kept)))
-    triples = zip(parts.arrays, parts.layouts, gathering.layouts, strict=True)
+    triples = zip(flat.arrays, flat.layouts, gathering.layouts, strict=True)
     arrays = [x if old is new else next(found) for x, old, new in triples]
-    return parts.unflatten(wrap(arrays, gathering.layouts))
+    return flat.unflatten(wrap(arrays, gathering.layouts))
 
 
 def gathered_arrays(
-    parts: FlatTree, gathering: Gathering, started: Callable[[], list[Array]] | None = None
+    flat: FlatTree, gathering: Gathering, started: Callable[[], list[Array]] | None = None
 ) -> list[Array]:
     """`gathering.gather`, or the end of one that has `started`, with its gradient."""
-    here, plan, first = scope.current(), parts.signature, gathering.steps[0][1]
+    here, signature, first = scope.current(), flat.signature, gathering.steps[0][1]
     if here.tape:
         check_mesh(first.layouts[0], here.mesh)
         refuse_mlx_checkpoint(here.tape)
     pending = [started] if started else []
-    expected: list[None] = []  # until the gradient's own backward pass has come this far
+    # It holds an item until the enclosing gradient's backward pass has reached this gather. A call
+    # of `backward` before that comes from another backward pass, inside a layer.
+    expected: list[None] = []
 
-    def forward(flat: FlatTree) -> list[Array]:
-        return pending.pop()() if pending else gathering.gather(flat.arrays)
+    def forward(parts: FlatTree) -> list[Array]:
+        return pending.pop()() if pending else gathering.gather(parts.arrays)
 
-    def backward(flat: FlatTree) -> list[Array]:
+    def backward(grads: FlatTree) -> list[Array]:
         if expected and here.tape.backward:
             raise UsageError(INNER_BACKWARD)
-        if any(getattr(x, "is_sparse", False) for x in flat.arrays):
-            flat = flat.replace([x.to_dense() for x in flat.arrays])
-        if len(flat.arrays) == len(plan.specs):
-            return gathering.scatter_gradient(flat.arrays, here.roles.data)
+        if any(getattr(x, "is_sparse", False) for x in grads.arrays):
+            grads = grads.replace([x.to_dense() for x in grads.arrays])
+        if len(grads.arrays) == len(signature.specs):
+            return gathering.scatter_gradient(grads.arrays, here.roles.data)
         # Frozen weights have no cotangents.
-        paths = {spec.path for spec in flat.signature.specs}
-        chosen = tuple(k for k, spec in enumerate(plan.specs) if spec.path in paths)
-        return gathering.of_some(chosen).scatter_gradient(flat.arrays, here.roles.data)
+        paths = {spec.path for spec in grads.signature.specs}
+        chosen = tuple(k for k, spec in enumerate(signature.specs) if spec.path in paths)
+        return gathering.of_some(chosen).scatter_gradient(grads.arrays, here.roles.data)
 
     group = first.layouts[0].group(first.axes)
     tape, token = here.tape, here.tape and here.tape.token
-    wholes = differentiable(group, "gather", parts, forward, backward, collective=None)
+    wholes = differentiable(group, "gather", flat, forward, backward, collective=None)
     if tape and tape.token is not token and tape.framework.tracked(tape.token):
         expected.append(None)
         tape.token = tape.framework.saving.signal(tape.token, expected.clear)
@@ -85,17 +87,17 @@ def gathered_arrays(
 
 def refuse_mlx_checkpoint(tape: Tape) -> None:
     """A gather during MLX's backward pass means that a checkpoint took a Sharded for a constant."""
-    if tape.backward and tape.framework.name == "mlx":
+    if tape.backward and tape.framework.is_lazy:
         raise UsageError(
             "mx.checkpoint cannot follow gradients into a px.Sharded, so they would be zero. Leave "
             'it out, as gather="layer" recomputes each layer anyway, or call px.gather first.'
         )
 
 
-def relayout(parts: FlatTree, layouts: Sequence[Layout | None]) -> list[Array]:
-    """The arrays of `parts` in other layouts. Plain arrays must be the same on every rank."""
-    arrays = list(parts.arrays)
-    for k, (old, new) in enumerate(zip(parts.layouts, layouts, strict=True)):
+def relayout(flat: FlatTree, layouts: Sequence[Layout | None]) -> list[Array]:
+    """The arrays of `flat` in other layouts. Plain arrays must be the same on every rank."""
+    arrays = list(flat.arrays)
+    for k, (old, new) in enumerate(zip(flat.layouts, layouts, strict=True)):
         if old is new:
             continue
         x, done = arrays[k], len(old.splits) if old else 0
@@ -103,27 +105,28 @@ def relayout(parts: FlatTree, layouts: Sequence[Layout | None]) -> list[Array]:
             one = FlatTree.of(Sharded(x, old))  # one at a time, so that few wholes are alive
             [x], done = gathering_of(one).gather([x]), 0
         arrays[k] = backends.of(x).compact(new.cut(backends.detach(x), done)) if new else x
-        origins.follow(parts.arrays[k], arrays[k])
+        origins.follow(flat.arrays[k], arrays[k])
     return arrays
 
 
 def split_tree(
-    parts: FlatTree, mesh: Mesh | None, choose: Callable[[Spec], Split | None], release: bool = True
+    flat: FlatTree, mesh: Mesh | None, choose: Callable[[Spec], Split | None], release: bool = True
 ) -> Tree:
     """Add to each array the cut that `choose` gives for its path and whole shape, if any.
 
-    With `release`, a module may free those that it shares, once the caller has dropped them.
+    With `release`, a module that has these whole arrays as its weights frees them, once the caller
+    has dropped its own references.
     """
     layouts = []
-    for spec, layout in zip(parts.signature.specs, parts.layouts, strict=True):
+    for spec, layout in zip(flat.signature.specs, flat.layouts, strict=True):
         whole = spec._replace(shape=layout.shape) if layout else spec
         split = choose(whole)
         layouts.append(with_split(layout, mesh, whole.shape, split) if split else layout)
-    arrays = relayout(parts, layouts)
-    for old, new in zip(parts.arrays, arrays, strict=True):
+    arrays = relayout(flat, layouts)
+    for old, new in zip(flat.arrays, arrays, strict=True):
         if release and new is not old:
             origins.was_split(old)
-    return parts.unflatten(wrap(arrays, tuple(layouts)))
+    return flat.unflatten(wrap(arrays, tuple(layouts)))
 
 
 def flat_split(axes: tuple[str, ...]) -> Callable[[Spec], Split | None]:
@@ -157,9 +160,9 @@ def scatter(
     group = group_of(mesh, axes)
 
     def split(value: Tree, name: str) -> Tree:
-        parts = FlatTree.of(value)
-        check_replicated(group, "scatter", [Replicated(name, parts, _SAME)], True, None)
-        return on_device(mesh, split_tree(parts, mesh, flat_split(axes)))
+        flat = FlatTree.of(value)
+        check_replicated(group, "scatter", [Replicated(name, flat, _SAME)], True, None)
+        return on_device(mesh, split_tree(flat, mesh, flat_split(axes)))
 
     return split(tree, "tree") if init is None else _made_by(init, tree, split)
 

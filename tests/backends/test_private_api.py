@@ -47,9 +47,7 @@ def test_batchnorm_is_the_base_of_batch_norms_only():
 def test_inside_torch_func():
     seen = [private.inside_torch_func()]
     for transform in torch.func.grad, torch.func.vmap:
-        transform(lambda x: seen.append(private.inside_torch_func()) or x.sum())(
-            torch.ones(2)
-        )
+        transform(lambda x: seen.append(private.inside_torch_func()) or x.sum())(torch.ones(2))
     assert seen == [False, True, True]
 
 

@@ -191,12 +191,12 @@ class TorchBackend(Backend):
     # The generators of the CPU and, once it has started, of the current accelerator.
 
     def random_state(self) -> Any:
-        state, gpu = [torch.default_generator.get_state()], _accelerator_with_generator()
+        state, gpu = [torch.default_generator.get_state()], _started_accelerator()
         return [*state, gpu.get_rng_state()] if gpu else state
 
     def set_random_state(self, state: Any) -> None:
         torch.default_generator.set_state(state[0])
-        if len(state) > 1 and (gpu := _accelerator_with_generator()):
+        if len(state) > 1 and (gpu := _started_accelerator()):
             gpu.set_rng_state(state[1])
 
     def random_bytes(self, state: Any) -> bytes:
@@ -204,7 +204,7 @@ class TorchBackend(Backend):
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if gpu := _accelerator_with_generator():
+        if gpu := _started_accelerator():
             gpu.manual_seed(seed)
 
     # Autodiff.
@@ -278,18 +278,13 @@ backend = TorchBackend()
 
 
 def _started_accelerator() -> types.ModuleType | None:
-    """The accelerator's module, such as `torch.cuda`, if the program has started it."""
+    """The accelerator's module, such as `torch.cuda`, if it has started and has a generator."""
     device = torch.accelerator.current_accelerator()
     if device is None:
         return None
     module = torch.get_device_module(device.type)
     started = getattr(module, "is_initialized", module.is_available)  # MPS needs no start
-    return module if started() else None
-
-
-def _accelerator_with_generator() -> types.ModuleType | None:
-    module = _started_accelerator()
-    return module if hasattr(module, "get_rng_state") else None
+    return module if started() and hasattr(module, "get_rng_state") else None
 
 
 @functools.cache
