@@ -49,17 +49,17 @@ class Coordinator:
         self.operation, self.where, self.device = operation, where, mesh.device if mesh else None
         self.rank = self.group.index
         #: How long to wait for another job's lock: less than the other ranks will wait.
-        self.patience = (mesh or self.group).config.timeout / 2
+        self.lock_seconds = (mesh or self.group).config.timeout / 2
         self.handshake({"the path": where})
 
     def handshake(self, description: dict[str, str]) -> None:
         digest = checksum(repr(sorted(description.items())).encode())
         self.group.handshake(self.operation, digest, lambda: description, None)
 
-    def share(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         return self.group.all_gather_object(self.operation, value)
 
-    def each(self, work: Callable[[], T]) -> T:
+    def on_all(self, work: Callable[[], T]) -> T:
         """This rank's result, once every rank has done its work."""
         result: Any = None
         failure: Exception | None = None
@@ -72,16 +72,20 @@ class Coordinator:
         except OSError as error:
             failure = self._explained(error)
             failure.__cause__ = error
-        for rank, found in enumerate(self.share(failure)):
+        for rank, found in enumerate(self.all_gather(failure)):
             if found is not None:
                 if rank:
                     found.add_note(f"This happened on rank {rank}.")
                 raise found
         return result
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank_0(self, work: Callable[[], T]) -> T:
         """Have rank 0 alone do the work. The others get None."""
-        return self.each(lambda: None if self.rank else work())  # type: ignore[return-value]
+        return self.on_all(lambda: None if self.rank else work())  # type: ignore[return-value]
+
+    def broadcast(self, work: Callable[[], T]) -> T:
+        """Have rank 0 alone do the work, and give every rank its result."""
+        return self.all_gather(self.on_rank_0(work))[0]
 
     def _explained(self, error: OSError) -> DiskError:
         file = f" ({error.filename})" if error.filename else ""
@@ -89,7 +93,7 @@ class Coordinator:
         text = f"cannot {self.operation} {self.where}: {error.strerror or error}{file}.{kept}"
         return DiskError(error.errno, text) if error.errno else DiskError(text)
 
-    def pass_on(self, sends: Mapping[int, np.ndarray], recvs: Mapping[int, np.ndarray]) -> None:
+    def exchange(self, sends: Mapping[int, np.ndarray], recvs: Mapping[int, np.ndarray]) -> None:
         """Send and receive flat arrays, by rank. Every rank calls it, even with nothing to do."""
         out, back = (
             [by_rank.get(rank, _NOTHING).view(np.uint8) for rank in range(self.group.size)]

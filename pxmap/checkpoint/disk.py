@@ -21,8 +21,8 @@ from pxmap.checkpoint import index, tensorfile
 from pxmap.checkpoint.errors import DiskError
 from pxmap.errors import UsageError
 
-# "saving" is the future index, so it is gone the moment that its parts count. "replaced" marks
-# the parts of the save before.
+# A "saving" mark is the file that becomes the index, so the rename that commits a save also
+# removes its mark. A "replaced" mark gives up the parts of the save before.
 _MARK = re.compile(r"\.pxmap-(?P<state>saving|replaced)-(?P<token>[0-9a-f]{12})")
 _LOCK = ".pxmap-lock"
 
@@ -47,7 +47,7 @@ def _sync_names(folder: Path) -> None:
         with _closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as descriptor:
             _sync(descriptor)
     except OSError as error:
-        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # or else it is unsupported
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # others mean unsupported
             raise
 
 
@@ -304,7 +304,7 @@ class Draft(contextlib.ExitStack):
         return self.path
 
     def _clean_up(self) -> None:
-        """After a failure. Ctrl-C may have come just after the rename, so the disk is asked."""
+        """Remove a failed save's parts. Its mark shows whether it failed before the commit."""
         with contextlib.suppress(OSError):
             if self.destination.mark.exists():
                 _sweep(self.destination.folder, self.named)

@@ -9,6 +9,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array
+from pxmap.backends.modules import ModuleState
 from pxmap.checkpoint import regions
 from pxmap.checkpoint.index import CONTAINERS, VALUES, Entry
 from pxmap.checkpoint.regions import Region
@@ -22,8 +23,8 @@ class Node(NamedTuple):
     value: Any
     #: For an array of a module, all the paths under which the module has it.
     names: tuple[Path, ...] = ()
-    #: It has a shape and a dtype, but no values.
-    blank: bool = False
+    #: Whether it has a shape and a dtype but no values, as on the meta device.
+    is_absent: bool = False
 
     @property
     def local(self) -> Array:
@@ -43,7 +44,7 @@ class Node(NamedTuple):
             raise UsageError(f"save: {where} cannot be read as a dense array: {error}") from error
 
 
-def _state_of(value: Any) -> Any:
+def _module_state(value: Any) -> ModuleState | None:
     """For a module, the code that reads and writes its arrays."""
     framework = backends.owner_of(type(value))
     if framework is None or not hasattr(value, "named_modules"):
@@ -68,7 +69,7 @@ def walk(value: Tree, operation: str, root: str, path: Path = ()) -> Iterator[No
     """Every node, each container before what it holds. No array is read or computed."""
     if isinstance(value, Sharded) or backends.is_array(value):
         yield _array(value, operation, root, path)
-    elif state := _state_of(value):
+    elif state := _module_state(value):
         yield Node(Entry(path, "module"), value)
         arrays, absent = state.read(value), set(state.absent(value))
         if operation == "load" and (left := absent.difference(*(names for names, _ in arrays))):
@@ -79,7 +80,7 @@ def walk(value: Tree, operation: str, root: str, path: Path = ()) -> Iterator[No
         for names, x in arrays:
             node = _array(x, operation, root, (*path, names[0]))
             paths = tuple([(*path, name) for name in names])
-            yield node._replace(names=paths, blank=names[0] in absent)
+            yield node._replace(names=paths, is_absent=names[0] in absent)
     elif opened := _open(value):
         kind, children, _ = opened
         yield Node(Entry(path, kind), value)
@@ -111,30 +112,30 @@ def _array(value: Any, operation: str, root: str, path: Path) -> Node:
             f"{operation}: {tree.show(path, root)} is {local.dtype}, which a checkpoint cannot hold"
         ) from None
     entry = Entry(path, "array", None, dtype, tuple(value.shape), backend.name)
-    return Node(entry, value, blank=backend.device(local) == "meta")
+    return Node(entry, value, is_absent=backend.device(local) == "meta")
 
 
-def stand_ins(nodes: Sequence[Node]) -> collections.Counter[tuple[Any, ...]]:
+def arrays_outside_modules(nodes: Sequence[Node]) -> collections.Counter[tuple[Any, ...]]:
     """The last key and the shape of each array outside modules: the `params` beside a module."""
     arrays = (node.entry for node in nodes if node.entry.kind == "array" and not node.names)
     return collections.Counter((*entry.path[-1:], entry.shape) for entry in arrays)
 
 
-def filled(like: Tree, values: Mapping[Path, Any], path: Path = ()) -> Tree:
+def fill(like: Tree, values: Mapping[Path, Any], path: Path = ()) -> Tree:
     """`like` with other values at these paths. Its modules are written in place."""
     if path in values:
         return values[path]
-    if state := _state_of(like):
+    if state := _module_state(like):
         names = [names[0] for names, _ in state.read(like)]
         state.write(like, {name: values[*path, name] for name in names if (*path, name) in values})
         return like
     if opened := _open(like):
         _, children, level = opened
-        return level.unflatten([filled(x, values, (*path, key)) for key, x in children.items()])
+        return level.unflatten([fill(x, values, (*path, key)) for key, x in children.items()])
     return like
 
 
-def built(entries: Sequence[Entry], arrays: Mapping[Path, Array]) -> Tree:
+def build(entries: Sequence[Entry], arrays: Mapping[Path, Array]) -> Tree:
     """The tree whose root is the first entry, made of dicts, lists and tuples."""
     held: dict[Path, list[tuple[Any, Any]]] = {}
     for entry in reversed(entries):  # what a container holds is then ready before it

@@ -26,12 +26,12 @@ from pxmap.sharding.array import Sharded
 from pxmap.tree import Tree
 
 _NUMBERS = {"bool", "int", "float", "complex"}
+#: The dtypes into which an array of a plain file may be loaded besides its own, with no loss.
 _WIDER = {
     "float16": ("float32", "float64"),
     "bfloat16": ("float32", "float64"),
     "float32": ("float64",),
 }
-_HOSTS = {"torch": "cpu", "mlx": "mlx", "numpy": "numpy"}
 
 
 class Source(NamedTuple):
@@ -170,7 +170,7 @@ def from_files(paths: Sequence[Path]) -> Source:
     return Source(entries, index.CHUNK_BYTES, identity, readers.__getitem__)
 
 
-class Want(NamedTuple):
+class Target(NamedTuple):
     """An array to load. With no `like`, it is whole and of the framework that saved it."""
 
     entry: Entry
@@ -180,7 +180,7 @@ class Want(NamedTuple):
     def region(self) -> Region:
         return self.like.region if self.like else regions.whole(self.entry.shape)
 
-    def array(self, values: np.ndarray, device: str | None) -> Any:
+    def array(self, values: np.ndarray, device: str | None) -> Array:
         """`device` is the mesh's, for arrays to which `like` gives none."""
         if self.like is None:
             values = values.reshape(self.entry.shape)
@@ -191,7 +191,7 @@ class Want(NamedTuple):
         backend = backends.of(local)
         values = values.astype(dtypes.by_name(self.like.entry.dtype), copy=False)
         if (place := backend.device(local)) == "meta":
-            place = device if device and devices.library(device) == "torch" else "cpu"
+            place = device if device and devices.backend(device) is backend else backend.host_device
         new = backend.from_host(values.reshape(tuple(local.shape)), place)
         if isinstance(old, Sharded):
             return Sharded(new, old._layout)
@@ -200,17 +200,17 @@ class Want(NamedTuple):
 
 def _as_saved(values: np.ndarray, framework: str) -> Array:
     try:
-        backend = backends.named(framework if framework in _HOSTS else "numpy")
+        backend = backends.named(framework if framework in tensorfile.FORMATS else "numpy")
     except ImportError:
         return values
-    return backend.from_host(values, _HOSTS[backend.name])
+    return backend.from_host(values, backend.host_device)
 
 
 def _bits(x: Array) -> str:
     return checksum(backends.of(x).host(x).reshape(-1).view(np.uint8).data)
 
 
-class Match:
+class Matching:
     """What to read for `like`. Plain files have dotted names in place of paths."""
 
     def __init__(
@@ -219,19 +219,21 @@ class Match:
         self.where, self.plain = where, plain
         self.saved = {entry.path: entry for entry in entries}
         #: The arrays to read, by their saved paths.
-        self.wants: dict[tree.Path, Want] = {}
+        self.targets: dict[tree.Path, Target] = {}
+        #: The numbers and strings to put into `like`, by its paths.
         self.values: dict[tree.Path, Any] = {}
+        #: What was saved at each place that `like` leaves open.
         self.subtrees: dict[tree.Path, list[Entry]] = {}
         self.unused = {e.path: e for e in entries if e.kind not in (*CONTAINERS, "none")}
         found = list(flattening.walk(like, "load", "like"))
-        self.beside = flattening.stand_ins(found)
+        self.beside = flattening.arrays_outside_modules(found)
         parents = {node.entry.path[:-1] for node in found[1:]}
         for node in found:
             if node.entry.kind not in (*CONTAINERS, "none"):
                 self._leaf(node)
             elif node.entry.kind != "module" and node.entry.path not in parents:
-                self._open_place(node.entry.path)
-        self._fill_open_places(entries)
+                self._take_subtree(node.entry.path)
+        self._collect_subtrees(entries)
         if self.unused and not partial:
             first, more = next(iter(self.unused)), len(self.unused) - 1
             raise UsageError(
@@ -242,12 +244,12 @@ class Match:
     def _show(self, path: tree.Path) -> str:
         return repr(path[0]) if self.plain else tree.show(path, "tree")
 
-    def _open_place(self, path: tree.Path) -> None:
+    def _take_subtree(self, path: tree.Path) -> None:
         """None or an empty container stands for whatever was saved there, if anything was."""
         if path in self.saved and not (self.plain and path):
             self.subtrees[path] = []
 
-    def _fill_open_places(self, entries: Sequence[Entry]) -> None:
+    def _collect_subtrees(self, entries: Sequence[Entry]) -> None:
         depths = {len(path) for path in self.subtrees}
         for entry in entries:
             above = next((p for p in (entry.path[:n] for n in depths) if p in self.subtrees), None)
@@ -257,7 +259,7 @@ class Match:
             if entry.kind != ELSEWHERE or entry.path == above:
                 self.subtrees[above].append(entry)
             if entry.kind == "array":
-                self.wants[entry.path] = Want(entry, None)
+                self.targets[entry.path] = Target(entry, None)
 
     def _leaf(self, node: Node) -> None:
         own = node.entry
@@ -281,15 +283,15 @@ class Match:
             widened = self.plain and own.dtype in _WIDER.get(entry.dtype, ())
             if own.shape != entry.shape or (own.dtype != entry.dtype and not widened):
                 self._refuse(own, f"has {entry}.")
-            if entry.path in self.wants:
+            if entry.path in self.targets:
                 self._refuse(
                     own, f"has one {self._show(entry.path)}, which another leaf names too."
                 )
-            self.wants[entry.path] = Want(entry, node)
+            self.targets[entry.path] = Target(entry, node)
         elif own.kind == entry.kind or {own.kind, entry.kind} <= _NUMBERS:
             self.values[own.path] = entry.value
         elif own.kind in _NUMBERS and entry.kind == "array" and not (entry.shape or self.plain):
-            self._open_place(own.path)  # such as a best loss, which starts as float("inf")
+            self._take_subtree(own.path)  # such as a best loss, which starts as float("inf")
         elif node.names or self.plain:
             self._refuse(own, f"has {entry}.")
         else:
@@ -300,12 +302,12 @@ class Match:
             f"load: {tree.show(own.path, 'like')} is {own}, but {self.where} {problem}"
         )
 
-    def result(self, arrays: Mapping[tree.Path, Any]) -> dict[tree.Path, Any]:
+    def result(self, arrays: Mapping[tree.Path, Array]) -> dict[tree.Path, Any]:
         """What is to stand at each of `like`'s paths, given each wanted array."""
         values = dict(self.values)
-        for path, want in self.wants.items():
-            if want.like:
-                own, new = want.like.entry, arrays[path]
+        for path, target in self.targets.items():
+            if target.like:
+                own, new = target.like.entry, arrays[path]
                 first = values.setdefault(own.path, new)
                 if first is not new and _bits(first) != _bits(new):
                     self._refuse(
@@ -314,7 +316,7 @@ class Match:
                         "them, or load without `like` and choose one.",
                     )
         for path, entries in self.subtrees.items():
-            values[path] = flattening.built(entries, arrays)
+            values[path] = flattening.build(entries, arrays)
         return values
 
 
@@ -342,7 +344,7 @@ def load(
         raise UsageError("load: the list of files is empty")
     plain = several or paths[0].suffix == tensorfile.SUFFIX
     # Modules change last, once every rank has read everything, and in the caller's own process.
-    return flattening.filled(like, _values(paths, like, plain, partial))
+    return flattening.fill(like, _values(paths, like, plain, partial))
 
 
 @direct.entry
@@ -351,17 +353,19 @@ def _values(paths: list[Path], like: Tree, plain: bool, partial: bool) -> dict[t
     coordinator = Coordinator("load", where, like)
     with contextlib.ExitStack() as locks:
         source = _open(coordinator, paths, plain, locks)
-        near = coordinator.share(source is not None)
+        sees_disk = coordinator.all_gather(source is not None)
         entries = source.entries if source else []
-        if not all(near):
-            entries = coordinator.share([] if coordinator.rank else entries)[0]
-        match = coordinator.each(lambda: Match(entries, like, where, plain=plain, partial=partial))
-        arrays = coordinator.each(
-            lambda: _read(source, match.wants, coordinator.device) if source else {}
+        if not all(sees_disk):
+            entries = coordinator.all_gather([] if coordinator.rank else entries)[0]
+        match = coordinator.on_all(
+            lambda: Matching(entries, like, where, plain=plain, partial=partial)
         )
-        if not all(near):
-            arrays |= _through_rank_0(coordinator, source, entries, {} if source else match.wants)
-    return coordinator.each(lambda: match.result(arrays))
+        arrays = coordinator.on_all(
+            lambda: _read(source, match.targets, coordinator.device) if source else {}
+        )
+        if not all(sees_disk):
+            arrays |= _through_rank_0(coordinator, source, entries, {} if source else match.targets)
+    return coordinator.on_all(lambda: match.result(arrays))
 
 
 def _open(
@@ -372,12 +376,12 @@ def _open(
     def look() -> Source:
         if plain:
             return from_files(paths)
-        return from_folder(paths[0], locks, coordinator.patience)
+        return from_folder(paths[0], locks, coordinator.lock_seconds)
 
     try:
-        source: Source | None = coordinator.first(look)
+        source: Source | None = coordinator.on_rank_0(look)
     except NoCheckpointError:
-        seen = coordinator.share(
+        seen = coordinator.all_gather(
             any(map(os.path.exists, paths if plain else [paths[0] / index.NAME]))
         )
         if any(seen) and not seen[0]:  # the run would start anew, with its save on another host
@@ -386,7 +390,7 @@ def _open(
                 "Copy it to rank 0's host, or start rank 0 on the host that has it."
             ) from None
         raise
-    identity = coordinator.share(source and source.identity)[0]
+    identity = coordinator.all_gather(source and source.identity)[0]
     if coordinator.rank:
         with contextlib.suppress(UsageError, OSError):
             source = look()
@@ -394,29 +398,34 @@ def _open(
 
 
 def _read(
-    source: Source, wants: Mapping[tree.Path, Want], device: str | None
-) -> dict[tree.Path, Any]:
-    return {path: x.array(source.read(x.entry, x.region), device) for path, x in wants.items()}
+    source: Source, targets: Mapping[tree.Path, Target], device: str | None
+) -> dict[tree.Path, Array]:
+    return {path: x.array(source.read(x.entry, x.region), device) for path, x in targets.items()}
 
 
 def _through_rank_0(
-    coordinator: Coordinator, source: Any, entries: Sequence[Entry], wants: Mapping[tree.Path, Want]
+    coordinator: Coordinator,
+    source: Any,
+    entries: Sequence[Entry],
+    targets: Mapping[tree.Path, Target],
 ) -> dict[tree.Path, Any]:
     """Rank 0 reads for the ranks that cannot, one array at a time."""
-    asked = coordinator.share({path: want.region for path, want in wants.items()})
+    asked = coordinator.all_gather({path: target.region for path, target in targets.items()})
 
-    def fetch(entry: Entry, regions: dict[int, Region]) -> Any:
+    def fetch(entry: Entry, regions: dict[int, Region]) -> Array:
         def read() -> dict[int, np.ndarray]:
             once = functools.cache(functools.partial(source.read, entry))
             return {rank: once(region) for rank, region in regions.items()}
 
-        sends, want = coordinator.first(read), wants.get(entry.path)
-        values = np.empty(want.region.size if want else 0, dtypes.by_name(entry.dtype))
-        coordinator.pass_on(sends or {}, {0: values})
-        return coordinator.each(lambda: want.array(values, coordinator.device) if want else None)
+        sends, target = coordinator.on_rank_0(read), targets.get(entry.path)
+        values = np.empty(target.region.size if target else 0, dtypes.by_name(entry.dtype))
+        coordinator.exchange(sends or {}, {0: values})
+        return coordinator.on_all(
+            lambda: target.array(values, coordinator.device) if target else None
+        )
 
     arrays = {}
     for entry in entries:
         if regions := {r: own[entry.path] for r, own in enumerate(asked) if entry.path in own}:
             arrays[entry.path] = fetch(entry, regions)
-    return {path: arrays[path] for path in wants}
+    return {path: arrays[path] for path in targets}

@@ -15,7 +15,7 @@ from pxmap.backends import dtypes, eager
 from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.checkpoint import disk, index, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
-from pxmap.checkpoint.flattening import Node, stand_ins, walk
+from pxmap.checkpoint.flattening import Node, arrays_outside_modules, walk
 from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, VALUES, Entry, Index, Piece
 from pxmap.checkpoint.regions import Region
 from pxmap.checkpoint.tensorfile import Stamp, Tensor
@@ -44,27 +44,28 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
     """
     target = as_path(path, "save")
     coordinator = Coordinator("save", str(target), tree)
-    nodes = coordinator.each(lambda: _nodes(tree))
+    nodes = coordinator.on_all(lambda: _nodes(tree))
     coordinator.handshake({trees.show(node.entry.path, "tree"): _describe(node) for node in nodes})
-    pieces = _survey(coordinator, nodes)
+    pieces = _find_pieces(coordinator, nodes)
     write = _save_file if target.suffix == tensorfile.SUFFIX else _save_folder
     write(coordinator, target, nodes, pieces)
 
 
 def _nodes(tree: Tree) -> list[Node]:
     nodes = list(walk(tree, "save", "tree"))
-    beside, holders = stand_ins(nodes), origins.holders()
+    beside, holders = arrays_outside_modules(nodes), origins.holders()
     saved = {id(node.local) for node in nodes if node.entry.kind == "array"}
     for k, node in enumerate(nodes):
         entry, problem = node.entry, ""
         if entry.kind != "array":
             continue
-        # While a weight's own arrays are known, others of the same name and shape will not do.
+        # A module's absent weight is saved as a marker if `params` beside it have its values. When
+        # the arrays that came from that weight are known, a match by name and shape is not enough.
         left_out = id(node.value) in holders and saved.isdisjoint(holders[id(node.value)])
-        if node.blank and node.names and beside[entry.path[-1], entry.shape] and not left_out:
-            beside[entry.path[-1], entry.shape] -= 1  # a student's params are not its teacher's
+        if node.is_absent and node.names and beside[entry.path[-1], entry.shape] and not left_out:
+            beside[entry.path[-1], entry.shape] -= 1  # one array cannot serve two modules
             nodes[k] = node._replace(entry=Entry(entry.path, ELSEWHERE))
-        elif node.blank:
+        elif node.is_absent:
             problem = "has no values: it is on the meta device, or has retired or been sharded away"
             if node.names:
                 problem += ". Save the module's params beside it, or call px.assign first"
@@ -88,7 +89,7 @@ def _describe(node: Node) -> str:
     return f"{node.entry}{split}"
 
 
-class _Held(NamedTuple):
+class _Replicas(NamedTuple):
     """A region of an array, and the ranks that have it. They are known to have the same bits."""
 
     node: Node
@@ -109,18 +110,20 @@ def _arrays(nodes: Sequence[Node]) -> list[Node]:
     )
 
 
-def _survey(coordinator: Coordinator, nodes: Sequence[Node]) -> list[_Held]:
+def _find_pieces(coordinator: Coordinator, nodes: Sequence[Node]) -> list[_Replicas]:
+    """The distinct regions that the ranks hold. Ranks with the same region must have its bits."""
+
     def own(node: Node) -> tuple[Region, tuple[str, ...]]:
         data, step = node.host().view(np.uint8), index.CHUNK_BYTES
         chunks = (data[start : start + step].data for start in range(0, data.size, step))
         return node.region, tuple(map(tensorfile.checksum, chunks))
 
     arrays, pieces = _arrays(nodes), []
-    views = coordinator.share(coordinator.each(lambda: [own(node) for node in arrays]))
+    views = coordinator.all_gather(coordinator.on_all(lambda: [own(node) for node in arrays]))
     for k, node in enumerate(arrays):
-        found: dict[Region, _Held] = {}
+        found: dict[Region, _Replicas] = {}
         for rank, (region, checksums) in enumerate(view[k] for view in views):
-            piece = found.setdefault(region, _Held(node, region, checksums, []))
+            piece = found.setdefault(region, _Replicas(node, region, checksums, []))
             piece.ranks.append(rank)
             if checksums != piece.checksums:
                 raise MismatchError(
@@ -137,20 +140,22 @@ def _survey(coordinator: Coordinator, nodes: Sequence[Node]) -> list[_Held]:
     return pieces
 
 
-def _fetch(coordinator: Coordinator, piece: _Held, holder: int) -> np.ndarray:
+def _fetch(coordinator: Coordinator, piece: _Replicas, holder: int) -> np.ndarray:
     """On rank 0, the values of a piece that `holder` has. Every rank calls it."""
     if coordinator.rank == holder:
         values = piece.node.host()
     else:
         values = np.empty(0 if coordinator.rank else piece.region.size, piece.dtype)
     if holder:
-        coordinator.pass_on(
+        coordinator.exchange(
             {0: values} if coordinator.rank else {}, {} if coordinator.rank else {holder: values}
         )
     return values
 
 
-def _on_rank_0(coordinator: Coordinator, write: Callable[[Values], T], values: Values) -> T | None:
+def _stream_to_rank_0(
+    coordinator: Coordinator, write: Callable[[Values], T], values: Values
+) -> T | None:
     """`write(values)` on rank 0. All ranks use them up even if it fails, so no sender hangs."""
 
     def work() -> T | None:
@@ -159,19 +164,19 @@ def _on_rank_0(coordinator: Coordinator, write: Callable[[Values], T], values: V
         finally:
             collections.deque(values, maxlen=0)
 
-    return coordinator.each(work)
+    return coordinator.on_all(work)
 
 
 def _save_folder(
-    coordinator: Coordinator, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]
+    coordinator: Coordinator, path: Path, nodes: Sequence[Node], pieces: Sequence[_Replicas]
 ) -> None:
     with disk.Draft() as draft:
-        destination = coordinator.share(
-            coordinator.first(lambda: draft.begin(path, coordinator.patience))
-        )[0]
+        destination = coordinator.broadcast(lambda: draft.begin(path, coordinator.lock_seconds))
         folder, token, like = destination
-        near = coordinator.share(os.path.exists(destination.mark) and os.access(folder, os.W_OK))
-        shares, names = _deal(pieces, near), _tensor_names(nodes)
+        sees_disk = coordinator.all_gather(
+            os.path.exists(destination.mark) and os.access(folder, os.W_OK)
+        )
+        shares, names = _assign_writers(pieces, sees_disk), _tensor_names(nodes)
 
         def write(rank: int, values: Values) -> dict[str, Stamp]:
             tensors = [
@@ -182,15 +187,15 @@ def _save_folder(
                 return {name: tensorfile.write(file, tensors, values, {"pxmap": "part"})}
 
         own = (piece.node.host() for piece in shares.get(coordinator.rank, ()))
-        writes = near[coordinator.rank] and coordinator.rank in shares
-        written = coordinator.share(
-            coordinator.each(lambda: write(coordinator.rank, own) if writes else {})
+        writes = sees_disk[coordinator.rank] and coordinator.rank in shares
+        written = coordinator.all_gather(
+            coordinator.on_all(lambda: write(coordinator.rank, own) if writes else {})
         )
         files = {name: stamp for found in written for name, stamp in found.items()}
         for rank in shares:
-            if not near[rank]:
+            if not sees_disk[rank]:
                 sent = (_fetch(coordinator, piece, rank) for piece in shares[rank])
-                files |= _on_rank_0(coordinator, functools.partial(write, rank), sent) or {}
+                files |= _stream_to_rank_0(coordinator, functools.partial(write, rank), sent) or {}
 
         stored = collections.defaultdict(list)
         for rank, share in shares.items():
@@ -198,14 +203,16 @@ def _save_folder(
                 at = node.entry.path
                 stored[at].append(Piece(disk.part_name(token, rank), names[at], region, checksums))
         entries = [node.entry._replace(pieces=tuple(stored[node.entry.path])) for node in nodes]
-        coordinator.first(lambda: draft.commit(Index(entries, files, index.CHUNK_BYTES)))
+        coordinator.on_rank_0(lambda: draft.commit(Index(entries, files, index.CHUNK_BYTES)))
 
 
-def _deal(pieces: Sequence[_Held], near: Sequence[bool]) -> dict[int, list[_Held]]:
-    """Who writes what. Of the ranks that hold a piece and see the disk, the least busy one."""
-    shares, load = collections.defaultdict(list), [0] * len(near)
+def _assign_writers(
+    pieces: Sequence[_Replicas], sees_disk: Sequence[bool]
+) -> dict[int, list[_Replicas]]:
+    """Each piece goes to the least busy of the ranks that hold it, preferring those at the disk."""
+    shares, load = collections.defaultdict(list), [0] * len(sees_disk)
     for piece in pieces:
-        rank = min(piece.ranks, key=lambda r: (not near[r], load[r]))
+        rank = min(piece.ranks, key=lambda r: (not sees_disk[r], load[r]))
         shares[rank].append(piece)
         load[rank] += piece.region.size * piece.dtype.itemsize
     return dict(sorted(shares.items()))
@@ -224,7 +231,7 @@ def _tensor_names(nodes: Sequence[Node]) -> dict[trees.Path, str]:
 
 
 def _save_file(
-    coordinator: Coordinator, path: Path, nodes: Sequence[Node], pieces: Sequence[_Held]
+    coordinator: Coordinator, path: Path, nodes: Sequence[Node], pieces: Sequence[_Replicas]
 ) -> None:
     arrays, names = _arrays(nodes), _tensor_names(nodes)
     for entry in (node.entry for node in nodes):
@@ -256,7 +263,7 @@ def _save_file(
 
     def write(values: Values) -> None:
         framework = arrays[0].entry.framework if arrays else "numpy"
-        with disk.replaced(path, coordinator.patience) as file:
+        with disk.replaced(path, coordinator.lock_seconds) as file:
             tensorfile.write(file, tensors, values, {"format": tensorfile.FORMATS[framework]})
 
-    _on_rank_0(coordinator, write, map(assemble, arrays))
+    _stream_to_rank_0(coordinator, write, map(assemble, arrays))

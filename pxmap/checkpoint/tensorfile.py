@@ -56,7 +56,7 @@ class Stamp(NamedTuple):
     header: str
 
 
-def checksum(data: Any) -> str:
+def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 

@@ -25,10 +25,8 @@ from pxmap.mesh.cores import usable_cores
 from pxmap.transport import shared_files
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"
-_OLDEST = {"torch": (2, 11), "mlx": (0, 32)}
 _PROBE_SECONDS = 120
 _PIP = f"{sys.executable} -m pip install"
-_MLX = "'mlx[cpu]'" if sys.platform == "linux" else "mlx"
 
 
 class Finding(NamedTuple):
@@ -51,7 +49,7 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     # A host file may be a pipe, which can be read only once.
     job = ["-m", "pxmap", "run", "--hosts", ",".join(map(str, hosts))]
     with ThreadPoolExecutor() as threads:
-        probes = {name: threads.submit(probe, name) for name in _OLDEST if _is_installed(name)}
+        probes = {name: threads.submit(probe, name) for name in _FRAMEWORKS if _is_installed(name)}
         summed = threads.submit(probe, "ranks", job, settings)
     findings = [
         *check_python(),
@@ -110,8 +108,8 @@ def check_python() -> Iterator[Finding]:
 
 
 def check_frameworks(probed: dict[str, dict[str, Any] | str]) -> Iterator[Finding]:
-    for name, oldest in _OLDEST.items():
-        facts, package = probed.get(name), _MLX if name == "mlx" else name
+    for name, (package, oldest, check) in _FRAMEWORKS.items():
+        facts = probed.get(name)
         if facts is None:
             remedy = f"To use it: {_PIP} {package}"
             yield Finding(name, NOTE if probed else PROBLEM, "not installed", remedy)
@@ -123,7 +121,7 @@ def check_frameworks(probed: dict[str, dict[str, Any] | str]) -> Iterator[Findin
             yield Finding(name, PROBLEM, text, f"{_PIP} --upgrade {package}")
         else:
             yield Finding(name, OK, f"{facts['version']}; devices: {', '.join(facts['devices'])}")
-            yield from _check_torch(facts) if name == "torch" else _check_blas(facts)
+            yield from check(facts)
 
 
 def _check_torch(facts: dict[str, Any]) -> Iterator[Finding]:
@@ -147,6 +145,13 @@ def _check_blas(facts: dict[str, Any]) -> Iterator[Finding]:
     else:
         library = os.path.basename(facts["blas"]) if facts["blas"] else "its own"
         yield Finding("BLAS", OK, f"MLX multiplies matrices with {library}")
+
+
+#: For each framework: what to install, the oldest version that works, and its own checks.
+_FRAMEWORKS = {
+    "torch": ("torch", (2, 11), _check_torch),
+    "mlx": ("'mlx[cpu]'" if sys.platform == "linux" else "mlx", (0, 32), _check_blas),
+}
 
 
 def check_launcher() -> Iterator[Finding]:

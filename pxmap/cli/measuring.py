@@ -11,7 +11,7 @@ import numpy as np
 
 import pxmap as px
 from pxmap import backends
-from pxmap.backends import Array
+from pxmap.backends import Array, devices
 from pxmap.mesh.group import group_of
 
 _ROUNDS = 7
@@ -84,7 +84,7 @@ def show(results: dict[str, Any]) -> None:
 
     headers = ["size"]
     for kind, used in results["host_transports"].items():
-        on_host = used != kind and not results["device"].startswith("cuda")
+        on_host = used != kind and not devices.is_async(results["device"])
         headers += [f"{kind}{f' ({used})' * on_host}\nus a call", "\nGB/s"]
     table = Table("", *(Column(text, justify="right") for text in headers), box=box.SIMPLE_HEAD)
     for row in results["results"]:

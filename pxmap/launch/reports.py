@@ -1,4 +1,4 @@
-"""How ranks and their guards report to `pxmap run`.
+"""How ranks and their watchdogs report to `pxmap run`.
 
 On its own host they have a socket. From other hosts the reports travel in standard error, between
 the script's own text, so each is marked, and short enough to be written in one piece.
@@ -29,7 +29,7 @@ def readable(*fds: int, seconds: float) -> bool:
 
 
 def ending(status: int) -> str:
-    """How a process ended, from the status in its guard's report.
+    """How a process ended, from the status in its watchdog's report.
 
     >>> ending(3), ending(-11)
     ('exited with status 3', 'was killed by SIGSEGV')

@@ -1,4 +1,4 @@
-"""Starting a job's ranks, on this host or on several, each under a guard (see `guard.py`)."""
+"""Starting a job's ranks with MPICH's launcher, on one host or several, each under a watchdog."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,10 @@ from pxmap.launch.hosts import Host, own_address
 from pxmap.launch.reports import readable
 from pxmap.transport.shared_files import check_room
 
-_GUARD = [sys.executable, "-S", "-P", watchdog.__file__]
+# Plain "mpiexec" belongs to whichever MPI was installed last.
+HYDRA = "mpiexec.hydra"
+GFORKER = "mpiexec.gforker"
+_WATCHDOG = [sys.executable, "-S", "-P", watchdog.__file__]
 # With no terminal, ssh could only hang on a question.
 _SSH_OPTIONS = "-o BatchMode=yes -o ConnectTimeout=20"
 _ENDING_SECONDS = 2
@@ -38,6 +41,50 @@ class Job:
     reports: int
     #: What the launcher has printed, where the user has not seen that already.
     log: Callable[[], str] = str
+
+
+def find_mpiexec() -> str:
+    """Return the path of MPICH's launcher, whether or not the virtual environment is active."""
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
+    # With --user or --system-site-packages, the wheel is not beside the interpreter.
+    for wheel in metadata.distributions(name="mpich"):
+        files = [file.locate() for file in wheel.files or () if file.name == HYDRA]
+        folders += [os.path.dirname(file) for file in files]
+    found = shutil.which(HYDRA, path=os.pathsep.join([*folders, *os.get_exec_path()]))
+    if found is None:
+        raise FileNotFoundError(
+            f"MPICH's launcher, {HYDRA}, is neither in {folders[0]} nor on PATH. "
+            f"Install it with: {sys.executable} -m pip install mpich"
+        )
+    return os.path.abspath(found)
+
+
+def local_command(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]:
+    """Return the command that runs `program` on `ranks` ranks, all on this host.
+
+    mpiexec reads a lone ":" in `program` as a separator, so users' arguments do not belong there.
+    """
+    # Left to itself, mpiexec spreads over a Slurm allocation, and needs this host's name to
+    # resolve, which on a laptop it often does not.
+    here = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    return [mpiexec, *here, "-n", str(ranks), *program]
+
+
+def portless_command(ranks: int, program: Sequence[str]) -> list[str]:
+    """Like `local_command`, but with MPICH's simplest launcher, if present, which opens no port.
+
+    That launcher accepts only `launcher_environment`, and leaves all cleaning up to the watchdogs.
+    """
+    hydra = find_mpiexec()
+    if os.access(gforker := os.path.join(os.path.dirname(hydra), GFORKER), os.X_OK):
+        return [gforker, "-n", str(ranks), *program]
+    return local_command(hydra, ranks, program)
+
+
+def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """What Python needs of `env` to start. The portless launcher refuses a large environment."""
+    needed = ("PATH", "LD_LIBRARY_PATH", "DYLD_", "PYTHONHOME", "PYTHONUTF8", "LANG", "LC_")
+    return {name: value for name, value in env.items() if name.startswith(needed)}
 
 
 def fill_standard_streams() -> None:
@@ -82,7 +129,7 @@ def start_here(
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, watchdog.JOB_SIGNALS)
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             launcher = subprocess.Popen(
-                portless_command(ranks, [*_GUARD, str(spec.fileno())]),
+                portless_command(ranks, [*_WATCHDOG, str(spec.fileno())]),
                 env=launcher_environment(env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -101,7 +148,7 @@ def start_here(
                 with contextlib.suppress(OSError):
                     ours.shutdown(socket.SHUT_WR)
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    launcher.wait(0.3)  # it dawdles when ranks ended without finalizing MPI
+                    launcher.wait(0.3)  # it is slow to end if ranks ended without finalizing MPI
                 launcher.kill()
                 launcher.wait()
                 _await_closing(ours.fileno())
@@ -126,7 +173,7 @@ def start_on(
         # By default the others call back to this host's name, which they often cannot resolve.
         if address := own_address(hosts):
             command += ["-localhost", address]
-        command += ["-f", f"/dev/fd/{hostfile.fileno()}", "-n", str(len(names)), *_GUARD]
+        command += ["-f", f"/dev/fd/{hostfile.fileno()}", "-n", str(len(names)), *_WATCHDOG]
         launcher = subprocess.Popen(
             command,
             env=env,
@@ -139,8 +186,8 @@ def start_on(
         try:
             yield Job(names, launcher, launcher.stderr.fileno())
         finally:
-            # Each host ends its ranks when mpiexec goes. Asking mpiexec would take the consent of
-            # every host, even one whose link is cut; ssh to such a host would linger too.
+            # Each host ends its ranks when mpiexec goes. Asked to stop, mpiexec would wait for
+            # every host, even one whose link is cut. The ssh sessions to such hosts stay too.
             sessions = _ssh_children(launcher.pid) if launcher.poll() is None else []
             launcher.kill()
             if not _await_closing(launcher.stderr.fileno()):
@@ -150,7 +197,7 @@ def start_on(
 
 
 def _await_closing(fd: int) -> bool:
-    """Whether all processes that hold the other end are gone in time. Their words are dropped."""
+    """Whether all processes that hold the other end are gone in time. Their data is dropped."""
     deadline = time.monotonic() + _ENDING_SECONDS
     with contextlib.suppress(ConnectionError):
         while readable(fd, seconds=deadline - time.monotonic()):
@@ -165,52 +212,3 @@ def _ssh_children(parent: int) -> list[int]:
     listing = subprocess.run(["ps", "-A", "-o", "ppid=,pid=,comm="], capture_output=True, text=True)
     rows = (line.split(None, 2) for line in listing.stdout.splitlines())
     return [int(row[1]) for row in rows if row[0] == str(parent) and row[-1].endswith("ssh")]
-
-
-# Plain "mpiexec" belongs to whichever MPI was installed last.
-HYDRA = "mpiexec.hydra"
-GFORKER = "mpiexec.gforker"
-
-
-def find_mpiexec() -> str:
-    """Return the path of MPICH's launcher, whether or not the virtual environment is active."""
-    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
-    # With --user or --system-site-packages, the wheel is not beside the interpreter.
-    for wheel in metadata.distributions(name="mpich"):
-        files = [file.locate() for file in wheel.files or () if file.name == HYDRA]
-        folders += [os.path.dirname(file) for file in files]
-    found = shutil.which(HYDRA, path=os.pathsep.join([*folders, *os.get_exec_path()]))
-    if found is None:
-        raise FileNotFoundError(
-            f"MPICH's launcher, {HYDRA}, is neither in {folders[0]} nor on PATH. "
-            f"Install it with: {sys.executable} -m pip install mpich"
-        )
-    return os.path.abspath(found)
-
-
-def local_command(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]:
-    """Return the command that runs `program` on `ranks` ranks, all on this host.
-
-    mpiexec reads a lone ":" in `program` as a separator, so users' arguments do not belong there.
-    """
-    # Left to itself, mpiexec spreads over a Slurm allocation, and needs this host's name to
-    # resolve, which on a laptop it often does not.
-    here = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
-    return [mpiexec, *here, "-n", str(ranks), *program]
-
-
-def portless_command(ranks: int, program: Sequence[str]) -> list[str]:
-    """Like `local_command`, but with MPICH's simplest launcher, if present, which opens no port.
-
-    That one takes only `launcher_environment`, and cleans up after nothing: see `guard.py`.
-    """
-    hydra = find_mpiexec()
-    if os.access(gforker := os.path.join(os.path.dirname(hydra), GFORKER), os.X_OK):
-        return [gforker, "-n", str(ranks), *program]
-    return local_command(hydra, ranks, program)
-
-
-def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
-    """What Python needs of `env` to start. The portless launcher refuses a large environment."""
-    needed = ("PATH", "LD_LIBRARY_PATH", "DYLD_", "PYTHONHOME", "PYTHONUTF8", "LANG", "LC_")
-    return {name: value for name, value in env.items() if name.startswith(needed)}

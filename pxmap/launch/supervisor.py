@@ -44,13 +44,14 @@ def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int
             if restart:
                 say(f"pxmap: restart {restart} of {restarts}.\n")
             with start(restart) as job:
-                watch = Watch(job, signals, join_seconds)
-                watch.run()
-            status = watch.status or (128 + watch.request if watch.request in ENDING_SIGNALS else 0)
+                supervisor = Supervisor(job, signals, join_seconds)
+                supervisor.run()
+            stop = supervisor.stop_signal
+            status = supervisor.status or (128 + stop if stop in ENDING_SIGNALS else 0)
             if status and os.isatty(2):
                 say(SHOW_CURSOR)  # a killed progress bar leaves it hidden
-            say(watch.report())
-            if not status or watch.request or set(signals) & set(ENDING_SIGNALS):
+            say(supervisor.report())
+            if not status or stop or set(signals) & set(ENDING_SIGNALS):
                 break
     return status
 
@@ -77,16 +78,18 @@ def _exists(pid: int) -> bool:
 
 @dataclasses.dataclass
 class Rank:
-    guard: int = 0  # the process that leads its group
+    """What is known of one rank. Times are those of `Supervisor.clock`."""
+
+    watchdog: int = 0  # its watchdog's pid, which is also the id of its process group
     pid: int = 0
-    heard: float = math.inf
+    heard: float = math.inf  # when it last reported
     stage: int = Stage.STARTED
     stopped: float | None = None  # since when, by SIGSTOP or the like
     finished: bool = False  # whether its script has returned or raised
     exiting: bool = False  # whether its threads and `atexit` functions are done too
     ended: float | None = None
-    text: str = ""
-    awaits: tuple[list[int], str] = ([], "")
+    text: str = ""  # its traceback
+    awaits: tuple[list[int], str] = ([], "")  # the ranks that it waits for, and where
     #: When it last got each signal from someone else.
     signalled: dict[int, float] = dataclasses.field(default_factory=dict)
 
@@ -99,7 +102,7 @@ class Rank:
         return not (self.ended or self.finished or self.awaits[0] or joining)
 
 
-class Watch:
+class Supervisor:
     """Follows one job, and keeps the first thing that went wrong."""
 
     def __init__(self, job: Job, signals: list[int], join_seconds: float) -> None:
@@ -108,15 +111,17 @@ class Watch:
         self.clock, self.deadline = Stopwatch(), math.inf
         self.status, self.reason, self.failed_at = 0, "", math.inf
         self.culprit: int | None = None
+        #: The ranks that were waiting for the culprit, and where.
         self.waiters: dict[int, str] = {}
         #: When the first rank reached each stage.
         self.reached: dict[int, float] = {}
         #: Whether the script calls `px.should_stop`.
         self.listening = False
         #: The signal that asked the job to stop. The deadline is then its sender's to set.
-        self.request, self.remind_at = 0, math.inf
+        self.stop_signal, self.remind_at = 0, math.inf
         #: When each signal came that the ranks have yet to get.
         self.unsent: dict[int, float] = {}
+        #: The hosts that have stopped reporting.
         self.silent: set[str] = set()
         self.said_slow_blas = False
 
@@ -153,8 +158,8 @@ class Watch:
         rank, now = self.ranks[index], self.clock()
         rank.heard = now
         match report:
-            case ["started", guard, pid]:
-                rank.guard, rank.pid = guard, pid
+            case ["started", watchdog, pid]:
+                rank.watchdog, rank.pid = watchdog, pid
             case ["reached", stage]:
                 rank.stage = max(rank.stage, stage)
                 self.reached.setdefault(stage, now)
@@ -176,7 +181,7 @@ class Watch:
             case ["failed", status, kind]:
                 rank.finished = True
                 # KeyboardInterrupt, or a handler's sys.exit, is how other scripts obey a signal.
-                if not (kind == "exit" and self.request and not self.listening):
+                if not (kind == "exit" and self.stop_signal and not self.listening):
                     self.fail(status, rank.text, None if kind == "waited" else index)
             case ["ended", status] if not rank.ended:
                 rank.ended = now
@@ -188,7 +193,7 @@ class Watch:
 
     def on_death(self, index: int, status: int) -> None:
         reason = f"{self.who(index)} {ending(status)}.\n"
-        if self.request and (status > 0 or -status in ENDING_SIGNALS):
+        if self.stop_signal and (status > 0 or -status in ENDING_SIGNALS):
             # That is what was asked for. Another rank may yet have a real failure to report.
             if not (self.status or self.reason or self.ranks[index].finished):
                 self.reason, self.culprit = reason, index
@@ -211,24 +216,24 @@ class Watch:
                 self.unsent[passed] = self.clock()
                 # A scheduler's warning is a request to stop only if the script listens for one.
                 if number in ENDING_SIGNALS or (self.listening and number in WARNING_SIGNALS):
-                    self.on_request(number)
+                    self.on_stop_signal(number)
 
-    def on_request(self, number: int) -> None:
-        if number == signal.SIGINT and self.request in ENDING_SIGNALS:
+    def on_stop_signal(self, number: int) -> None:
+        if number == signal.SIGINT and self.stop_signal in ENDING_SIGNALS:
             self.reason += f"pxmap: a second interrupt killed {name_ranks(self.living())}.\n"
             self.deadline = 0
-        elif not all(rank.guard for rank in self.ranks):  # there is nothing to save yet
+        elif not all(rank.watchdog for rank in self.ranks):  # there is nothing to save yet
             self.deadline = 0
         elif number == signal.SIGINT:
             self.remind_at = self.clock() + REMINDER_SECONDS
-        if self.request not in ENDING_SIGNALS:
-            self.request = number
+        if self.stop_signal not in ENDING_SIGNALS:
+            self.stop_signal = number
 
     def pass_signals(self) -> None:
         if self.unsent.pop(signal.SIGCONT, None):
             self.unsent.pop(signal.SIGTSTP, None)  # that pause is over already
         for number, came in list(self.unsent.items()):
-            if self.clock() > came + REPEAT_SECONDS and all(rank.guard for rank in self.ranks):
+            if self.clock() > came + REPEAT_SECONDS and all(rank.watchdog for rank in self.ranks):
                 del self.unsent[number]
                 if number == signal.SIGTSTP:
                     self.pause()
@@ -248,13 +253,13 @@ class Watch:
 
     def pause(self) -> None:
         """Ctrl-Z: stop the ranks with their children, then this process, until it is continued."""
-        groups = [] if self.remote else [self.ranks[index].guard for index in self.living()]
+        groups = [] if self.remote else [self.ranks[index].watchdog for index in self.living()]
         if self.remote:
             say("pxmap: mpiexec cannot pause ranks across hosts, so they go on running.\n")
         for group in groups:
             with contextlib.suppress(OSError):
                 os.killpg(group, signal.SIGSTOP)
-                os.kill(group, signal.SIGCONT)  # the guard must be able to clean up meanwhile
+                os.kill(group, signal.SIGCONT)  # the watchdog must be able to clean up meanwhile
         if signal.SIGCONT not in self.signals:
             os.kill(os.getpid(), signal.SIGSTOP)
         for group in groups:
@@ -262,9 +267,9 @@ class Watch:
                 os.killpg(group, signal.SIGCONT)
 
     def check(self, idle: bool) -> None:
-        """Notice what no rank can: that one will never come."""
+        """Find the failures that no rank can report, such as a rank that never joins the job."""
         now = self.clock()
-        if self.request:
+        if self.stop_signal:
             return self.check_stopping(now)
         if self.status:
             # Ranks that wait for a dead one never learn of it, and have said all that they will.
@@ -272,15 +277,15 @@ class Watch:
                 self.deadline = 0
             return
         for index, rank in enumerate(self.ranks):
-            if idle and rank.guard and not self.remote and not _exists(rank.guard):
+            if idle and rank.watchdog and not self.remote and not _exists(rank.watchdog):
                 with contextlib.suppress(OSError):
-                    os.killpg(rank.guard, signal.SIGKILL)
+                    os.killpg(rank.watchdog, signal.SIGKILL)
                 return self.fail(1, self.explain_launcher())
             if idle and (rank.finished or not rank.stage) and self.left_before_joining(rank):
                 return self.fail(1, f"{self.who(index)} ended before joining the job.\n")
             if rank.ended and rank.stage and not rank.finished and now > rank.ended + 1:
                 return self.fail(1, f"{self.who(index)} exited abruptly, with status 0.\n", index)
-        if now > LAUNCH_SECONDS and not all(rank.guard for rank in self.ranks):
+        if now > LAUNCH_SECONDS and not all(rank.watchdog for rank in self.ranks):
             self.fail(1, self.explain_launcher())
         elif late := self.late_to_join(now):
             problem = f"{name_ranks(late)} did not join the job within {self.join_seconds:g} s"
@@ -289,7 +294,7 @@ class Watch:
             self.check_links(now)
 
     def check_stopping(self, now: float) -> None:
-        """Ranks may take any time to save, unless all that is left for them is to wait in vain."""
+        """After a request to stop, ranks may save for any time, unless they wait for a dead one."""
         died = any(rank.ended and not rank.exiting for rank in self.ranks)
         busy = any(rank.is_working() for rank in self.ranks)
         if (died and not busy) or any(map(self.left_before_joining, self.ranks)):
@@ -322,7 +327,7 @@ class Watch:
 
     def explain_launcher(self) -> str:
         pairs = zip(self.job.hosts, self.ranks, strict=True)
-        if hosts := sorted({host for host, rank in pairs if host and not rank.guard}):
+        if hosts := sorted({host for host, rank in pairs if host and not rank.watchdog}):
             return (
                 f"pxmap: no rank started on {', '.join(hosts)}. Each host must accept ssh with no "
                 "password, be able to connect back to this one, and have "
@@ -346,7 +351,7 @@ class Watch:
         self.status, self.reason, self.culprit = status, reason, culprit
         self.failed_at, self.waiters = min(self.failed_at, self.clock()), {}
         self.note_waiters()
-        if self.request:  # other ranks may still be saving, and the scheduler may kill us first
+        if self.stop_signal:  # other ranks may still be saving, and the scheduler may kill us first
             say(reason)
             self.reason = ""
         elif culprit is None and not any(rank.text for rank in self.ranks):

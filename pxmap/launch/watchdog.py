@@ -29,14 +29,14 @@ from pxmap.launch.reports import Reporter, readable
 from pxmap.transport import shared_files
 
 JOB_VARIABLE = "PXMAP_JOB"
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 PASSED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 #: With those that pause a job and resume it.
 JOB_SIGNALS = (*PASSED_SIGNALS, signal.SIGTSTP, signal.SIGCONT)
 
 
 def pack(job: Mapping[str, object]) -> str:
-    """The job as one word, into which neither mpiexec nor a shell can read a meaning."""
+    """The job as base64, which passes through mpiexec and a shell without quoting."""
     return base64.b64encode(zlib.compress(json.dumps(job).encode())).decode()
 
 
@@ -45,7 +45,8 @@ def main(arguments: list[str]) -> None:
     for number in *JOB_SIGNALS, signal.SIGCHLD:
         signal.signal(number, signal.SIG_DFL)
     rank, env = int(os.environ["PMI_RANK"]), dict(os.environ)
-    if arguments:  # on the supervisor's host. All guards share this descriptor's position.
+    if arguments:  # on the supervisor's host, where the job is in an inherited file
+        # All watchdogs share the file's position, so each must say where it reads.
         spec = int(arguments[0])
         packed = os.pread(spec, os.fstat(spec).st_size, 0).decode()
         os.close(spec)
@@ -58,9 +59,9 @@ def main(arguments: list[str]) -> None:
         env = job["env"] | {name: env[name] for name in env if name.startswith("PMI_")}
         env |= {"MPI_LOCALRANKID": str(rank), "MPI_LOCALNRANKS": env["PMI_SIZE"]}
     else:
-        lifeline, reports = leave_a_stand_in(), os.dup(2)
+        lifeline, reports = fork_with_lifeline(), os.dup(2)
         os.set_inheritable(reports, True)
-        if rank:  # mpiexec would leave a read waiting for ever
+        if rank:  # mpiexec gives these ranks an input that never ends
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         env |= thread_environment(int(env["MPI_LOCALNRANKS"]), env)
     with contextlib.suppress(PermissionError):  # it leads a session already
@@ -82,30 +83,34 @@ def adopt_streams(fds: list[int], rank: int) -> None:
         os.close(fd)
 
 
-def leave_a_stand_in() -> int:
+def fork_with_lifeline() -> int:
     """Go on in a child, and return a pipe that closes when mpiexec kills the parent.
 
     Across hosts a job ends by mpiexec's SIGKILL, which would leave no time to clean up.
     """
     lifeline, held = os.pipe()
-    if (guard := os.fork()) == 0:
+    if (watchdog := os.fork()) == 0:
         os.close(held)
         return lifeline
     for number in PASSED_SIGNALS:
-        signal.signal(number, lambda number, _: os.kill(guard, number))
+        signal.signal(number, lambda number, _: os.kill(watchdog, number))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    os.waitpid(guard, 0)
+    os.waitpid(watchdog, 0)
     os._exit(1)
 
 
 def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
-    """Report until the job ends. Staying keeps mpiexec from ending it before the rest can speak."""
+    """Report on the rank until `lifeline` closes, then kill it and remove its shared memory.
+
+    The watchdog stays after its rank has ended. If it left, mpiexec would kill the other ranks
+    before they could report. Without `linger`, it closes every watchdog's lifeline instead.
+    """
     remote, group, launcher = report.fd != lifeline, os.getpid(), os.getppid()
     statuses: list[int] = []
     files = set() if remote else {shared_files.of_launcher(launcher)}
     ending, (signalled, alarm) = threading.Event(), os.pipe()
-    # Outside the rank's group, this process survives that group's end, which is as well: the
-    # launcher is slow after a kill.
+    # Leave the rank's process group, so that killing the group spares this process. mpiexec takes
+    # much longer to end after one of its children was killed.
     with contextlib.suppress(OSError):
         if not remote and os.getsid(0) != group:
             os.setpgid(0, os.getsid(0))
@@ -116,7 +121,7 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
             if remote and number in PASSED_SIGNALS:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
-            elif number == signal.SIGINT and sender in (launcher, None):  # its answer to MPI_Abort
+            elif number == signal.SIGINT and sender in (launcher, None):  # sent on MPI_Abort
                 os.write(alarm, b"!")
             else:  # a scheduler has signalled every process, so the rank needs no second signal
                 report("signalled", number)
@@ -135,13 +140,13 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
             report("ended", *statuses)
         if not linger:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(lifeline)) as shared:
-                shared.shutdown(socket.SHUT_RDWR)  # every guard's lifeline
+                shared.shutdown(socket.SHUT_RDWR)  # the socket is every lifeline
 
     reaper = threading.Thread(target=reap, daemon=True)
     report("started", group, pid)
     threading.Thread(target=listen, daemon=True).start()
     reaper.start()
-    while not readable(lifeline, signalled, seconds=BEAT_SECONDS):
+    while not readable(lifeline, signalled, seconds=HEARTBEAT_SECONDS):
         if not statuses:  # a dying rank has no maps, so keep what earlier rounds found
             files |= shared_files.mapped_by(pid)
         # Writing also makes mpiexec notice if the supervisor is gone.
@@ -155,7 +160,7 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     shared_files.unlink(files)
     with contextlib.suppress(OSError):
         os.killpg(group, signal.SIGKILL)  # the rank and its children
-    reaper.join(BEAT_SECONDS)
+    reaper.join(HEARTBEAT_SECONDS)
 
 
 def _next_signal() -> tuple[int, int | None]:

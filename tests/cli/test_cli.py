@@ -205,7 +205,7 @@ def test_a_signal_to_the_launcher_leaves_no_rank(script, name):
             assert (status, process.stdout.read()) == (128 + number, "saved\n" * 2)
 
 
-def test_a_guard_removes_files_that_its_dying_rank_no_longer_maps(tmp_path):
+def test_a_watchdog_removes_files_that_its_dying_rank_no_longer_maps(tmp_path):
     (file := tmp_path / "shared").touch()
     code = """
         import os, sys
@@ -218,7 +218,7 @@ def test_a_guard_removes_files_that_its_dying_rank_no_longer_maps(tmp_path):
                 yield set()
 
         (lifeline, held), rounds = os.pipe(), maps()
-        watchdog.BEAT_SECONDS, watchdog.shared_files.mapped_by = 0, lambda pid: next(rounds)
+        watchdog.HEARTBEAT_SECONDS, watchdog.shared_files.mapped_by = 0, lambda pid: next(rounds)
         rank = os.posix_spawnp("sleep", ["sleep", "60"], os.environ)
         watchdog.watch(rank, lifeline, watchdog.Reporter(2, 0), linger=True)
     """
