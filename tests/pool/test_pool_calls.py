@@ -203,6 +203,13 @@ def test_what_is_reached_through_a_module_does_not_go_stale(write_module):
         pmap(lambda x: settings.TOTAL.fill(1))(np.ones(2))
 
 
+def test_a_list_that_is_reached_through_a_module_changes_as_on_one_device(write_module):
+    history = write_module("history", "SIZES = []")
+    for rows in 3, 4:
+        pmap(lambda x: history.SIZES.append(px.psum(len(x), "dp")))(np.ones(rows))
+    assert history.SIZES == [3, 4]
+
+
 def test_a_modules_functions_and_classes_share_their_globals(write_module):
     settings = write_module("shared_settings", SETTINGS)
     set_rate, model = settings.set_rate, settings.Model()
@@ -248,6 +255,26 @@ def test_grad_mode_and_autocast_go_along():
     assert (step(x).dtype, step(x).requires_grad) == (torch.float32, True)
     with torch.device("meta"):
         assert px.launch(lambda: torch.ones(1).is_meta, mesh=MESH)
+
+
+def test_matmul_precision_and_cudnns_flags_go_along():
+    def settings():
+        cudnn = torch.backends.cudnn
+        return torch.get_float32_matmul_precision(), cudnn.allow_tf32, cudnn.benchmark
+
+    def choose(precision, allow_tf32, benchmark):
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = allow_tf32, benchmark
+
+    usual = settings()
+    try:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        assert px.launch(lambda: torch.backends.cuda.matmul.fp32_precision, mesh=MESH) == "tf32"
+        choose("medium", False, True)
+        assert px.launch(settings, mesh=MESH) == ("medium", False, True)
+    finally:
+        choose(*usual)
+    assert px.launch(settings, mesh=MESH) == usual
 
 
 def test_native_autodiff_from_outside_is_refused(fw):

@@ -230,3 +230,38 @@ def test_many_steps_with_changing_shapes_stay_flat(script, launcher):
         print(growth)
     """)
     print(run(path, launcher=launcher).stdout)
+
+
+TWO_LAZY_GPUS = """
+import simulated_device, torch
+
+gpu, get_rng_state = torch.sim, torch.sim.get_rng_state
+gpu.started, gpu.index = False, None
+gpu.is_initialized = lambda: gpu.started
+gpu.get_rng_state = lambda: setattr(gpu, "started", True) or get_rng_state()
+torch.accelerator.device_count = lambda: 2
+torch.accelerator.set_device_index = lambda index: setattr(gpu, "index", index)
+"""
+
+
+def test_ranks_take_their_own_gpus_whose_draws_follow_the_callers_seed(script, tmp_path):
+    (tmp_path / "two_lazy_gpus.py").write_text(TWO_LAZY_GPUS)
+    body = f"""
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        import torch, two_lazy_gpus
+
+        def draw():
+            assert two_lazy_gpus
+            torch.sim.started = True
+            return torch.rand(3, device="sim").tolist()
+
+        def draws(call):
+            torch.manual_seed(5)
+            return [call() for _ in range(3)]
+
+        found = draws(lambda: px.launch(draw, mesh=mesh))
+        assert found == draws(draw), found
+        taken = px.launch(lambda: px.all_gather(np.array(torch.sim.index), "dp"), mesh=mesh)
+        assert taken.tolist() == [0, 1], taken
+    """
+    run(script(body))
