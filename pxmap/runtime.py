@@ -21,6 +21,15 @@ class Runtime:
     #: By axis name, the latest `Mesh` that was built with it, unless one has been entered since.
     unentered: dict[str, weakref.ref[Any]] = dataclasses.field(default_factory=dict)
 
+    #: The live `px.functional` modules, oldest first.
+    modules: weakref.WeakValueDictionary[int, Any] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    #: The random generator objects that the running transforms were given.
+    generators: list[Any] = dataclasses.field(default_factory=list)
+    #: Where calls go that need several ranks, if there is no launcher. See `mesh/direct.py`.
+    pool: Any = None
+
     #: Whether this is a forked child, which must not use the connections of its parent.
     forked: bool = False
     #: How many calls of transports this rank has made.

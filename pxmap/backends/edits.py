@@ -5,8 +5,6 @@ caller, and a pipeline undoes those of a trial run. Modules and optimizers are n
 """
 
 import collections
-import contextlib
-import dis
 import functools
 import operator
 import types
@@ -14,12 +12,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from pxmap import backends
-from pxmap.backends import generators, origins
+from pxmap.backends import captures, generators
 
 #: A sequence's or a set's items, or else values by key, attribute or variable.
 Contents: TypeAlias = list[Any] | dict[Any, Any]
 
-_GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _COLLECTIONS = (list, set, collections.deque)
 
 
@@ -28,27 +25,6 @@ class Edit(NamedTuple):
 
     values: Contents
     removed: list[Any]
-
-
-def cell_values(fn: types.FunctionType) -> dict[int, Any]:
-    """What the function's cells hold, by position."""
-    found = {}
-    for n, cell in enumerate(fn.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # not yet assigned
-            found[n] = cell.cell_contents
-    return found
-
-
-@functools.lru_cache(maxsize=1024)
-def names_used(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that the code and the functions inside it use, and all their other names."""
-    used = [i.argval for i in dis.get_instructions(code) if i.opname in _GLOBAL_OPERATIONS]
-    others = set(code.co_names)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            used += names_used(inner)[0]
-            others |= names_used(inner)[1]
-    return tuple(dict.fromkeys(used)), frozenset(others)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,14 +45,7 @@ def _kind(cls: Any) -> str | None:
     ]:
         if issubclass(cls, bases):  # type: ignore[arg-type]
             return kind
-    return "object" if cls.__dictoffset__ or _slots(cls) else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots(cls: Any) -> list[str]:
-    declared = [base for base in cls.__mro__ if "__slots__" in vars(base)]
-    members = [item for base in declared for item in vars(base).items()]
-    return [name for name, x in members if type(x) is types.MemberDescriptorType]
+    return "object" if cls.__dictoffset__ or captures.slots(cls) else None
 
 
 def _read(x: Any, kind: str | None) -> Contents:
@@ -85,11 +54,8 @@ def _read(x: Any, kind: str | None) -> Contents:
     if kind == "dict":
         return dict(x)
     if kind == "function":  # its cells by position, and its globals by name
-        used = [name for name in names_used(x.__code__)[0] if name in x.__globals__]
-        return {**cell_values(x), **{name: x.__globals__[name] for name in used}}
-    cls: Any = type(x)
-    slots = {name: getattr(x, name) for name in _slots(cls) if hasattr(x, name)}
-    return getattr(x, "__dict__", {}) | slots
+        return {**captures.cell_values(x), **captures.global_values(x)}
+    return captures.attributes(x)
 
 
 def _held(x: Any) -> list[Any]:
@@ -120,7 +86,7 @@ class Watch:
                 self.seen.add(id(x))
                 if kind in ("fixed", "transform"):
                     stack += _held(x)
-                elif kind != "function" or origins.is_users_function(x):
+                elif kind != "function" or captures.is_users_function(x):
                     self.before[id(x)] = x, (contents := _read(x, kind))
                     items = contents.values() if isinstance(contents, dict) else contents
                     if any(map(_kind, set(map(type, items)))):  # or it is plain data
@@ -161,12 +127,12 @@ def apply(x: Any, edit: Edit) -> None:
     for key, value in edit.values.items():
         if kind == "function" and isinstance(key, int):
             x.__closure__[key].cell_contents = value
-        elif kind == "object" and key in _slots(cls):
+        elif kind == "object" and key in captures.slots(cls):
             object.__setattr__(x, key, value)
         else:
             _table(x, kind)[key] = value
     for key in edit.removed:
-        if kind == "object" and key in _slots(cls):
+        if kind == "object" and key in captures.slots(cls):
             object.__delattr__(x, key)
         else:
             _table(x, kind).pop(key, None)

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import origins
+from pxmap.backends import captures
+from pxmap.runtime import runtime
 
 _TWISTER_BYTES = 625 * 4  # a Mersenne Twister's key and position
 _NUMPY_RANDOM: Any = np.random
@@ -32,36 +33,36 @@ class Source(Protocol):
     def seed(self, seed: int) -> None: ...
 
 
-def _fields(x: Any, cls: type) -> bytes:
-    """The memory of the fields that a class written in C gives `x`.
+def _memory(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
+    """A window on a generator's own memory, whose `raw` reads and writes it.
 
-    numpy and Python take tens of microseconds to list a generator's state, and every step needs
-    to know whether it has changed. The bytes are only ever compared and hashed.
+    numpy and Python take tens of microseconds to list a generator's state, or to set it from a
+    list, and every step does both twice. `tests/backends/test_private_api.py` pins the layouts.
     """
+    return (ctypes.c_char * size).from_address(address)
+
+
+def _fields(x: object, cls: type) -> "ctypes.Array[ctypes.c_char]":
+    """The memory of the fields that a class written in C gives `x`."""
     header = object.__basicsize__
-    return ctypes.string_at(id(x) + header, cls.__basicsize__ - header)
+    return _memory(id(x) + header, cls.__basicsize__ - header)
 
 
 class _Python:
-    """A `random.Random`. Its state is the generator's bytes, and what `setstate` takes."""
+    """A `random.Random`. Its state is the twister's bytes, and the spare draw of `gauss`."""
 
     def __init__(self, name: str, generator: Any) -> None:
-        self.name, self.generator = name, generator
-        self.listed = functools.lru_cache(8)(lambda _: generator.getstate())
+        self.name, self.generator, self.seed = name, generator, generator.seed
+        self.twister = _fields(generator, _PYTHON_TWISTER)
 
-    def random_state(self) -> Any:
-        data = _fields(self.generator, _PYTHON_TWISTER)
-        data += repr(self.generator.gauss_next).encode()
-        return data, self.listed(data)
+    def random_state(self) -> tuple[bytes, float | None]:
+        return self.twister.raw, self.generator.gauss_next
 
-    def set_random_state(self, state: Any) -> None:
-        self.generator.setstate(state[1])
+    def set_random_state(self, state: tuple[bytes, float | None]) -> None:
+        self.twister.raw, self.generator.gauss_next = state
 
-    def random_bytes(self, state: Any) -> bytes:
-        return state[0]
-
-    def seed(self, seed: int) -> None:
-        self.generator.seed(seed)
+    def random_bytes(self, state: tuple[bytes, float | None]) -> bytes:
+        return state[0] + repr(state[1]).encode()
 
 
 class _Numpy:
@@ -94,34 +95,37 @@ def _listed(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+@functools.lru_cache(1)  # which also keeps that memory alive
+def _twister(bits: np.random.BitGenerator) -> "ctypes.Array[ctypes.c_char] | None":
+    is_usual = type(bits) is np.random.MT19937
+    return _memory(bits.ctypes.state_address, _TWISTER_BYTES) if is_usual else None
+
+
 class _GlobalNumpy(_Numpy):
     """The generator behind `np.random.rand`. The usual kind is saved by copying its memory."""
 
     def __init__(self) -> None:
         super().__init__("numpy", _NUMPY_RANDOM.normal.__self__)
-        # The fields hold the spare draw that `normal` keeps for its next call.
-        self.fields = functools.partial(_fields, self.generator, np.random.RandomState)
+        # The fields hold the spare draw that `normal` keeps for its next call, and also pointers,
+        # so they are only compared, and never written.
+        self.fields = _fields(self.generator, np.random.RandomState)
         self.listed = functools.lru_cache(8)(lambda _: _listed(_Numpy.random_state(self)))
 
     def random_state(self) -> Any:
-        bits = _NUMPY_RANDOM.get_bit_generator()
-        if type(bits) is not np.random.MT19937:
+        if (twister := _twister(_NUMPY_RANDOM.get_bit_generator())) is None:
             return None, None, super().random_state()
-        fields = self.fields()
-        twister = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-        return twister, fields, self.listed(fields)
+        return twister.raw, (fields := self.fields.raw), self.listed(fields)
 
     def set_random_state(self, state: Any) -> None:
-        twister, fields, rest = state
-        if fields != self.fields():
+        key, fields, rest = state
+        if fields != self.fields.raw:
             super().set_random_state(rest)  # it raises if the kind of generator has changed
-        bits = _NUMPY_RANDOM.get_bit_generator()
-        if twister and type(bits) is np.random.MT19937:
-            ctypes.memmove(bits.ctypes.state_address, twister, _TWISTER_BYTES)
+        if key and (twister := _twister(_NUMPY_RANDOM.get_bit_generator())) is not None:
+            twister.raw = key
 
     def random_bytes(self, state: Any) -> bytes:
-        twister, _, rest = state
-        return twister + rest["gauss"].hex().encode() if twister else super().random_bytes(rest)
+        key, _, rest = state
+        return key + rest["gauss"].hex().encode() if key else super().random_bytes(rest)
 
     def seed(self, seed: int) -> None:
         np.random.seed(divmod(seed, 2**32))
@@ -140,9 +144,6 @@ class _Torch:
 
 #: The global generators of numpy and of Python.
 HOST: list[Source] = [_GlobalNumpy(), _Python("random", random.random.__self__)]  # type: ignore[attr-defined]
-
-#: The generator objects that the running transforms were given.
-given: list[Source] = []
 
 
 @functools.cache
@@ -177,7 +178,7 @@ def state_bytes(source: Source) -> bytes:
 
 
 def in_use() -> list[Source]:
-    return [*backends.loaded(), *HOST, *given]
+    return [*backends.loaded(), *HOST, *runtime.generators]
 
 
 class Snapshot:
@@ -203,4 +204,4 @@ class Snapshot:
 
 def held_by(root: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[Any]:
     """The generator objects that a function or an object can reach."""
-    return origins.reachable(root, is_generator, skip)
+    return captures.reachable(root, is_generator, skip)

@@ -1,22 +1,19 @@
 """Direct calls: with no launcher, a call that needs several ranks is sent to a pool of them.
 
-The pool is built on the layers above this one, so it puts itself in `pool` when it is imported.
+The pool is built on the layers above this one, so it puts itself in `runtime.pool`.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 from pxmap import backends
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope, watching
-
-if TYPE_CHECKING:
-    from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.mesh import Mesh
+from pxmap.runtime import runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-pool: Any = None
 
 
 class Cache(dict[Any, Any]):
@@ -37,18 +34,16 @@ class _SendOuter(BaseException):
     """Leaves a gradient or an `accumulate` that turns out to need the ranks of this mesh."""
 
 
-def wanted(mesh: "Mesh | None") -> "TypeGuard[Mesh]":
+def wanted(mesh: Mesh | None) -> TypeGuard[Mesh]:
     """Whether work on this mesh must go to the pool."""
-    return pool is not None and mesh is not None and job.size() == 1 and mesh.size > 1
+    return runtime.pool is not None and mesh is not None and job.size() == 1 and mesh.size > 1
 
 
-def call(
-    mesh: "Mesh", fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def call(mesh: Mesh, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`fn(*args, **kwargs)` on every rank of the pool, inside `with mesh:`."""
     here = scope.current()
     if here.tape is None and here.call is None:
-        return pool.call(mesh, fn, args, kwargs)
+        return runtime.pool.call(mesh, fn, args, kwargs)
     # Starting again on the ranks is safe until a module has run, and may have moved its buffers.
     if not any(record.modules for record in (here.tape, here.call) if record):
         raise _SendOuter(mesh)
@@ -76,12 +71,12 @@ def entry(fn: F) -> F:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if backends.compiling():  # torch.compile can then trace `apply` in one graph
             return fn(*args, **kwargs)
-        if pool is None or job.size() > 1:
-            return here(args, kwargs)
+        if job.size() > 1 or runtime.pool is None:
+            return here(args, kwargs) if watching.watchers else fn(*args, **kwargs)
         outer = scope.current()
         mesh = mesh_of(args[0]) if is_call else None
         if not wanted(mesh):
-            mesh = pool.mesh_holding(args, kwargs)
+            mesh = runtime.pool.mesh_holding(args, kwargs)
         if mesh is None:
             try:
                 return here(args, kwargs)
@@ -96,7 +91,7 @@ def entry(fn: F) -> F:
     return cast(F, wrapper)
 
 
-def mesh_of(fn: Any) -> "Mesh | None":
+def mesh_of(fn: Any) -> Mesh | None:
     """The mesh of a transform, or of one directly inside, as in `value_and_grad(pipeline)`."""
     while type(fn).__module__.startswith("pxmap."):
         if hasattr(fn, "finder"):

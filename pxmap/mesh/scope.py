@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -148,9 +147,6 @@ class Scope(NamedTuple):
         inner = self._replace(hooks=tuple(rest))
         return first.run(lambda *args, **kw: inner.run(fn, args, kw, label), args, kwargs, label)
 
-
-#: The live `px.functional` modules, oldest first.
-modules: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 stack: list[Scope] = runtime.scopes
 stack.append(Scope())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pxmap import backends, tree
-from pxmap.backends import Array, generators, origins
+from pxmap.backends import Array, captures, generators
 from pxmap.backends.stages import Gradients
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
 from pxmap.pipeline.layers import Layers
@@ -56,7 +56,7 @@ def check_cuttable(layers: Layers, name: str, flat: FlatTree, rows: int) -> None
             if path and isinstance(path[-1], int):
                 lengths[path[:-1]] += 1
         elif not callable(x) and not generators.is_generator(type(x)):
-            inside = origins.reachable(x, lambda cls: bool(backends.of_type(cls)), callable)
+            inside = captures.reachable(x, lambda cls: bool(backends.of_type(cls)), callable)
             if any(tuple(y.shape[:1]) == (rows,) for y in inside):
                 layers.refuse(
                     f"{tree.show(path, name)} is a {type(x).__name__} that holds rows, which "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from pxmap import backends
-from pxmap.backends import Array, origins
+from pxmap.backends import Array, captures
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import label
 from pxmap.pipeline.layers import Layers
@@ -45,7 +45,7 @@ class Buffers:
             return known
 
         for n, fn in enumerate([*self.layers.functions, self.layers.loss]):
-            for i, apply in enumerate(origins.reachable(fn, is_apply, is_met)):
+            for i, apply in enumerate(captures.reachable(fn, is_apply, is_met)):
                 found[f"{n} {i} {type(apply.module).__name__}"] = apply
         return found
 

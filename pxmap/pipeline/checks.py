@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, dtypes, edits, generators, origins
+from pxmap.backends import Array, captures, dtypes, edits, generators
 from pxmap.backends.absent import is_absent
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
@@ -298,7 +298,7 @@ class _ReachableState:
 
     def __init__(self, roots: Any) -> None:
         met: list[Any] = []
-        origins.reachable(roots, lambda _: False, lambda x: bool(met.append(x)))  # type: ignore[func-returns-value]
+        captures.reachable(roots, lambda _: False, lambda x: bool(met.append(x)))  # type: ignore[func-returns-value]
         self.applies = [x for x in met if is_apply(type(x))]
         modules = [x for x in met if backends.owner_of(type(x)) and hasattr(x, "named_modules")]
         self.tables = [(x, dict(x)) for x in modules if isinstance(x, dict)]  # MLX's are dicts

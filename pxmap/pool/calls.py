@@ -277,4 +277,4 @@ def _followed(framework: Backend, x: Any) -> bool:
     return dtypes.is_inexact(framework.dtype(x))
 
 
-direct.pool = sys.modules[__name__]
+runtime.pool = sys.modules[__name__]

@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, edits, generators, serialization
+from pxmap.backends import Array, captures, generators, serialization
 from pxmap.backends.absent import is_absent
 from pxmap.errors import RankError, UsageError
 from pxmap.pool import user_code
@@ -400,7 +400,7 @@ class _Pickler(cloudpickle.Pickler):
         """
         self._note(fn)
         state = namespace, cells, _ = _function_state(fn)
-        values, names = (*namespace.values(), *cells.values()), edits.names_used(fn.__code__)[1]
+        values, names = (*namespace.values(), *cells.values()), captures.names_used(fn.__code__)[1]
         # `import a.b` binds only `a`, so the reader must be made to import these modules too.
         modules, slots = user_code.reached_through_modules(values, names)
         self.packer.slots |= dict.fromkeys(slots)
@@ -468,9 +468,9 @@ def _function_state(
     fn: types.FunctionType,
 ) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
     """The globals that it uses, what its cells hold, and its attributes."""
-    used = edits.names_used(fn.__code__)[0]
+    used = captures.names_used(fn.__code__)[0]
     namespace = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
-    return namespace, edits.cell_values(fn), {k: getattr(fn, k) for k in _FUNCTION_ATTRIBUTES}
+    return namespace, captures.cell_values(fn), {k: getattr(fn, k) for k in _FUNCTION_ATTRIBUTES}
 
 
 # Equal code is one object, so that what is cached about it, by pxmap or a compiler, stays valid.

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, edits, generators
+from pxmap.backends import Array, captures, edits, generators
 from pxmap.backends.absent import is_absent
 from pxmap.errors import UsageError
 from pxmap.pool import pickling
@@ -353,7 +353,7 @@ def _path_to(target: Any, queue: list[tuple[str, Any]]) -> str | None:
         seen.add(id(x))
         if type(x) is types.FunctionType:
             queue += [(k, x.__globals__[k]) for k in x.__code__.co_names if k in x.__globals__]
-            queue += [(x.__code__.co_freevars[n], y) for n, y in edits.cell_values(x).items()]
+            queue += [(x.__code__.co_freevars[n], y) for n, y in captures.cell_values(x).items()]
         elif isinstance(x, dict | list | tuple):
             items = x.items() if isinstance(x, dict) else enumerate(x)
             queue += [(f"{name}.{key}", value) for key, value in items]

@@ -17,7 +17,7 @@ import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from pxmap.backends import edits, origins
+from pxmap.backends import captures
 from pxmap.backends.serialization import SELF_PATCHING
 
 #: A class or a module.
@@ -45,7 +45,7 @@ def is_users(module: str | None) -> bool:
     if not module or module == "__main__" or package_of(module) == "pxmap":
         return False
     file = _module_attribute(module, "__file__")
-    return isinstance(file, str) and not origins.is_installed(file)
+    return isinstance(file, str) and not captures.is_installed(file)
 
 
 def importable(x: Any) -> bool:
@@ -160,7 +160,7 @@ def _is_self_patching(fn: types.FunctionType) -> bool:
 def fingerprint(x: Any, depth: int = 3) -> Hashable:
     """Equal in two processes for one value: a tuple for code, a string for a scalar, else None."""
     if fn := _function_in(x):
-        inner = edits.cell_values(fn).values() if depth else ()
+        inner = captures.cell_values(fn).values() if depth else ()
         wrapped = [fingerprint(each, depth - 1) for each in inner if _function_in(each)]
         return fn.__code__.co_qualname, fn.__code__.co_firstlineno, *wrapped
     if issubclass(type(x), type):
@@ -259,11 +259,11 @@ class _Survey:
             self._read([Slot(cls, name) for name in vars(cls)])
 
     def _visit_function(self, fn: types.FunctionType) -> None:
-        for x in edits.cell_values(fn).values():  # such as the method inside a decorator
+        for x in captures.cell_values(fn).values():  # such as the method inside a decorator
             self._visit(x)
         home = sys.modules.get(fn.__globals__.get("__name__", ""))
         if home is not None and is_users(home.__name__):
-            used, attributes = edits.names_used(fn.__code__)
+            used, attributes = captures.names_used(fn.__code__)
             slots = [Slot(home, name) for name in used if name in vars(home)]
             self._read(slots + reached_through_modules(map(Slot.value, slots), attributes)[1])
 
@@ -319,7 +319,7 @@ def _patched(owner: Owner, outline: dict[str, Hashable]) -> dict[Slot, Hashable]
         if ours == theirs or (fn and _is_self_patching(fn)):
             continue
         inherited = any(name in vars(base) for base in getattr(owner, "__mro__", ())[1:])
-        if fn and name not in outline and not inherited and not origins.is_users_function(fn):
+        if fn and name not in outline and not inherited and not captures.is_users_function(fn):
             continue  # a library has added it for its own use, and will on the ranks too
         is_setting = isinstance(owner, type) and name[0] != "_" and isinstance(ours, str)
         if fn or is_setting or isinstance(theirs, tuple):

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Backend, dtypes, generators, origins
+from pxmap.backends import Array, Backend, captures, dtypes, generators
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
 from pxmap.errors import UsageError
@@ -41,7 +41,7 @@ def _check_transparent(flat: FlatTree, what: str) -> None:
 def _held_arrays(run: Callable[..., Any]) -> dict[int, Array]:
     """The MLX arrays in the layer's attributes, and in what it captures."""
     mlx = backends.named("mlx")
-    found = origins.reachable(run, lambda cls: backends.of_type(cls) is mlx, _is_outside)
+    found = captures.reachable(run, lambda cls: backends.of_type(cls) is mlx, _is_outside)
     return {id(x): x for x in found}
 
 

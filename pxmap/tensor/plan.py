@@ -14,9 +14,9 @@ from pxmap.backends.linears import Kind
 from pxmap.backends.types import Shape
 from pxmap.collectives.flat_tree import Spec
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
 from pxmap.mesh.layout import Split
 from pxmap.mesh.options import is_integer
+from pxmap.runtime import runtime
 
 _ROLES = ("column", "column_gather", "row", "embedding", "divide")
 _HUGGING_FACE = {
@@ -331,7 +331,7 @@ class ArgumentPlan:
         self.names = {k: tree.dotted(s.path[1:]) for k, s in enumerate(specs) if k not in slots}
         # A layout comes from a layer's class, so look among the modules that px.functional saw.
         distinct: dict[Hashable, Outline] = {}
-        for _, module in sorted(scope.modules.items(), reverse=True):
+        for _, module in sorted(runtime.modules.items(), reverse=True):
             outline = Outline(module)
             distinct.setdefault(outline.key, outline)
         outlines = list(distinct.values())

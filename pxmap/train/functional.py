@@ -17,6 +17,7 @@ from pxmap.collectives.reductions import psum
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.scope import Scope
+from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.layers import gathering_binding
@@ -115,7 +116,7 @@ class Apply:
         self.given: frozenset[str] = self.required
         self.device: str | None = None
         self.valueless = self._find_valueless()
-        scope.modules[self.serial] = module
+        runtime.modules[self.serial] = module
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -139,7 +140,7 @@ class Apply:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, device=None)
-        scope.modules[next(_serial_numbers)] = self.module
+        runtime.modules[next(_serial_numbers)] = self.module
 
     @direct.entry
     def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:

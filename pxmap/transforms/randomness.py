@@ -1,7 +1,7 @@
 """Giving each rank its own random stream for the length of a call, or all ranks the same one."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import xxhash
@@ -12,6 +12,7 @@ from pxmap.backends.generators import Source, state_bytes
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
+from pxmap.runtime import runtime
 
 #: What to add to the error for a result that differs between ranks, if the step drew numbers.
 DREW = (
@@ -19,10 +20,14 @@ DREW = (
     "that is added to the weights or the gradient, draw them inside `with px.same_random():`."
 )
 
-# By generator and label: the last state's bytes, then the state derived from it and its bytes.
-# A generator that the program never uses is in the same state at every step.
-_derived: dict[tuple[str, str], tuple[bytes, Any, bytes]] = {}
 _MOST_LABELS = 64
+
+
+class _Starts(dict[tuple[str, str], tuple[bytes, Any, bytes]]):
+    """By generator and label: its last state's bytes, the state derived from it, and those bytes.
+
+    A generator that the program never uses is in the same state at every step, and seeding is slow.
+    """
 
 
 def _derived_seed(state: bytes, label: str) -> int:
@@ -41,39 +46,34 @@ class Streams:
     them as one device would.
     """
 
-    def __init__(self, label: str = "", objects: Iterable[Any] = ()) -> None:
-        self.label, self.given = label, generators.among(objects)
+    def __init__(self, label: str = "", objects: Sequence[object] = ()) -> None:
+        self.label, self.given = label, generators.among(objects) if objects else []
         self.sources = [*backends.loaded(), *generators.HOST, *self.given] if label else []
         #: The names of the generators that were used inside.
         self.drawn: list[str] = []
 
     def __enter__(self) -> Self:
-        self.saved = []
+        self.saved, starts = [], runtime.state(_Starts)
         for source in self.sources:
-            state = source.random_state()
-            self.saved.append((source, state, self._start(source, source.random_bytes(state))))
-        self.depth = len(generators.given)
-        generators.given += self.given
+            before = source.random_bytes(state := source.random_state())
+            last = starts.get(key := (source.name, self.label))
+            if last and last[0] == before:
+                source.set_random_state(last[1])
+            else:
+                if len(starts) >= _MOST_LABELS:
+                    starts.clear()
+                source.seed(_derived_seed(before, self.label))
+                start = source.random_state()
+                last = starts[key] = before, start, source.random_bytes(start)
+            self.saved.append((source, state, last[2]))
+        self.depth = len(runtime.generators)
+        runtime.generators += self.given
         return self
 
-    def _start(self, source: Source, before: bytes) -> bytes:
-        """Put a generator at the start of its stream, and return the bytes of that state."""
-        key = source.name, self.label
-        last = _derived.get(key)
-        if last and last[0] == before:
-            source.set_random_state(last[1])
-            return last[2]
-        source.seed(_derived_seed(before, self.label))
-        state = source.random_state()
-        if len(_derived) >= _MOST_LABELS:
-            _derived.clear()
-        _derived[key] = before, state, source.random_bytes(state)
-        return _derived[key][2]
-
     def __exit__(self, *_: object) -> None:
-        del generators.given[self.depth :]
+        del runtime.generators[self.depth :]
         for source, state, start in reversed(self.saved):  # one generator may be listed twice
-            if state_bytes(source) != start:
+            if source.random_bytes(source.random_state()) != start:
                 self.drawn.append(source.name)
             source.set_random_state(state)
 

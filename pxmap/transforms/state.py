@@ -4,7 +4,6 @@ Finding them takes Python for each object, so it is done only on a function's fi
 each kind of arguments, and at growing intervals after that.
 """
 
-import dis
 import functools
 import math
 import types
@@ -15,15 +14,15 @@ import numpy as np
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, dtypes, generators, origins
+from pxmap.backends import Array, captures, dtypes, generators
 from pxmap.backends.absent import is_absent
 from pxmap.collectives.consistency import is_full_check
 from pxmap.collectives.flat_tree import PLAIN_VALUES
 from pxmap.errors import MismatchError
-from pxmap.mesh import direct, scope
+from pxmap.mesh import direct
 from pxmap.mesh.group import Group
+from pxmap.runtime import runtime
 from pxmap.transforms.lists import why_not_dense
-from pxmap.transforms.trials import is_empty
 
 # Larger arrays are sampled. An update reaches most of a weight, but only a little of a cache.
 _WEIGHT_BYTES, _CACHE_BYTES, _SAMPLE = 2**16, 2**26, 2**12
@@ -41,33 +40,15 @@ class Found(NamedTuple):
     shared: bool
 
 
-@functools.lru_cache(1024)
-def _globals_read(code: types.CodeType) -> list[str]:
-    names = [x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
-    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
-    return list(dict.fromkeys([*names, *(name for x in inner for name in _globals_read(x))]))
-
-
 def _captured(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
     code = fn.__code__
     if wrapped := getattr(fn, "__wrapped__", None):
         yield "", wrapped
-    if not origins.is_users_function(fn):
-        return
-    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-        if not is_empty(cell):
-            yield name, cell.cell_contents
-    parameters = code.co_varnames[: code.co_argcount]
-    yield from zip(reversed(parameters), reversed(fn.__defaults__ or ()), strict=False)
-    yield from ((name, fn.__globals__.get(name)) for name in _globals_read(code))
-
-
-def _attributes(x: Any) -> Iterator[tuple[str, Any]]:
-    for cls in type(x).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                yield f".{name}", getattr(x, name, None)
-    yield from ((f".{name}", y) for name, y in getattr(x, "__dict__", {}).items())
+    if captures.is_users_function(fn):
+        yield from ((code.co_freevars[n], x) for n, x in captures.cell_values(fn).items())
+        parameters = code.co_varnames[: code.co_argcount]
+        yield from zip(reversed(parameters), reversed(fn.__defaults__ or ()), strict=False)
+        yield from captures.global_values(fn).items()
 
 
 def _module_arrays(module: Any) -> Iterable[tuple[str, Any]] | None:
@@ -83,7 +64,7 @@ def arrays(
     passed: Mapping[str, Any], fn: Any = None, skip: Iterable[Any] = (), grads: bool = False
 ) -> Iterator[Found]:
     """Each array once. A `px.functional` module has checks of its own, so it is left out."""
-    seen = {id(x) for x in (*skip, *scope.modules.values())}
+    seen = {id(x) for x in (*skip, *runtime.modules.values())}
     alive = []  # or the id of a temporary object could come again
     stack = [("", fn, False, True), *((k, x, True, True) for k, x in [*passed.items()][::-1])]
     while stack:
@@ -116,7 +97,8 @@ def arrays(
                 inner = [(_key(key, n), y) for n, (key, y) in enumerate(items)]
                 shared = shared and not issubclass(cls, list)
         else:
-            name, inner, shared = name or cls.__name__, _attributes(x), False
+            name, shared = name or cls.__name__, False
+            inner = [(f".{key}", y) for key, y in captures.attributes(x).items()]
         stack += reversed([(name + key, y, is_passed, shared) for key, y in inner])
 
 

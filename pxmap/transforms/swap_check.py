@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array
+from pxmap.backends import Array, captures
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope, watching
 from pxmap.mesh.group import Group, group_of
@@ -36,7 +36,6 @@ from pxmap.transforms.experiment import (
 from pxmap.transforms.microbatches import Leave
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.samples import Column, Sample
-from pxmap.transforms.trials import is_empty
 from pxmap.transforms.weighing import DIVIDED, Kinds, Rule, Weighing
 
 T = TypeVar("T")
@@ -480,8 +479,7 @@ def _identity(x: Any, depth: int) -> Hashable:
         return None
     inner: Any = None
     if type(x) is types.FunctionType:
-        cells = [cell.cell_contents for cell in x.__closure__ or () if not is_empty(cell)]
-        names = [x.__globals__.get(name) for name in x.__code__.co_names]
+        cells, names = captures.cell_values(x).values(), captures.global_values(x).values()
         own = str(x.__module__).partition(".")[0] != "pxmap"
         inner = [*cells, *(names if own else ()), x.__defaults__, x.__kwdefaults__]
         return (x.__code__, *(_identity(y, depth - 1) for y in inner)) if depth > 0 else _weak(x)

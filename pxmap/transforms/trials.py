@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Backend, generators
+from pxmap.backends import Array, captures, generators
 from pxmap.errors import MismatchError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
@@ -66,7 +66,7 @@ class Trial:
             stack.callback(self._put_modules_back)
             stack.enter_context(scope.entered(inside._replace(trial=self)))
             for framework in backends.loaded():
-                stack.enter_context(of(framework).trial(repeatable=self.seed is not None))
+                stack.enter_context(framework.trials.trial(repeatable=self.seed is not None))
             try:
                 yield
             finally:
@@ -92,18 +92,13 @@ def unwatched() -> Iterator[None]:
     """For pxmap's own work on every weight, which a trial would slow down several times."""
     with contextlib.ExitStack() as stack:
         for framework in backends.loaded():
-            stack.enter_context(of(framework).unwatched())
+            stack.enter_context(framework.trials.unwatched())
         yield
 
 
 def _guarded(x: Array) -> Array:
     framework = backends.framework_of(x)
-    return of(framework).guarded(x) if framework else x.copy()
-
-
-def of(framework: Backend) -> Any:
-    """The framework's part in a trial."""
-    return framework.trials
+    return framework.trials.guarded(x) if framework else x.copy()
 
 
 def snapshot(value: T, duplicate: Callable[[Array], Array] = _guarded) -> T:
@@ -137,12 +132,9 @@ def substituted(value: T, arrays: dict[int, Array], depth: int = 3) -> T:
             fn, args, keywords = substituted((x.func, x.args, x.keywords), arrays, depth - 1)
             return functools.partial(fn, *args, **keywords)
         if type(x) is types.FunctionType and depth:
-            cells = [
-                cell
-                if is_empty(cell)
-                else types.CellType(substituted(cell.cell_contents, arrays, depth - 1))
-                for cell in x.__closure__ or ()
-            ]
+            cells = list(x.__closure__ or ())
+            for n, held in captures.cell_values(x).items():
+                cells[n] = types.CellType(substituted(held, arrays, depth - 1))
             defaults = substituted(x.__defaults__, arrays, depth - 1)
             other = types.FunctionType(
                 x.__code__, x.__globals__, x.__name__, defaults, tuple(cells)
@@ -155,10 +147,6 @@ def substituted(value: T, arrays: dict[int, Array], depth: int = 3) -> T:
     leaves, treedef = tree.flatten(value)
     new = list(map(leaf, leaves))
     return value if all(map(operator.is_, new, leaves)) else cast(T, treedef.unflatten(new))
-
-
-def is_empty(cell: types.CellType) -> bool:
-    return cell == types.CellType()  # against an empty cell, the contents are not compared
 
 
 def share_outcome(group: Group, operation: str, outcome: T) -> list[T]:

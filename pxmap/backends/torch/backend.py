@@ -200,7 +200,7 @@ class TorchBackend(Backend):
             gpu.set_rng_state(state[1])
 
     def random_bytes(self, state: Any) -> bytes:
-        return b"".join([self.bytes_of([saved]) for saved in state])
+        return b"".join(map(ctypes.string_at, map(torch.Tensor.data_ptr, state), map(len, state)))
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

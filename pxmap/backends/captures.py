@@ -1,5 +1,7 @@
 """Telling the user's own code from that of libraries, and finding what that code can reach."""
 
+import contextlib
+import dis
 import functools
 import gc
 import os
@@ -10,6 +12,7 @@ from typing import Any
 
 from pxmap import backends
 
+_GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Modules and frames lead to everything, and the order of a set differs between processes.
 _CLOSED = (str, int, float, type, set, frozenset, types.ModuleType, types.FrameType)
@@ -48,12 +51,47 @@ def reachable(
         elif cls is types.FunctionType:
             stack += [x.__closure__, x.__defaults__, x.__kwdefaults__, vars(x)]
             if is_users_function(x):
-                stack += [x.__globals__.get(name) for name in _names(x.__code__)]
+                stack += global_values(x).values()
         elif not backends.of_type(cls):
             stack += gc.get_referents(x)
     return found
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
+def cell_values(fn: types.FunctionType) -> dict[int, Any]:
+    """What the function's cells hold, by position."""
+    found = {}
+    for n, cell in enumerate(fn.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            found[n] = cell.cell_contents
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def names_used(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that the code and the functions inside it use, and all their other names."""
+    used = [i.argval for i in dis.get_instructions(code) if i.opname in _GLOBAL_OPERATIONS]
+    others = set(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            used += names_used(inner)[0]
+            others |= names_used(inner)[1]
+    return tuple(dict.fromkeys(used)), frozenset(others)
+
+
+def global_values(fn: types.FunctionType) -> dict[str, Any]:
+    """The globals that the function uses, by name."""
+    used = names_used(fn.__code__)[0]
+    return {name: fn.__globals__[name] for name in used if name in fn.__globals__}
+
+
+@functools.lru_cache(maxsize=1024)
+def slots(cls: type) -> list[str]:
+    declared = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    members = [item for base in declared for item in vars(base).items()]
+    return [name for name, x in members if type(x) is types.MemberDescriptorType]
+
+
+def attributes(x: object) -> dict[str, Any]:
+    """An object's own attributes, in its dict or in slots."""
+    cls: type = type(x)
+    return getattr(x, "__dict__", {}) | {k: getattr(x, k) for k in slots(cls) if hasattr(x, k)}
