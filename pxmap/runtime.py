@@ -36,6 +36,10 @@ class Runtime:
     activity: int = 0
     #: Why the ranks are out of step, once a call has stalled. No later call can be trusted.
     stall: str | None = None
+    #: The future of the latest collective that was started in the background, until it is drained.
+    background: Any = None
+    #: The `Watcher`s that look on at this rank's work, the oldest first.
+    watchers: list[Any] = dataclasses.field(default_factory=list)
 
     #: How many native backward passes have gone through a collective, by axis.
     native_backwards: collections.Counter[str] = dataclasses.field(

@@ -76,6 +76,8 @@ class Backend(ABC):
     has_autocast = False
     #: Whether the library keeps freed memory for its next arrays.
     caches_memory = False
+    #: Whether its arrays can travel where they lie, as the buffers of `on_device`.
+    has_device_buffers = False
 
     # What the features need, which most programs never import.
     costs = Part[Costs]()
@@ -88,7 +90,6 @@ class Backend(ABC):
     #: Buffers that stay on their device, for a transport that takes tensors.
     on_device = Part[Any]()
     absent = Part[ModuleType]()
-    moving = Part[ModuleType]()
     saving = Part[ModuleType]()
 
     @functools.cached_property

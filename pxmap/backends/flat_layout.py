@@ -3,19 +3,20 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
+from pxmap.backends.buffer_pool import BufferPool
 from pxmap.backends.types import Shape
 
 
 def memory(backend: Backend, on_device: bool) -> Backend:
     """What turns a backend's arrays into flat buffers and back: on the host, or where they lie."""
-    return backend.on_device if on_device and backend.name == "torch" else backend
+    return backend.on_device if on_device and backend.has_device_buffers else backend
 
 
 class FlatLayout:
@@ -43,7 +44,6 @@ class FlatLayout:
         #: Arrays of several backends or devices meet as numpy arrays.
         self._mixed = len(set(places)) > 1
         self.memory = backends.named("numpy") if self._mixed else memory(places[0][0], on_device)
-        self._on_device = memory(places[0][0], True)
 
     @classmethod
     def of(cls, arrays: Sequence[Array], on_device: bool = False) -> Self:
@@ -76,6 +76,31 @@ class FlatLayout:
 
     def view(self, arrays: Sequence[Array]) -> Array | None:
         """A buffer on the arrays' own memory, if they are tensors that lie end to end."""
-        joined = None if self._mixed else getattr(self._on_device, "joined", None)
-        flat = joined and joined(arrays, self._byte_offsets, self.size)
-        return flat if flat is None or self.on_device else self.memory.host(flat)
+        backend = self.places[0][0]
+        if self._mixed or not backend.has_device_buffers:
+            return None
+        flat = backend.on_device.joined(arrays, self._byte_offsets, self.size)
+        return flat if flat is None or self.on_device else backend.host(flat)
+
+    def read(self, arrays: Sequence[Array]) -> Array:
+        """A buffer with the arrays' values that is only to be read: it may be their own memory."""
+        if len(arrays) == 1:
+            return self.memory.host(arrays[0]).reshape(-1)
+        flat = self.view(arrays)
+        return self.pack(arrays) if flat is None else flat
+
+    def empty(self, pool: BufferPool | None = None) -> tuple[Array, Callable[[], list[Array]]]:
+        """A buffer to fill, and a function that then gives its arrays. `pool` has host memory."""
+        (backend, device), shape = self.places[0], self.shapes[0]
+        if len(self.shapes) > 1:
+            buffer = (
+                self.memory.output((self.size,), self.dtype, device).host
+                if self.on_device
+                else np.empty(self.size, self.dtype)
+            )
+            return buffer, functools.partial(self.unpack, buffer)
+        if pool is None or self.on_device or backend.caches_memory:
+            values, finish = self.memory.output(shape, self.dtype, device)
+            return values.reshape(-1), lambda: [finish()]
+        values = pool.empty(shape, self.dtype)
+        return values.reshape(-1), lambda: [backend.from_host(values, device)]

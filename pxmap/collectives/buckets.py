@@ -1,27 +1,47 @@
-"""Grouping arrays so that many of them cost one collective."""
+"""Grouping arrays into buckets, so that many of them cost one call of a transport."""
 
+import collections
 import functools
+import itertools
 import math
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+import operator
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Self, TypeAlias
 
 import numpy as np
+import xxhash
 
 from pxmap import backends
-from pxmap.backends import Array, Backend
-from pxmap.backends.numpy import backend as numpy_backend
-from pxmap.backends.types import Output
-from pxmap.collectives import buffer_pool
-from pxmap.collectives.flat_tree import Signature, Spec
+from pxmap.backends import Array, dtypes
+from pxmap.backends.buffer_pool import BufferPool
+from pxmap.backends.flat_layout import FlatLayout
+from pxmap.backends.optimizers import FUSED_BELOW_BYTES
+from pxmap.backends.types import Shape
+from pxmap.collectives.flat_tree import Signature, Spec, picker
 from pxmap.mesh.group import Group
+from pxmap.mesh.layout import Layout
+from pxmap.runtime import runtime
 from pxmap.transport.base import Buffer, Buffers, Transport, empty
 from pxmap.transport.reduction import Reduction
+from pxmap.tree import show
 
 Parts: TypeAlias = Sequence[Sequence[Buffer]]  # by array, then by rank; of any strides
+#: One flat buffer: what this rank gives, where the result goes, and what then gives its arrays.
+Load: TypeAlias = tuple[Buffer, Buffer, Callable[[], list[Array]]]
 
 # An array this large is moved on its own: one more call is cheaper than packing it.
 _ALONE_BYTES = 2**20
 _TORCH_DTYPES = ("uint8", "bfloat16", "complex64", "complex128")  # beside bool, ints and floats
+_finish_of = operator.itemgetter(2)
+
+
+class Pools:
+    """The process's recycled memory. Each kind of work has a pool, as their sizes differ."""
+
+    def __init__(self) -> None:
+        self.weights, self.gradients = BufferPool(), BufferPool()
+        # For one result after another, malloc does this itself below 32 MiB.
+        self.results = BufferPool(smallest=2**25)
 
 
 def plan_buckets(
@@ -46,145 +66,246 @@ def plan_buckets(
     return buckets
 
 
-def home_of(specs: Sequence[Spec]) -> str | None:
-    """The device of these arrays, if all are tensors there, of dtypes that torch computes with."""
-    if (
-        len({(spec.backend, spec.device) for spec in specs}) != 1
-        or specs[0].backend.name != "torch"
-    ):
-        return None
-    usual = all(
-        s.dtype.name in _TORCH_DTYPES or (s.dtype.kind in "bif" and s.dtype.isbuiltin == 1)
-        for s in specs
-    )
-    return specs[0].device if usual else None
+def _runs(lengths: Sequence[int]) -> list[slice]:
+    return [slice(a, b) for a, b in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
 
-def home(plan: Signature) -> str | None:
-    return home_of(plan.specs)
+def _flat_layout(specs: Sequence[Spec], shapes: Sequence[Shape], on_device: bool) -> FlatLayout:
+    return FlatLayout(shapes, specs[0].dtype, [(s.backend, s.device) for s in specs], on_device)
 
 
-def memory(backend: Backend, on_device: bool) -> Backend:
-    """What turns this backend's arrays into a transport's buffers, and back."""
-    return backends.named("torch").on_device if on_device else backend
+class Bucket:
+    """The arrays at some positions, which count as one call of a transport.
+
+    If they are `packed`, they travel as one flat buffer. If not, each is a buffer of its own.
+    """
+
+    def __init__(self, plan: "BucketPlan", members: list[int], packed: bool, on_device: bool):
+        self.members, self.pick, self.packed = members, picker(members), packed
+        specs = self.pick(plan.specs)
+        self.nbytes = sum(spec.nbytes for spec in specs)
+        self.layouts = [
+            _flat_layout(each, [spec.shape for spec in each], on_device)
+            for each in ([specs] if packed else [[spec] for spec in specs])
+        ]
+
+    def load(
+        self, arrays: list[Array], pool: BufferPool | None, in_place: Container[int] = ()
+    ) -> list[Load]:
+        """The buffers of an all-reduce, which may overwrite the arrays at `in_place`."""
+        if self.packed:
+            buffer = self.layouts[0].pack(self.pick(arrays))
+            return [(buffer, buffer, functools.partial(self.layouts[0].unpack, buffer))]
+        loads = []
+        for k, layout in zip(self.members, self.layouts, strict=True):
+            source = layout.read(own := [arrays[k]])
+            loads.append((source, *((source, own.copy) if k in in_place else layout.empty(pool))))
+        return loads
+
+    def unload(self, loads: list[Load], results: list[Array]) -> None:
+        """Put the arrays that have arrived at their positions in `results`."""
+        found = itertools.chain.from_iterable(map(operator.call, map(_finish_of, loads)))
+        collections.deque(map(results.__setitem__, self.members, found), 0)  # no Python loop
 
 
-class Bucket(NamedTuple):
-    packed: list[int]
-    apart: list[int]
-    nbytes: int
-    #: The backend of the packed arrays, if they share one and a device.
-    backend: Backend | None
+class SplitBucket(Bucket):
+    """Arrays of which each rank has a part: one, or several that are `packed`.
+
+    A transport needs each rank's parts in one run, whereas a whole array needs its own parts in
+    one run. So several arrays are reordered on the way.
+    """
+
+    def __init__(self, plan: "BucketPlan", members: list[int], packed: bool, on_device: bool):
+        super().__init__(plan, members, packed, on_device)
+        layouts, self._part_shapes = self.pick(plan.layouts), self.pick(plan.part_shapes)
+        self._cut, [self._wholes] = layouts[0].splits[-1], self.layouts
+        self._parts = _flat_layout(
+            self.pick(plan.specs), [x.local_shape for x in layouts], on_device
+        )
+        sizes = [list(map(math.prod, shapes)) for shapes in self._part_shapes]
+        count, ranks = len(sizes), range(len(sizes[0]))
+        #: Cuts a buffer in the transport's order into the run of each rank.
+        self.split = _slicer(_runs([sum(each[r] for each in sizes) for r in ranks]))
+        by_rank = _runs([each[r] for r in ranks for each in sizes])
+        by_array = _runs([size for each in sizes for size in each])
+        self._to_arrays = _slicer([run for i in range(count) for run in by_rank[i::count]])
+        self._to_ranks = _slicer([run for r in ranks for run in by_array[r :: len(ranks)]])
+
+    def load(
+        self, arrays: list[Array], pool: BufferPool | None, in_place: Container[int] = ()
+    ) -> list[Load]:
+        """The buffers of a reduce-scatter."""
+        own, wholes = self.pick(arrays), self._wholes
+        source = _reordered(wholes.pack(own), self._to_ranks) if self.packed else wholes.read(own)
+        return [(source, *self._parts.empty(pool))]
+
+    def load_parts(self, parts: list[Array], pool: BufferPool | None) -> Load:
+        """The buffers of an all-gather."""
+        own, wholes = self._parts.read(self.pick(parts)), self._wholes
+        if self.packed:
+            gathered = empty(own, wholes.size)
+            return own, gathered, lambda: wholes.unpack(_reordered(gathered, self._to_arrays))
+        gathered, finish = wholes.empty(pool)
+        if self._cut.kind != "dim":  # the other kinds arrive in order
+            return own, gathered, finish
+
+        def interleave() -> list[Array]:
+            runs = zip(self.split(gathered), self._part_shapes[0], strict=True)
+            whole = self._cut.join([run.reshape(shape) for run, shape in runs], wholes.shapes[0])
+            gathered[:] = whole.reshape(-1)
+            return finish()
+
+        return own, gathered, interleave
 
 
-def bucket_of(specs: Sequence[Spec], members: list[int], in_place_bytes: float) -> Bucket:
-    apart = [i for i in members if specs[i].nbytes >= in_place_bytes or len(members) == 1]
-    packed = sorted(set(members) - set(apart))
-    # Where an array lies is each rank's own affair, so it cannot decide the bucket.
-    homes = {(specs[i].backend, specs[i].device) for i in packed}
-    backend = specs[packed[0]].backend if len(homes) == 1 else None
-    return Bucket(packed, apart, sum(specs[i].nbytes for i in members), backend)
+def _slicer(runs: list[slice]) -> Callable[[Buffer], Sequence[Buffer]]:
+    return operator.itemgetter(*runs) if len(runs) > 1 else lambda buffer: [buffer[runs[0]]]
 
 
-def reduction_buckets(plan: Signature, limit_bytes: float, in_place_bytes: float) -> list[Bucket]:
-    specs = plan.specs
-    groups = plan_buckets([s.nbytes for s in specs], [s.dtype for s in specs], limit_bytes)
-    return [bucket_of(specs, members, in_place_bytes) for members in groups]
+def _reordered(buffer: Buffer, runs: Callable[[Buffer], Sequence[Buffer]]) -> Buffer:
+    if not isinstance(buffer, np.ndarray) or not buffer.size:
+        return backends.of(buffer).concatenate(runs(buffer), 0)
+    # For short runs, memoryviews take a third of the time of numpy's own.
+    items = buffer.view(f"V{buffer.itemsize}").data
+    return np.frombuffer(bytearray().join(runs(items)), buffer.dtype)
 
 
-def blanks(specs: Sequence[Spec]) -> list[Array]:
-    """Arrays of these shapes that take no memory, to tell `unpack` what to make."""
-    homes = {(spec.backend, spec.device) for spec in specs}
-    zeros = {(b, device): b.from_host(np.zeros((), "f4"), device) for b, device in homes}
-    return [s.backend.broadcast_to(zeros[s.backend, s.device], s.shape) for s in specs]
+class BucketPlan:
+    """How some arrays travel. It is made once for a signature, and replayed by every call.
 
+    With `layouts`, each rank has the part that the last cut of an array's layout gives it, and
+    `specs` describes the arrays before that cut.
+    """
 
-def _blanks_of(plan: Signature) -> list[Array]:
-    return blanks(plan.specs)
+    def __init__(self, specs: list[Spec], layouts: Sequence[Layout] = ()) -> None:
+        self.specs, self.layouts = specs, list(layouts)
+        self.nbytes = sum(spec.nbytes for spec in specs)
+        self._buckets: dict[Hashable, list[Bucket]] = {}
 
+    @classmethod
+    def of(cls, signature: Signature) -> Self:
+        """Use it as `signature.derived(BucketPlan.of)`."""
+        return cls(signature.specs)
 
-def _output(spec: Spec, nbytes: int, on_device: bool) -> Output:
-    _, shape, dtype, backend, device = spec
-    if nbytes not in buffer_pool.SIZES or on_device or backend.name == "mlx":  # which keeps its own
-        return memory(backend, on_device).output(shape, dtype, device)
-    values = buffer_pool.empty(shape, dtype)
-    return Output(values, lambda: backend.from_host(values, device))
+    @functools.cached_property
+    def wide(self) -> "BucketPlan":
+        """The plan for sums of these arrays, in which half types have become float32."""
+        return BucketPlan(
+            [s._replace(dtype=dtypes.wide(s.dtype)) for s in self.specs], self.layouts
+        )
 
+    @functools.cached_property
+    def device(self) -> str | None:
+        """Where the arrays lie, if a process group could carry all of them from there."""
+        places = {(spec.backend, spec.device) for spec in self.specs}
+        if len(places) != 1 or not self.specs[0].backend.has_device_buffers:
+            return None
+        kinds = {spec.dtype for spec in self.specs}
+        usual = (x.name in _TORCH_DTYPES or (x.kind in "bif" and x.isbuiltin == 1) for x in kinds)
+        return self.specs[0].device if all(usual) else None
 
-class Load:
-    """One bucket's `pairs` of buffers: what this rank gives, and where the result goes."""
+    @functools.cached_property
+    def part_shapes(self) -> list[list[Shape]]:
+        """For each array, the shape of each rank's part."""
+        ranks = self.layouts[0].group(self.layouts[0].splits[-1].axes).size
+        shapes = {
+            x: [x.splits[-1].part_shape(x.parent_shape, r, ranks) for r in range(ranks)]
+            for x in set(self.layouts)
+        }
+        return [shapes[x] for x in self.layouts]
 
-    def __init__(
+    def describe(self) -> dict[str, str]:
+        """What each array is, by name. It is the same on all ranks."""
+        if not self.layouts:
+            return {show(spec.path, "params"): str(spec) for spec in self.specs}
+        pairs = zip(self.specs, self.layouts, strict=True)
+        return {show(s.path, "tree"): f"{s.dtype}{list(x.shape)}, split {x}" for s, x in pairs}
+
+    @functools.cached_property
+    def digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(repr(self.describe()).encode())
+
+    def buckets(
         self,
-        bucket: Bucket,
-        specs: Sequence[Spec],
-        arrays: Sequence[Array] | Mapping[int, Array],
+        limit_bytes: float,
         on_device: bool,
-        in_place: Container[int] = (),
-    ) -> None:
-        self.bucket = bucket
-        self.pairs: list[tuple[Buffer, Buffer]] = []
-        self._outputs: dict[int, Output] = {}
-        for i in bucket.apart:
-            source = out = memory(specs[i].backend, on_device).host(arrays[i]).reshape(-1)
-            if i not in in_place:
-                self._outputs[i] = _output(specs[i], source.nbytes, on_device)
-                out = self._outputs[i].host.reshape(-1)
-            self.pairs.append((source, out))
-        if bucket.packed:
-            self._backend = bucket.backend and memory(bucket.backend, on_device)
-            self._like = list(map(arrays.__getitem__, bucket.packed))
-            self.pairs.append((flat := _pack(self._backend, self._like), flat))
+        in_place_bytes: float = math.inf,
+        order: tuple[int, ...] | None = None,
+    ) -> list[Bucket]:
+        """The buckets, in the order in which they travel.
 
-    def reduce(self, transport: Transport, reduction: Reduction) -> None:
-        for source, out in self.pairs:
-            transport.all_reduce(source, out, reduction)
+        Arrays of `in_place_bytes` or more are not packed. `order` is that in which the arrays
+        become ready, if each bucket is to leave as soon as it is full.
+        """
+        key = limit_bytes, on_device, in_place_bytes, order
+        if (found := self._buckets.get(key)) is None:
+            sizes = [spec.nbytes for spec in self.specs]
+            # Where an array lies is each rank's own affair, so it cannot decide the bucket.
+            kinds = [
+                (spec.dtype, self._apart(k, in_place_bytes)) for k, spec in enumerate(self.specs)
+            ]
+            if order is None:
+                groups = plan_buckets(sizes, kinds, limit_bytes)
+            else:
+                groups = _as_they_fill(sizes, kinds, limit_bytes, order)
+            make = SplitBucket if self.layouts else Bucket
+            found = [make(self, x, len(x) > 1 and not kinds[x[0]][1], on_device) for x in groups]
+            if order is None:  # an array that is overwritten may share memory with a packed one
+                found.sort(key=lambda bucket: not bucket.packed)
+            self._buckets[key] = found
+        return found
 
-    def drop_packed(self, plan: Signature) -> None:
-        """Let go of the arrays that have been copied."""
-        self._like = list(map(plan.derived(_blanks_of).__getitem__, self.bucket.packed))
+    def _apart(self, k: int, in_place_bytes: float) -> int:
+        """0 if array `k` may be packed, or else a number that it shares with its bucket."""
+        if not self.layouts:
+            return self.specs[k].nbytes >= in_place_bytes
+        # Small parts come back end to end, which is how the optimizer wants them.
+        largest = max(map(math.prod, self.part_shapes[k])) * self.specs[k].dtype.itemsize
+        return (
+            1 + k if largest >= FUSED_BELOW_BYTES or self.layouts[k].splits[-1].kind == "dim" else 0
+        )
 
-    def drop_sources(self) -> None:
-        self.pairs = [(out, out) for _, out in self.pairs]
 
-    def unload(self, results: list[Array]) -> None:
-        """Put the results in their places. Arrays that were reduced in place are left there."""
-        for i, output in self._outputs.items():
-            results[i] = output.finish()
-        if self.bucket.packed:
-            found = _unpack(self._backend, self.pairs[-1][1], self._like)
-            for i, x in zip(self.bucket.packed, found, strict=True):
-                results[i] = x
+def _as_they_fill(
+    sizes: list[int], kinds: Sequence[Hashable], limit: float, order: tuple[int, ...]
+) -> list[list[int]]:
+    """Buckets in the order in which they become full. Arrays that `order` lacks come last."""
+    order += tuple(sorted(set(range(len(sizes))) - set(order), reverse=True))
+    kinds = [k if sizes[k] >= limit else kinds[k] for k in order]
+    sizes = [sizes[k] for k in order]
+    # Nothing hides the last buckets, so they are smaller, and each leaves sooner.
+    tail = sum(nbytes > 1.5 * limit for nbytes in itertools.accumulate(reversed(sizes)))
+    groups = plan_buckets(sizes[:tail], kinds[:tail], limit)
+    last = plan_buckets(sizes[tail:], kinds[tail:], limit / 2)
+    groups = sorted(groups + [[tail + i for i in at] for at in last], key=max)
+    return [sorted(order[i] for i in at) for at in groups]
+
+
+def home(signature: Signature) -> str | None:
+    """The device from which a process group could carry all of a tree's arrays."""
+    return signature.derived(BucketPlan.of).device
 
 
 def all_reduce(
     group: Group,
     transport: Transport,
     operation: str,
-    plan: Signature,
+    signature: Signature,
     arrays: Sequence[Array],
     reduction: Reduction,
 ) -> list[Array]:
-    """Each array reduced over the group, in new memory."""
-    results = list(arrays)
-    for bucket in plan.derived(reduction_buckets, group.bucket_bytes, transport.in_place_bytes):
-        load = Load(bucket, plan.specs, arrays, transport.on_device)
-        group.run(operation, bucket.nbytes, functools.partial(load.reduce, transport, reduction))
-        load.unload(results)
+    """Each array reduced over the group, in new memory. The ranks must have compared the trees."""
+
+    def reduce(loads: list[Load]) -> None:
+        for source, out, _ in loads:
+            transport.all_reduce(source, out, reduction)
+
+    plan, results, pool = signature.derived(BucketPlan.of), list(arrays), runtime.state(Pools)
+    for bucket in plan.buckets(group.bucket_bytes, transport.on_device, transport.in_place_bytes):
+        loads = bucket.load(results, pool.results)
+        group.run(operation, bucket.nbytes, functools.partial(reduce, loads))
+        bucket.unload(loads, results)
     return results
-
-
-def _pack(backend: Backend | None, arrays: list[Array]) -> np.ndarray:
-    if backend:
-        return backend.pack(arrays)
-    return numpy_backend.pack([backends.of(x).host(x) for x in arrays])
-
-
-def _unpack(backend: Backend | None, flat: np.ndarray, like: list[Array]) -> list[Array]:
-    if backend:
-        return backend.unpack(flat, like)
-    parts = numpy_backend.unpack(flat, [backends.of(x).host(x) for x in like])
-    return [backends.like(x, part) for x, part in zip(like, parts, strict=True)]
 
 
 def move(
@@ -197,36 +318,28 @@ def move(
 ) -> None:
     """Run `call(outgoing, incoming)` per bucket. All ranks must give the same `nbytes`."""
     kinds = [i if nbytes[i] >= _ALONE_BYTES else parts[0].dtype for i, parts in enumerate(sends)]
-
-    def move_bucket(bucket: list[int]) -> None:
-        outgoing = [_joined(parts) for parts in zip(*(sends[i] for i in bucket), strict=True)]
-        targets = list(zip(*(recvs[i] for i in bucket), strict=True))
-        incoming = [
-            parts[0].reshape(-1)
-            if _direct(parts)
-            else empty(parts[0], sum(math.prod(part.shape) for part in parts))
-            for parts in targets
+    for bucket in plan_buckets(nbytes, kinds, group.bucket_bytes):
+        outgoing = [
+            parts[0].reshape(-1) if _is_flat(parts) else FlatLayout.of(parts, True).pack(parts)
+            for parts in zip(*(sends[i] for i in bucket), strict=True)
         ]
-        group.run(operation, sum(x.nbytes for x in outgoing), lambda: call(outgoing, incoming))
-        for flat, parts in zip(incoming, targets, strict=True):
-            if not _direct(parts):
-                for part, values in zip(parts, _memory_of(flat).unpack(flat, parts), strict=True):
+        targets = list(zip(*(recvs[i] for i in bucket), strict=True))
+        layouts = [None if _is_flat(parts) else FlatLayout.of(parts, True) for parts in targets]
+        incoming = [
+            empty(parts[0], layout.size) if layout else parts[0].reshape(-1)
+            for parts, layout in zip(targets, layouts, strict=True)
+        ]
+        sent = sum([x.nbytes for x in outgoing])
+        group.run(operation, sent, functools.partial(call, outgoing, incoming))
+        for buffer, parts, layout in zip(incoming, targets, layouts, strict=True):
+            if layout:
+                for part, values in zip(parts, layout.unpack(buffer), strict=True):
                     part[...] = values
 
-    for bucket in plan_buckets(nbytes, kinds, group.bucket_bytes):
-        move_bucket(bucket)
 
-
-def _memory_of(buffer: Buffer) -> Backend:
-    return memory(backends.named("numpy"), not isinstance(buffer, np.ndarray))
-
-
-def _direct(parts: Sequence[Buffer]) -> bool:
+def _is_flat(parts: Sequence[Buffer]) -> bool:
+    """Whether it is one array, which a transport can use where it lies."""
     x = parts[0]
     return len(parts) == 1 and (
         x.flags.c_contiguous if isinstance(x, np.ndarray) else x.is_contiguous()
     )
-
-
-def _joined(parts: Sequence[Buffer]) -> Buffer:
-    return parts[0].reshape(-1) if _direct(parts) else _memory_of(parts[0]).pack(parts)

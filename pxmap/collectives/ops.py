@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from pxmap import tree
 from pxmap.backends import Array
+from pxmap.backends.flat_layout import memory
 from pxmap.backends.types import Output, Shape
 from pxmap.collectives import buckets
 from pxmap.collectives.flat_tree import FlatTree, Spec
@@ -43,11 +44,11 @@ def _agree(
 
 def _buffers(transport: Transport, flat: FlatTree) -> list[Buffer]:
     pairs = zip(flat.signature.specs, flat.arrays, strict=True)
-    return [buckets.memory(spec.backend, transport.on_device).host(x) for spec, x in pairs]
+    return [memory(spec.backend, transport.on_device).host(x) for spec, x in pairs]
 
 
 def _output(transport: Transport, spec: Spec, shape: Shape) -> Output:
-    return buckets.memory(spec.backend, transport.on_device).output(shape, spec.dtype, spec.device)
+    return memory(spec.backend, transport.on_device).output(shape, spec.dtype, spec.device)
 
 
 def _cut(values: Buffer, dim: int, lengths: Sequence[int]) -> list[Buffer]:

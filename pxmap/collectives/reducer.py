@@ -1,36 +1,38 @@
-"""Summing a gradient over ranks, bucket by bucket, while the backward pass goes on.
+"""`GradReducer`: the sum of a gradient over ranks, as an all-reduce or as a reduce-scatter.
 
-Overlapped buckets have a transport and a thread of their own, so the loss's collectives cannot
-come between them. NCCL needs one order over all its transports instead: there, a loss that has
-communicated holds the buckets back until its backward pass is over.
+Buckets that overlap the backward pass have a transport and a thread of their own, so the loss's
+collectives cannot come between them. NCCL needs one order over all its communicators instead.
+There, a loss that has communicated holds the buckets back until its backward pass is over, and
+`flush` starts them all before anything else is communicated.
 """
 
 import concurrent.futures
+import dataclasses
 import functools
 import itertools
+import operator
 import time
-from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
-from pxmap.backends import Array, dtypes
-from pxmap.collectives import buckets, compression
-from pxmap.collectives.buckets import Bucket, Load
-from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
+from pxmap.backends import Array, devices, dtypes
+from pxmap.collectives.buckets import Bucket, BucketPlan, Load, Pools, SplitBucket
+from pxmap.collectives.compression import Codec, codec_for
+from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.mesh import background
-from pxmap.mesh.group import Group, activity
-from pxmap.transport.base import Method, Transport, pace
+from pxmap.mesh.group import Group
+from pxmap.runtime import runtime
+from pxmap.transport.base import Buffer, Transport, pace
 from pxmap.transport.reduction import Reduction
 
 _OPERATION = "gradient"
 # The first bucket should leave early and the last be short, but each has a fixed cost.
 _WANTED_BUCKETS, _SMALLEST_BYTES, _SMALLEST_ON_GPU = 16, 2**20, 2**22
-
-# By ranks: the reducer that has the thread, from its start until it has finished.
-_overlapping: dict[tuple[int, ...], "GradReducer"] = {}
+# The error that compression feeds back is as large as the gradient, so only a few are kept.
+_MOST_HISTORIES = 8
 
 
 def plan_of_sums(flat: FlatTree) -> Signature:
-    """The plan of an `Accumulator`'s sums of these arrays, which are at least float32."""
+    """The signature of an `Accumulator`'s sums of these arrays, which are at least float32."""
     specs = flat.signature.specs
     if all(spec.dtype.itemsize >= 4 for spec in specs):
         return flat.signature
@@ -39,134 +41,216 @@ def plan_of_sums(flat: FlatTree) -> Signature:
     return flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros]).signature
 
 
-def _total_bytes(plan: Signature) -> int:
-    return sum(spec.nbytes for spec in plan.specs)
+def has_none(grads: Sequence[Array | None]) -> bool:
+    return any(map(operator.is_, grads, itertools.repeat(None)))  # `in` would compare the values
 
 
-def _limit(group: Group, plan: Signature, smallest: int) -> float:
-    return min(group.bucket_bytes, max(smallest, plan.derived(_total_bytes) / _WANTED_BUCKETS))
+@dataclasses.dataclass
+class _History:
+    """What a gradient keeps from one step to the next."""
+
+    #: The order in which this rank's last backward pass gave the arrays.
+    seen: tuple[int, ...] = ()
+    #: The order that the ranks have settled on, and its hash, which is None while there is none.
+    order: tuple[int, ...] = ()
+    order_hash: int | None = None
+    #: A codec for each flat buffer. What they remember fits only the same buckets and transport.
+    codecs: dict[Bucket, list[Codec | None]] = dataclasses.field(default_factory=dict)
+    codecs_for: tuple[list[Bucket], Transport] | None = None
 
 
-def _overlap_pays(group: Group, plan: Signature) -> bool:
-    if not group.config.overlap or plan.derived(_total_bytes) <= _limit(
-        group, plan, _SMALLEST_BYTES
-    ):
-        return False
-    # On a window the ranks' own cores do all of the work, so there is no wait to hide.
-    idle = group.transport.name != "shm" or group.links.spare_core or group.links.devices
-    return bool(idle) and background.available()
+class _Reducers:
+    """The process's state of its gradients."""
 
-
-def _in_order(
-    plan: Signature, order: tuple[int, ...], limit: float, in_place: float
-) -> list[Bucket]:
-    """Buckets in the order in which they fill. Arrays that `order` lacks come last."""
-    specs = plan.specs
-    order += tuple(sorted(set(range(len(specs))) - set(order), reverse=True))
-    sizes = [specs[k].nbytes for k in order]
-    kinds = [k if specs[k].nbytes >= limit else str(specs[k].dtype) for k in order]
-    # Nothing hides the last buckets, so they are smaller, and each leaves sooner.
-    left = list(itertools.accumulate(reversed(sizes)))[::-1]
-    tail = sum(nbytes > 1.5 * limit for nbytes in left)
-    groups = buckets.plan_buckets(sizes[:tail], kinds[:tail], limit)
-    last = buckets.plan_buckets(sizes[tail:], kinds[tail:], limit / 2)
-    groups = sorted(groups + [[tail + i for i in at] for at in last], key=max)
-    return [buckets.bucket_of(specs, [order[i] for i in at], in_place) for at in groups]
-
-
-def _method(strategy: str, codec: compression.Codec | None) -> Method:
-    def method(link: Transport, source: Any, out: Any, reduction: Reduction) -> None:
-        way: Any = codec or type(link)
-        if strategy == "all_gather" or (codec and strategy != "reduce_scatter" and link.size == 2):
-            way.in_one_round(link, source, out, reduction)
-        elif codec or strategy == "reduce_scatter":
-            way.in_two_rounds(link, source, out, reduction)
-        else:
-            link.in_any_order(source, out, reduction)
-
-    return method
+    def __init__(self) -> None:
+        self.history: Callable[[Hashable], _History]
+        self.history = functools.lru_cache(_MOST_HISTORIES)(lambda key: _History())
+        #: By ranks: the reducer that has their thread, from its start until it has finished.
+        self.overlapping: dict[tuple[int, ...], GradReducer] = {}
 
 
 class GradReducer:
     """One gradient's sum over a group of several ranks, all of which make one at the same point.
 
-    `plan` describes the gradient's arrays, which are float arrays of one framework. `owner` names
-    it from step to step, for its order and its compression error. If `overlapping`, give it arrays
-    with `add` or `watch` as they come. Then call `finish`, or after a failure `abandon`.
+    The gradient has float arrays of one framework. If its plan has layouts, each rank gets its own
+    parts of the sums; otherwise every rank gets them whole. If `overlapping`, give it arrays with
+    `add` or `watch` as they come, and `flush` the rest. Then call `finish`, or after a failure
+    `abandon`.
+
+    Args:
+        owner: names a gradient that comes once a step. None keeps nothing for a later one.
+        overlap: whether buckets may leave during the backward pass.
+        wide: the gradients of half types come as float32.
+        exact: leave the gradient uncompressed, whatever the mesh's `Config` says.
+        in_step: the caller has the ranks compare their trees just before `finish`.
     """
 
     #: May be replaced until the first array is given.
     reduction = Reduction()
-    overlapping = False
+    overlapping = _abandoned = False
+    #: How many buckets have left during the backward pass.
+    _started = 0
 
     def __init__(
-        self, group: Group, plan: Signature, owner: Hashable, overlap: bool = True
+        self,
+        group: Group,
+        plan: BucketPlan | Signature,
+        owner: Hashable,
+        overlap: bool = True,
+        *,
+        wide: bool = False,
+        exact: bool = False,
+        in_step: bool = True,
     ) -> None:
-        self.group, self.plan, config = group, plan, group.config
-        self._framework: Any = plan.specs[0].backend
-        self._arrays: dict[int, Array] = {}
-        self._started: list[tuple[Load, concurrent.futures.Future[float] | None]] = []
-        self._memory: dict[Hashable, Any] = {}
-        self._abandoned = False
-        overlap = overlap and _overlap_pays(group, plan)
-        if overlap or config.compression or config.strategy != "auto" or group.links.devices:
-            if overlap or config.compression:
-                self._memory = compression.memory_of((group.ranks, config, plan.digest, owner))
-            self._agree(overlap)
+        plan = plan if isinstance(plan, BucketPlan) else plan.derived(BucketPlan.of)
+        self.plan = plan = plan.wide if wide else plan
+        self.group, self._framework, config = group, plan.specs[0].backend, group.config
+        self._pool = None if owner is None else runtime.state(Pools).gradients
+        self._compression = None if exact else config.compression
+        overlap = overlap and self._overlap_pays()
+        if owner is None:
+            # With no later step to take int8's error, bfloat16 is the safe choice.
+            self._compression, self._history = self._compression and "bf16", _History()
+        elif overlap or self._compression:
+            key = group.ranks, config, plan.digest, owner
+            self._history = runtime.state(_Reducers).history(key)
+        if overlap:
+            self._negotiate()
+        elif not in_step or group.links.device_types:
+            operation = "a sharded gradient" if plan.layouts else _OPERATION
+            homes = group.handshake(operation, plan.digest, plan.describe, plan.device)
+            self._transport = group.ready(homes)
         else:
             self._transport = group.ready()
         if not self.overlapping:
-            limits = group.bucket_bytes, self._transport.in_place_bytes
-            self._buckets = plan.derived(buckets.reduction_buckets, *limits)
+            memory = self._transport.on_device, self._transport.in_place_bytes
+            self._buckets = plan.buckets(group.bucket_bytes, *memory)
 
-    def _agree(self, overlap: bool) -> None:
-        group, plan, config, memory = self.group, self.plan, self.group.config, self._memory
-        earlier = _overlapping.get(group.ranks)
-        failed = earlier if earlier and (earlier._abandoned or earlier._memory is memory) else None
-        options = {f"Config.{n}": repr(getattr(config, n)) for n in ("compression", "strategy")}
-        own = (
-            plan.derived(buckets.home),
-            overlap and earlier is failed,
-            len(failed._started) if failed else 0,
-            memory.get("order hash"),
+    def _limit(self, smallest: int) -> float:
+        return min(self.group.bucket_bytes, max(smallest, self.plan.nbytes / _WANTED_BUCKETS))
+
+    def _overlap_pays(self) -> bool:
+        group = self.group
+        if not group.config.overlap or self.plan.nbytes <= self._limit(_SMALLEST_BYTES):
+            return False
+        # On a window the ranks' own cores do all of the work, so there is no wait to hide.
+        idle = group.transport.name != "shm" or group.links.spare_core or group.links.device_types
+        return bool(idle) and background.available()
+
+    def _negotiate(self) -> None:
+        """Settle with the other ranks whether the buckets overlap, and in which order."""
+        group, plan, history = self.group, self.plan, self._history
+        running = runtime.state(_Reducers).overlapping
+        earlier = running.get(group.ranks)
+        failed = (
+            earlier if earlier and (earlier._abandoned or earlier._history is history) else None
         )
-        digest = plan.digest, *options.values()
-        shared = group.handshake(_OPERATION, digest, lambda: plan.describe("params") | options, own)
+        own = plan.device, earlier is failed, failed._started if failed else 0, history.order_hash
+        shared = group.handshake(_OPERATION, plan.digest, plan.describe, own)
         homes, willing, started, hashes = zip(*shared, strict=True)
-        if failed:
-            failed._catch_up(max(started))
+        if failed:  # the ranks may have started different numbers of its buckets
+            failed._start_until(max(started))
+            failed._wait()
         self.overlapping = all(willing)
         self._transport = group.ready(homes, _OPERATION if self.overlapping else "collectives")
         if not self.overlapping:
             return
         if None in hashes or len(set(hashes)) > 1:
             # A rank that had no rows, or took another branch, has seen less of the order.
-            memory["order"] = order = max(
-                group.all_gather_object(_OPERATION, memory.get("seen", ())), key=len
-            )
-            memory["order hash"] = hash(order) if order else None
-        smallest = _SMALLEST_ON_GPU if self._transport.is_async else _SMALLEST_BYTES
-        limits = _limit(group, plan, smallest), self._transport.in_place_bytes
-        self._buckets = plan.derived(_in_order, memory["order"], *limits)
+            history.order = max(group.all_gather_object(_OPERATION, history.seen), key=len)
+            history.order_hash = hash(history.order) if history.order else None
+        limit = self._limit(_SMALLEST_ON_GPU if self._transport.is_async else _SMALLEST_BYTES)
+        memory = self._transport.on_device, self._transport.in_place_bytes
+        self._buckets = plan.buckets(limit, *memory, history.order)
+        self._arrays: list[Array | None] = [None] * len(plan.specs)
         self._seen: list[int] = []
-        self._missing = [set(bucket.packed + bucket.apart) for bucket in self._buckets]
-        self._bucket_of = {k: missing for missing in self._missing for k in missing}
-        self._activity, self._held = activity[0], False
-        _overlapping[group.ranks] = self
+        self._missing = [set(bucket.members) for bucket in self._buckets]
+        self._missing_with = {k: missing for missing in self._missing for k in missing}
+        #: For the buckets that have left: their buffers, and the thread's work.
+        self._loads: list[list[Load]] = []
+        self._futures: list[concurrent.futures.Future[float]] = []
+        self._activity, self._held = runtime.activity, False
+        running[group.ranks] = self
 
     @property
     def only_copies(self) -> bool:
         """Whether `finish` would copy every array, and overwrite none."""
-        return not self.overlapping and not any(bucket.apart for bucket in self._buckets)
+        return not self.overlapping and self._buckets[-1].packed
+
+    def finish(self, grads: Sequence[Array | None], divisor: float = 1) -> list[Array]:
+        """The sums, over `divisor` as well, in private memory.
+
+        `grads` has the arrays that were not added, which may be overwritten. None means zeros.
+        """
+        if self.overlapping:
+            return self._finish_overlapped(grads, divisor)
+        results = list(grads)
+        if has_none(results):
+            self._fill_with_zeros(results, range(len(results)))
+        self._framework.evaluate(results)
+        in_place = () if self._buckets[-1].packed else self._writable(results)
+        background.drain()
+        op, weights, own_divisor, _ = self.reduction
+        reduction = Reduction(op, weights, own_divisor * divisor, any_order=True)
+        for bucket in self._buckets:
+            loads = bucket.load(results, self._pool, in_place)
+            reduce = functools.partial(self._reduce, bucket, loads, reduction)
+            self.group.run(_OPERATION, bucket.nbytes, reduce)
+            bucket.unload(loads, results)
+        return results
+
+    def _fill_with_zeros(self, arrays: list[Array | None], positions: Sequence[int]) -> None:
+        memory = self._framework.on_device if self._transport.on_device else self._framework
+        for k in positions:
+            if arrays[k] is None:
+                spec = self.plan.specs[k]
+                output = memory.output(spec.shape, spec.dtype, spec.device)
+                output.host[...] = 0
+                arrays[k] = output.finish()
+
+    def _writable(self, arrays: list[Array]) -> set[int]:
+        """The positions of the arrays that can be summed where they lie."""
+        device = self.plan.specs[0].device
+        if self.plan.layouts or not (self._transport.on_device or devices.in_host_memory(device)):
+            return set()
+        apart = [k for bucket in self._buckets if not bucket.packed for k in bucket.members]
+        return set(itertools.compress(apart, self._framework.writable([arrays[k] for k in apart])))
+
+    def _reduce(self, bucket: Bucket, loads: list[Load], reduction: Reduction) -> None:
+        transport, strategy = self._transport, self.group.config.strategy
+        codecs = self._codecs(bucket) if self._compression else itertools.repeat(None)
+        for (source, out, _), codec in zip(loads, codecs, strict=False):
+            if isinstance(bucket, SplitBucket) and codec:
+                codec.reduce_scatter(transport, bucket.split(source), out, reduction)
+            elif isinstance(bucket, SplitBucket):
+                transport.reduce_scatter(bucket.split(source), out, reduction)
+            elif codec or strategy in ("all_gather", "reduce_scatter"):
+                method = functools.partial(_all_reduce_by, strategy, codec)
+                transport.reduce_by(method, source, out, reduction)
+            else:
+                transport.all_reduce(source, out, reduction)
+            if codec:
+                saved = source.nbytes - codec.wire_bytes(len(source))
+                self.group.counters[_OPERATION].saved += saved
+
+    def _codecs(self, bucket: Bucket) -> list[Codec | None]:
+        history, purpose = self._history, (self._buckets, self._transport)
+        if bucket is self._buckets[0] and history.codecs_for != purpose:
+            make = functools.partial(codec_for, self._compression)
+            history.codecs = {x: [make(each.dtype) for each in x.layouts] for x in self._buckets}
+            history.codecs_for = purpose
+        return history.codecs[bucket]
+
+    # The rest is for a reducer that is `overlapping`.
 
     @property
     def given(self) -> set[int]:
-        """The arrays that the backward pass has added so far, if `overlapping`."""
+        """The arrays that the backward pass has added so far."""
         return set(self._seen)
 
     def release(self) -> None:
-        """What has been communicated so far came in one order on all ranks, so it holds nothing."""
-        self._activity = activity[0]
+        """Say that the backward pass will not communicate, although the forward pass has."""
+        self._activity = runtime.activity
 
     def watch(
         self, leaves: list[Array], change: Callable[[int, Array], Array] | None = None
@@ -182,138 +266,96 @@ class GradReducer:
             elif (x := change(k, gradient) if change else gradient) is not None:
                 self.add(k, x)
 
-        return self._framework.watch(leaves, arrived, self._memory["order hash"] is None)
+        return self._framework.watch(leaves, arrived, self._history.order_hash is None)
 
     def add(self, k: int, gradient: Array) -> None:
         """Give array `k` of the plan, once. It is only read, and must not change until `finish`."""
-        if not self.overlapping:
-            self._arrays[k] = gradient
-            return
         if not self._seen:
-            self._held = self._transport.on_device and activity[0] != self._activity
+            self._held = self._transport.on_device and runtime.activity != self._activity
         self._seen.append(k)
         self._arrays[k] = gradient
-        self._bucket_of[k].remove(k)
-        while not self._held and (n := len(self._started)) < len(self._buckets):
-            if self._missing[n]:
+        self._missing_with[k].remove(k)
+        while not self._held and self._started < len(self._buckets):
+            if self._missing[self._started]:
                 break
-            self._start(n)
+            self._start_until(self._started + 1)
 
-    def _load(self, n: int, in_place: Container[int] = ()) -> Load:
-        bucket, specs, arrays = self._buckets[n], self.plan.specs, self._arrays
-        members = bucket.packed + bucket.apart
-        for k in itertools.filterfalse(arrays.__contains__, members):
-            arrays[k] = self._zeros(specs[k])
-        self._framework.evaluate(list(map(arrays.__getitem__, members)))
-        return Load(bucket, specs, arrays, self._transport.on_device, in_place)
+    def flush(self, grads: Sequence[Array | None]) -> None:
+        """Start every bucket that has not left, with `grads` as for `finish`.
 
-    def _zeros(self, spec: Spec) -> Array:
-        memory = buckets.memory(spec.backend, self._transport.on_device)
-        output = memory.output(spec.shape, spec.dtype, spec.device)
-        output.host[...] = 0
-        return output.finish()
+        Call it before waiting for another rank: that rank may be inside NCCL, which can hold its
+        host until this rank has started the same bucket.
+        """
+        for missing in self._missing[self._started :]:
+            for k in missing:
+                self._arrays[k] = grads[k]
+        self._start_until(len(self._buckets))
 
-    def _start(self, n: int) -> None:
-        # Never in place: a gradient may share memory with one that the backward pass still needs.
-        load = self._load(n)
-        for k in load.bucket.packed + load.bucket.apart:
-            del self._arrays[k]
-        if load.bucket.packed:
-            load.drop_packed(self.plan)
-        if self._transport.is_async:
-            self._reduce_aside(n, load)
-            self._started.append((load, None))
-        else:
-            lane = background.lane(self.group.ranks)
-            self._started.append((load, lane.submit(self._reduce_aside, n, load)))
+    def _start_until(self, count: int) -> None:
+        for bucket in self._buckets[self._started : count]:
+            self._fill_with_zeros(self._arrays, bucket.members)
+            # MLX computes a bucket here, while the one before it travels.
+            self._framework.evaluate(bucket.pick(self._arrays))
+            # Never in place: a gradient may share memory with one that the backward pass needs.
+            self._loads.append(loads := bucket.load(self._arrays, self._pool))
+            for k in bucket.members:
+                self._arrays[k] = None
+            self._started += 1
+            if self._transport.is_async:
+                self._reduce_beside(bucket, loads)
+            else:
+                lane = background.lane(self.group.ranks)
+                self._futures.append(lane.submit(self._reduce_beside, bucket, loads))
 
-    def _reduce_aside(self, n: int, load: Load) -> float:
-        start = time.perf_counter()
-        pace.relaxed = lambda: 0 < len(self._started) < len(self._buckets)
+    def _reduce_beside(self, bucket: Bucket, loads: list[Load]) -> float:
+        """Reduce a bucket beside the computation, and return the seconds that it took."""
+        start, reduction = time.perf_counter(), self.reduction._replace(any_order=True)
+        pace.relaxed = lambda: self._started < len(self._buckets)
         try:
             with self._transport.side_stream():
-                self._reduce(n, load, self.reduction)
+                reduce = functools.partial(self._reduce, bucket, loads, reduction)
+                self.group.run(_OPERATION, bucket.nbytes, reduce)
         finally:
             del pace.relaxed
-        if not self._transport.is_async:  # or the device may not have read them yet
-            load.drop_sources()
+        if not self._transport.is_async:  # or the device may not have read the sources yet
+            loads[:] = [(out, out, finish) for _, out, finish in loads]
         return time.perf_counter() - start
 
-    def _reduce(self, n: int, load: Load, reduction: Reduction) -> None:
-        group, bucket, transport = self.group, load.bucket, self._transport
-        codecs = self._codecs(n) if group.config.compression else [None] * len(load.pairs)
-
-        def reduce() -> None:
-            for (source, out), codec in zip(load.pairs, codecs, strict=True):
-                transport.reduce_by(_method(group.config.strategy, codec), source, out, reduction)
-                if codec:
-                    group.counters[_OPERATION].saved += out.nbytes - codec.wire_bytes(len(out))
-
-        group.run(_OPERATION, bucket.nbytes, reduce)
-
-    def _codecs(self, n: int) -> Sequence[compression.Codec | None]:
-        """One for each of the bucket's buffers. What they remember fits only the same buckets."""
-        memory, layout = self._memory, (self._buckets, self._transport)
-        if n == 0 and memory.get("layout") != layout:
-            make = functools.partial(compression.codec_for, self.group.config.compression)
-            firsts = [bucket.apart + bucket.packed[:1] for bucket in self._buckets]
-            memory["codecs"] = [[make(self.plan.specs[k].dtype) for k in at] for at in firsts]
-            memory["layout"] = layout
-        return memory["codecs"][n]
-
-    def finish(self, grads: Sequence[Array | None], divisor: float = 1) -> list[Array]:
-        """The sums, over `divisor` as well, in private memory.
-
-        `grads` has the arrays that were not added, which may be overwritten. None means zeros.
-        """
-        if not self.overlapping:
-            return self._finish_here(grads, divisor)
-        for k, x in enumerate(grads):
-            if x is not None and k in self._bucket_of[k]:
-                self._arrays[k] = x
-        self._memory["seen"] = tuple(dict.fromkeys(self._seen))
-        self._catch_up(len(self._buckets))
-        results: list[Array] = [None] * len(grads)
-        for load, _ in self._started:
-            if divisor != 1:
-                for _, out in load.pairs:
-                    Reduction(divisor=divisor)(out, [out])
-            load.unload(results)
-        self._started.clear()
-        return results
-
-    def _catch_up(self, count: int) -> None:
-        """Start the first `count` buckets, wait for them, and give the thread back."""
-        for n in range(len(self._started), count):
-            self._start(n)  # MLX computes a bucket here, while the one before it travels
-        start = time.perf_counter()
-        seconds = sum(future.result() for _, future in self._started if future)
+    def _wait(self) -> None:
+        """Wait for the buckets that have been started, and give the thread back."""
+        start, self._started = time.perf_counter(), len(self._buckets)  # no more will start
+        seconds = sum(future.result() for future in self._futures)
         self._transport.wait_stream()
         self.group.counters[_OPERATION].hidden += max(seconds - (time.perf_counter() - start), 0)
-        del _overlapping[self.group.ranks]
+        del runtime.state(_Reducers).overlapping[self.group.ranks]
 
-    def _finish_here(self, grads: Sequence[Array | None], divisor: float) -> list[Array]:
-        results, lent = list(grads), self._arrays
-        self._arrays = {k: x for k, x in enumerate(grads) if x is not None} | lent
-        self._framework.evaluate(list(self._arrays.values()))
-        in_place = {k for bucket in self._buckets for k in bucket.apart if k not in lent}
-        if in_place:  # all arrays are asked, as a packed one may share memory with one of these
-            writable = self._framework.writable(list(self._arrays.values()))
-            in_place &= set(itertools.compress(self._arrays, writable))
-        if (
-            not self._transport.on_device
-        ):  # a buffer is then a copy, unless the array is on the host
-            in_place = {k for k in in_place if self.plan.specs[k].device in ("cpu", "mlx")}
-        background.drain()
-        reduction = self.reduction._replace(divisor=self.reduction.divisor * divisor)
-        for n in range(len(self._buckets)):
-            load = self._load(n, in_place)
-            self._reduce(n, load, reduction)
-            load.unload(results)
-        self._arrays = {}
+    def _finish_overlapped(self, grads: Sequence[Array | None], divisor: float) -> list[Array]:
+        self._history.seen = tuple(dict.fromkeys(self._seen))
+        self.flush(grads)
+        self._wait()
+        results: list[Array] = [None] * len(grads)
+        for bucket, loads in zip(self._buckets, self._loads, strict=True):
+            for _, out, _ in loads if divisor != 1 else ():
+                Reduction(divisor=divisor)(out, [out])
+            bucket.unload(loads, results)
+        self._loads.clear()
         return results
 
     def abandon(self) -> None:
         """Give up. Ranks may have started different buckets; the next reducer evens that out."""
-        self._abandoned = True
-        self._arrays.clear()
+        self._abandoned, self._arrays = True, [None] * len(self.plan.specs)
+
+
+def _all_reduce_by(
+    strategy: str,
+    codec: Codec | None,
+    link: Transport,
+    source: Buffer,
+    out: Buffer,
+    reduction: Reduction,
+) -> None:
+    one_round = strategy == "all_gather" or (strategy != "reduce_scatter" and link.size == 2)
+    if codec:
+        (codec.in_one_round if one_round else codec.in_two_rounds)(link, source, out, reduction)
+    else:
+        (link.in_one_round if one_round else link.in_two_rounds)(source, out, reduction)

@@ -4,14 +4,14 @@ import concurrent.futures
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pxmap.mesh import job
+from pxmap.runtime import runtime
 
 T = TypeVar("T")
 
 _THREAD_NAME = "pxmap-communication"
-_latest: list[concurrent.futures.Future[Any]] = []
 
 
 @functools.cache
@@ -26,11 +26,14 @@ def available() -> bool:
 
 def submit(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
     future = lane(None).submit(work)
-    _latest[:] = [future]
+    runtime.background = future
     return future
 
 
 def drain() -> None:
     """Wait for all submitted work, so that what follows comes after it on every rank."""
-    if _latest and not threading.current_thread().name.startswith(_THREAD_NAME):
-        concurrent.futures.wait([_latest.pop()])
+    if (latest := runtime.background) and not threading.current_thread().name.startswith(
+        _THREAD_NAME
+    ):
+        runtime.background = None
+        concurrent.futures.wait([latest])

@@ -62,7 +62,7 @@ def entry(fn: F) -> F:
     is_call = fn.__name__ == "__call__"
 
     def here(args: Any, kwargs: Any) -> Any:
-        if not watching.watchers:
+        if not runtime.watchers:
             return fn(*args, **kwargs)
         name = getattr(args[0], "where", type(args[0]).__name__.lower()) if is_call else fn.__name__
         return watching.compute(name, lambda: fn(*args, **kwargs))
@@ -72,7 +72,7 @@ def entry(fn: F) -> F:
         if backends.compiling():  # torch.compile can then trace `apply` in one graph
             return fn(*args, **kwargs)
         if job.size() > 1 or runtime.pool is None:
-            return here(args, kwargs) if watching.watchers else fn(*args, **kwargs)
+            return here(args, kwargs) if runtime.watchers else fn(*args, **kwargs)
         outer = scope.current()
         mesh = mesh_of(args[0]) if is_call else None
         if not wanted(mesh):

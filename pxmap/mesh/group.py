@@ -4,32 +4,28 @@ import collections
 import functools
 import itertools
 import math
-import os
+import operator
 import pickle
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from pxmap.errors import MismatchError, RankError, UsageError
-from pxmap.mesh import background, job, watching
+from pxmap.mesh import background, job
 from pxmap.mesh.counters import Counter
 from pxmap.mesh.links import Links, open_links, open_messages, preferred
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Config
+from pxmap.runtime import runtime
 from pxmap.transport import tracebacks, waiting
-from pxmap.transport.base import Channel, Transport
+from pxmap.transport.base import ONE_ROUND_BYTES, Channel, Transport
 
 T = TypeVar("T")
 Describe: TypeAlias = Callable[[], dict[str, str]]
 Homes: TypeAlias = Sequence[Any]  # each rank's device, or None where it has more than tensors
 
-#: How many calls of transports this rank has made.
-activity = [0]
-# After a stall the ranks are out of step, and a later call could be paired with the wrong one.
-_stalls: list[str] = []
-# A forked child still has its parent's connections, and using them would ruin the parent's calls.
-_forked: list[bool] = []
-os.register_at_fork(after_in_child=lambda: _forked.append(True))
+# The options that decide what a later call sends, which every handshake therefore compares.
+_SETTINGS = ("bucket_mb", "compression", "strategy", "overlap")
 
 
 class Group:
@@ -46,6 +42,9 @@ class Group:
         self.config = mesh.config if mesh else Config()
         self.bucket_bytes = self.config.bucket_mb * 2**20
         self.counters: dict[str, Counter] = collections.defaultdict(Counter)
+        self._settings = operator.attrgetter(*_SETTINGS)(self.config)
+        #: How many bytes of data a handshake may carry: none until the transport is open.
+        self.note_bytes = 0
 
     @functools.cached_property
     def shares(self) -> tuple[float, ...] | None:
@@ -67,7 +66,9 @@ class Group:
     @functools.cached_property
     def transport(self) -> Transport:
         """The transport of collectives on host memory."""
-        return self.links.host("collectives")
+        transport = self.links.host("collectives")
+        self.note_bytes = min(transport.note_bytes, ONE_ROUND_BYTES // self.size)
+        return transport
 
     def messages(self, purpose: str) -> Channel:
         """A channel for messages between these ranks, apart from all others."""
@@ -84,23 +85,26 @@ class Group:
         describe: Describe | None = None,
     ) -> T:
         """Count a call of a transport, and explain it if it stalls."""
-        if _forked and self.size > 1:
+        if runtime.forked and self.size > 1:
             job.refuse_worker(operation)
-        if _stalls:
-            raise RankError(f"{operation} cannot run after an earlier failure: {_stalls[0]}")
-        waiting.doing.call = operation, self.name, describe
+        if runtime.stall:  # the ranks are out of step, so this call could meet the wrong one
+            raise RankError(f"{operation} cannot run after an earlier failure: {runtime.stall}")
+        doing, counter = waiting.doing, counter or operation
+        doing.call = operation, self.name, describe
         start = time.perf_counter()
         try:
-            if watching.watchers:
-                return watching.communicate(self, operation, counter or operation, nbytes, call)
+            for watcher in runtime.watchers:
+                call = functools.partial(
+                    watcher.communicate, self, operation, counter, nbytes, call
+                )
             return call()
         except waiting.Stalled as stall:
-            _stalls.append(str(stall))
-            raise RankError(_stalls[-1]) from stall.__cause__
+            raise _rank_error(stall) from stall.__cause__
         finally:
-            waiting.doing.call = operation, self.name, None  # `describe` keeps arrays alive
-            activity[0] += 1
-            counted = self.counters[counter or operation]
+            if describe:  # it keeps arrays alive
+                doing.call = operation, self.name, None
+            runtime.activity += 1
+            counted = self.counters[counter]
             counted.calls += 1
             counted.bytes += nbytes
             counted.seconds += time.perf_counter() - start
@@ -110,44 +114,56 @@ class Group:
 
         It takes tensors if it can, where `homes` has the device of each rank's.
         """
-        background.drain()
+        if runtime.background:
+            background.drain()
         try:
             transport = self.transport if lane == "collectives" else None
-            if (
-                homes
-                and self.links.devices
-                and all(h and h.partition(":")[0] in self.links.devices for h in homes)
-            ):
+            if homes and self.links.device_types and all(homes):
                 transport = self.links.on_device(lane, tuple(homes)) or transport
             transport = transport or self.links.host(lane)
         except waiting.Stalled as stall:
-            _stalls.append(str(stall))
-            raise RankError(_stalls[-1]) from None
-        transport.set_timeout(self.config.timeout)
+            raise _rank_error(stall) from None
+        transport.timeout = self.config.timeout  # other meshes use it too
         return transport
 
-    def all_gather_object(
-        self, operation: str, value: T, describe: Describe | None = None
-    ) -> list[T]:
+    def _share(self, note: bytes) -> list[bytes]:
+        if runtime.background:
+            background.drain()
+        transport = self.transport
+        transport.timeout = self.config.timeout
+        return transport.share(note)
+
+    def all_gather_object(self, operation: str, value: T) -> list[T]:
         """Every rank's small Python value. Only for ranks that are known to be in step."""
         if self.size == 1:
             return [value]
         note = pickle.dumps(value)
-        notes = self.run(operation, len(note), lambda: self.ready().share(note), "agree", describe)
+        notes = self.run(operation, len(note), functools.partial(self._share, note), "agree")
         return [value if other == note else pickle.loads(other) for other in notes]
 
-    def handshake(self, operation: str, digest: Any, describe: Describe, value: T) -> list[T]:
+    def handshake(self, operation: str, digest: object, describe: Describe, value: T) -> list[T]:
         """Check that all ranks are in this operation with this digest, and share `value`.
 
         `describe` gives what the digest stands for, by leaf; it runs only to explain an error.
         """
-        key = (operation, digest, self.bucket_bytes)
-        shared = self.all_gather_object(operation, (key, value), describe)
-        if any(other != key for other, _ in shared):
-            settings = {"Config.bucket_mb": f"{self.config.bucket_mb:g}"}
-            own = operation, describe() | settings, tracebacks.user_line()
-            raise MismatchError(self._difference(self.all_gather_object(operation, own)))
-        return [value for _, value in shared]
+        if self.size == 1:
+            return [value]
+        key = operation, digest, self._settings
+        note = pickle.dumps((key, value))
+        share = functools.partial(self._share, note)
+        values = []
+        for other in self.run(operation, len(note), share, "agree", describe):
+            other_key, other_value = (key, value) if other == note else pickle.loads(other)
+            if other_key != key:
+                raise self._mismatch(operation, describe)
+            values.append(other_value)
+        return values
+
+    def _mismatch(self, operation: str, describe: Describe) -> MismatchError:
+        settings = {f"Config.{name}": repr(getattr(self.config, name)) for name in _SETTINGS}
+        settings["Config.bucket_mb"] = f"{self.config.bucket_mb:g}"
+        own = operation, describe() | settings, tracebacks.user_line()
+        return MismatchError(self._difference(self.all_gather_object(operation, own)))
 
     def _difference(self, views: Sequence[tuple[str, dict[str, str], str]]) -> str:
         (operation, first, line), rank = views[0], self.ranks[0]
@@ -167,6 +183,11 @@ class Group:
                         f"Every rank must pass the same keys, shapes, dtypes and options. {where}"
                     )
         return f'{operation} along "{self.name}": the ranks passed different trees'
+
+
+def _rank_error(stall: waiting.Stalled) -> RankError:
+    runtime.stall = runtime.stall or str(stall)
+    return RankError(str(stall))
 
 
 def group_of(

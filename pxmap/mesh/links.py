@@ -1,17 +1,23 @@
 """Choosing and opening the transports between a set of ranks. Most are opened once and kept."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from pxmap.backends import devices
 from pxmap.errors import UsageError
 from pxmap.mesh import job
+from pxmap.runtime import runtime
+from pxmap.transport import custom
 from pxmap.transport.base import Channel, Transport
-from pxmap.transport.custom import CustomTransport
 
 if TYPE_CHECKING:
     from pxmap.transport.mpi import MpiTransport
+
+#: What `Config.transport` holds.
+Kind: TypeAlias = str | custom.Transport
 
 # Along several axes at once, the first of these that any of them asks for.
 _PRIORITY = ("mpi", "gloo", "nccl", "shm", "auto")
@@ -19,17 +25,28 @@ _PRIORITY = ("mpi", "gloo", "nccl", "shm", "auto")
 _MOST_SUBGROUPS = 4
 
 
-def preferred(kinds: Sequence[Any]) -> Any:
+def preferred(kinds: Sequence[Kind]) -> Kind:
     """The one transport for axes that ask for these. A user's own comes first."""
     return min(kinds, key=lambda kind: _PRIORITY.index(kind) if isinstance(kind, str) else -1)
 
 
-@functools.cache
+@dataclasses.dataclass
+class _Opened:
+    """What this process has opened. All meshes share it."""
+
+    channels: dict[tuple[tuple[int, ...], str], Channel] = dataclasses.field(default_factory=dict)
+    links: dict[tuple[tuple[int, ...], Kind], "Links"] = dataclasses.field(default_factory=dict)
+    #: How many of the links are those of a subgroup.
+    subgroups: int = 0
+
+
 def open_messages(ranks: tuple[int, ...], purpose: str) -> Channel:
     """A lasting channel on the job's own connection. Opening it involves no other rank."""
-    channel = _new_channel(ranks, purpose)
-    job.world().before_exit.append(channel.flush)
-    return channel
+    channels = runtime.state(_Opened).channels
+    if (ranks, purpose) not in channels:
+        channels[ranks, purpose] = channel = _new_channel(ranks, purpose)
+        job.world().before_exit.append(channel.flush)
+    return channels[ranks, purpose]
 
 
 def _new_channel(ranks: tuple[int, ...], purpose: str) -> Channel:
@@ -49,25 +66,28 @@ class Links:
     Each `lane` is apart from the others, so that threads on different lanes need no common order.
     """
 
-    def __init__(self, ranks: tuple[int, ...], kind: Any, axis: str, timeout: float) -> None:
+    def __init__(self, ranks: tuple[int, ...], kind: Kind, axis: str, timeout: float) -> None:
         self.ranks, self.kind, self.axis = ranks, kind, axis
         self.control = open_messages(ranks, "collectives")
-        self.control.set_timeout(timeout)
-        self._opened: dict[Any, Any] = {}
+        self.control.timeout = timeout
+        self._on_host: dict[str, Transport] = {}
+        #: By lane, and by the device of each rank.
+        self.on_devices: dict[tuple[str, tuple[str, ...]], Transport | None] = {}
         self._warned: set[str] = set()
-        facts = self.control.share(bytes([job.has_spare_core(), bool(job.gpu_type())]))
-        self.spare_core, gpus = (all(fact) for fact in zip(*facts, strict=True))
-        if kind == "nccl" and not gpus:
-            lacking = next(rank for rank, fact in zip(ranks, facts, strict=True) if not fact[1])
+        notes = self.control.share(bytes([job.has_spare_core()]) + (job.gpu_type() or "").encode())
+        self.spare_core, gpus = all(x[0] for x in notes), [x[1:].decode() for x in notes]
+        if kind == "nccl" and "" in gpus:
+            lacking = ranks[gpus.index("")]
             raise UsageError(
                 f'transport="nccl" along "{axis}" needs a CUDA GPU on every rank, and a torch that '
                 f'has NCCL and is imported, but rank {lacking} lacks them. Use "auto".'
             )
-        self.gloo = isinstance(kind, str) and (kind == "gloo" or not job.has_mpi())
-        #: The kinds of device whose tensors can travel where they lie.
-        self.devices = ("cpu",) * self.gloo + (job.gpu_type(),) * (
-            gpus and kind in ("auto", "nccl")
-        )
+        #: The types of device whose tensors can travel where they lie.
+        self.device_types: set[str] = set()
+        if isinstance(kind, str) and (kind == "gloo" or not job.has_mpi()):
+            self.device_types.add("cpu")
+        if kind in ("auto", "nccl") and gpus[0] and len(set(gpus)) == 1:
+            self.device_types.add(gpus[0])
         if job.has_mpi():
             from pxmap.transport.window import find_hosts
 
@@ -83,18 +103,18 @@ class Links:
 
     def _mpi(self, ranks: Sequence[int], lane: str) -> "MpiTransport":
         channel: Any = open_messages(tuple(ranks), lane)
-        channel.set_timeout(self.control.timeout)
+        channel.timeout = self.control.timeout
         return channel
 
     def host(self, lane: str) -> Transport:
         """The transport for host memory."""
-        if lane not in self._opened:
-            self._opened[lane] = self._open(lane)
-        return self._opened[lane]
+        if lane not in self._on_host:
+            self._on_host[lane] = self._open(lane)
+        return self._on_host[lane]
 
     def _open(self, lane: str) -> Transport:
         if not isinstance(self.kind, str):
-            return CustomTransport(self.kind, self.control)
+            return custom.CustomTransport(self.kind, self.control)
         if not job.has_mpi():
             if self.kind in ("shm", "mpi"):
                 self._warn("Gloo", f'"{self.kind}" needs MPI, which torchrun does not start')
@@ -139,7 +159,9 @@ class Links:
 
     def on_device(self, lane: str, homes: tuple[str, ...]) -> Transport | None:
         """The transport for tensors that lie on `homes[r]` at each position, if there is one."""
-        if (lane, homes) not in self._opened:
+        if (lane, homes) not in self.on_devices:
+            if not self.device_types.issuperset(map(devices.kind, homes)):
+                return None
             from pxmap.transport import tensors
 
             own, opened = homes[self.control.index], None
@@ -151,34 +173,32 @@ class Links:
                 opened = tensors.TensorTransport(
                     job.world(), self.control, name, own, self.one_host
                 )
-            self._opened[lane, homes] = opened
-        return self._opened[lane, homes]
+            self.on_devices[lane, homes] = opened
+        return self.on_devices[lane, homes]
 
 
 class MessagesOnly(Links):
     """Links that leave nothing behind: all data goes through one channel of the job's own."""
 
     def __init__(self, control: Channel) -> None:
-        self.control, self.devices, self.spare_core = control, (), False
+        self.control, self.device_types, self.spare_core = control, set(), False
+        self.on_devices = {}
 
     def host(self, lane: str) -> Transport:
         return self.control
 
 
-_links: dict[Any, Links] = {}
-_subgroups: list[tuple[int, ...]] = []
-
-
 def open_links(
-    ranks: tuple[int, ...], kind: Any, axis: str, timeout: float, is_subgroup: bool
+    ranks: tuple[int, ...], kind: Kind, axis: str, timeout: float, is_subgroup: bool
 ) -> Links:
-    if (ranks, kind) not in _links:
+    opened = runtime.state(_Opened)
+    if (ranks, kind) not in opened.links:
         if is_subgroup:
             control = _new_channel(ranks, "collectives")
-            control.set_timeout(timeout)
+            control.timeout = timeout
             # Each rank has been in other subgroups, so they must agree whether this one is kept.
-            if not all(control.share(b"room" if len(_subgroups) < _MOST_SUBGROUPS else b"")):
+            if not all(control.share(b"room" if opened.subgroups < _MOST_SUBGROUPS else b"")):
                 return MessagesOnly(control)
-            _subgroups.append(ranks)
-        _links[ranks, kind] = Links(ranks, kind, axis, timeout)
-    return _links[ranks, kind]
+            opened.subgroups += 1
+        opened.links[ranks, kind] = Links(ranks, kind, axis, timeout)
+    return opened.links[ranks, kind]

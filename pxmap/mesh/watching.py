@@ -3,10 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from pxmap.mesh.group import Group
+from pxmap.mesh.group import Group
+from pxmap.runtime import runtime
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ class Watcher:
     """Stands between pxmap and each piece of work. It must do the work by calling `call`."""
 
     def communicate(
-        self, group: "Group", operation: str, counter: str, nbytes: int, call: Callable[[], T]
+        self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
     ) -> T:
         """One call of a transport. `counter` is its name in `mesh.stats()`."""
         return call()
@@ -25,27 +25,16 @@ class Watcher:
         return call()
 
 
-watchers: list[Watcher] = []
-
-
 @contextlib.contextmanager
 def watched(watcher: Watcher) -> Iterator[None]:
-    watchers.append(watcher)
+    runtime.watchers.append(watcher)
     try:
         yield
     finally:
-        watchers.remove(watcher)
-
-
-def communicate(
-    group: "Group", operation: str, counter: str, nbytes: int, call: Callable[[], T]
-) -> T:
-    for watcher in watchers:
-        call = functools.partial(watcher.communicate, group, operation, counter, nbytes, call)
-    return call()
+        runtime.watchers.remove(watcher)
 
 
 def compute(name: str, call: Callable[[], T]) -> T:
-    for watcher in watchers:
+    for watcher in runtime.watchers:
         call = functools.partial(watcher.compute, name, call)
     return call()

@@ -18,6 +18,7 @@ from pxmap.pipeline import batches, schedules
 from pxmap.pipeline.buffers import Buffers
 from pxmap.pipeline.layers import StageAssignment, floats, pick
 from pxmap.pipeline.mailbox import Home, Mailbox
+from pxmap.runtime import runtime
 from pxmap.transforms import marks, weighing
 from pxmap.transforms.marks import Mark, Mean, RowMean
 from pxmap.transforms.microbatches import Microbatches
@@ -162,7 +163,7 @@ class Stage:
         try:
             for kind, run, m in row:
                 step = self._forward if kind == "F" else self._backward
-                if watching.watchers:
+                if runtime.watchers:
                     watching.compute(f"{kind}{m}", functools.partial(step, run, m))
                 else:
                     step(run, m)

@@ -17,7 +17,7 @@ from pxmap.backends import Array, dtypes, eager, generators
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, placed
-from pxmap.collectives.reducer import GradReducer, plan_of_sums
+from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
@@ -325,7 +325,7 @@ class PipelineCall:
         if trained.replicated and self.group.size > 1:
             whole = FlatTree.of({k: params.arrays[k] for k in trained.replicated})
             numbers = [spec.path[0] for spec in whole.signature.specs]
-            reducer = GradReducer(self.group, plan_of_sums(whole), self.layers.where, overlap=False)
+            reducer = GradReducer(self.group, whole.signature, None, False, wide=True, exact=True)
             sums = reducer.finish(list(map(grads.pop, numbers, itertools.repeat(None))))
             grads.update(zip(numbers, sums, strict=True))
         batch = pick(x.arrays, wanted.x) + pick(target.arrays, wanted.target)

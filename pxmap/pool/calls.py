@@ -86,7 +86,7 @@ class _Call:
     ) -> None:
         self.kind, self.pool, self.mesh, self.name = kind, pool, mesh, name
         self.start = time.perf_counter()
-        self.watchers = [x for x in watching.watchers if isinstance(x, RankWatcher)]
+        self.watchers = [x for x in runtime.watchers if isinstance(x, RankWatcher)]
         refer = functools.partial(_refer, pool)
         try:
             self.packer, self.body = pickling.pack(work, refer, kind == "direct", patches)

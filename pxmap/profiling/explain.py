@@ -207,8 +207,8 @@ def _transport(group: Group, operation: str, counter: str) -> str:
     if operation.split()[-1] in ("send", "recv"):
         return group.messages("send").name
     # Only tensors that can travel where they lie, as on NCCL, open a transport by their devices.
-    resident = [x for key, x in group.links._opened.items() if x and isinstance(key, tuple)]
-    return (resident[0] if resident and counter != "agree" else group.transport).name
+    on_device = list(filter(None, group.links.on_devices.values()))
+    return (on_device[0] if on_device and counter != "agree" else group.transport).name
 
 
 def _arrays(value: Any) -> dict[tree.Path, Any]:

@@ -119,12 +119,11 @@ class _Layer:
         self.wholes: list[Array] | None = None
 
     def prefetch(self) -> None:
-        transfer = self.gathering.steps[0][1]
-        group = transfer.layouts[0].group(transfer.axes)
+        group = self.gathering.steps[0].group
         # Through a shared window a gather is a copy, which a second thread would only slow.
         slow = group.size > 1 and group.config.overlap and group.transport.name != "shm"
         if slow and background.available() and not self.started:
-            self.started = self.gathering.start(self.parts.arrays, ahead=True)
+            self.started = self.gathering.start(self.parts.arrays)
 
     def fetch(self, then: "_Layer | None") -> list[Array]:
         started, self.started = self.started, None

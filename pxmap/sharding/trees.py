@@ -52,7 +52,7 @@ def gathered_arrays(
     flat: FlatTree, gathering: Gathering, started: Callable[[], list[Array]] | None = None
 ) -> list[Array]:
     """`gathering.gather`, or the end of one that has `started`, with its gradient."""
-    here, signature, first = scope.current(), flat.signature, gathering.steps[0][1]
+    here, signature, first = scope.current(), flat.signature, gathering.steps[0]
     if here.tape:
         check_mesh(first.layouts[0], here.mesh)
         refuse_mlx_checkpoint(here.tape)
@@ -76,7 +76,7 @@ def gathered_arrays(
         chosen = tuple(k for k, spec in enumerate(signature.specs) if spec.path in paths)
         return gathering.of_some(chosen).scatter_gradient(grads.arrays, here.roles.data)
 
-    group = first.layouts[0].group(first.axes)
+    group = first.group
     tape, token = here.tape, here.tape and here.tape.token
     wholes = differentiable(group, "gather", flat, forward, backward, collective=None)
     if tape and tape.token is not token and tape.framework.tracked(tape.token):

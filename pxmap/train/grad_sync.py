@@ -164,11 +164,19 @@ class GradSync:
         self.framework.evaluate(list(self.earlier.sums.values()))
         return None
 
+    def _terms(self, grads: Named) -> list[Array | None]:
+        """This rank's terms that the reducer has not been given yet."""
+        added = self.added
+        return [None if x in added else self._with_earlier(x, grads.get(x)) for x in self.positions]
+
     def _close(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]]:
         group, names = self.group, list(self.positions)
         unused = [
             x for x in names if x not in self.earlier.sums and not (self.weight and x in grads)
         ]
+        terms = self._terms(grads)
+        if self.reducer and self.reducer.overlapping:
+            self.reducer.flush(terms)
         own = unused, sparse, self.twice, self.coupled
         shared = group.handshake(f"the end of {_OPERATION}", None, dict, own)
         all_unused, all_sparse, twice, coupled = zip(*shared, strict=True)
@@ -183,7 +191,7 @@ class GradSync:
             self.reducer.finish([None] * len(names))
             self.overlap, self.added = False, set()
             self._start_reducer()
-        terms = [None if x in self.added else self._with_earlier(x, grads.get(x)) for x in names]
+            terms = self._terms(grads)
         if self.reducer:
             means, self.reducer = self.reducer.finish(terms), None
         else:

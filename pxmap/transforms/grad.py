@@ -260,6 +260,8 @@ class GradientCall:
             if microbatches:
                 grads = self._accumulate(microbatches, grads)
                 self.report, notes = microbatches.close(), microbatches.notes
+            if reducer.overlapping:
+                reducer.overlapping.flush(grads)
             report, notes = self._settle(notes, self._not_used(grads))
             grads, divisor = seeding.corrected(grads, report[0], is_even(notes))
             if isinstance(divisor, int | float):

@@ -12,11 +12,13 @@ import numpy as np
 
 from pxmap.transport.reduction import Reduction
 
-Buffer: TypeAlias = Any  # flat and contiguous: a numpy array, or a tensor if `resident`
+Buffer: TypeAlias = (
+    Any  # flat and contiguous: a numpy array, or a tensor if the transport is `on_device`
+)
 Buffers: TypeAlias = Sequence[Buffer]
 
 # Below this, every rank reduces the whole buffer: one round costs less than two.
-_ONE_ROUND_BYTES = 32 * 1024
+ONE_ROUND_BYTES = 32 * 1024
 
 
 class _Pace(threading.local):
@@ -61,15 +63,14 @@ class Transport(abc.ABC):
     piece_bytes: int
     #: Arrays of at least this size are worth reducing where they lie, instead of being packed.
     in_place_bytes: float = float("inf")
+    #: How many bytes of data are worth sending in a note, to spare them a call of their own.
+    note_bytes = 0
     #: Whether its buffers are torch's tensors, which stay on their device.
     on_device = False
     #: Whether its calls only queue work for a device, and so need no thread to overlap.
     is_async = False
     #: The library of its buffers.
     xp: Any = np
-
-    def set_timeout(self, timeout: float) -> None:
-        self.timeout = timeout
 
     @abc.abstractmethod
     def share(self, note: bytes) -> list[bytes]:
@@ -101,7 +102,7 @@ class Transport(abc.ABC):
         """Reduce `source` into `out`, which may be the same memory."""
         # Between two ranks, both ways move the same bytes. Narrow types' arithmetic is dear.
         pair = self.size == 2 and source.itemsize >= 4 and out.itemsize >= 4
-        if pair or source.nbytes * self.size <= _ONE_ROUND_BYTES:
+        if pair or source.nbytes * self.size <= ONE_ROUND_BYTES:
             self.in_one_round(source, out, reduction)
         else:
             self.in_two_rounds(source, out, reduction)
@@ -122,22 +123,38 @@ class Transport(abc.ABC):
             reduction(results[self.index], self.swap(split(source[piece], self.size)))
             self.all_gather(results[self.index], results)
 
-    def in_any_order(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
-        """`all_reduce` for a sum whose rounding may depend on the transport: a gradient's."""
-        self.all_reduce(source, out, reduction)
-
     def side_stream(self) -> AbstractContextManager[Any]:
         """A context whose work follows what the device has been given, but delays nothing later."""
         return contextlib.nullcontext()
 
     def wait_stream(self) -> None:  # noqa: B027
-        """Make the device's later work follow the work done `aside`."""
+        """Make the device's later work follow the work done on the `side_stream`."""
 
     def reduce_by(
         self, method: "Method", source: Buffer, out: Buffer, reduction: Reduction
     ) -> None:
         """`all_reduce`, with `method` on the slowest link."""
         method(self, source, out, reduction)
+
+
+class Layered(Transport):
+    """A transport that leaves its notes to `messages`, which can tell who is late or gone."""
+
+    def __init__(self, messages: "Channel", *others: Transport | None) -> None:
+        self.messages, self._inner = messages, [messages, *filter(None, others)]
+        self.index, self.size = messages.index, messages.size
+
+    @property
+    def timeout(self) -> float:
+        return self.messages.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        for transport in self._inner:
+            transport.timeout = seconds
+
+    def share(self, note: bytes) -> list[bytes]:
+        return self.messages.share(note)
 
 
 Method: TypeAlias = Callable[[Transport, Buffer, Buffer, Reduction], None]

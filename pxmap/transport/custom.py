@@ -32,24 +32,15 @@ class Transport(Protocol):
         """
 
 
-class CustomTransport(base.Transport):
-    """A user's transport, behind pxmap's own interface.
-
-    Notes stay on `messages`, the job's own channel, which can tell which rank is late or gone.
-    """
+class CustomTransport(base.Layered):
+    """A user's transport, behind pxmap's own interface."""
 
     piece_bytes = 2**22
 
     def __init__(self, given: Transport, messages: base.Channel) -> None:
-        self.name, self.messages = type(given).__name__, messages
-        self.index, self.size, self.timeout = messages.index, messages.size, messages.timeout
+        super().__init__(messages)
+        self.name = type(given).__name__
         self._exchange = given.connect(self.index, self.size, messages.share)
-
-    def set_timeout(self, timeout: float) -> None:
-        self.timeout = self.messages.timeout = timeout
-
-    def share(self, note: bytes) -> list[bytes]:
-        return self.messages.share(note)
 
     def exchange(self, sends: base.Buffers, recvs: base.Buffers) -> None:
         outgoing, incoming = ([x.view(np.uint8).data for x in xs] for xs in (sends, recvs))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pxmap.transport.base import Buffer, Buffers, Channel, Method, Transport, split
+from pxmap.transport.base import Buffer, Buffers, Channel, Layered, Method, Transport, split
 from pxmap.transport.reduction import Reduction, working_dtype
 
 
-class HostsTransport(Transport):
+class HostsTransport(Layered):
     """`hosts` lists each host's positions. `near` joins this host's, and is None for a lone rank.
 
     The ranks that come i-th on their hosts form a row, which `far` joins. If some host has no
@@ -24,20 +24,12 @@ class HostsTransport(Transport):
         near: Transport | None,
         far: Transport | None,
     ) -> None:
-        self.messages, self.hosts, self.near, self.far = messages, hosts, near, far
-        self.index, self.size, self.timeout = messages.index, messages.size, messages.timeout
+        super().__init__(messages, near, far)
+        self.hosts, self.near, self.far = hosts, near, far
         self.piece_bytes = messages.piece_bytes
         self.host = next(host for host in hosts if self.index in host)
         self.row, self.rows = self.host.index(self.index), min(map(len, hosts))
         self.even = self.rows * len(hosts) == self.size
-
-    def set_timeout(self, timeout: float) -> None:
-        for part in self.messages, self.near, self.far:
-            if part:
-                part.set_timeout(timeout)
-
-    def share(self, note: bytes) -> list[bytes]:
-        return self.messages.share(note)
 
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
         self.messages.exchange(sends, recvs)

@@ -20,12 +20,13 @@ class MpiTransport(Channel):
     """Connects some of the world's `ranks`. Transports of different `purpose` never mix."""
 
     name = "mpi"
-    piece_bytes = 2**21
+    piece_bytes, note_bytes = 2**21, 2048
 
     def __init__(self, world: World, ranks: Sequence[int], purpose: str, timeout: float) -> None:
         super().__init__(ranks, world.rank, timeout)
         self.world = world
-        # A tag keeps it apart. A communicator would too, but making one can hang.
+        # Each transport gets its own MPI tag, so that its messages cannot match another's. A
+        # separate communicator would also do, but creating one blocks if a rank has died.
         tags = min(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767, 2**22) - FIRST_FREE_TAG
         self.tag = FIRST_FREE_TAG + zlib.crc32(repr((ranks, purpose)).encode()) % tags
         self.pending: list[tuple[int, MPI.Request]] = []

@@ -31,6 +31,8 @@ class Reduction(NamedTuple):
     op: str = "sum"
     weights: Sequence[float] | None = None
     divisor: float = 1
+    #: Whether a transport may add in an order of its own, as it may for a gradient.
+    any_order: bool = False
 
     def __call__(self, out: Any, parts: Sequence[Any]) -> None:
         """For numpy arrays or for tensors. `out` may be one of the parts."""
@@ -42,14 +44,14 @@ class Reduction(NamedTuple):
         ):
             from pxmap.transport import tensor_math
 
-            tensor_math.reduce(self, out, parts)
+            tensor_math.reduce(out, parts, self.op, self.weights, self.divisor)
         else:
             self._with_numpy(out, parts)
 
     @np.errstate(all="ignore")  # inf and NaN are values like any other
     def _with_numpy(self, out: np.ndarray, parts: Sequence[np.ndarray]) -> None:
-        op, weights, divisor = self
-        work = working_dtype(out.dtype)
+        op, weights, divisor, _ = self
+        work = out.dtype if out.itemsize >= 4 else working_dtype(out.dtype)
         if weights is not None:
             parts = [
                 part if weight == 1 else np.multiply(part, weight, dtype=work)

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pxmap.transport.reduction import Reduction
-
 _OPS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
@@ -21,11 +19,13 @@ def as_tensor(x: Any) -> torch.Tensor:
     return torch.from_numpy(x)
 
 
-def reduce(reduction: Reduction, out: Any, parts: Sequence[Any]) -> None:
+def reduce(
+    out: Any, parts: Sequence[Any], op: str, weights: Sequence[float] | None, divisor: float
+) -> None:
     """The same steps as with numpy, and so the same roundings."""
     out, parts = as_tensor(out), [as_tensor(part) for part in parts]
-    combine, weights = _OPS[reduction.op], reduction.weights
-    if len(parts) == 2 and weights is None and reduction.divisor == 1:
+    combine = _OPS[op]
+    if len(parts) == 2 and weights is None and divisor == 1:
         combine(*parts, out=out)  # torch adds halves in float32 too
         return
     work = torch.float32 if out.itemsize < 4 and out.is_floating_point() else out.dtype
@@ -35,7 +35,7 @@ def reduce(reduction: Reduction, out: Any, parts: Sequence[Any]) -> None:
             term = part.to(work) if weight == 1 else part.to(work) * weight
             total = term if total is None else combine(total, term)
     assert total is not None
-    if reduction.divisor != 1:
-        # By a tensor: CUDA turns division by a number into a product, which rounds differently.
-        total = total / total.new_full((), reduction.divisor)
+    if divisor != 1:
+        # By a tensor: a GPU turns division by a number into a product, which rounds differently.
+        total = total / total.new_full((), divisor)
     out.copy_(total)

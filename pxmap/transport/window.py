@@ -42,6 +42,7 @@ def _regions(size: int) -> list[int]:
 class SharedWindow(Transport):
     name = "shm"
     in_place_bytes = 128 * 1024
+    note_bytes = 2048
 
     def __init__(self, messages: MpiTransport, window: MPI.Win) -> None:
         self.messages, self.window, self.peers = messages, window, messages.peers
@@ -51,7 +52,8 @@ class SharedWindow(Transport):
         self.piece_bytes, ends = lengths[-1], np.cumsum(lengths)
         ranks = [np.split(np.asarray(window.Shared_query(r)[0]), ends) for r in range(self.size)]
         self.counters = [regions[0].data.cast("q") for regions in ranks]
-        self.notes = [[regions[k].data for regions in ranks] for k in (1, 2)]
+        self.note_lengths = [[regions[k][:8].data.cast("q") for regions in ranks] for k in (1, 2)]
+        self.notes = [[regions[k][8:].data for regions in ranks] for k in (1, 2)]
         self.boards = [[regions[k] for regions in ranks] for k in (3, 4)]
         self.to_write = {r: ranks[me][4 + (r - me) % self.size] for r in self.peers}
         self.to_read = {r: ranks[r][4 + (me - r) % self.size] for r in self.peers}
@@ -73,13 +75,18 @@ class SharedWindow(Transport):
         return [self.messages.ranks[r] for r in self.peers if self.counters[r][0] < self.round]
 
     def share(self, note: bytes) -> list[bytes]:
-        notes, room = self.notes[self.round % 2], _NOTE_BYTES - 8
-        notes[self.index][: 8 + min(len(note), room)] = len(note).to_bytes(8) + note[:room]
+        turn, me, room = self.round % 2, self.index, _NOTE_BYTES - 8
+        notes, lengths, found = self.notes[turn], self.note_lengths[turn], [note] * self.size
+        lengths[me][0] = size = len(note)
+        if fits := size <= room:
+            notes[me][:size] = note
         self._next_round()
-        sizes = [int.from_bytes(x[:8]) for x in notes]
-        if max(sizes) <= room:
-            return [bytes(x[8 : 8 + size]) for x, size in zip(notes, sizes, strict=True)]
-        recvs = [np.empty(size, np.uint8) for size in sizes]
+        for peer in self.peers:
+            size = lengths[peer][0]
+            found[peer], fits = notes[peer][:size].tobytes(), fits and size <= room
+        if fits:
+            return found
+        recvs = [np.empty(length[0], np.uint8) for length in lengths]
         self.all_gather(np.frombuffer(note, np.uint8), recvs)
         return [x.tobytes() for x in recvs]
 

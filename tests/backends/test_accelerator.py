@@ -91,9 +91,6 @@ def every_ranks(mesh, value):
 def test_training_matches_one_device_with_one_order_of_collectives(transform, rows, routed):
     import simulated_nccl
 
-    if transform in ("pmap", "accumulate") and rows != (8, 8, 8):
-        pytest.skip("ranks start their buckets in different orders, and deadlock")
-
     model, batches = Model(routed), list(map(batch, rows))
     expected = on_one_device(copy.deepcopy(model), batches)
     simulated_nccl.calls.clear()

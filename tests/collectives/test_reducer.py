@@ -117,7 +117,7 @@ def test_a_bucket_arrives_before_the_backward_pass_ends(transport, steps):
 def test_a_window_overlaps_only_with_a_spare_core(fw):
     (params, loss), x, mesh = network(fw), fw.normal(0, 4, WIDTH), mesh_with("shm")
     links = group_of(mesh, ("dp",)).links
-    if links.devices:
+    if links.device_types:
         pytest.skip("this job has no shared window")
     for spare in False, True:
         with pytest.MonkeyPatch.context() as patch, watching.watched(seen := Buckets()):

@@ -1,5 +1,6 @@
 """Tensors, their devices and generators, and gradients through torch's autograd."""
 
+import collections
 import ctypes
 import dataclasses
 import functools
@@ -25,7 +26,7 @@ _BITS = {1: torch.uint8, 2: torch.int16}
 
 class TorchBackend(Backend):
     name, host_device = "torch", "cpu"
-    has_autodiff = records_graph = updates_in_place = has_autocast = True
+    has_autodiff = records_graph = updates_in_place = has_autocast = has_device_buffers = True
 
     _describe = operator.attrgetter("shape", "dtype", "device")
     matcher = staticmethod(private.matcher)
@@ -257,9 +258,9 @@ class TorchBackend(Backend):
     def writable(self, xs: Sequence[Array]) -> list[bool]:
         # Gradients of two views that were added together share their memory.
         owners = [x.untyped_storage().data_ptr() for x in xs]
-        shared = len(set(owners)) < len(owners)
+        users = collections.Counter(owners)
         return [
-            x.is_contiguous() and not x.is_conj() and not (shared and owners.count(p) > 1)
+            x.is_contiguous() and not x.is_conj() and users[p] == 1
             for x, p in zip(xs, owners, strict=True)
         ]
 
