@@ -46,7 +46,24 @@ class Runtime:
         default_factory=collections.Counter
     )
 
+    #: By the id of an array, the modules' weights that have its values. See `sharding/origins.py`.
+    origins: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: The modules' weights that are absent only until the running gradient is done.
+    withheld: list[Any] = dataclasses.field(default_factory=list)
+    #: In a direct call, a rank of the pool works on copies, and it is the caller's modules that
+    #: must retire. The ids of the modules through which a gradient was taken are then kept here.
+    differentiated_copies: set[int] | None = None
+    #: Whether a call of `apply` is running. Inside one, modules may not show their own weights.
+    applying: bool = False
+    #: How many numbers have been given out, by what they number, such as "functional".
+    serials: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
     _states: dict[type, Any] = dataclasses.field(default_factory=dict)
+
+    def serial(self, kind: str) -> int:
+        """A new number for an object of this kind, from 0."""
+        self.serials[kind] += 1
+        return self.serials[kind] - 1
 
     def state(self, cls: type[T]) -> T:
         """This process's instance of `cls`, which is made with no arguments at first use."""

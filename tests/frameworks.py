@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 
 import pxmap as px
-import pxmap.backends.layers
+import pxmap.backends.modules
 
 # `make test-gpu` sets it. "cuda" is the GPU that a rank takes when it joins its job.
 DEVICE = os.environ.get("PXMAP_TEST_DEVICE", "cpu")
@@ -20,7 +20,7 @@ if DEVICE != "cpu":
     torch.backends.cudnn.allow_tf32 = False  # the tests' tolerances are float32's
 
 # The tests' layers are all tiny, and would never be gathered one at a time.
-TINY_LAYER, pxmap.backends.layers.TINY_LAYER = pxmap.backends.layers.TINY_LAYER, 0
+TINY_LAYER, pxmap.backends.modules.TINY_LAYER = pxmap.backends.modules.TINY_LAYER, 0
 
 
 class Framework:

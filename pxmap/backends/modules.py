@@ -1,12 +1,23 @@
 """What torch and MLX modules have in common: weights that sit in dicts or lists."""
 
+import functools
+import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from pxmap.backends.absent import is_absent
 from pxmap.backends.types import Array, Shape
 
 Place: TypeAlias = tuple[Any, Any]  # a container and a key in it
+Places: TypeAlias = dict[str, list[Place]]  # by a weight's name; a tied weight has several
+Override: TypeAlias = tuple[Place, Any]
+#: For each of some arrays: where it lies, and its changes in place as far as they are counted.
+Marks: TypeAlias = tuple[list[int | None], list[int | None]]
+
+# A tiny layer's own collectives cost more than the layer, and free next to nothing. In elements:
+TINY_LAYER, TINY_LAYERS_IN_ALL = 2**15, 2**20
 
 
 class Lookup:
@@ -21,32 +32,34 @@ class Lookup:
 
 
 class Binding:
-    """A context in which `values` stand at their places. A tied weight has several places.
+    """A context in which `values` stand at their places. It can be re-entered.
 
-    `overrides` set other entries, which need not exist yet; later ones win. It can be re-entered.
+    `overrides` set other entries, which need not exist yet. Later ones win.
     """
 
-    def __init__(
-        self,
-        places: dict[str, list[Place]],
-        values: dict[str, Array],
-        overrides: list[tuple[Place, Any]],
-    ) -> None:
-        self.changes = [(place, x) for name, x in values.items() for place in places[name]]
+    def __init__(self, places: Places, values: dict[str, Array], overrides: list[Override]) -> None:
+        self.changes = [
+            (table, key, x) for name, x in values.items() for table, key in places[name]
+        ]
         self.overrides = overrides
-        self.entries: list[tuple[list[Any], list[Any]]] = []
+        #: For each time that it has been entered: the weights and other entries that it hides.
+        self.hidden: list[tuple[list[Array], list[Any]]] = []
 
     def __enter__(self) -> None:
-        saved = [table[key] for (table, key), _ in self.changes]
-        self.entries.append((saved, [table.get(key) for (table, key), _ in self.overrides]))
-        for (table, key), x in self.changes + self.overrides:
+        weights, others = [table[key] for table, key, _ in self.changes], []
+        for table, key, x in self.changes:
             table[key] = x
+        for (table, key), _ in self.overrides:
+            others.append(table.get(key))
+        for (table, key), x in self.overrides:
+            table[key] = x
+        self.hidden.append((weights, others))
 
     def __exit__(self, *_: object) -> None:
-        saved, hidden = self.entries.pop()
-        for ((table, key), _x), old in zip(self.changes, saved, strict=True):
+        weights, others = self.hidden.pop()
+        for (table, key, _x), old in zip(self.changes, weights, strict=True):
             table[key] = old
-        for ((table, key), _x), old in zip(self.overrides, hidden, strict=True):
+        for ((table, key), _x), old in zip(self.overrides, others, strict=True):
             if old is None:
                 table.pop(key, None)
             else:
@@ -80,73 +93,160 @@ class WeightRef(Protocol):
         """The attributes that the user has set on it."""
 
 
-class Weights(Protocol):
-    """The arrays of one module, by dotted path, with tied ones once."""
+class Weights(ABC):
+    """Where the arrays of one module are, by dotted path, with tied ones once.
 
-    places: dict[str, list[Place]]
-    #: Gives what stands at each of `places` now.
-    own: Lookup
+    It describes the module as it was. Once that has `changed`, `apply` makes a new description.
+    """
+
     trainable: list[str]
     frozen: list[str]
+    #: The weights that `snapshot` covers, because they serve as buffers too.
+    in_snapshot: Collection[str] = ()
+    #: The tables of gradient hooks, for each weight that has any. They may be empty now.
+    hooks: dict[str, list[Any]]
+    #: What puts the whole batch's statistics into BatchNorm layers.
+    overrides: list[Override]
+    #: The weights that have a class or attributes of their own.
+    special: dict[str, Array]
 
-    def hooked(self) -> list[str]:
-        """The weights that have gradient hooks."""
+    def __init__(self, module: Any, places: Places) -> None:
+        self.module, self.places = module, places
+        #: Gives what stands at each of `places` now.
+        self.own = Lookup(at[0] for at in places.values())
+        self.hooks, self.overrides, self.special = {}, [], {}
 
-    def changed(self) -> bool:
-        """Whether the module's layers or weights are not those described here. It must be quick."""
+    def by_name(self) -> dict[str, Array]:
+        return dict(zip(self.places, self.own(), strict=True))
 
-    def grew(self) -> bool:
-        """Whether the forward pass that just ran has added or removed entries. Quicker still."""
-
-    def continue_from(self, old: Any) -> None:
-        """Take over from the description that this one replaces."""
-
-    def is_bound(self) -> bool:
-        """Whether values from outside stand in the module now, as far as that shows."""
-
-    def check(self) -> None:
-        """Raise if the trainable weights cannot be taken out of the module as separate arrays."""
-
-    def ref(self, name: str) -> WeightRef: ...
-
-    def marks(self, xs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """For each array: where it lies, and its changes in place as far as they are counted."""
-
-    def read(self) -> dict[str, Array]:
-        """The trainable and frozen weights, as plain arrays."""
-
-    def buffers(self, batchnorm: bool) -> dict[str, Array]:
-        """The other arrays, with or without BatchNorm's statistics."""
-
-    def snapshot(self, batchnorm: bool) -> Callable[[], None]:
-        """Copy what a forward pass may change, and return the function that puts it back."""
-
-    def in_snapshot(self) -> list[str]:
-        """The weights that a snapshot covers, because they serve as buffers too."""
-
-    def write(self, values: dict[str, Array]) -> None: ...
-
-    def move(self, device: str, given: Collection[str]) -> None:
-        """Put the buffers, and the weights that are not `given`, on a device of this framework."""
+    def read(self, names: Collection[str] | None = None) -> dict[str, Array]:
+        """These weights, or all of them, as plain arrays."""
+        own = self.by_name()
+        names = own if names is None else names
+        return dict(zip(names, self._plain(list(map(own.__getitem__, names))), strict=True))
 
     def absent(self) -> list[str]:
         """The weights that hold no values: `Absent`, or on torch's meta device."""
+        own = self.by_name().items()
+        return [name for name, x in own if is_absent(x) or getattr(x, "is_meta", False)]
 
-    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
-        """`values` with the classes and attributes of the module's own weights."""
+    def bound(self, values: dict[str, Array], overrides: Sequence[Override] = ()) -> Binding:
+        """A context in which the module computes with `values` instead of its own weights."""
+        values = self.dressed(values) if self.special else values
+        return Binding(self.places, values, [*self.overrides, *overrides])
 
-    @property
-    def layers(self) -> tuple[list[tuple[Any, Any]], Any]:
-        """What `layers.find_layers` finds."""
+    @functools.cached_property
+    def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
+        """What to gather one at a time: each layer with its places, and the places in no layer.
 
-    def around(self, layer: Any, wrapper: Callable[..., Any]) -> Any:
+        A layer is a module in an outermost list. One that holds most of the model is opened too.
+        """
+        by_table: dict[int, list[tuple[str, Place]]] = {}
+        for name, at in self.places.items():
+            for place in at:
+                by_table.setdefault(id(place[0]), []).append((name, place))
+
+        def below(node: Any) -> Iterator[Any]:
+            yield node
+            for child in self._children(node):
+                yield from below(child)
+
+        def held(nodes: Iterable[Any]) -> Places:
+            found: Places = {}
+            for table in {id(self._table(node)): None for node in nodes}:
+                for name, place in by_table.get(table, ()):
+                    found.setdefault(name, []).append(place)
+            return found
+
+        def size(found: Places) -> int:
+            return sum(math.prod(at[0][0][at[0][1]].shape) for at in found.values())
+
+        layers: dict[int, tuple[Any, Places]] = {}
+        rest, half = [], size(self.places) / 2
+
+        def visit(node: Any, listed: bool) -> None:
+            if listed and self._is_callable(node):
+                found = held(below(node))
+                if size(found) <= half or not any(map(self._is_list, below(node))):
+                    layers[id(node)] = node, found
+                    return
+            rest.append(node)
+            for child in self._children(node):
+                visit(child, self._is_list(node))
+
+        visit(self.module, False)
+        apart, room = [], TINY_LAYERS_IN_ALL
+        for node, found in layers.values():
+            if size(found) <= min(TINY_LAYER, room):
+                room -= size(found)
+                rest.extend(below(node))
+            else:
+                apart.append((node, found))
+        return apart, held(rest)
+
+    # How to walk the framework's modules. A node's table is the container of its own weights.
+    _children: Callable[[Any], Iterable[Any]]
+    _table: Callable[[Any], Any]
+    _is_list: Callable[[Any], bool]
+    _is_callable: Callable[[Any], bool]
+
+    @abstractmethod
+    def _plain(self, weights: list[Array]) -> Iterable[Array]: ...
+
+    @abstractmethod
+    def changed(self) -> bool:
+        """Whether the module's layers or weights are not those described here. It must be quick."""
+
+    @abstractmethod
+    def grew(self) -> bool:
+        """Whether the forward pass that just ran has added or removed entries. Quicker still."""
+
+    @abstractmethod
+    def continue_from(self, old: Any) -> None:
+        """Take over from the description that this one replaces."""
+
+    @abstractmethod
+    def ref(self, name: str) -> WeightRef: ...
+
+    @abstractmethod
+    def marks(self, xs: Sequence[Array]) -> Marks: ...
+
+    @abstractmethod
+    def buffers(self, batchnorm: bool) -> dict[str, Array]:
+        """The arrays that are not weights, with or without BatchNorm's statistics."""
+
+    @abstractmethod
+    def snapshot(self, batchnorm: bool) -> Callable[[], None]:
+        """Copy what a forward pass may change, and return the function that puts it back."""
+
+    @abstractmethod
+    def write(self, values: dict[str, Array]) -> None: ...
+
+    @abstractmethod
+    def around(self, layer: Any, wrapper: Callable[..., Any]) -> Override:
         """An override that makes a layer's calls `wrapper(forward, *args, **kwargs)`."""
 
-    def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
-        """A context in which the module computes with `values` instead of its own weights."""
+    # The rest has nothing to do on MLX, whose arrays have one class and share no memory.
 
-    def call(self, binding: Binding, forward: Callable[[], Any]) -> Any:
-        """`forward()` inside `binding`, which a checkpointed layer's second run finds too."""
+    def is_bound(self) -> bool:
+        """Whether values from outside stand in the module now, as far as that shows."""
+        return False
+
+    def check(self) -> None:
+        """Raise if the trainable weights cannot be taken out of the module as separate arrays."""
+        return None
+
+    def move(self, device: str, given: Collection[str]) -> None:
+        """Put the buffers, and the weights that are not `given`, on a device of this framework."""
+        return None
+
+    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
+        """`values` with the classes and attributes of the module's `special` weights."""
+        return values
+
+    def bind_in_backward(self, binding: Binding, result: Any) -> None:
+        """Enter `binding` again for the backward pass from `result`: layers may run again then."""
+        return None
 
 
 class ModuleState(Protocol):

@@ -22,6 +22,7 @@ from pxmap.backends.absent import is_absent
 from pxmap.errors import UsageError
 from pxmap.pool import pickling
 from pxmap.pool.pickling import Packer, Reference, Unpacker
+from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
 from pxmap.train.functional import Apply
@@ -151,11 +152,11 @@ class Tracker:
         """Around the call. `weights` are the arrays with the values of a module's own weights."""
         for k in weights:
             origins.note(self.arrays[k], [_CallersWeight(k, self.effects.updated)])
-        origins.differentiated_copies = modules = set[int]()
+        runtime.differentiated_copies = modules = set[int]()
         try:
             yield
         finally:
-            origins.differentiated_copies = None
+            runtime.differentiated_copies = None
         noted = self.source.noted
         self.effects.differentiated = {n for n in self.buffers if id(noted[n].module) in modules}
 

@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from pxmap import backends
 from pxmap.backends import Array, eager
-from pxmap.backends.modules import Binding, Weights
+from pxmap.backends.modules import Binding, Override, Places, Weights
 from pxmap.collectives.autodiff import Tape
-from pxmap.collectives.flat_tree import FlatTree
+from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
 from pxmap.sharding.array import Sharded, wrap
@@ -60,11 +59,11 @@ def _plain(values: dict[str, Any]) -> dict[str, Array]:
 
 
 def gathering_binding(
-    weights: Weights, values: dict[str, Any], overrides: list[Any], watch: Function | None
+    weights: Weights, values: dict[str, Any], overrides: list[Override], watch: Function | None
 ) -> Binding:
     """A binding of `Sharded` values: gathered now, or under gather="layer" as each layer runs.
 
-    `watch(places)` is a context to put around a layer's call, while its weights are whole.
+    `watch(places, forward, args, kwargs)` makes each layer's call, while its weights are whole.
     """
     if scope.current().gather != "layer" or _inside_torch_func():
         return weights.bound(_plain(values), overrides)
@@ -76,7 +75,7 @@ def gathering_binding(
         for module, places in layers:
             parts = FlatTree.of({name: values[name] for name in places if name in values})
             layer = _Layer(parts, functools.partial(_bind, weights, places, parts.signature.specs))
-            layer.watch = functools.partial(watch, places) if watch else layer.watch
+            layer.watch = watch and functools.partial(watch, places)
             if not layer.gathering.steps:
                 now.append(places)
                 continue
@@ -89,11 +88,11 @@ def gathering_binding(
     whole = _plain({name: values[name] for places in now for name in places if name in values})
     whole = weights.dressed(whole)
     for places in now:
-        binding.changes += [(at, whole[n]) for n in places if n in whole for at in places[n]]
+        binding.changes += [(*at, whole[n]) for n in places if n in whole for at in places[n]]
     return binding
 
 
-def _bind(weights: Weights, places: Any, specs: Any, wholes: Sequence[Array]) -> Binding:
+def _bind(weights: Weights, places: Places, specs: list[Spec], wholes: Sequence[Array]) -> Binding:
     values = {s.path[0]: x for s, x in zip(specs, wholes, strict=True)}
     return Binding(places, weights.dressed(values), [])
 
@@ -101,8 +100,7 @@ def _bind(weights: Weights, places: Any, specs: Any, wholes: Sequence[Array]) ->
 def _inside_torch_func() -> bool:
     """torch.func allows none of the hooks that free a layer's weights, so they all stay whole."""
     tape = scope.current().tape
-    private: Any = tape and tape.framework.name == "torch" and backends.named("torch")
-    return bool(private and private.inside_function_transform())
+    return bool(tape and tape.framework.inside_function_transform())
 
 
 class _Layer:
@@ -111,7 +109,7 @@ class _Layer:
     def __init__(self, parts: FlatTree, bind: Function) -> None:
         self.parts, self.bind = parts, bind
         self.gathering = gathering_of(parts, kept=scope.current().roles.tensor)
-        self.watch: Function = contextlib.nullcontext
+        self.watch: Function | None = None
         self.before: _Layer | None = None
         self.after: Callable[[], _Layer | None] = lambda: None
         #: A gather that has begun, and the arrays while the backward pass is in this layer.
@@ -134,7 +132,10 @@ class _Layer:
 
     def call_module(self, forward: Function, *args: Any, **kwargs: Any) -> Any:
         def run(wholes: Sequence[Array], *args: Any, **kwargs: Any) -> Any:
-            with self.bind(wholes), self.watch():
+            tape = scope.current().tape
+            with self.bind(wholes):
+                if self.watch and not (tape and tape.backward):
+                    return self.watch(forward, args, kwargs)
                 return forward(*args, **kwargs)
 
         return self.call(run, args, kwargs)
@@ -144,7 +145,7 @@ class _Layer:
         tape: Tape | None = scope.current().tape
         if not self.gathering.steps:
             return run(self.parts.arrays, *args, **kwargs)
-        if tape and tape.framework.name == "mlx":
+        if tape and tape.framework.is_lazy:
             refuse_mlx_checkpoint(tape)
             fetches = functools.partial(self.fetch, self.after()), lambda: self.fetch(self.before)
             return recomputing(self.parts, self.gathering, fetches, run, (args, kwargs))
@@ -161,7 +162,7 @@ class _Layer:
 
     def _recording(self, tape: Tape, run: Function, args: Any, kwargs: Any) -> Any:
         """Every rank gathers again at the same point, whether or not its own loss needs to."""
-        torch = backends.named("torch").saving
+        saving = tape.framework.saving
         stack = contextlib.ExitStack()
 
         def again() -> list[Array]:
@@ -181,11 +182,11 @@ class _Layer:
             if lost:
                 raise UsageError(INNER_BACKWARD)
 
-        tape.token = torch.signal(tape.token, leave)
+        tape.token = saving.signal(tape.token, leave)
         wholes = gathered_arrays(self.parts, self.gathering, lambda: self.fetch(self.after()))
         tracked = [x.requires_grad for x in wholes]
-        with torch.unsaved(wholes, again):
+        with saving.unsaved(wholes, again):
             result = run(wholes, *args, **kwargs)
         if any(tracked) or any(getattr(x, "requires_grad", 0) for x in FlatTree.of(result).arrays):
-            tape.token = torch.signal(tape.token, enter)
+            tape.token = saving.signal(tape.token, enter)
         return result

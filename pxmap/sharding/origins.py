@@ -10,8 +10,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pxmap.backends import Array
+from pxmap import backends
+from pxmap.backends import Array, devices
+from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import WeightRef
+from pxmap.errors import UsageError
+from pxmap.mesh.layout import Part
+from pxmap.runtime import runtime
 
 _REVIVE = (
     "Pass it to apply, or call px.assign(module, params) to give the module the present values."
@@ -23,60 +28,82 @@ _DIFFERENTIATED = (
     "reach. In the loss, call apply(params, ...) or read params[name]. Use the module itself only "
     "outside the loss, after px.assign(module, params)."
 )
+_NOTHING = contextlib.nullcontext()
 MOVED_ON = f"a gradient has been taken through apply at other values. {_REVIVE}"
 
 
 @dataclasses.dataclass
 class _Origin:
+    """An entry of `runtime.origins`."""
+
     array: "weakref.ref[Array]"
     weights: list[WeightRef]
+    #: Whether the array has been split, so that the weights retire once it is dropped.
     split: bool = False
 
 
-_origins: dict[int, _Origin] = {}  # by the id of the array
-#: In a direct call, a rank of the pool works on copies, and it is the caller's modules that must
-#: retire. The ids of the modules through which a gradient was taken are then collected here.
-differentiated_copies: set[int] | None = None
-#: The weights that are absent only until the running gradient is done.
-withheld: list[WeightRef] = []
+def local(x: Any) -> Array:
+    return x.local if isinstance(x, Part) else x
+
+
+def differ(x: Any, whole: Array) -> bool | None:
+    """Whether `x`, which may be a part, has other values. None if they cannot be read now."""
+    part, backend = local(x), backends.of(whole)
+    if not backends.is_array(part) or backends.of(part) is not backend or x.shape != whole.shape:
+        return True
+    if (
+        is_absent(part)
+        or is_absent(whole)
+        or "meta" in (backend.device(part), backend.device(whole))
+    ):
+        return None
+    try:
+        whole = x._layout.cut(whole, 0) if isinstance(x, Part) else whole
+        if backend.device(whole) != backend.device(part):
+            whole = devices.move(whole, backend.device(part))
+        whole = backend.cast(whole, backend.dtype(part))
+        found = ((part != whole) & ((part == part) | (whole == whole))).any()  # NaN is itself
+        return bool(backends.number(found))
+    except (UsageError, RuntimeError):  # under mx.compile or vmap
+        return None
 
 
 def note(array: Array, weights: Sequence[WeightRef]) -> None:
     """`array` has the values that these weights have now, or a part of them."""
     key = id(array)
-    if key not in _origins:
-        _origins[key] = _Origin(weakref.ref(array, lambda _: _dropped(key)), [])
-    origin = _origins[key]
+    if key not in runtime.origins:
+        runtime.origins[key] = _Origin(weakref.ref(array, lambda _: _dropped(key)), [])
+    origin = runtime.origins[key]
     origin.weights = [*(x for x in origin.weights if x.is_current()), *weights]
 
 
 def _dropped(key: int) -> None:
-    origin = _origins.pop(key, None) if _origins else None  # None while Python shuts down
+    origin = runtime.origins.pop(key, None) if runtime else None  # None while Python shuts down
     if origin and origin.split:
         retire(origin.weights, _SPLIT)
 
 
 def weights_of(array: Array) -> list[WeightRef]:
-    origin = _origins.get(id(array))
+    origin = runtime.origins.get(id(array))
     return origin.weights if origin else []
 
 
 def follow(old: Array, new: Array) -> None:
     """`new` is a part of `old`, or `old` on another device."""
-    if new is not old and id(old) in _origins:
+    if new is not old and id(old) in runtime.origins:
         note(new, weights_of(old))
 
 
 def is_shared(array: Array) -> bool:
-    return id(array) in _origins
+    return id(array) in runtime.origins
 
 
 def any_shared(arrays: Iterable[Array]) -> bool:
-    return bool(_origins) and not _origins.keys().isdisjoint(map(id, arrays))
+    return not runtime.origins.keys().isdisjoint(map(id, arrays))
 
 
 def all_shared(arrays: Iterable[Any]) -> bool:
-    return all(map(_origins.__contains__, map(id, arrays)))
+    return all(map(runtime.origins.__contains__, map(id, arrays)))
 
 
 def is_outdated(array: Array) -> bool:
@@ -86,17 +113,17 @@ def is_outdated(array: Array) -> bool:
 
 def was_split(array: Array) -> None:
     # While the user holds the whole, freeing the module's view of it would gain nothing.
-    if origin := _origins.get(id(array)):
+    if origin := runtime.origins.get(id(array)):
         origin.split = True
 
 
 def was_updated(arrays: Sequence[Array]) -> None:
-    if any_shared(arrays):
+    if runtime.origins and any_shared(arrays):
         weights = [weight for x in arrays for weight in weights_of(x)]
         retire(weights, _UPDATED)
         forget(weight.occupant() for weight in weights if not weight.is_current())
         for x in arrays:
-            _origins.pop(id(x), None)
+            runtime.origins.pop(id(x), None)
 
 
 def retire(weights: Iterable[WeightRef], why: str) -> None:
@@ -105,29 +132,33 @@ def retire(weights: Iterable[WeightRef], why: str) -> None:
             weight.retire(f"{weight.label} has no values, because {why}")
 
 
-@contextlib.contextmanager
-def differentiating(arrays: Sequence[Array]) -> Iterator[None]:
+def differentiating(arrays: Sequence[Array]) -> contextlib.AbstractContextManager[Any]:
     """Withhold the weights that `arrays` came from: a loss that read them would get no gradient."""
+    return _withholding(arrays) if runtime.origins and any_shared(arrays) else _NOTHING
+
+
+@contextlib.contextmanager
+def _withholding(arrays: Sequence[Array]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for x in arrays if any_shared(arrays) else ():
+        for x in arrays:
             for weight in filter(lambda weight: weight.is_current(), weights_of(x)):
                 reason = f"{weight.label} cannot be used now, because {_DIFFERENTIATED}"
                 stack.callback(weight.withhold(reason))
-                withheld.append(weight)
-                stack.callback(withheld.pop)
+                runtime.withheld.append(weight)
+                stack.callback(runtime.withheld.pop)
         yield
 
 
 def forget_outdated() -> None:
     """After px.assign, a module is meant to differ from the arrays that it once gave out."""
-    for origin in list(_origins.values()):
+    for origin in list(runtime.origins.values()):
         origin.weights = [weight for weight in origin.weights if weight.is_current()]
 
 
 def holders() -> dict[int, set[int]]:
     """By the id of a module's weight, the ids of the live arrays that still have its values."""
     found: dict[int, set[int]] = {}
-    for key, origin in list(_origins.items()):
+    for key, origin in list(runtime.origins.items()):
         for weight in origin.weights:
             found.setdefault(id(weight.occupant()), set()).add(key)
     return found
@@ -136,7 +167,7 @@ def holders() -> dict[int, set[int]]:
 def forget(weights: Iterable[Array]) -> None:
     """These retired weights are being trained, so no array that they once gave out is theirs."""
     ids = set(map(id, weights))
-    for origin in list(_origins.values()):
+    for origin in list(runtime.origins.values()):
         origin.weights = [x for x in origin.weights if id(x.occupant()) not in ids]
 
 

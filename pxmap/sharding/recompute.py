@@ -38,9 +38,8 @@ def _check_transparent(flat: FlatTree, what: str) -> None:
             )
 
 
-def _held_arrays(run: Callable[..., Any]) -> dict[int, Array]:
+def _held_arrays(mlx: Backend, run: Callable[..., Any]) -> dict[int, Array]:
     """The MLX arrays in the layer's attributes, and in what it captures."""
-    mlx = backends.named("mlx")
     found = captures.reachable(run, lambda cls: backends.of_type(cls) is mlx, _is_outside)
     return {id(x): x for x in found}
 
@@ -98,8 +97,12 @@ def recomputing(
         pairs = zip(wholes, parts.arrays, strict=True)
         return [framework.compact(x) if x is part else x for x, part in pairs]
 
-    # What the layer does besides returning arrays is looked into only on thorough calls.
-    held = _held_arrays(run) if (full_check := bool(here.call and here.call.full_check)) else {}
+    # What the layer does besides returning arrays is looked into only in full checks.
+    held = (
+        _held_arrays(framework, run)
+        if (full_check := bool(here.call and here.call.full_check))
+        else {}
+    )
     copies = untraced(fetches[0]()), [framework.compact(inputs.arrays[k]) for k in at]
     with scope.entered(here._replace(tape=None)):
         outputs = forward(*copies)
@@ -107,7 +110,7 @@ def recomputing(
     buffers = {id(x) for each in modules for x in each.weights.buffers(batchnorm=True).values()}
     stored = [
         x
-        for i, x in (_held_arrays(run) if full_check else {}).items()
+        for i, x in (_held_arrays(framework, run) if full_check else {}).items()
         if i not in held and i not in buffers and framework.tracked(x) is not False
         if cast(Any, framework).is_computed_from(x, [*copies[0], *copies[1]])
     ]

@@ -2,15 +2,14 @@
 
 import difflib
 import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 from pxmap import backends
-from pxmap.backends import Array, devices, dtypes, eager
+from pxmap.backends import Array, Backend, devices, dtypes, eager
 from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import BatchStatistics, Binding, Weights
+from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Places, Weights
 from pxmap.backends.types import Shape
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.collectives.reductions import psum
@@ -21,13 +20,15 @@ from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.layers import gathering_binding
+from pxmap.sharding.origins import local
 from pxmap.sharding.trees import gather
-from pxmap.train.effects import Microbatches, Writes
-from pxmap.train.ownership import Ownership, local
+from pxmap.train.effects import Effects, checksum
+from pxmap.train.ownership import Ownership
 
-_serial_numbers = itertools.count()
-#: The calls of `apply` that are running. Inside one, modules may not show their own weights.
-_running: list["Apply"] = []
+#: How to watch a forward pass: whether to compare its weights' values too, whether it sees one of
+#: several microbatches, and whether its weights are copies of `params`.
+_Watch: TypeAlias = tuple[bool, bool, bool]
+_NO_STATE = FlatTree.of({})
 
 
 def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True) -> Any:
@@ -51,7 +52,7 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
     weights, values = apply.weights, apply.weights.read()
     weights.check()
     given_out = values if frozen else {name: values[name] for name in weights.trainable}
-    apply.ownership = Ownership(apply, given_out)
+    apply.ownership = Ownership(weights, apply.trained, apply.left_behind, given_out)
     params = {name: values[name] for name in weights.trainable}
     if frozen:
         return apply, params, {name: values[name] for name in weights.frozen}
@@ -102,19 +103,27 @@ def _unknown(name: str, known: Any, module: Any) -> str:
 
 
 class Apply:
-    """`apply(params, *args, **kwargs)`: the module's result with these parameters."""
+    """`apply(params, *args, **kwargs)`: the module's result with these parameters.
+
+    A steady call finds the module as `weights` describes it, puts `params` in its tables, runs it,
+    and finds that it wrote to none of them. `Ownership` and `Effects` deal with any other case.
+    The cached properties are not pickled.
+    """
 
     def __init__(self, module: Any, sync_batchnorm: bool) -> None:
         self.module, self.sync = module, sync_batchnorm
         self.trained = list(self.weights.trainable)
+        self.framework = cast(Backend, backends.owner_of(type(module)))
         self.required = frozenset(self.trained)
         #: Arrays that a forward pass has left on an MLX module, which takes them for weights.
         self.left_behind: set[str] = set()
         self.allowed = self.required | frozenset(self.weights.frozen)
-        self.serial = next(_serial_numbers)
+        self.serial = runtime.serial("functional")
         self.name = f"the {type(module).__name__} of px.functional call {self.serial + 1}, at "
-        self.given: frozenset[str] = self.required
+        #: The names in the latest call's `params`, and the weights that it left in the module.
+        self.given, self.kept = self.required, self.allowed - self.required
         self.device: str | None = None
+        #: Buffers and frozen weights on the meta device, which `params` must replace.
         self.valueless = self._find_valueless()
         runtime.modules[self.serial] = module
 
@@ -124,15 +133,11 @@ class Apply:
 
     @functools.cached_property
     def ownership(self) -> Ownership:
-        return Ownership(self, {})
+        return Ownership(self.weights, self.trained, self.left_behind, {})
 
     @functools.cached_property
-    def writes(self) -> Writes:
-        return Writes(self.module, self.weights)
-
-    @functools.cached_property
-    def microbatches(self) -> Microbatches:
-        return Microbatches(self.module, self.weights, self.sync)
+    def effects(self) -> Effects:
+        return Effects(self.weights, self.sync)
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow()
@@ -140,67 +145,98 @@ class Apply:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, device=None)
-        runtime.modules[next(_serial_numbers)] = self.module
+        runtime.modules[runtime.serial("functional")] = self.module
+        if "ownership" in vars(self):  # the pool has sent it again
+            self.ownership.settled = None
 
     @direct.entry
     def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(params, Mapping):
+        if type(params) is not dict and not isinstance(params, Mapping):
             raise UsageError(f"apply takes the parameters first, not a {type(params).__name__}")
-        values, here = dict(params), scope.current()
-        # Neither a trace by torch.compile nor a checkpoint's second run has anything new to tell.
-        watched = not (backends.compiling() or (here.tape is not None and here.tape.backward))
-        outermost = watched and not _running and self._follow()
-        if (
-            here.trial is not None
-            and here.trial.observation
-            and not here.trial.observation.last_resort
-        ):
-            outermost = False  # nor has a trial of a gradient, if the real call is to follow
+        values, here, compiling = dict(params), scope.current(), backends.compiling()
+        trial, tape = here.trial, here.tape
+        # A compiler's trace, a checkpoint's second run and an inner call have nothing to tell.
+        watched = not (compiling or (tape and tape.backward) or runtime.applying)
+        if watched and self.weights.changed():
+            watched = self._follow()
+        if trial and trial.observation and not trial.observation.last_resort:
+            watched = False  # nor has a trial of a gradient, if the real call is to follow
         if values.keys() != self.given:
             self._check(values)
         if self.valueless and not all(map(values.__contains__, self.valueless)):
             self._check_values(values)
-        if outermost:
+        if watched and list(map(type, self.weights.own())) != self.ownership.settled:
             self.ownership.check(self.weights, values, here)
         if here.mesh and (device := here.mesh.device) and device != self.device:
             self._move(device)
-        if here.trial is not None:
-            here.trial.enter(self)
-        if here.call is not None:
+        if trial:
+            trial.enter(self)
+        if here.call:
             here.call.modules[self.serial] = self
-        if not outermost:
-            return self._run(values, here, None, args, kwargs)
-        _running.append(self)
+        if not watched:
+            return self._run(values, here, compiling, None, args, kwargs)
+        in_parts = bool(here.microbatch and here.microbatch.partial)
+        split = bool(here.hooks) or Sharded in map(type, values.values())
+        mode = self.module.training, in_parts, split or here.gather != "step"
+        full_check = mode not in self.effects.modes
+        if trial is None:
+            self.effects.modes.add(mode)
+        runtime.applying = True
         try:
-            if not (here.microbatch and here.microbatch.partial):
-                return self._run(values, here, self.writes, args, kwargs)
-            with self.microbatches.one_call(self.given):
-                return self._run(values, here, self.writes, args, kwargs)
+            batch = in_parts and self.effects.enter_microbatch(here, self.given)
+            result = self._run(values, here, False, (full_check, *mode[1:]), args, kwargs)
+            if self.weights.grew():
+                self._follow(by_forward=True)
+            if batch:
+                self.effects.leave_microbatch(batch)
+            return result
         finally:
-            _running.pop()
+            runtime.applying = False
 
     def _run(
-        self, values: dict[str, Any], here: Scope, writes: Writes | None, args: Any, kwargs: Any
+        self,
+        values: dict[str, Array],
+        here: Scope,
+        compiling: bool,
+        watch: _Watch | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> Any:
-        split = bool(here.hooks) or Sharded in map(type, values.values())
-        watch = writes.watcher(self.given, here, split) if writes else None
-        if split:
+        weights, tape = self.weights, here.tape
+        if here.hooks or Sharded in map(type, values.values()):
             binding = self._gathering(values, watch, args, kwargs)
         else:
-            binding = self.weights.bound(values)
+            binding = weights.bound(values)
         # A teacher under no_grad has no backward pass, and must not take the student's place.
-        if here.tape is not None and not here.tape.backward and here.tape.framework.recording():
-            here.tape.modules[self.serial] = self, binding
+        recording = self.framework.recording()
+        if tape and recording and not tape.backward:
+            tape.modules[self.serial] = self, binding
+        with binding:
+            if watch:
+                result = self._watching(watch, weights.places, self.module, args, kwargs)
+            else:
+                result = self.module(*args, **kwargs)
+        if recording and not compiling:
+            weights.bind_in_backward(binding, result)
+        return result
 
-        def forward() -> Any:
-            if watch is None:
-                return self.module(*args, **kwargs)
-            with watch(None):
-                return self.module(*args, **kwargs)
-
-        result = self.weights.call(binding, forward)
-        if watch is not None and self.weights.grew():
-            self._follow(by_forward=True)
+    def _watching(
+        self,
+        watch: _Watch,
+        places: Places,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """`forward(*args, **kwargs)`, unless it writes to a weight at `places` in vain."""
+        weights, (full_check, in_parts, on_copies) = self.weights, watch
+        own = weights.own if places is weights.places else Lookup(at[0] for at in places.values())
+        marks = weights.marks(before := own())
+        sums = list(map(checksum, before)) if full_check else None
+        result = forward(*args, **kwargs)
+        if weights.marks(after := own()) != marks or full_check:
+            named = dict(zip(places, after, strict=True))
+            self.effects.check_writes(named, marks, sums, self.given, in_parts, on_copies)
         return result
 
     def _follow(self, by_forward: bool = False) -> bool:
@@ -214,28 +250,35 @@ class Apply:
         self.ownership.follow(old, new, by_forward)
         new.continue_from(old)
         self.weights, self.allowed = new, frozenset(new.places) - self.left_behind
-        self.given &= self.allowed
+        self.given, self.kept = self.given & self.allowed, self.allowed - self.given
         self.valueless, self.device = self._find_valueless(), None
-        self.writes.weights = self.microbatches.weights = new
+        self.effects.weights = new
         return True
 
     def _move(self, device: str) -> None:
-        framework = backends.owner_of(type(self.module))
-        if framework and framework.name != devices.library(device):
+        if self.framework.name != devices.library(device):
             raise UsageError(
-                f"{type(self.module).__name__} is a module of {framework.name}, but this rank "
+                f"{type(self.module).__name__} is a module of {self.framework.name}, but this rank "
                 f'computes on "{device}". Choose each rank\'s module with px.dispatch.'
             )
         self.weights.move(device, self.given)
         self.device = device
 
     @eager
-    def _gathering(self, values: dict[str, Any], watch: Any, args: Any, kwargs: Any) -> Binding:
+    def _gathering(
+        self,
+        values: dict[str, Array],
+        watch: _Watch | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Binding:
         overrides = []
         for hook in scope.current().hooks:
             values, more = hook.bind(self, values, args, kwargs)
             overrides += more
-        return gathering_binding(self.weights, values, overrides, watch)
+        # A layer's weights are whole only in its own call, which is watched on first calls alone.
+        watching = functools.partial(self._watching, watch) if watch and watch[0] else None
+        return gathering_binding(self.weights, values, overrides, watching)
 
     def _check(self, values: dict[str, Array]) -> None:
         for name in values.keys() - self.allowed:
@@ -245,10 +288,10 @@ class Apply:
                 f'apply: params lacks "{name}". Pass every trainable weight, or freeze it '
                 "before px.functional."
             )
-        self.given = frozenset(values)
+        self.given, self.kept = frozenset(values), self.allowed.difference(values)
 
     def _find_valueless(self) -> list[str]:
-        arrays = self.weights.buffers(batchnorm=True) | self.weights.read()
+        arrays = self.weights.buffers(batchnorm=True) | self.weights.by_name()
         return [name for name, x in arrays.items() if name not in self.required and _is_meta(x)]
 
     def _check_values(self, values: dict[str, Array]) -> None:
@@ -269,10 +312,13 @@ class Apply:
     def state(self) -> FlatTree:
         """The arrays that stay in the module, which every rank must hold alike."""
         state = self.weights.buffers(batchnorm=self.sync)
-        if kept := self.allowed - self.given:
-            own = self.weights.read()
-            state |= {name: own[name] for name in kept}
-        return FlatTree.of(state)
+        if self.kept:
+            state |= self.weights.read(self.kept)
+        return FlatTree.of(state) if state else _NO_STATE
+
+    def watch_buffers(self, full_check: bool) -> Callable[[], dict[str, Array]]:
+        """A function that gives the buffers which have changed since, BatchNorm's included."""
+        return self.effects.watch(lambda: self.weights.buffers(True), full_check, copy=full_check)
 
 
 def _is_meta(x: Any) -> bool:

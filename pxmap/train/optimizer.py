@@ -23,12 +23,13 @@ from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.layout import Layout
 from pxmap.mesh.mesh import Mesh
+from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.converting import moved
 from pxmap.sharding.heterogeneous import device_kinds, taken_from
+from pxmap.sharding.origins import local
 from pxmap.sharding.trees import gather, relayout
-from pxmap.train.ownership import local
 from pxmap.tree import Tree
 
 _PLANS_KEPT = 8
@@ -256,7 +257,7 @@ class _Plan:
         counts = *map(sys.getrefcount, (params, state)), sum(map(sys.getrefcount, leaves))
         before, self.references = self.references, counts
         # On the pool, references in the caller's process do not show. Parts stay on the ranks.
-        sent = origins.differentiated_copies is not None and not all(flat.layouts)
+        sent = runtime.differentiated_copies is not None and not all(flat.layouts)
         return sent or counts != before
 
 

@@ -2,16 +2,17 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Backend, devices
+from pxmap.backends import Array, Backend
 from pxmap.backends.absent import Absent, is_absent
 from pxmap.backends.modules import Lookup, Weights, label
 from pxmap.errors import UsageError
 from pxmap.mesh.scope import Scope
+from pxmap.runtime import runtime
 from pxmap.sharding import origins
-from pxmap.sharding.array import Sharded
+from pxmap.sharding.origins import differ, local
 
 _AGAIN = (
     "Change a module before px.functional. After training, call px.assign(module, params), make "
@@ -19,39 +20,18 @@ _AGAIN = (
 )
 
 
-def local(x: Any) -> Array:
-    return x.local if type(x) is Sharded else x
-
-
-def differ(x: Any, whole: Array) -> bool | None:
-    """Whether `x`, which may be a part, has other values. None if they cannot be read now."""
-    part, backend = local(x), backends.of(whole)
-    if not backends.is_array(part) or backends.of(part) is not backend or x.shape != whole.shape:
-        return True
-    if (
-        is_absent(part)
-        or is_absent(whole)
-        or "meta" in (backend.device(part), backend.device(whole))
-    ):
-        return None
-    try:
-        whole = x._layout.cut(whole, 0) if type(x) is Sharded else whole
-        if backend.device(whole) != backend.device(part):
-            whole = devices.move(whole, backend.device(part))
-        whole = backend.cast(whole, backend.dtype(part))
-        found = ((part != whole) & ((part == part) | (whole == whole))).any()  # NaN is itself
-        return bool(backends.number(found))
-    except (UsageError, RuntimeError):  # under mx.compile or vmap
-        return None
-
-
 class Ownership:
     """What one `apply` knows about the weights that px.functional gave out."""
 
-    def __init__(self, apply: Any, given_out: dict[str, Array]) -> None:
-        module, weights = apply.module, apply.weights
-        self.module, self.trained, self.left_behind = module, apply.trained, apply.left_behind
-        self.framework: Backend = backends.owner_of(type(module))  # type: ignore[assignment]
+    def __init__(
+        self,
+        weights: Weights,
+        trained: list[str],
+        left_behind: set[str],
+        given_out: dict[str, Array],
+    ) -> None:
+        self.module, self.trained, self.left_behind = weights.module, trained, left_behind
+        self.framework = cast(Backend, backends.owner_of(type(self.module)))
         self.given_out = {name: weakref.ref(x) for name, x in given_out.items()}
         self.addresses = weights.marks(weights.own())[0]
         #: Whether a gradient has been taken since the module retired.
@@ -81,20 +61,25 @@ class Ownership:
         self.frozen_since = sorted(set(self.trained) - trainable)
         self.trainable_since = sorted(trainable - set(self.trained) - self.left_behind)
         self.trained_weights = Lookup(weights.places[name][0] for name in self.trained)
+        #: The classes of the module's weights, if `check` has nothing to do while they stay so.
+        self.settled: list[type] | None = None
 
     def check(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
         """Before each call. The module retires if a gradient is being taken at other values."""
-        if self.frozen_since or self.trainable_since or weights.hooked():
+        self.settled = None
+        if suspect := self.frozen_since or self.trainable_since or weights.hooks:
             self._check_gradient(weights, values, here)
-        if origins.differentiated_copies is not None:
+        if runtime.differentiated_copies is not None:
             if here.trial is None and self._differentiated(self.trained, values, here):
-                origins.differentiated_copies.add(id(self.module))
+                runtime.differentiated_copies.add(id(self.module))
             return
         if all(issubclass(cls, Absent) for cls in set(map(type, self.trained_weights()))):
-            if not self.in_training and not origins.withheld:
+            if not self.in_training and not runtime.withheld:
                 self.given_out, self.in_training = {}, self._is_differentiated(values, here)
                 if self.in_training:
                     origins.forget(self.trained_weights())
+            if self.in_training and not suspect:
+                self.settled = list(map(type, weights.own()))
             return
         self.in_training = False
         if self.given_out and (addresses := weights.marks(weights.own())[0]) != self.addresses:
@@ -127,7 +112,7 @@ class Ownership:
         """A quick way out for evaluation, and for a teacher that runs at its own values."""
         if not self.framework.recording() or origins.all_shared(values.values()):
             return False
-        return here.tape is not None or self.framework.name == "torch"
+        return here.tape is not None or self.framework.records_graph
 
     def _differentiated(
         self, names: Iterable[str], values: dict[str, Any], here: Scope
@@ -135,7 +120,7 @@ class Ownership:
         if not self.framework.recording():
             return []
         arrays = {k: local(values[k]) for k in names if backends.is_array(local(values.get(k)))}
-        if self.framework.name == "torch":
+        if self.framework.records_graph:
             return [k for k, x in arrays.items() if getattr(x, "requires_grad", False)]
         if here.tape is None:
             return []
@@ -146,7 +131,8 @@ class Ownership:
     def _check_gradient(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
         for name in self._differentiated(self.frozen_since, values, here):
             self._refuse(name, "was frozen after px.functional, but its gradient is being taken")
-        for name in self._differentiated(weights.hooked(), values, here):
+        hooked = [name for name, tables in weights.hooks.items() if any(tables)]
+        for name in self._differentiated(hooked, values, here):
             self._refuse(
                 name,
                 "has a gradient hook, which would never run: the gradient is that of params",
@@ -159,7 +145,7 @@ class Ownership:
 
     def _check_replaced(self, weights: Weights, values: dict[str, Any]) -> None:
         """The module has other arrays than it gave out. They must have the same values."""
-        own = dict(zip(weights.places, weights.own(), strict=True))
+        own = weights.by_name()
         for name, reference in self.given_out.items():
             x = reference()
             if x is None or name not in own or is_absent(own[name]) or not origins.is_outdated(x):

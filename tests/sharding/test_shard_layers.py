@@ -43,7 +43,7 @@ def test_each_layer_is_gathered_twice_and_reduced_once(fw, transport):
 
 @pytest.mark.ranks(2)
 def test_tiny_layers_are_gathered_together(fw):
-    with mock.patch("pxmap.backends.layers.TINY_LAYER", TINY_LAYER), px.Mesh(dp=2) as mesh:
+    with mock.patch("pxmap.backends.modules.TINY_LAYER", TINY_LAYER), px.Mesh(dp=2) as mesh:
         check(mlp(fw, 3, 3, 3, 256, 256), square_loss, fw.normal(0, 4, 3))
     assert mesh.stats()["dp"]["gradient"]["calls"] == 1 + 2  # the large layer's weight and bias
 

@@ -55,6 +55,10 @@ def absent(shape: Shape, dtype: Any, device: str, reason: str) -> Array:
     return AbsentArray(shape, dtype, reason)
 
 
+def alike(x: AbsentArray) -> Array:
+    return AbsentArray(x.shape, x.dtype, x.absent_reason)
+
+
 def _require_values(xs: Any) -> None:
     if AbsentArray in map(type, xs):
         next(x for x in xs if type(x) is AbsentArray).refuse()
@@ -67,7 +71,7 @@ class _CheckedCall:
         self.owner: Any = owner
 
     def __get__(self, layer: Any, cls: Any) -> Any:
-        if layer is not None:
+        if layer is not None and AbsentArray in map(type, dict.values(layer)):
             _require_values(dict.values(layer))
         usual: Any = super(self.owner, cls if layer is None else layer)
         return usual.__call__

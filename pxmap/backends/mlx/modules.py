@@ -4,17 +4,26 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
+from pxmap.backends import modules
 from pxmap.backends.absent import is_absent
-from pxmap.backends.layers import Anatomy, Places, find_layers
 from pxmap.backends.mlx import absent
-from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Place, label
+from pxmap.backends.modules import (
+    BatchStatistics,
+    Binding,
+    Lookup,
+    Marks,
+    Override,
+    Place,
+    Places,
+    label,
+)
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
@@ -42,14 +51,6 @@ def _children(node: Any) -> list[Any]:
     ]
 
 
-_ANATOMY = Anatomy(
-    children=_children,
-    table=lambda node: node,
-    is_list=lambda node: not isinstance(node, nn.Module),
-    is_callable=callable,
-)
-
-
 def _nodes(module: nn.Module) -> dict[int, tuple[Any, tuple[Any, ...]]]:
     """Every module, dict and list under `module`, by id, with the keys that lead to it."""
     found: dict[int, tuple[Any, tuple[Any, ...]]] = {}
@@ -60,10 +61,6 @@ def _nodes(module: nn.Module) -> dict[int, tuple[Any, tuple[Any, ...]]]:
             items = node.items() if isinstance(node, dict) else enumerate(node)
             queue += [(x, (*keys, key)) for key, x in items if isinstance(x, dict | list)]
     return found
-
-
-def _copy(x: Array) -> Array:
-    return absent.absent(x.shape, x.dtype, "mlx", x.absent_reason) if is_absent(x) else copy(x)
 
 
 class WeightRef:
@@ -114,10 +111,15 @@ class WeightRef:
         return {}
 
 
-class Weights:
+class Weights(modules.Weights):
+    _children = staticmethod(_children)
+    _table = staticmethod(lambda node: node)
+    _is_list = staticmethod(lambda node: not isinstance(node, nn.Module))
+    _is_callable = staticmethod(callable)
+
     def __init__(self, module: nn.Module, statistics: BatchStatistics) -> None:
-        self.module = module
-        self.places: dict[str, list[Place]] = {}
+        places: Places = {}
+        #: BatchNorm's running statistics, which MLX keeps among the frozen weights.
         self.running: dict[str, Place] = {}
         names: dict[int, str] = {}
         public = dict(_walk(module, ""))
@@ -125,17 +127,20 @@ class Weights:
             if isinstance(table, nn.BatchNorm) and key.startswith("running_"):
                 self.running[path] = table, key
             else:
-                name = names.setdefault(id(table[key]), path)
-                self.places.setdefault(name, []).append((table, key))
+                places.setdefault(names.setdefault(id(table[key]), path), []).append((table, key))
+        super().__init__(module, places)
         #: The arrays whose names start with "_", which is how MLX's layers keep buffers.
         self.private = {k: at for k, at in _walk(module, "", private=True) if k not in public}
-        self.own = Lookup(at[0] for at in self.places.values())
         with absent.unguarded(module):
             trainable = dict(tree_flatten(module.trainable_parameters()))
         self.trainable = [name for name in self.places if name in trainable]
-        self.frozen = [name for name in self.places if name not in trainable]
-        self.batchnorms = [
-            (layer, _class_with_statistics(absent.usual_class(layer), path, statistics))
+        self.frozen = self.in_snapshot = [name for name in self.places if name not in trainable]
+        # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
+        self.overrides = [
+            (
+                (_ClassOf(layer), None),
+                _class_with_statistics(absent.usual_class(layer), path, statistics),
+            )
             for path, layer in module.named_modules()
             if isinstance(layer, nn.BatchNorm)
         ]
@@ -149,9 +154,6 @@ class Weights:
         )
         self.layer_states = [vars(node) for node in self.tables if isinstance(node, nn.Module)]
         self.outline = self._outline()
-
-    def hooked(self) -> list[str]:
-        return []
 
     def _outline(self) -> Any:
         frozen = map(frozenset, map(operator.itemgetter("_no_grad"), self.layer_states))
@@ -170,30 +172,27 @@ class Weights:
         # One that a forward pass has left is more likely a result, such as an extra loss.
         self.private = {name: at for name, at in self.private.items() if name in old.private}
 
-    def is_bound(self) -> bool:
-        return False
-
-    def check(self) -> None:
-        """MLX's arrays are all of one class, and a write to one never shows in another."""
-
     def ref(self, name: str) -> WeightRef:
         places = self.places[name]
         paths = [(*self.nodes[id(table)][1], key) for table, key in places]
         return WeightRef(self.module, paths, places[0][0][places[0][1]], label(name, self.module))
 
-    def marks(self, xs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def marks(self, xs: Sequence[Any]) -> Marks:
         return list(map(id, xs)), [None] * len(xs)
 
-    def read(self) -> dict[str, Array]:
+    def _plain(self, weights: list[Array]) -> Iterable[Array]:
         # Copies, because `+=` on a shared handle would change the module's weight too.
-        return dict(zip(self.places, map(_copy, self.own()), strict=True))
-
-    def _buffer_places(self, batchnorm: bool) -> dict[str, Place]:
-        places = self.private | self.running if batchnorm else self.private
-        return {name: at for name, at in places.items() if _holds_array(*at)}
+        return [copy(x) if type(x) is not absent.AbsentArray else absent.alike(x) for x in weights]
 
     def buffers(self, batchnorm: bool) -> dict[str, Array]:
-        return {name: table[key] for name, (table, key) in self._buffer_places(batchnorm).items()}
+        found = {}
+        for name, (table, key) in (
+            self.private | self.running if batchnorm else self.private
+        ).items():
+            held = key in table if isinstance(table, dict) else key < len(table)
+            if held and isinstance(x := table[key], mx.array):
+                found[name] = x
+        return found
 
     def snapshot(self, batchnorm: bool) -> Callable[[], None]:
         nodes = [node for node, _ in _nodes(self.module).values()]
@@ -218,9 +217,6 @@ class Weights:
 
         return restore
 
-    def in_snapshot(self) -> list[str]:
-        return self.frozen
-
     def write(self, values: dict[str, Array]) -> None:
         for name, value in values.items():
             value = copy(value)
@@ -228,41 +224,14 @@ class Weights:
                 table[key] = value
         absent.drop_guards(self.module)
 
-    def move(self, device: str, given: Collection[str]) -> None:
-        """MLX's memory is unified."""
-
-    def absent(self) -> list[str]:
-        return [name for name, x in zip(self.places, self.own(), strict=True) if is_absent(x)]
-
-    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
-        return values
-
     def keeping_buffers(self) -> Binding:
         """A context at whose end the buffers are as they were."""
-        places = {name: [at] for name, at in self._buffer_places(True).items()}
+        places = {name: [at] for name, at in (self.private | self.running).items()}
         return Binding(places, self.buffers(True), [])
 
-    @functools.cached_property
-    def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
-        return find_layers(self.module, self.places, _ANATOMY)
-
-    def around(self, layer: nn.Module, wrapper: Callable[..., Any]) -> tuple[Place, Any]:
+    def around(self, layer: nn.Module, wrapper: Callable[..., Any]) -> Override:
         forward = functools.partial(_without_side_effects, type(layer).__call__, layer)
         return (_ClassOf(layer), None), _Around(type(layer), functools.partial(wrapper, forward))
-
-    def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
-        # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
-        own = [((_ClassOf(layer), None), cls) for layer, cls in self.batchnorms]
-        return Binding(self.places, values, [*own, *overrides])
-
-    def call(self, binding: Binding, forward: Callable[[], Any]) -> Any:
-        with binding:
-            return forward()
-
-
-def _holds_array(table: Any, key: Any) -> bool:
-    held = key in table if isinstance(table, dict) else key < len(table)
-    return held and isinstance(table[key], mx.array)
 
 
 class _ClassOf:

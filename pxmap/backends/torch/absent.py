@@ -109,6 +109,11 @@ def absent(
     return x
 
 
+def alike(x: Array) -> Array:
+    """A plain tensor that is absent for the same reason as `x`."""
+    return absent(x.shape, x.dtype, x.device, x.absent_reason)
+
+
 def forbid(x: Array, reason: str, kind: type = _AbsentTensor) -> None:
     """Make `x` absent, but leave it its memory."""
     usual: type = type(x)

@@ -1,36 +1,26 @@
 """Calling a `torch.nn.Module` with weights from outside."""
 
-import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from pxmap import tree
-from pxmap.backends import eager
+from pxmap.backends import eager, modules
 from pxmap.backends.absent import is_absent
-from pxmap.backends.layers import Anatomy, Places, find_layers
-from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Place, label
+from pxmap.backends.modules import BatchStatistics, Binding, Marks, Override, Places, label
 from pxmap.backends.torch import absent, private
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
 # Attributes that libraries put on every weight for their own records.
 _BOOKKEEPING = ("absent_reason", "_is_hf_initialized", "_is_param", "_dynamo")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-_ANATOMY = Anatomy(
-    children=torch.nn.Module.children,
-    table=private.parameter_table,
-    is_list=lambda x: isinstance(
-        x, torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential
-    ),
-    is_callable=lambda x: type(x).forward is not torch.nn.Module.forward,
-)
+_PLAIN = {torch.Tensor, nn.Parameter}
 
 
 def _attributes(weight: Array) -> dict[str, Any]:
@@ -73,79 +63,68 @@ class WeightRef:
         return {} if (weight := self.weight()) is None else _attributes(weight)
 
 
-class Weights:
-    def __init__(self, module: torch.nn.Module, statistics: BatchStatistics) -> None:
-        self.module = module
-        self.places: dict[str, list[Place]] = {}
-        self.overrides: list[tuple[Place, Any]] = []
+class Weights(modules.Weights):
+    _children = staticmethod(nn.Module.children)
+    _table = staticmethod(private.parameter_table)
+    _is_list = staticmethod(lambda x: isinstance(x, nn.ModuleList | nn.ModuleDict | nn.Sequential))
+    _is_callable = staticmethod(lambda x: type(x).forward is not nn.Module.forward)
+
+    def __init__(self, module: nn.Module, statistics: BatchStatistics) -> None:
+        layers = dict(module.named_modules())
+        super().__init__(module, _places(layers))
+        #: The bindings that the running backward pass has entered.
         self.rebound: list[Binding] = []
-        #: The layers that have buffers, by the prefix of their paths.
-        self.buffered: list[tuple[str, torch.nn.Module]] = []
-        self.members = list(module.named_modules())
-        names: dict[int, str] = {}
-        for prefix, layer in self.members:
-            dot = prefix + "." if prefix else ""
-            table = private.parameter_table(layer)
-            for key, weight in table.items():
-                if torch.nn.parameter.is_lazy(weight):
-                    raise UsageError(f"{dot + key} has no shape yet; call the module once first")
-                if weight is not None:
-                    name = names.setdefault(id(weight), dot + key)
-                    self.places.setdefault(name, []).append((table, key))
-            if private.buffer_table(layer):
-                self.buffered.append((dot, layer))
-            if isinstance(layer, private.BatchNorm):
-                forward = functools.partial(_with_statistics, layer, prefix, statistics)
-                self.overrides.append(((vars(layer), "forward"), forward))
-        self.own = Lookup(at[0] for at in self.places.values())
-        own = self._by_name()
+        #: The layers that have buffers, each with the prefix of its paths.
+        self.buffered = [(k and k + ".", x) for k, x in layers.items() if private.buffer_table(x)]
+        self.overrides = [
+            ((vars(layer), "forward"), functools.partial(_with_statistics, layer, path, statistics))
+            for path, layer in layers.items()
+            if isinstance(layer, private.BatchNorm)
+        ]
+        own = self.by_name()
         self.trainable = [name for name, weight in own.items() if weight.requires_grad]
         self.frozen = [name for name, weight in own.items() if not weight.requires_grad]
         settings = zip(own, map(private.gradient_settings, own.values()), strict=True)
         self.hooks = {name: hooks for name, (_, *hooks) in settings if hooks != [None, None]}
-        #: The weights that have a class or attributes of their own.
         self.special = {
             name: weight
             for name, weight in own.items()
             if _usual_class(weight) not in _PLAIN or _attributes(weight)
         }
-        layers = [layer for _, layer in self.members]
-        self.tables = [*map(private.child_table, layers), *map(private.parameter_table, layers)]
-        self.buffer_tables = list(map(private.buffer_table, layers))
-        self.attributes = list(map(vars, own.values()))
-        self.filled = list(filter(None, self.tables))
+        # What `changed` reads. Most tables are empty, and only have to stay so.
+        self.layers_alive = list(layers.values())  # or a new layer could get an old one's id
+        tables = [f(x) for f in (private.child_table, self._table) for x in layers.values()]
+        self.buffer_tables = list(map(private.buffer_table, layers.values()))
+        self.filled = list(filter(None, tables))
+        self.empty = [table for table in tables if not table]
+        self.sized = [*self.filled, *self.buffer_tables, *map(vars, own.values())]
+        self.buffer_counts = list(map(len, self.buffer_tables))
         self.outline = self._outline()
 
-    def hooked(self) -> list[str]:
-        return [name for name, hooks in self.hooks.items() if any(hooks)]
-
-    def _outline(self) -> Any:
+    def _outline(self) -> tuple[list[Any], ...]:
         entries = itertools.chain.from_iterable(map(dict.values, self.filled))
-        own = self.own()
         with private.no_subclasses():  # or every question to a retired weight would run Python
-            flags = list(map(private.gradient_settings, own))
-        attributes = list(map(len, self.attributes))
-        sizes = list(map(len, self.buffer_tables)), list(map(len, self.tables))
-        return *sizes, list(map(id, entries)), flags, attributes
+            settings = list(map(private.gradient_settings, self.own()))
+        return list(map(len, self.sized)), list(map(id, entries)), settings
 
     def changed(self) -> bool:
         try:
-            return self._outline() != self.outline
+            return any(self.empty) or self._outline() != self.outline
         except (KeyError, AttributeError, TypeError):  # a weight is gone, or is no tensor now
             return True
 
     def grew(self) -> bool:
-        return list(map(len, self.buffer_tables)) != self.outline[0]
+        return list(map(len, self.buffer_tables)) != self.buffer_counts
 
     def continue_from(self, old: "Weights") -> None:
         self.rebound = old.rebound
 
     def is_bound(self) -> bool:
         entries = (x for at in self.places.values() if (x := at[0][0].get(at[0][1])) is not None)
-        return not all(isinstance(x, torch.nn.Parameter) for x in entries)
+        return not all(isinstance(x, nn.Parameter) for x in entries)
 
     def check(self) -> None:
-        own = self._by_name()
+        own = self.by_name()
         for name in self.trainable:
             cls: Any = _usual_class(own[name])
             if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -158,29 +137,33 @@ class Weights:
         for name, x in (own | self.buffers(batchnorm=True)).items():
             if _address(x):
                 sharers.setdefault(x.untyped_storage().data_ptr(), []).append((name, x))
+        trainable = set(self.trainable)
         for found in sharers.values():
-            if len(found) > 1 and (pair := _overlapping(found, set(self.trainable))):
+            if len(found) > 1 and (pair := _overlapping(found, trainable)):
                 raise UsageError(
                     f'"{pair[0]}" and "{pair[1]}" of {type(self.module).__name__} are two tensors '
                     "over the same memory, which would be trained apart. Tie them as one "
                     "Parameter, as in `b.weight = a.weight`, and take any view of it in forward."
                 )
 
-    def _by_name(self) -> dict[str, Array]:
-        return dict(zip(self.places, self.own(), strict=True))
-
     def ref(self, name: str) -> WeightRef:
         table, key = self.places[name][0]
         return WeightRef(table[key], label(name, self.module))
 
-    def marks(self, xs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        if set(map(type, xs)).issubset(_PLAIN):
-            with contextlib.suppress(RuntimeError):
+    def marks(self, xs: Sequence[Any]) -> Marks:
+        if _PLAIN.issuperset(map(type, xs)):
+            try:
                 return list(map(torch.Tensor.data_ptr, xs)), list(map(private.version, xs))
+            except RuntimeError:  # one has no memory or no count of its own
+                pass
         return list(map(_address, xs)), list(map(_version, xs))
 
-    def read(self) -> dict[str, Array]:
-        return {name: _plain(weight) for name, weight in self._by_name().items()}
+    def _plain(self, weights: list[Array]) -> Iterable[Array]:
+        # A subclass would spread to all that is computed with it. `dressed` gives it back.
+        with private.no_subclasses():
+            if _PLAIN.issuperset(map(type, weights)):
+                return list(map(torch.Tensor.detach, weights))
+            return [absent.alike(x) if is_absent(x) else x.detach() for x in weights]
 
     def buffers(self, batchnorm: bool) -> dict[str, Array]:
         return {
@@ -203,7 +186,7 @@ class Weights:
             (x, x.detach().clone())
             for _, saved in tables
             for x in saved.values()
-            if isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter)
+            if isinstance(x, torch.Tensor) and not isinstance(x, nn.Parameter)
         ]
         # And hooks, which transformers installs on a first call, setting a flag to say so.
         tables += [
@@ -211,7 +194,7 @@ class Weights:
         ]
         # A trial undoes writes in place by itself, but not `weight.data = new`.
         frozen = [
-            (x, x.data) for x in self.own() if type(x) is torch.nn.Parameter and not x.requires_grad
+            (x, x.data) for x in self.own() if type(x) is nn.Parameter and not x.requires_grad
         ]
 
         def restore() -> None:
@@ -230,69 +213,56 @@ class Weights:
 
         return restore
 
-    def in_snapshot(self) -> list[str]:
-        return []
-
     def write(self, values: dict[str, Array]) -> None:
-        own = self._by_name()
+        own = self.by_name()
         for name, value in values.items():
             absent.fill(own[name], value)  # new memory, because `params` may share the old
 
     def move(self, device: str, given: Collection[str]) -> None:
-        for name, weight in self._by_name().items():
+        for name, weight in self.by_name().items():
             if name not in given and not weight.is_meta and not is_absent(weight):
                 weight.data = weight.data.to(device)
         for _, layer in self.buffered:
             for key, x in layer.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(layer, key, x.to(device))
 
-    def absent(self) -> list[str]:
-        return [name for name, x in self._by_name().items() if is_absent(x) or x.is_meta]
-
     def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
-        if not self.special:
-            return values
         return {
             name: _dressed(x, self.special[name]) if name in self.special else x
             for name, x in values.items()
         }
 
-    @functools.cached_property
-    def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
-        return find_layers(self.module, self.places, _ANATOMY)
-
-    def around(self, layer: torch.nn.Module, wrapper: Callable[..., Any]) -> tuple[Place, Any]:
+    def around(self, layer: nn.Module, wrapper: Callable[..., Any]) -> Override:
         return (vars(layer), "forward"), functools.partial(wrapper, layer.forward)
 
-    def bound(self, values: dict[str, Array], overrides: Sequence[Any] = ()) -> Binding:
-        return Binding(self.places, self.dressed(values), [*self.overrides, *overrides])
-
-    def call(self, binding: Binding, forward: Callable[[], Any]) -> Any:
-        with binding:
-            result = forward()
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            # A checkpointed layer runs again during the backward pass, and must see these
-            # weights then. Autograd undoes calls in reverse order, so the latest hook is right.
-            hook = functools.partial(self._rebind, binding)
-            for y in [result] if type(result) is torch.Tensor else tree.leaves(result):
-                if isinstance(y, torch.Tensor) and y.grad_fn is not None:
-                    y.register_hook(hook)
-        return result
+    def bind_in_backward(self, binding: Binding, result: Any) -> None:
+        # Autograd undoes calls in reverse order, so the latest hook has the right weights.
+        hook = functools.partial(self._rebind, binding)
+        for y in [result] if type(result) is torch.Tensor else tree.leaves(result):
+            if isinstance(y, torch.Tensor) and y.grad_fn is not None:
+                y.register_hook(hook)
 
     def _rebind(self, binding: Binding, _grad: Array) -> None:
-        if self.rebound or not binding.entries:
+        if self.rebound or not binding.hidden:
             private.after_backward(_Rebinding(binding, self.rebound).undo)
 
 
-def _plain(weight: Array) -> Array:
-    if is_absent(weight):
-        return absent.absent(weight.shape, weight.dtype, weight.device, weight.absent_reason)
-    # A subclass would spread to all that is computed with it. `dressed` gives it back.
-    with private.no_subclasses():
-        return weight.detach()
+def _places(layers: dict[str, nn.Module]) -> Places:
+    places: Places = {}
+    names: dict[int, str] = {}
+    for prefix, layer in layers.items():
+        table = private.parameter_table(layer)
+        for key, weight in table.items():
+            path = f"{prefix}.{key}" if prefix else key
+            if nn.parameter.is_lazy(weight):
+                raise UsageError(f"{path} has no shape yet; call the module once first")
+            if weight is not None:
+                places.setdefault(names.setdefault(id(weight), path), []).append((table, key))
+    return places
 
 
 def _dressed(x: Any, weight: Array) -> Any:
+    """`x` with the class and the attributes of `weight`."""
     if type(x) is not torch.Tensor:  # a part that is gathered later, or one that has its class
         return x
     cls = _usual_class(weight)
@@ -307,7 +277,9 @@ def _overlapping(found: list[tuple[str, Array]], trainable: set[str]) -> tuple[s
     for k, (name, x) in enumerate(found):
         last = sum((length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True))
         end = x.data_ptr() + (last + 1) * x.itemsize
-        for other, y in itertools.takewhile(lambda pair: pair[1].data_ptr() < end, found[k + 1 :]):  # noqa: B023
+        for other, y in map(found.__getitem__, range(k + 1, len(found))):
+            if y.data_ptr() >= end:
+                break
             if {name, other} & trainable and _bytes(x).logical_and(_bytes(y)).any():
                 return name, other
     return None
@@ -341,7 +313,7 @@ class _Rebinding:
 
 @eager
 def _with_statistics(
-    layer: torch.nn.Module, path: str, statistics: BatchStatistics, *args: Any, **kwargs: Any
+    layer: nn.Module, path: str, statistics: BatchStatistics, *args: Any, **kwargs: Any
 ) -> Any:
     with _BatchNormMode(path, statistics):
         return type(layer).forward(layer, *args, **kwargs)
