@@ -21,6 +21,9 @@ row is the step with the fewest calls of {STEPS}, since waiting for the other ra
 def files_called(step):
     """The file of each Python function that `step()` calls, with repeats."""
     files = []
+    if world.rank():
+        step()  # unobserved, so that it is ahead and rank 0 seldom waits
+        return files
     sys.setprofile(
         lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
     )

@@ -1,5 +1,6 @@
 import json
 import pickle
+from unittest import mock
 
 import ml_dtypes
 import mlx.core as mx
@@ -10,6 +11,7 @@ import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 
 import pxmap as px
+from pxmap.backends import devices
 
 TORCH, MLX = FRAMEWORKS["torch"], FRAMEWORKS["mlx"]
 RNG = np.random.default_rng(0)
@@ -68,6 +70,47 @@ def test_bad_and_missing_devices():
         _ = px.Mesh(dp=1, device="cuda:99").device
     assert px.Mesh(dp=1, device="cuda:99|cpu").device == "cpu"
     assert px.Mesh(dp=1).device is None
+
+
+def test_any_device_type_of_torchs_can_be_named():
+    assert px.Mesh(dp=1, device="hpu:7|xpu:99|cpu").device == "cpu"
+    assert all(map(devices.is_async, ("cuda:1", "mps:0", "xpu:0")))
+    assert not any(map(devices.is_async, ("cpu", "mlx", "numpy")))
+
+
+@pytest.fixture
+def choose_gpu(monkeypatch):
+    """torch counts two CUDA devices, and has not started them. Gives `set_device_index`'s mock."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "_initialized", False)
+    monkeypatch.setattr(torch.cuda, "_queued_calls", [])
+    return torch.accelerator.set_device_index
+
+
+def test_a_gpu_that_cannot_start_counts_as_missing(choose_gpu):
+    with mock.patch("torch.empty", side_effect=RuntimeError("the driver is too old")):
+        assert px.Mesh(dp=1, device="cuda|cpu").device == "cpu"
+        with pytest.raises(
+            px.PxmapError, match=r"cannot start it: the driver is too old.*cuda.cpu"
+        ):
+            _ = px.Mesh(dp=1, device="cuda").device
+
+
+def test_a_rank_takes_its_gpu_only_when_cuda_starts(choose_gpu):
+    assert devices.resolve("cpu", local_rank=3) == "cpu"
+    assert not choose_gpu.called
+    for callback, _ in torch.cuda._queued_calls:  # as `torch.cuda.init` does
+        callback()
+    choose_gpu.assert_called_once_with(1)
+
+
+def test_a_rank_keeps_the_gpu_that_the_program_has_started(choose_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_initialized", True)
+    devices.resolve("cpu", local_rank=3)
+    assert not choose_gpu.called
+    assert not torch.cuda._queued_calls
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "f2", "f8", "c8", "i8", "u2", bool])
