@@ -220,7 +220,8 @@ class TorchBackend(Backend):
         return x.requires_grad or forward_ad.unpack_dual(x).tangent is not None
 
     def custom(self, forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
-        return list(_Custom.apply(_Rules(forward, backward, linear), *xs))
+        function = _Custom if private.inside_torch_func() else _QuickCustom
+        return list(function.apply(_Rules(forward, backward, linear), *xs))
 
     def gradients(self, f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:
         if torch.is_inference_mode_enabled() or private.inside_torch_func():
@@ -332,7 +333,8 @@ class _Custom(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.rules = inputs[0]
-        ctx.specs = [(x.shape, x.dtype, x.device) for x in inputs[1:]]
+        if ctx.rules.linear:  # for `jvp`
+            ctx.specs = [(x.shape, x.dtype, x.device) for x in inputs[1:]]
         ctx.save_for_backward(torch.empty(0))
 
     @staticmethod
@@ -357,3 +359,14 @@ class _Custom(torch.autograd.Function):
     @staticmethod
     def vmap(*_: Any) -> None:
         raise UsageError("a collective cannot run under vmap; call it on vmap's result instead")
+
+
+class _QuickCustom(_Custom):
+    """torch.func needs `setup_context`, but with one torch inspects `forward` on every call."""
+
+    setup_context = staticmethod(torch.autograd.Function.setup_context)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Array, ...]:
+        _Custom.setup_context(ctx, inputs, None)
+        return _Custom.forward(*inputs)
