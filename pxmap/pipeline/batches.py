@@ -1,6 +1,5 @@
 """Cutting a pipeline's batch into microbatches, and joining their results."""
 
-import collections
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 from pxmap import backends, tree
 from pxmap.backends import Array, captures, generators
 from pxmap.backends.stages import Gradients
-from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
+from pxmap.collectives.flat_tree import FlatTree, placed
+from pxmap.mesh import scope
 from pxmap.pipeline.layers import Layers
 from pxmap.pipeline.schedules import ranges
-from pxmap.transforms import marks
+from pxmap.transforms import lists, marks
 from pxmap.transforms.accumulate import microbatch_sizes
 from pxmap.transforms.marks import Mark
 from pxmap.transforms.microbatches import combine
 from pxmap.transforms.weighing import is_float_scalar
-from pxmap.tree import Path, Tree
+from pxmap.tree import Tree
 
 
 def unpair(layers: Layers, batch: Tree) -> tuple[FlatTree, FlatTree, int]:
@@ -48,28 +48,33 @@ def unpair(layers: Layers, batch: Tree) -> tuple[FlatTree, FlatTree, int]:
 
 def check_cuttable(layers: Layers, name: str, flat: FlatTree, rows: int) -> None:
     """Only arrays in a tree are cut, so any other rows would reach every microbatch whole."""
-    signature = flat.signature
-    lengths = collections.Counter[Path]()
-    for i in signature.others:
-        x, path = flat.leaves[i], signature.paths[i]
-        if isinstance(x, PLAIN_VALUES):
-            if path and isinstance(path[-1], int):
-                lengths[path[:-1]] += 1
-        elif not callable(x) and not generators.is_generator(type(x)):
-            inside = captures.reachable(x, lambda cls: bool(backends.of_type(cls)), callable)
-            if any(tuple(y.shape[:1]) == (rows,) for y in inside):
-                layers.refuse(
-                    f"{tree.show(path, name)} is a {type(x).__name__} that holds rows, which "
-                    "cannot be cut into microbatches. Make it a dict or a dataclass."
-                )
-    for path, length in lengths.items():
-        entries = [i for i, at in enumerate(signature.paths) if at[: len(path)] == path]
-        if length == rows == len(entries):
+    if not flat.signature.others:
+        return
+    finder = lists.Finder(layers.where, None)
+    finder.rows[False] = rows
+    finder.add(lists.Node(name, (), flat.rebuild(flat.arrays), 0, False), {(): 0}, lambda _: False)
+    finder.stated = {node.name for node in finder.plain}
+    with scope.entered(scope.current()._replace(rows=rows)):  # so that it remembers nothing
+        finder.decide()
+    for node in finder.split:
+        layers.refuse(
+            f"{node.name} has an entry for each of the {rows} rows, but only "
+            "arrays are cut into microbatches. Pass an array of numbers, such as positions in "
+            "a list that the layer captures. If it is not per-row, let the layer capture it."
+        )
+    for node in finder.objects:
+        inside = captures.reachable(
+            node.value, lambda cls: bool(backends.of_type(cls)), _is_no_data
+        )
+        if any(tuple(y.shape[:1]) == (rows,) for y in inside):
             layers.refuse(
-                f"{tree.show(path, name)} has an entry for each of the {rows} rows, but only "
-                "arrays are cut into microbatches. Pass an array of numbers, such as positions in "
-                "a list that the layer captures. If it is not per-row, let the layer capture it."
+                f"{node.name} is a {type(node.value).__name__} that holds rows, which "
+                "cannot be cut into microbatches. Make it a dict or a dataclass."
             )
+
+
+def _is_no_data(x: Any) -> bool:
+    return callable(x) or generators.is_generator(type(x))
 
 
 def take(flat: FlatTree, rows: range, least: int) -> FlatTree:

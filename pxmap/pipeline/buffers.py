@@ -9,13 +9,10 @@ from pxmap.backends import Array, captures
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import label
 from pxmap.pipeline.layers import Layers
+from pxmap.train.functional import Apply
 
 #: Buffers by their module's key in `Buffers.applies`, and then by path.
 Changes: TypeAlias = dict[str, dict[str, Array]]
-
-
-def is_apply(cls: type) -> bool:
-    return (cls.__module__, cls.__name__) == ("pxmap.train.functional", "Apply")
 
 
 def values_of(x: Array) -> Any:
@@ -31,12 +28,12 @@ class Buffers:
 
     def __init__(self, layers: Layers) -> None:
         self.layers = layers
-        #: By module: buffers that have changed with no sign but their values.
-        self.restless: dict[str, set[str]] = {}
+        #: By module: buffers whose values have changed under the same address and version.
+        self.silent: dict[str, set[str]] = {}
 
     @functools.cached_property
-    def applies(self) -> dict[str, Any]:
-        """By a key that all stages give them, whatever else each has built."""
+    def applies(self) -> dict[str, Apply]:
+        """By layer and position in it, which is the same key on all stages."""
         found, met = {}, {}
 
         def is_met(x: Any) -> bool:
@@ -45,12 +42,15 @@ class Buffers:
             return known
 
         for n, fn in enumerate([*self.layers.functions, self.layers.loss]):
-            for i, apply in enumerate(captures.reachable(fn, is_apply, is_met)):
+            for i, apply in enumerate(captures.reachable(fn, lambda cls: cls is Apply, is_met)):
                 found[f"{n} {i} {type(apply.module).__name__}"] = apply
         return found
 
     def watch(self, full_check: bool) -> Callable[[], Changes]:
-        """A function that gives the buffers which have changed since. `thorough` reads values."""
+        """A function that gives the buffers which have changed since.
+
+        A full check compares their values too, and not only their addresses and versions.
+        """
         before = {}
         for key, apply in self.applies.items():
             if old := apply.weights.buffers(batchnorm=True):
@@ -63,22 +63,22 @@ class Buffers:
     def _changed(
         self, key: str, old: dict[str, Array], marks: Any, hashes: dict[str, int]
     ) -> dict[str, Array]:
-        weights, restless = self.applies[key].weights, self.restless.setdefault(key, set())
+        weights, silent = self.applies[key].weights, self.silent.setdefault(key, set())
         present = weights.buffers(batchnorm=True)
         new = {name: present.get(name, x) for name, x in old.items()}
         now = weights.marks(list(new.values()))
-        if now == marks and not hashes and not restless:
+        if now == marks and not hashes and not silent:
             return {}
         # torch's BatchNorm changes its statistics unseen, but not the counter beside them.
         pairs = zip(new, *marks, *now, strict=True)
         layers = {_layer(name) for name, *found in pairs if found[:2] != found[2:]}
         for name, before in hashes.items():
             if _layer(name) not in layers and hash(values_of(new[name])) != before:
-                restless.add(name)
+                silent.add(name)
         return {
             name: backends.detach(x)
             for name, x in new.items()
-            if name in restless or _layer(name) in layers
+            if name in silent or _layer(name) in layers
         }
 
     def update(self, changes: Sequence[Changes], stage: int) -> None:

@@ -21,11 +21,12 @@ from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
 from pxmap.pipeline import batches
-from pxmap.pipeline.buffers import is_apply, values_of
+from pxmap.pipeline.buffers import values_of
 from pxmap.pipeline.layers import floats, pick
 from pxmap.pipeline.mailbox import Mailbox
 from pxmap.pipeline.stage import Task, execute, kept, microbatch_scope
 from pxmap.sharding.array import Sharded
+from pxmap.train.functional import Apply
 from pxmap.transforms import swap_check, trials
 from pxmap.transforms.marks import Mark
 from pxmap.transforms.microbatches import Leave
@@ -124,11 +125,7 @@ def _held_by(fn: Any) -> list[Any]:
         return [fn.func, fn.args, fn.keywords]
     if not isinstance(fn, types.FunctionType):
         return []
-    held = [fn.__defaults__, fn.__kwdefaults__]
-    for cell in fn.__closure__ or ():
-        with contextlib.suppress(ValueError):  # a variable that is not set yet
-            held.append(cell.cell_contents)
-    return held
+    return [fn.__defaults__, fn.__kwdefaults__, captures.cell_values(fn)]
 
 
 def check_side_effects(task: Task, done: set[Hashable], microbatches_too: bool) -> None:
@@ -299,7 +296,7 @@ class _ReachableState:
     def __init__(self, roots: Any) -> None:
         met: list[Any] = []
         captures.reachable(roots, lambda _: False, lambda x: bool(met.append(x)))  # type: ignore[func-returns-value]
-        self.applies = [x for x in met if is_apply(type(x))]
+        self.applies = [x for x in met if isinstance(x, Apply)]
         modules = [x for x in met if backends.owner_of(type(x)) and hasattr(x, "named_modules")]
         self.tables = [(x, dict(x)) for x in modules if isinstance(x, dict)]  # MLX's are dicts
         self.watch = edits.Watch()

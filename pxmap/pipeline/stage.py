@@ -221,10 +221,10 @@ class Stage:
         leaves = list(map(kept, self.report.leaves if weighed else output.leaves))
         if not weighed:
             leaves = [RowMean(x, rows) if weighing.is_float_scalar(x) else x for x in leaves]
-        self.results.append((FlatTree(leaves, output.treedef), rows))
+        report = FlatTree(leaves, output.treedef)
+        self.results.append((report, rows))
         if weighed:
             known, observation = self.task.weighing, self.task.observation
-            report = FlatTree(leaves, self.report.treedef)
             self.notes.append(known.with_undecided(self.note, report))
             if observation:
                 observation.add_report(report, self.note.rows, known.aux_by_count)

@@ -325,7 +325,9 @@ class PipelineCall:
         if trained.replicated and self.group.size > 1:
             whole = FlatTree.of({k: params.arrays[k] for k in trained.replicated})
             numbers = [spec.path[0] for spec in whole.signature.specs]
-            reducer = GradReducer(self.group, whole.signature, None, False, wide=True, exact=True)
+            reducer = GradReducer(
+                self.group, whole.signature, None, overlap=False, wide=True, exact=True
+            )
             sums = reducer.finish(list(map(grads.pop, numbers, itertools.repeat(None))))
             grads.update(zip(numbers, sums, strict=True))
         batch = pick(x.arrays, wanted.x) + pick(target.arrays, wanted.target)

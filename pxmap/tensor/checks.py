@@ -29,11 +29,11 @@ from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError, PxmapError, RankError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
-from pxmap.mesh.layout import Split
 from pxmap.sharding.array import Sharded
-from pxmap.tensor.hook import Coverage, TensorHook
-from pxmap.tensor.layers import ParallelOps
+from pxmap.tensor.hook import CallArgs, Coverage, Named, TensorHook
+from pxmap.tensor.layers import ParallelOps, SplitLayer
 from pxmap.tensor.plan import ModulePlan, holders
+from pxmap.train.functional import Apply
 from pxmap.transforms import trials
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class TrialHook(TensorHook):
     #: For hand-written code, what sees the results of the row layers.
     rows: "RowComparison | None" = None
     #: An `apply`, with the weights and the overrides that it is to use as they are.
-    fixed: tuple[Any, dict[str, Any], Overrides] | None = None
+    fixed: tuple[Apply, Named, Overrides] | None = None
 
     def __init__(self, real: TensorHook, wide: bool, seen: TrialLog, alone: bool = False) -> None:
         super().__init__(real.arguments, ParallelOps(real.group, wide, seen))
@@ -101,12 +101,12 @@ class TrialHook(TensorHook):
     def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(x for x in axes if not (self.ops.wide if x in self.axes else self.alone))
 
-    def linear(self, *operands: Any, source: Sharded | None = None) -> Array:
-        y, split = self.ops.linear(*operands), operands[3]
-        return self.rows.row(source, y) if self.rows and split.dim == 1 else y
+    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
+        y = self.ops.linear(x, weight, bias, layer)
+        return self.rows.row(layer.source, y) if self.rows and layer.split.dim == 1 else y
 
     @eager
-    def bind(self, apply: Any, *call: Any) -> tuple[dict[str, Any], Overrides]:
+    def bind(self, apply: Apply, *call: Any) -> tuple[dict[str, Any], Overrides]:
         if self.fixed and self.fixed[0] is apply:
             return self.fixed[1:]
         return super().bind(apply, *call)
@@ -177,7 +177,7 @@ class _Case(NamedTuple):
     """One way to run a block."""
 
     path: str
-    call: tuple[Any, Any]
+    call: CallArgs
     gradients: bool
     #: Whether the layers stay in training mode.
     training: bool
@@ -197,16 +197,16 @@ class BlockCheck:
     """The check of one module. The caller of `block` must undo what it does to the module."""
 
     def __init__(
-        self, hook: TensorHook, apply: Any, module_plan: ModulePlan, found: Coverage
+        self, hook: TensorHook, apply: Apply, module_plan: ModulePlan, found: Coverage
     ) -> None:
         self.hook, self.apply, self.module_plan, self.found = hook, apply, module_plan, found
         self.group, self.model = hook.group, hook.modules[apply]
         #: Each block's first arguments.
-        self.inputs: dict[str, tuple[Any, Any]] = {}
+        self.inputs: dict[str, CallArgs] = {}
         #: How many blocks are running, and whether a "column" layer has run outside them all.
         self.depth, self.strays = 0, False
 
-    def first(self, given: Any, values: dict[str, Any], args: Any, kwargs: Any) -> None:
+    def first(self, given: Named, values: Named, args: Any, kwargs: Any) -> None:
         """Raise if a block that these arguments reach is wrong."""
         found, kinds = self.found, dict[Any, Array]()
         for name, weight in (self.apply.weights.read() | values).items():
@@ -227,7 +227,7 @@ class BlockCheck:
             self.inputs = {}  # on MLX, a class made for the check keeps `self`
             restore()
 
-    def block(self, path: str, call: Any, gradients: bool, later: bool = True) -> None:
+    def block(self, path: str, call: CallArgs, gradients: bool, later: bool = True) -> None:
         """Compare a block in evaluation mode, and then its result in training mode."""
         weights = self._weights(path)
         for training in (False, True) if self.model.layers[path].training else (False,):
@@ -236,12 +236,12 @@ class BlockCheck:
                 if not self._compare(case, weights, optional=later or training):
                     break
 
-    def _find_inputs(self, given: Any, values: Any, args: Any, kwargs: Any) -> None:
+    def _find_inputs(self, given: Named, values: Named, args: Any, kwargs: Any) -> None:
         model, wide = self.model, TrialHook(self.hook, True, TrialLog(LEVELS[0]))
 
-        def linear(x: Array, weight: Array, bias: Array, split: Split, *rest: Any) -> Array:
-            self.strays |= not self.depth and split.dim == 0 and not split.joined
-            return wide.ops.linear(x, weight, bias, split, *rest)
+        def linear(x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
+            self.strays |= not self.depth and layer.split.dim == 0 and not layer.split.joined
+            return wide.ops.linear(x, weight, bias, layer)
 
         overrides = model.overrides(self.module_plan, wide.ops, linear)
         for path in self.found.blocks:
@@ -444,7 +444,7 @@ class RowComparison:
                 if isinstance(x, Sharded) and path:
                     self.names[id(x)] = f'"{tree.dotted(path)}"'
 
-    def row(self, weight: Sharded | None, y: Array) -> Array:
+    def row(self, weight: object, y: Array) -> Array:
         self.rows_seen += 1
         if self.wide:
             self.expected.append(replica(backends.detach(y)))
@@ -467,9 +467,13 @@ class RowComparison:
 
 
 def check_function(
-    hook: TensorHook, coverage: Coverage, fn: Callable[..., Any], call: Any, later: bool = False
+    hook: TensorHook,
+    coverage: Coverage,
+    fn: Callable[..., Any],
+    call: CallArgs,
+    later: bool = False,
 ) -> None:
-    """`call` is (args, kwargs). If `later`, other ranks along a data axis may not be checking."""
+    """Check hand-written code. If `later`, other ranks along a data axis may not be checking."""
 
     def run(wide: bool) -> list[str]:
         args, kwargs = trials.snapshot(call, replica)

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pxmap import backends, tree
 from pxmap.backends import Array, eager
@@ -16,8 +16,13 @@ from pxmap.mesh.layout import Split, check_mesh
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.trees import gather, gather_parts
-from pxmap.tensor.layers import ParallelOps, SplitModule, unnamed
+from pxmap.tensor.layers import ParallelOps, SplitLayer, SplitModule, unnamed
 from pxmap.tensor.plan import ArgumentPlan, ModulePlan, TensorPlan, same_cut
+from pxmap.train.functional import Apply
+
+#: A module's weights by name, and the positional and keyword arguments of a call.
+Named: TypeAlias = dict[str, Array | Sharded]
+CallArgs: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 
 _MIXED = (
     "Each rank draws its own numbers for split activations, and all draw the same for whole ones. "
@@ -77,7 +82,7 @@ class _Fit(NamedTuple):
     """How to run a module on weights of given layouts."""
 
     module_plan: ModulePlan
-    #: The weights that are not split as the module_plan says.
+    #: The weights that are not split as the plan says.
     misfits: list[str]
     overrides: Overrides
 
@@ -90,22 +95,20 @@ class TensorHook(scope.Hook):
         self.axes, mesh = self.group.axes, self.group.mesh
         self.grid = mesh and tuple(mesh.shape.items())
         #: By `apply`: its module's layers, and how to run it on weights of each set of layouts.
-        self.modules: weakref.WeakKeyDictionary[Any, SplitModule] = weakref.WeakKeyDictionary()
-        self.fits: weakref.WeakKeyDictionary[Any, dict[Any, _Fit]] = weakref.WeakKeyDictionary()
+        self.modules: weakref.WeakKeyDictionary[Apply, SplitModule] = weakref.WeakKeyDictionary()
+        self.fits: weakref.WeakKeyDictionary[Apply, dict[Any, _Fit]] = weakref.WeakKeyDictionary()
         #: The `apply` functions that ran in this call.
-        self.applied: dict[int, Any] = {}
-        #: On MLX, the differentiated weights of this call, by id.
-        self.watched: dict[int, Sharded] = {}
+        self.applied: dict[int, Apply] = {}
+        #: Under a gradient on MLX, the arguments of the function that ran last.
+        self.traced: Sequence[Any] = ()
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
-        self.watch_weights(args)
+        self.note_arguments(args)
         return fn(*args, **kwargs)
 
-    def watch_weights(self, args: Sequence[Any]) -> None:
+    def note_arguments(self, args: Sequence[Any]) -> None:
         if (tape := scope.current().tape) and tape.framework.is_lazy:
-            fixed = set(map(id, tree.leaves(tape.constants)))
-            found = (x for x in tree.leaves(args) if isinstance(x, Sharded) and id(x) not in fixed)
-            self.watched = {id(x): x for x in found}
+            self.traced = args
 
     def split_of(self, x: Any) -> Split | None:
         """An array's cut along the tensor axis."""
@@ -117,8 +120,9 @@ class TensorHook(scope.Hook):
         return found[0] if found else None
 
     def check_use(self, weights: Iterable[Any]) -> None:
+        """Raise if these weights cannot be used in the present scope."""
         here = scope.current()
-        if here.tape and here.tape.backward and any(id(x) in self.watched for x in weights):
+        if self.traced and here.tape and here.tape.backward and self._any_traced(weights):
             raise self.plan.error(
                 "a px.Sharded weight was passed into mx.checkpoint, which takes it for a constant, "
                 "so its gradient would be zero. Checkpoint the layers inside a module instead, "
@@ -130,9 +134,15 @@ class TensorHook(scope.Hook):
                 "rank needs the whole batch. Give that transform another axis."
             )
 
-    def linear(self, *operands: Any, source: Sharded | None = None) -> Array:
-        """`ParallelOps.linear` in hand-written code. `source` is the weight as it was passed."""
-        return self.ops.linear(*operands)
+    def _any_traced(self, weights: Iterable[Any]) -> bool:
+        """Whether any is the very `Sharded` that was passed to the differentiated function."""
+        passed = {id(x) for x in tree.leaves(self.traced) if isinstance(x, Sharded)}
+        passed.difference_update(map(id, tree.leaves(scope.current().tape.constants)))
+        return not passed.isdisjoint(map(id, weights))
+
+    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
+        """`ParallelOps.linear` in hand-written code."""
+        return self.ops.linear(x, weight, bias, layer)
 
     def part(self, x: Any, split: Split | None) -> Array:
         """This rank's part of a weight of any layout, or with None all of it."""
@@ -145,7 +155,7 @@ class TensorHook(scope.Hook):
 
     @eager
     def bind(
-        self, apply: Any, given: dict[str, Any], args: Any, kwargs: Any
+        self, apply: Apply, given: dict[str, Any], args: Any, kwargs: Any
     ) -> tuple[dict[str, Any], Overrides]:
         """The weights that `apply` is to bind, and what is to stand in for its split layers."""
         self.check_use(given.values())
@@ -174,15 +184,15 @@ class TensorHook(scope.Hook):
         return values, overrides
 
     def check(
-        self, apply: Any, module_plan: ModulePlan, given: Any, values: Any, call: Any
+        self, apply: Apply, module_plan: ModulePlan, given: Named, values: Named, call: CallArgs
     ) -> Overrides:
         """Check the module if that is due, and return the overrides that guard its later calls."""
         return []
 
-    def key(self, apply: Any, module_plan: ModulePlan) -> Hashable:
+    def key(self, apply: Apply, module_plan: ModulePlan) -> Hashable:
         return apply.serial, module_plan.key, self.grid, self.axes
 
-    def _fit(self, apply: Any, given: dict[str, Any]) -> _Fit:
+    def _fit(self, apply: Apply, given: dict[str, Any]) -> _Fit:
         """Of the places where the module's weights were found, the one that these came from."""
         model = self.modules.get(apply) or self.modules.setdefault(apply, SplitModule(apply.module))
         found = {name: self.split_of(x) for name, x in given.items()}
@@ -284,4 +294,4 @@ def _sharded(x: Array, weight: Any, bias: Any) -> Array:
     if x.shape[-1] not in (weight.shape[1], part.shape[1]):
         raise _wrong_width(x, weight)
     name = unnamed(weight.shape, split)
-    return hook.linear(x, part, bias, split, weight.shape[1], name, source=weight)
+    return hook.linear(x, part, bias, SplitLayer(name, split, weight.shape[1], weight))

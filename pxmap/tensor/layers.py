@@ -5,7 +5,7 @@ cotangent is that part of it. Hence a sum has a copy as its backward, and a gath
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pxmap import backends
 from pxmap.backends import Array, eager
@@ -26,6 +26,15 @@ _MIXED = (
     'A whole activation, such as a gate, is mixed with split ones between "column" and "row". '
     'Use "column_gather" for the layers that make the split ones.'
 )
+
+
+class SplitLayer(NamedTuple):
+    name: str
+    #: How its weight of (outputs, inputs) is cut, and the whole number of inputs.
+    split: Split
+    inputs: int
+    #: In `px.linear`, the weight as it was passed.
+    source: object = None
 
 
 def _keep(flat: FlatTree) -> list[Array]:
@@ -141,10 +150,9 @@ class ParallelOps:
             (self.rng.fork if split else self.rng.join)(backends.of(x))
 
     @eager
-    def linear(
-        self, x: Array, weight: Array, bias: Array | None, split: Split, inputs: int, name: str
-    ) -> Array:
-        """`weight` is this rank's part, by `split`, of (outputs, `inputs`)."""
+    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
+        """`weight` is this rank's part of (outputs, inputs)."""
+        name, split, inputs, _ = layer
         multiply = backends.of(weight).linears.linear
         if not split.joined:
             self._passed(name, x, column=split.dim == 0)
@@ -168,7 +176,7 @@ class ParallelOps:
 
 
 #: A function like `ParallelOps.linear`.
-Linear: TypeAlias = Callable[[Array, Array, Array | None, Split, int, str], Array]
+Linear: TypeAlias = Callable[[Array, Array, Array | None, SplitLayer], Array]
 
 
 def unnamed(shape: Shape, split: Split) -> str:
@@ -212,11 +220,12 @@ class SplitModule:
         shape, transposed = self.outline.shapes[outlined.weights["weight"]], outlined.transposed
         split, inputs = role.weight_split(ops.group.axes), shape[0 if transposed else 1]
         name = f'"{path}" of {self.outline.cls}' if path else unnamed(shape, split)
+        described = SplitLayer(name, split, inputs)
 
         def multiply(layer: Any, *args: Any, **kwargs: Any) -> Array:
             weight = layer.weight.T if transposed else layer.weight
             bias = getattr(layer, "bias", None)
-            return linear(_input(args, kwargs), weight, bias, split, inputs, name)
+            return linear(_input(args, kwargs), weight, bias, described)
 
         def look_up(layer: Any, *args: Any, **kwargs: Any) -> Array:
             return ops.embedding(layer, _input(args, kwargs), shape[0])

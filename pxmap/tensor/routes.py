@@ -6,7 +6,6 @@ instructions that ran. A run with a fact that is new is checked.
 """
 
 import contextlib
-import dataclasses
 import functools
 import re
 import sys
@@ -25,9 +24,10 @@ from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
 from pxmap.tensor.checks import BlockCheck, check_function
-from pxmap.tensor.hook import CheckedModules, Coverage, TensorHook
-from pxmap.tensor.layers import ParallelOps
+from pxmap.tensor.hook import CallArgs, CheckedModules, Coverage, Named, TensorHook
+from pxmap.tensor.layers import ParallelOps, SplitLayer
 from pxmap.tensor.plan import ArgumentPlan, ModulePlan
+from pxmap.train.functional import Apply
 from pxmap.transforms import trials
 from pxmap.transforms.marks import Local, Mark
 
@@ -84,9 +84,8 @@ class RouteTracer:
         if self.tracing:
             sys.settrace(None)
 
-    @eager
-    def news(self, block: str, mode: Hashable, call: Any) -> set[Hashable]:
-        """The facts that are still to be checked. `call` is (args, kwargs)."""
+    def news(self, block: str, mode: Hashable, call: CallArgs) -> set[Hashable]:
+        """The facts that are still to be checked."""
         coverage, facts, route = self.coverage, self.facts, self.ops.route[self.start :]
         values = (*call[0], *call[1].values())
         flags: Any = tuple([x if type(x) is bool or x is None else type(x) for x in values])
@@ -112,46 +111,27 @@ class _Pending(NamedTuple):
     coverage: Coverage
     facts: set[Hashable]
     check: Callable[[], None]
-    apply: Any = None
+    apply: Apply | None = None
 
 
-@dataclasses.dataclass
-class _Guard:
-    """Runs a block, and has it checked if it takes a new route."""
+class _Block(NamedTuple):
+    """A split block of the module of the `apply` with this serial number."""
 
     serial: int
     module_plan: ModulePlan
-    found: Coverage
+    coverage: Coverage
     path: str
 
-    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run it, and have it checked if it takes a new route."""
         here = scope.current()
         hook = here.hook(CheckingHook)
         if not hook or self.serial not in hook.applied or (here.tape and here.tape.backward):
             return forward(*args, **kwargs)
-        mode, call = self._mode(hook), (args, kwargs)
-        run = RouteTracer(self.found, hook.ops)
-        result = run.call(forward, args, kwargs)
-        if news := run.news(self.path, mode, call):
-            self._postpone(hook, news, call, gradients=mode[0])
+        tracer = RouteTracer(self.coverage, hook.ops)
+        result = tracer.call(forward, args, kwargs)
+        hook.review_block(self, tracer, (args, kwargs))
         return result
-
-    @eager
-    def _mode(self, hook: "CheckingHook") -> tuple[bool, bool]:
-        layer = hook.modules[hook.applied[self.serial]].layers[self.path]
-        return (
-            self.found.gradients and self.module_plan.outline.framework.recording(),
-            layer.training,
-        )
-
-    @eager
-    def _postpone(
-        self, hook: "CheckingHook", news: set[Hashable], call: Any, gradients: bool
-    ) -> None:
-        apply, call = hook.applied[self.serial], trials.snapshot(call, backends.detach)
-        block = BlockCheck(hook, apply, self.module_plan, self.found).block
-        check = functools.partial(block, self.path, call, gradients)
-        hook.pending.append(_Pending(self.found, news, check, apply))
 
 
 class CheckingHook(TensorHook):
@@ -173,7 +153,7 @@ class CheckingHook(TensorHook):
     def forget_call(self) -> None:
         self.applied.clear()
         self.losses.clear()
-        self.watched.clear()
+        self.traced = ()
         self.ops.latest = None
         self.ops.route.clear()
         self.ops.rng.close()
@@ -183,11 +163,11 @@ class CheckingHook(TensorHook):
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
         """Call a step, a pipeline's layer, or a loss, which has no `label` or the label "loss"."""
-        self.watch_weights(args)
+        self.note_arguments(args)
         result = self._checking(fn, args, kwargs, label)
         if self.pending:
             with contextlib.ExitStack() as stack:
-                for apply in {x.apply for x in self.pending} - {None}:
+                for apply in {x.apply for x in self.pending if x.apply}:
                     stack.callback(apply.snapshot())
                 self._check_pending()
         if label in (None, "loss"):
@@ -208,7 +188,7 @@ class CheckingHook(TensorHook):
                 )
 
     def _compare_loss(self, loss: Any) -> None:
-        """A step need not return its loss, and the gradient of a rank's own loss looks fine."""
+        """Ranks with different losses get a wrong gradient, which no result of the step shows."""
         values = [backends.detach(unwrapped(x)) for x in tree.leaves(loss)]
         name = f"loss number {len(self.losses) + 1}" if self.losses else "the loss"
         claim = Replicated(name, FlatTree.of(values[0] if len(values) == 1 else values), _LOSS)
@@ -249,14 +229,14 @@ class CheckingHook(TensorHook):
         self.functions[key], coverage.fresh = coverage, {""}
         return self._following(coverage, fn, (args, kwargs))
 
-    def _following(self, coverage: Coverage, fn: Callable[..., Any], call: Any) -> Any:
+    def _following(self, coverage: Coverage, fn: Callable[..., Any], call: CallArgs) -> Any:
         """Call a function, and have it checked if it takes a new route through `px.linear`."""
         self.ops.split_draws |= coverage.split_draws
         self.by_hand = False
-        run = RouteTracer(coverage, self.ops)
-        result = run.call(fn, *call)
+        tracer = RouteTracer(coverage, self.ops)
+        result = tracer.call(fn, *call)
         by_hand, self.by_hand = self.by_hand, None
-        news = run.news("", None, call) if by_hand or coverage.readers else set()
+        news = tracer.news("", None, call) if by_hand or coverage.readers else set()
         # Gathering along another axis would need ranks that may not have taken this route.
         if news and not any(map(self._has_other_splits, tree.leaves(call))):
             check = functools.partial(check_function, self, coverage, fn, call, later=True)
@@ -266,15 +246,27 @@ class CheckingHook(TensorHook):
     def _has_other_splits(self, x: Any) -> bool:
         return isinstance(x, Sharded) and len(x._layout.splits) > bool(self.split_of(x))
 
-    def linear(self, *operands: Any, source: Sharded | None = None) -> Array:
-        if self.unchecked and not operands[3].joined:
+    @eager
+    def review_block(self, block: _Block, tracer: RouteTracer, call: CallArgs) -> None:
+        serial, module_plan, coverage, path = block
+        apply = self.applied[serial]
+        gradients = coverage.gradients and module_plan.outline.framework.recording()
+        if news := tracer.news(path, (gradients, self.modules[apply].layers[path].training), call):
+            check = BlockCheck(self, apply, module_plan, coverage).block
+            later = functools.partial(
+                check, path, trials.snapshot(call, backends.detach), gradients
+            )
+            self.pending.append(_Pending(coverage, news, later, apply))
+
+    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
+        if self.unchecked and not layer.split.joined:
             raise _Unchecked
         if self.by_hand is False:
             self.by_hand = True
-        return self.ops.linear(*operands)
+        return self.ops.linear(x, weight, bias, layer)
 
     def check(
-        self, apply: Any, module_plan: ModulePlan, given: Any, values: Any, call: Any
+        self, apply: Apply, module_plan: ModulePlan, given: Named, values: Named, call: CallArgs
     ) -> Overrides:
         """A module is checked on its first call, and again on its first call with a gradient."""
         framework, model = module_plan.outline.framework, self.modules[apply]
@@ -294,7 +286,7 @@ class CheckingHook(TensorHook):
                 override
                 for path in found.blocks
                 for override in model.api.wrapping(
-                    model.layers[path], _Guard(apply.serial, module_plan, found, path)
+                    model.layers[path], _Block(apply.serial, module_plan, found, path).run
                 )
             ]
         return model.guards[found]

@@ -81,7 +81,7 @@ def test_every_stage_gets_the_changed_buffers(fw):
 
 def test_rows_that_are_not_in_arrays_are_refused():
     f, x = px.pipeline([lambda _, x: x[0]], microbatches=2), np.ones(3)
-    for other in ["a", "b", "c"], types.SimpleNamespace(mask=x):
+    for other in ["a", "b", "c"], [[1], [2, 3], [4]], types.SimpleNamespace(mask=x):
         with pytest.raises(UsageError, match="cut into microbatches"):
             f([{}], (x, other))
     assert_close(f([{}], (x, ["a", "b"])), x)

@@ -1,5 +1,7 @@
 """A plan that would not give one device's results gets an error that names the layer."""
 
+import sys
+
 import models
 import numpy as np
 import pytest
@@ -417,3 +419,23 @@ def test_a_gate_that_enters_a_block_by_another_argument_is_an_error():
     split = px.tensor_parallel(gradient, {"0": "column_gather", "1.0": "column", "1.1": "row"})
     with pytest.raises(px.PxmapError, match="such as a gate"):
         split(params, torch.randn(3, 4))
+
+
+@pytest.mark.ranks(2)
+def test_the_first_call_is_linear_in_the_blocks():
+    def python_calls(blocks):
+        nn, calls = torch.nn, []
+        block = [nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(blocks)]
+        apply, params = px.functional(nn.Sequential(*block))
+        f = px.tensor_parallel(apply, {"*.0": "column", "*.1": "row"})
+        sys.setprofile(lambda frame, *_: calls.append(frame.f_globals.get("__name__", "")))
+        try:
+            f(params, torch.ones(2, 4))
+        finally:
+            sys.setprofile(None)
+        return sum(name.startswith(("pxmap.tensor", "torch.nn")) for name in calls)
+
+    torch.manual_seed(0)
+    with px.Mesh(tp=2):
+        _, few, many = map(python_calls, (1, 8, 24))
+    assert many < 3.2 * few
