@@ -1,43 +1,71 @@
-"""Imports point downwards only."""
+"""Imports point downwards only, and the core does not know the features."""
 
 import ast
+import graphlib
+import re
 
 from jobs import ROOT
 
-LAYERS = [
-    *({"__main__"}, {"cli"}, {"__init__"}, {"profiling"}, {"pool"}, {"launch", "checkpoint"}),
-    *({"pipeline", "tensor"}, {"train"}, {"transforms"}, {"sharding"}),
-    *(
-        {"collectives"},
-        {"mesh"},
-        {"backends", "transport"},
-        {"tree", "limited_json"},
-        {"errors", "runtime"},
-    ),
-]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+FEATURES = ["cli", "profiling", "pool", "launch", "checkpoint", "pipeline", "tensor"]
+CORE = ["train", "transforms", "sharding", "collectives", "mesh"]
+FOUNDATIONS = ["transport", "backends", "tree", "limited_json", "runtime", "errors"]
+LAYERS = ["__main__", "cli", "__init__", *FEATURES[1:], *CORE, *FOUNDATIONS]
+#: The pool's ranks are started by the launcher, and the two tools look into the pool.
+FEATURES_USED = {"cli": {"launch", "pool"}, "profiling": {"pool"}, "pool": {"launch"}}
+
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted((ROOT / "pxmap").rglob("*.py"))
+}
 
 
-def imports():
-    for path in sorted((ROOT / "pxmap").rglob("*.py")):
-        name = path.relative_to(ROOT / "pxmap").with_suffix("")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((name, alias.name.split(".")) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((name, [*node.module.split("."), alias.name]) for alias in node.names)
+def imported(module):
+    """Also inside functions and under TYPE_CHECKING, which are the usual ways to hide a circle."""
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in SOURCES else node.module
+
+
+IMPORTS = {module: set(imported(module)) for module in SOURCES}
+
+
+def layer(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def crossings():
+    for module, targets in IMPORTS.items():
+        yield from ((module, x) for x in targets & SOURCES.keys() if layer(x) != layer(module))
 
 
 def test_imports_point_downwards():
-    upwards = [
-        f"{name} imports {'.'.join(target)}"
-        for name, target in imports()
-        if target[0] == "pxmap" and (layer := [*target, "__init__"][1]) != name.parts[0]
-        if DEPTH.get(layer, DEPTH["__init__"]) <= DEPTH[name.parts[0]]
-    ]
-    assert upwards == []
+    assert [x for x in crossings() if LAYERS.index(layer(x[1])) < LAYERS.index(layer(x[0]))] == []
 
 
-def test_only_backends_and_transports_import_a_framework():
-    users = {name.parts[0] for name, target in imports() if target[0] in ("torch", "mlx")}
+def test_the_core_does_not_name_a_feature():
+    mention = re.compile(rf"pxmap[./]({'|'.join(FEATURES)})\b")
+    core = [module for module in SOURCES if layer(module) in CORE + FOUNDATIONS]
+    assert [module for module in core if mention.search(SOURCES[module].read_text())] == []
+
+
+def test_features_stand_alone():
+    assert [
+        (module, target)
+        for module, target in crossings()
+        if layer(module) in FEATURES and layer(target) in FEATURES
+        if layer(target) not in FEATURES_USED.get(layer(module), ())
+    ] == []
+
+
+def test_there_is_no_import_circle():
+    graph = {module: targets & SOURCES.keys() for module, targets in IMPORTS.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == SOURCES.keys()
+
+
+def test_only_backends_and_the_transport_import_a_framework():
+    users = {layer(m) for m in IMPORTS for x in IMPORTS[m] if x.split(".")[0] in ("torch", "mlx")}
     assert users == {"backends", "transport"}
