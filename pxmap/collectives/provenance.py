@@ -4,18 +4,21 @@ They are plain arrays, so they are recognised by identity. Only weak references 
 gradient is as large as the model, and must be freed as soon as the step drops it.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.mesh import scope
+from pxmap.runtime import runtime
 
 Reduction: TypeAlias = Literal["mean", "sum"]
 
-# By id: a weak reference to a gradient that no rank computed, and its version at that time.
-_unused: dict[int, tuple[weakref.ref[Any], int]] = {}
+
+class _Unused(dict[int, tuple["weakref.ref[Array]", int]]):
+    """By id: a weak reference to a gradient that no rank computed, and its version at that time."""
 
 
 def note_reduced(here: scope.Scope, arrays: Iterable[Array], how: Reduction) -> None:
@@ -36,19 +39,16 @@ def already_reduced(arrays: Sequence[Array], axes: Sequence[str]) -> list[Reduct
 
 def note_unused(arrays: Iterable[Array]) -> None:
     """These torch gradients are zeros that stand for None: no rank used their weights."""
+    known = runtime.state(_Unused)
     for x in arrays:
-        key = id(x)
-        _unused[key] = weakref.ref(x, lambda _, key=key: _unused.pop(key, None)), _version(x)  # type: ignore[misc]
+        forget = functools.partial(known.pop, id(x))  # the reference serves as the default
+        known[id(x)] = weakref.ref(x, forget), backends.of(x).version(x)
 
 
 def unused(arrays: Sequence[Array]) -> set[int]:
     """The positions of the gradients that stand for None, and have not been written to since."""
-    if not _unused or _unused.keys().isdisjoint(map(id, arrays)):
+    known = runtime.state(_Unused)
+    if not known or known.keys().isdisjoint(map(id, arrays)):
         return set()
-    found = ((k, x, _unused.get(id(x))) for k, x in enumerate(arrays))
-    return {k for k, x, entry in found if entry and entry[1] == _version(x)}
-
-
-def _version(x: Array) -> int:
-    private: Any = backends.named("torch")
-    return private.version(x)
+    found = ((k, x, known.get(id(x))) for k, x in enumerate(arrays))
+    return {k for k, x, entry in found if entry and entry[1] == backends.of(x).version(x)}

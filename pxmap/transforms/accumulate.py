@@ -120,7 +120,10 @@ class _Microbatch:
         for own, whole in self.lists:
             if type(own) is list:
                 own[:] = whole
-        self.run, self.writes = range(self.run.stop), self.writes and Writes(self.columns)
+        self.run, self.writes = (
+            range(self.run.stop),
+            self.writes and Writes(x for x, _ in self.columns),
+        )
 
 
 class Accumulate(Splitter):
@@ -243,7 +246,7 @@ class Accumulate(Splitter):
                 call=call.with_rows(columns),
             )
             microbatches.last = ends and last
-            writes = Writes(columns) if tracks else None
+            writes = Writes(x for x, _ in columns) if tracks else None
             here = _Microbatch(arguments, run, arguments.latest_lists, columns, writes)
             if microbatches.last and len(own) > 1:
                 microbatches.at_close.append(here.become_whole)

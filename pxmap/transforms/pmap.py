@@ -22,6 +22,7 @@ from pxmap.sharding.scalars import claims as scalar_claims
 from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
+from pxmap.transforms.samples import Column
 from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes, refuse_unreadable
 from pxmap.transforms.swap_check import Checks, Cut, Record
 from pxmap.transforms.weighing import Weighing
@@ -157,9 +158,11 @@ class DataParallel(Splitter):
 class Step:
     """One call of `pmap` on this rank. It has one handshake at its start and one at its end."""
 
-    #: On the calls that look for changes in place: in what the function can reach, and in its rows.
+    #: Only some calls look for changes in place: in all that the function can reach, in its rows,
+    #: and in the arguments that were copied to this rank's device.
     watch: state.Watch | None = None
     writes: Writes | None = None
+    moved_writes: Writes | None = None
 
     def __init__(
         self, transform: DataParallel, outer: Scope, group: Group, arguments: Arguments
@@ -171,8 +174,7 @@ class Step:
         #: Each rank's kind of device, unless all are alike. Unlike ones round differently.
         self.kinds = device_kinds(group)
         self.device = group.mesh.device if group.mesh else None
-        if self.device:
-            arguments.move(self.device)
+        self.moved = arguments.move(self.device) if self.device else []
         for i in arguments.plan.lazy:  # or a result that only ever comes back would grow a graph
             arguments.flats[i].evaluate()
 
@@ -229,7 +231,8 @@ class Step:
             least = transform.group_size or 1
             self.part, columns = arguments.take(run, local_run, self.device, least)
         if self.due or self.history.get("writes"):
-            self.writes = Writes(columns)
+            self.writes = Writes(x for x, _ in columns)
+            self.moved_writes = Writes(x for _, x in self.moved)
         rows, data_axes = 0 if outer.rows == 0 else len(run), outer.roles.data + group.axes
         if outer.roles.data:
             counts = tuple(
@@ -281,8 +284,7 @@ class Step:
             pulled = lists.Pulled(result, transform.out_axes, self.arguments.has_samples)
             self.lists, result = [pulled.lists], pulled.rest if pulled.lists else result
         result = self._join_arrays(result)
-        if self.written:
-            self._write_back()
+        self.write_back()
         if self.due:
             self.history.passed(self.due)
         if pulled and pulled.lists:
@@ -360,15 +362,19 @@ class Step:
         self.written = sorted(set().union(*written))
         return tallies
 
-    def _write_back(self) -> None:
-        """Give the caller's batch the changes that the step has made to its rows."""
-        self.history["writes"], wholes, group = True, self.arguments.columns(), self.group
+    def write_back(self) -> None:
+        """Give the caller's arrays the changes that the step has made in place to their copies."""
+        group = self.group
         for k in self.written:
-            x, dim = backends.detach(self.call.columns[k].values), self.call.columns[k].dim
+            self.history["writes"], whole = True, self.arguments.columns()[k]
+            x = backends.detach(self.call.columns[k].values)
             if group.size > 1 and not self.arguments.plan.rows[k].local:
-                x = all_gather(x, group.axes, axis=dim, tiled=True)
-            if x.shape == wholes[k].values.shape:  # or it is a placeholder
-                wholes[k].write(0, x)
+                x = all_gather(x, group.axes, axis=whole.dim, tiled=True)
+            if x.shape == whole.values.shape:  # or it is a placeholder
+                whole.write(0, x)
+        for k in self.moved_writes.found() if self.moved_writes else ():
+            self.history["writes"], (given, copy) = True, self.moved[k]
+            Column(given, 0).write(0, copy)
 
 
 @functools.lru_cache(256)

@@ -41,10 +41,11 @@ class Column(NamedTuple):
 
     def write(self, start: int, values: Array) -> None:
         """Overwrite the rows from this one on, in the array itself."""
-        x, stop = self.values, start + values.shape[self.dim]
+        x = self.values
         values = backends.like(x, backends.of(values).host(backends.detach(values)).copy())
         x = x.detach() if getattr(x, "requires_grad", False) else x
-        x[(slice(None),) * self.dim + (slice(start, stop),)] = values
+        run = (slice(start, start + values.shape[self.dim]),) if values.ndim else ()
+        x[(slice(None),) * self.dim + run] = values
 
     def repeated_row(self) -> bytes | None:
         """The row that all rows equal, if they do."""

@@ -101,13 +101,11 @@ class _ShardedStep(Step):
             if isinstance(part, Sharded) and not isinstance(x, Sharded)
         ]
 
-    def join(self, result: Tree) -> Tree:
-        result = super().join(result)
-        # On one device, a write in place would have reached the caller's array.
+    def write_back(self) -> None:
         for whole, part in self.replaced:
             if was_written(part) and not is_absent(part.local):  # or it has been donated
                 Column(whole, 0).write(0, gather(part))
-        return result
+        super().write_back()
 
 
 def _is_split(signature: Signature, axes: tuple[str, ...]) -> bool:

@@ -8,13 +8,14 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from pxmap import tree
 from pxmap.backends import Array
+from pxmap.backends.absent import is_absent
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec, TreeReader
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh.layout import resized, take
@@ -344,11 +345,17 @@ class Arguments:
         self._set(i, value)
         self.flats[i] = FlatTree.of(value)
 
-    def move(self, device: str) -> None:
-        """Convert the arguments that hold no rows. `take` converts only the rows that it takes."""
+    def move(self, device: str) -> list[tuple[Array, Array]]:
+        """Convert the arguments that hold no rows. `take` converts only the rows that it takes.
+
+        Returns each array of the caller's that was replaced, and what stands in for it.
+        """
+        pairs: list[tuple[Array, Array]] = []
         for i, flat in enumerate(self.flats):
             if i not in self.plan.split and not is_on(flat, device):
                 self.replace(i, moved(self.values[i], device))
+                pairs += zip(flat.arrays, self.flats[i].arrays, strict=True)
+        return [(old, new) for old, new in pairs if old is not new]
 
     def shared(self) -> list[FlatTree]:
         """Of each argument, the part that every rank must hold alike."""
@@ -468,22 +475,24 @@ class Arguments:
 
 
 class Writes:
-    """Notices a step's writes to its rows, which the caller's batch would show on one device."""
+    """Notices a step's writes to arrays that stand in for the caller's, such as its own rows.
 
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self.columns = columns
-        self.before = {
-            k: (x.values.shape, state.digest(x.values))
-            for k, x in enumerate(columns)
-            if not x.is_list()
-        }
+    On one device the caller would see them, so the transform must write them back.
+    """
+
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        self.before = [
+            (k, x, x.shape, state.digest(x))
+            for k, x in enumerate(arrays)
+            if not Column(x, 0).is_list()
+        ]
 
     def found(self) -> list[int]:
-        """The positions of the columns that have been written to."""
+        """The positions of the arrays that have been written to, and not donated."""
         return [
             k
-            for k, (shape, digest) in self.before.items()
-            if (x := self.columns[k].values).shape == shape and state.digest(x) != digest
+            for k, x, shape, digest in self.before
+            if not is_absent(x) and x.shape == shape and state.digest(x) != digest
         ]
 
 

@@ -198,3 +198,19 @@ def test_a_list_in_aux_is_joined_even_if_a_rank_has_no_rows(fw):
     gradient, texts = step(w, px.local({"x": x[:rows], "texts": TEXTS[:rows]}))
     assert_close(gradient, x.mean())
     assert texts == [text.upper() for text in TEXTS]
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+@pytest.mark.parametrize("device", ["cpu", "mlx"])
+def test_a_write_to_an_argument_that_the_mesh_moved_reaches_the_caller(fw, transform, device):
+    def step(state, x):
+        state["count"] += 1
+        state["total"] += px.psum(x.sum(), "dp")
+
+    state, x = {"count": fw.xp.zeros(()), "total": fw.xp.zeros(3)}, fw.xp.ones(4)
+    with px.Mesh(dp=-1, device=device):
+        step = transform(step)
+        for _ in range(7):
+            step(dict(state), x)
+    assert (state["count"].item(), state["total"].tolist()) == (7, [28, 28, 28])
