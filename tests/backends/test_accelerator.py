@@ -114,8 +114,7 @@ def test_the_host_reads_nothing_in_a_steady_step(transform):
         for _ in range(8):
             simulated_device.reset()
             trainer(x)
-    # The optimizer still reads its step count.
-    assert [read for read in simulated_device.host_reads if "optimizer.py" not in read] == []
+    assert not simulated_device.host_reads
 
 
 @on_two_gpus

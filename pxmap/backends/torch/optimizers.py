@@ -11,13 +11,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, optim
 
+from pxmap.backends.buffer_pool import BufferPool
 from pxmap.backends.flat_layout import FlatLayout
 from pxmap.backends.optimizers import FUSED_BELOW_BYTES, Ages, Groups, Options, Reach, Slots, Step
 from pxmap.backends.torch import private
 from pxmap.errors import UsageError
+from pxmap.runtime import runtime
 
 # These only read a gradient. Others may use it as scratch space, as SGD does with Nesterov.
 _ADAMS = (optim.Adam, optim.AdamW)
@@ -27,6 +30,7 @@ _START_FROM_ZEROS = (*_ADAMS, optim.Adadelta, optim.Adamax, optim.RAdam, optim.R
 _ELEMENTWISE = (*_START_FROM_ZEROS, optim.Adagrad, optim.Rprop, optim.SGD)
 # So many elements of a weight, its gradient and its moments stay in a CPU's cache together.
 _PIECE = 2**18
+_BYTE = np.dtype(np.uint8)
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -59,6 +63,7 @@ class Stepper:
         self.cls, self.options, self.groups = cls, options, groups
         self.schedules = [changes.get("lr", options.get("lr")) for _, changes in groups]
         self.optimizer: Any = None
+        self.pool = runtime.state(BufferPool)
         # torch's own classes count steps for each parameter; one shared count replaces those.
         self.is_torchs = cls.__module__.startswith("torch.optim")
         self.attributes = attributes if any(attributes) and not self.is_torchs else ()
@@ -227,6 +232,10 @@ class Stepper:
         return not x.requires_grad and private.most_memory_users([x]) <= self.memory_users
 
     def _empty_like(self, x: Tensor) -> Tensor:
+        """Large ones on the CPU take the memory of an earlier result that nobody holds any more."""
+        if type(x) is Tensor and x.is_cpu and x.nbytes >= self.pool.smallest and x.is_contiguous():
+            block = torch.from_numpy(self.pool.empty((x.nbytes,), _BYTE))
+            return block.view(x.dtype).view(x.shape).detach()  # a view would keep its base
         return torch.empty_like(x)
 
     def _copy(self, x: Tensor) -> Tensor:
