@@ -1,6 +1,5 @@
 """Gradients of collectives, by one convention: each has a transpose, which is its backward."""
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -11,11 +10,10 @@ from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
+from pxmap.runtime import runtime
 
 Op: TypeAlias = Callable[[FlatTree], list[Array]]
 
-#: How many native backward passes have gone through a collective, by axis.
-native_backwards: collections.Counter[str] = collections.Counter()
 
 _MLX_CHECKPOINT = (
     "This call is mx.checkpoint's second run, which MLX skips on a rank that has no rows or whose "
@@ -141,7 +139,7 @@ def differentiable(
                 "gradient, give every rank as many rows."
             )
         else:
-            native_backwards.update(group.axes)
+            runtime.native_backwards.update(group.axes)
             pulled = differentiable(group, operation, own, backward, forward if linear else _once)
         found = dict(zip(floats, pulled, strict=True))
         return [found.get(k) for k in chosen] + cotangents[len(chosen) :]

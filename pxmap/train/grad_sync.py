@@ -5,13 +5,13 @@ from typing import Any
 
 from pxmap.backends import Array, Backend
 from pxmap.backends.accumulator import Accumulator
-from pxmap.collectives.autodiff import native_backwards
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.collectives.reducer import GradReducer, plan_of_sums
 from pxmap.collectives.reductions import as_weight
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
+from pxmap.runtime import runtime
 from pxmap.train.untrained import Buffers, Named, Read, differing
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree
@@ -53,7 +53,7 @@ class GradSync:
 
     def _count_collectives(self) -> int:
         """How many collectives along the axis the backward passes have gone through so far."""
-        return sum(native_backwards[axis] for axis in self.group.axes)
+        return sum(runtime.native_backwards[axis] for axis in self.group.axes)
 
     def copy_first(self, params: Named, untrained: Named) -> Named:
         """Those of rank 0's parameters and other arrays that differ on some rank."""
