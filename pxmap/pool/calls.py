@@ -117,7 +117,6 @@ class _Call:
             longest = max(len(reply.sharded) for reply in replies.values())
             pool.dropped.extend((request.number, n) for n in range(longest))
             raise
-        pool.recycler.next_message()
         if self.kind == "each":
             return [self._result(rank, replies[rank]) for rank in range(pool.size)]
         # A change comes from the first rank that made it, such as its pipeline stage. Reading the
@@ -194,7 +193,6 @@ class _Call:
         return Unpacker(
             reply.entries,
             self.pool.outboxes[rank].view(reply.size),
-            self.pool.recycler.empty_like,
             sharded=functools.partial(RemoteSharded, self.pool, self.mesh),
             sent=packer.arrays.__getitem__,
             noted=packer.noted.__getitem__,

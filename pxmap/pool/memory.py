@@ -13,7 +13,6 @@ import numpy as np
 
 _RECENT_MESSAGES = 16
 _SMALLEST_BYTES = 2**20
-_RECYCLED_BYTES = 64 * 1024
 _BYTES_PER_THREAD, _MOST_THREADS = 4 * 2**20, min(os.cpu_count() or 1, 4)
 
 
@@ -56,7 +55,7 @@ class Mailbox:
         self._recent: collections.deque[int] = collections.deque(maxlen=_RECENT_MESSAGES)
 
     def reserve(self, size: int) -> np.ndarray:
-        """Room for the next message. Pages are kept while in use: new ones cost ten copies."""
+        """Room for the next message. Pages are kept, since new ones cost more than the copy."""
         self._recent.append(size)
         held, needed = os.fstat(self.fd).st_size, max(*self._recent, _SMALLEST_BYTES)
         if not needed <= held <= 4 * needed:
@@ -75,41 +74,3 @@ class Mailbox:
     def close(self) -> None:
         self._mapped = np.empty(0, np.uint8)
         os.close(self.fd)
-
-
-class Recycler:
-    """Private memory for arriving arrays, used again once nothing refers to it.
-
-    The allocator returns large blocks to the system, so each call would fault them all in anew.
-    """
-
-    def __init__(self, messages: int) -> None:
-        self._lent: collections.deque[list[np.ndarray]] = collections.deque([[]], messages)
-        self._free: dict[int, list[np.ndarray]] = {}
-
-    def next_message(self) -> None:
-        self._free = {}
-        for blocks in self._lent:
-            in_use = []
-            while blocks:
-                probe = np.empty(0)  # what a reference count of "no one else" looks like here
-                block = blocks.pop()
-                if sys.getrefcount(block) == sys.getrefcount(probe):
-                    self._free.setdefault(block.size, []).append(block)
-                else:
-                    in_use.append(block)
-            blocks += in_use
-        self._lent.append([])
-
-    def empty_like(self, values: np.ndarray) -> np.ndarray:
-        if values.nbytes < _RECYCLED_BYTES:
-            return np.empty_like(values)
-        free = self._free.get(values.nbytes)
-        block = free.pop() if free else np.empty(values.nbytes, np.uint8)
-        self._lent[-1].append(block)
-        return np.ndarray(values.shape, values.dtype, block)
-
-    def clear(self) -> None:
-        self._free = {}
-        for blocks in self._lent:
-            blocks.clear()

@@ -185,7 +185,7 @@ class Reply:
 
 @dataclasses.dataclass
 class Tidy:
-    """Forget these values, and if `idle`, the memory kept for the next call. It has no reply."""
+    """Forget these values, and if `idle`, collect all garbage. It has no reply."""
 
     dropped: list[Key]
     idle: bool

@@ -186,13 +186,9 @@ class Unpacker:
     """Reads what a `Packer` wrote. `resolvers` has a function for each kind of `Reference`."""
 
     def __init__(
-        self,
-        entries: list[Entry],
-        memory: np.ndarray,
-        allocate: Callable[[np.ndarray], np.ndarray] = np.empty_like,
-        **resolvers: Callable[..., Any],
+        self, entries: list[Entry], memory: np.ndarray, **resolvers: Callable[..., Any]
     ) -> None:
-        self.entries, self.memory, self.allocate = entries, memory, allocate
+        self.entries, self.memory = entries, memory
         self.resolvers = {"globals": lambda _, blank: blank, "state": Apply.__setstate__}
         self.resolvers |= resolvers
         #: `Packer.noted`, by position.
@@ -222,13 +218,13 @@ class Unpacker:
         return np.ndarray(shape, dtype, self.memory, offset)
 
     def read_ahead(self, targets: dict[int, Array]) -> None:
-        """Copy all arrays out at once, which is quicker; some of them into existing `targets`."""
+        """Copy all arrays out at once, on several threads; some of them into existing `targets`."""
         pairs = []
         for position, entry in enumerate(self.entries):
             serializer, values = backends.named(entry[0]).serialization, self.view(position)
             if position not in targets:
                 if serializer.shares_host_memory:
-                    self._copies[position] = self.allocate(values)
+                    self._copies[position] = np.empty_like(values)
                     pairs.append((self._copies[position], values))
             elif (memory := serializer.overwrite(targets[position], values)) is not None:
                 pairs.append((memory, values))
@@ -242,8 +238,7 @@ class Unpacker:
         if position in self._copies:
             values = self._copies.pop(position)
         elif serializer.shares_host_memory:
-            values, sent = self.allocate(values), values
-            values[...] = sent
+            values = values.copy()
         x = serializer.restore(values, device, description)
         if arrays is not None:
             arrays[position] = x

@@ -32,7 +32,7 @@ from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.starting import fill_standard_streams, start_here
 from pxmap.mesh import stopping
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool.memory import Mailbox, Recycler, nameless_file
+from pxmap.pool.memory import Mailbox, nameless_file
 from pxmap.pool.messages import Descriptors, Key, Rejoin, Reply, Request, Tidy
 from pxmap.pool.process_state import Environment
 from pxmap.pool.user_code import Patches
@@ -64,7 +64,6 @@ class Pool:
         #: When the last call ended, unless the memory kept for the next has since been freed.
         self.last_used = math.inf
         self._meshes = weakref.WeakKeyDictionary[Mesh, bytes]()
-        self.recycler = Recycler(messages=2)  # one call's results are the next one's arguments
         self._reader, self._last_words = reports.Reader(), ""
         self._pids: dict[int, int] = {}
         #: The ranks that have called `px.should_stop` in this call.
@@ -137,7 +136,6 @@ class Pool:
             self._tell(Tidy(self.take_dropped(), idle))
             if idle:
                 self.last_used = math.inf
-                self.recycler.clear()
                 for box in self.inbox, *self.outboxes:
                     box.empty()
 
@@ -231,7 +229,6 @@ class Pool:
     def close(self, reason: str) -> None:
         """Kill the ranks, and wait until they are gone. A forked child only lets go of them."""
         self.ended = self.ended or reason
-        self.recycler.clear()
         self._files.close()
 
 

@@ -21,7 +21,7 @@ from pxmap.mesh import background, job, scope, stopping
 from pxmap.mesh.direct import Cache
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool.memory import Mailbox, Recycler
+from pxmap.pool.memory import Mailbox
 from pxmap.pool.messages import ENDED, Descriptors, Failure, Key, Rejoin, Reply, Request, Tidy
 from pxmap.pool.pickling import Packer, Reference, Unpacker
 from pxmap.pool.process_state import Environment, Generators, Modes
@@ -42,7 +42,7 @@ class Worker:
         self.rank = rank
         self.channel = Connection(files.channels[rank])
         self.inbox, self.outbox = Mailbox(files.inbox), Mailbox(files.outboxes[rank])
-        self.recycler, self.imports = Recycler(messages=1), Imports()
+        self.imports = Imports()
         #: The number of the present call, and of the last one that each rank has finished.
         self.number, self.finished = 1, memoryview(mmap.mmap(files.progress, 0)).cast("q")
         #: `Sharded` values and caches, until the caller drops them.
@@ -68,12 +68,9 @@ class Worker:
                 continue
             for key in message.dropped:
                 self.kept.pop(key, None)
-            idle = isinstance(message, Tidy) and message.idle
-            if idle:
-                self.recycler.clear()
             if isinstance(message, Request):
                 self.answer(message)
-            self.collect_garbage(everything=idle)
+            self.collect_garbage(everything=isinstance(message, Tidy) and message.idle)
 
     def next_message(self) -> Request | Tidy | Rejoin:
         """Wait on a core of this rank's own, or Linux wakes all ranks on the caller's."""
@@ -176,25 +173,19 @@ class _Call:
         worker, request, imports = self.worker, self.request, self.worker.imports
         worker.adopt(request)
         worker.mesh = mesh = _load_mesh(request.mesh)
-        worker.recycler.next_message()
         sharded: list[Sharded] = []
 
         def find_sharded(key: Key) -> Sharded:
             sharded.append(worker.kept[key])
             return sharded[-1]
 
-        def load_item(data: bytes) -> Any:
-            worker.recycler.next_message()
-            return source.loads(data)
-
-        source = Unpacker(
+        source: Unpacker = Unpacker(
             request.entries,
             worker.inbox.view(request.size),
-            worker.recycler.empty_like,
             sharded=find_sharded,
             cache=lambda key: worker.kept.setdefault(key, Cache()),
             mesh=_load_mesh,
-            deferred=lambda data: functools.partial(load_item, data),
+            deferred=lambda data: functools.partial(source.loads, data),
             globals=imports.globals_of,
             override=imports.override,
             original=lambda *slot: imports.originals[Slot(*slot)],
