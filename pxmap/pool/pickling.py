@@ -7,6 +7,7 @@ a `Sharded` value that stays on the ranks, stands in the pickle as a `Reference`
 import collections
 import copyreg
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -189,8 +190,12 @@ class Unpacker:
         self, entries: list[Entry], memory: np.ndarray, **resolvers: Callable[..., Any]
     ) -> None:
         self.entries, self.memory = entries, memory
-        self.resolvers = {"globals": lambda _, blank: blank, "state": Apply.__setstate__}
-        self.resolvers |= resolvers
+        self.resolvers: dict[str, Callable[..., Any]] = {
+            "globals": lambda _, blank: blank,
+            "own_globals": lambda module: vars(importlib.import_module(module)),
+            "state": Apply.__setstate__,
+            **resolvers,
+        }
         #: `Packer.noted`, by position.
         self.noted: dict[int, Any] = {}
         #: This rank's accelerator. Arrays from another device of its type arrive on it.
@@ -394,20 +399,29 @@ class _Pickler(cloudpickle.Pickler):
         that a function names, which makes a small call 1.6 times as slow.
         """
         self._note(fn)
-        state = namespace, cells, _ = _function_state(fn)
+        namespace, cells, attributes = _function_state(fn)
+        blank: Any = {k: fn.__globals__[k] for k in _MODULE_ATTRIBUTES if k in fn.__globals__}
+        home = blank.get("__name__", "")
+        if fn.__globals__ is vars(sys.modules.get(home, types)):
+            if package_of(home) == "pxmap":  # its globals hold the state of the reader's process
+                blank, namespace = Reference("own_globals", home), {}
+            elif self.packer.live and is_users(home):  # shared with the classes that are imported
+                blank = Reference("globals", home, blank)
         values, names = (*namespace.values(), *cells.values()), captures.names_used(fn.__code__)[1]
         # `import a.b` binds only `a`, so the reader must be made to import these modules too.
         modules, slots = user_code.reached_through_modules(values, names)
         self.packer.slots |= dict.fromkeys(slots)
-        blank: Any = {k: fn.__globals__[k] for k in _MODULE_ATTRIBUTES if k in fn.__globals__}
-        home = blank.get("__name__")
-        is_home = is_users(home) and fn.__globals__ is vars(sys.modules.get(home, types))
-        if self.packer.live and is_home:  # it shares its globals with the classes that are imported
-            blank = Reference("globals", home, blank)
         blank = self.blanks.setdefault(id(fn.__globals__), blank)
         closure = [self.blanks.setdefault(id(x), types.CellType()) for x in fn.__closure__ or ()]
         made = marshal.dumps(fn.__code__), blank, tuple(closure)
-        return _make_function, made, (*state, modules), None, None, _fill_function
+        return (
+            _make_function,
+            made,
+            (namespace, cells, attributes, modules),
+            None,
+            None,
+            _fill_function,
+        )
 
     def _cached_function(self, fn: Any) -> Reduced:
         """For the result of `functools.lru_cache`. The copy's cache starts empty."""
@@ -463,9 +477,8 @@ def _function_state(
     fn: types.FunctionType,
 ) -> tuple[dict[str, Any], dict[int, Any], dict[str, Any]]:
     """The globals that it uses, what its cells hold, and its attributes."""
-    used = captures.names_used(fn.__code__)[0]
-    namespace = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
-    return namespace, captures.cell_values(fn), {k: getattr(fn, k) for k in _FUNCTION_ATTRIBUTES}
+    attributes = {name: getattr(fn, name) for name in _FUNCTION_ATTRIBUTES}
+    return captures.global_values(fn), captures.cell_values(fn), attributes
 
 
 # Equal code is one object, so that what is cached about it, by pxmap or a compiler, stays valid.

@@ -353,11 +353,11 @@ def _path_to(target: Any, queue: list[tuple[str, Any]]) -> str | None:
             continue
         seen.add(id(x))
         if type(x) is types.FunctionType:
-            queue += [(k, x.__globals__[k]) for k in x.__code__.co_names if k in x.__globals__]
+            queue += captures.global_values(x).items()
             queue += [(x.__code__.co_freevars[n], y) for n, y in captures.cell_values(x).items()]
         elif isinstance(x, dict | list | tuple):
             items = x.items() if isinstance(x, dict) else enumerate(x)
             queue += [(f"{name}.{key}", value) for key, value in items]
         elif not _has_values(x):
-            queue += [(f"{name}.{k}", v) for k, v in getattr(x, "__dict__", {}).items()]
+            queue += [(f"{name}.{k}", v) for k, v in captures.attributes(x).items()]
     return None
