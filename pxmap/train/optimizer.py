@@ -231,7 +231,8 @@ class _Plan:
     def __init__(self, signature: Signature, names: list[str], stepper: Stepper) -> None:
         self.names, self.stepper, self.framework = names, stepper, signature.specs[0].backend
         self.on_device = devices.is_async(signature.specs[0].device)
-        self.references: tuple[int, ...] = ()
+        #: The reference counts of the donated trees in the latest update, and in a steady one.
+        self.references = self.usual_references = tuple[int, ...]()
         #: The step count that the latest update returned, with its version and its value.
         self.latest: tuple[Callable[[], Array], int, int] = lambda: None, 0, 0
 
@@ -255,10 +256,13 @@ class _Plan:
         """
         leaves = chain(flat.arrays, slots, flat.leaves if flat.signature.sharded else ())
         counts = *map(sys.getrefcount, (params, state)), sum(map(sys.getrefcount, leaves))
-        before, self.references = self.references, counts
+        unusual = counts != self.usual_references
+        if counts == self.references:
+            self.usual_references = counts
+        self.references = counts
         # On the pool, references in the caller's process do not show. Parts stay on the ranks.
         sent = runtime.differentiated_copies is not None and not all(flat.layouts)
-        return sent or counts != before
+        return sent or unusual
 
 
 def _retire(framework: Backend, donated: dict[str, Tree], step: Step) -> Step:
