@@ -210,7 +210,10 @@ class Apply:
         # A teacher under no_grad has no backward pass, and must not take the student's place.
         recording = self.framework.recording()
         if tape and recording and not tape.backward:
-            tape.modules[self.serial] = self, binding
+            tape.modules[self.serial] = (
+                self,
+                _Traced(self, values, binding) if compiling else binding,
+            )
         with binding:
             if watch:
                 result = self._watching(watch, weights.places, self.module, args, kwargs)
@@ -319,6 +322,25 @@ class Apply:
     def watch_buffers(self, full_check: bool) -> Callable[[], dict[str, Array]]:
         """A function that gives the buffers which have changed since, BatchNorm's included."""
         return self.effects.watch(lambda: self.weights.buffers(True), full_check, copy=full_check)
+
+
+class _Traced:
+    """The binding of a call that torch.compile traced, and that could check nothing.
+
+    A gradient enters it for its backward pass, which is not traced, so the checks are made then.
+    """
+
+    def __init__(self, apply: Apply, values: dict[str, Array], binding: Binding) -> None:
+        self.apply, self.values, self.binding = apply, values, binding
+
+    def __enter__(self) -> None:
+        apply, here = self.apply, scope.current()
+        if not here.trial and apply._follow():
+            apply.ownership.check(apply.weights, self.values, here)
+        self.binding.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self.binding.__exit__()
 
 
 def _is_meta(x: Any) -> bool:

@@ -65,6 +65,20 @@ def test_a_change_to_the_trainable_weights_is_named(fw, change, message):
             gradient(apply)(params, x)
 
 
+@pytest.mark.parametrize("change", ["replaced", "frozen", "other values"])
+def test_a_gradient_through_a_compiled_apply_is_checked(change):
+    model, x = mlp(TORCH, 3, 2), TORCH.normal(0, 5, 3)
+    apply, params = px.functional(model)
+    step = gradient(torch.compile(lambda p, x: apply(p, x), backend="eager", fullgraph=True))
+    step(params, x)
+    if change == "replaced":
+        model[0] = nn.Linear(3, 2)
+    set_frozen(model, change == "frozen")
+    with pytest.raises(px.PxmapError, match=change):  # noqa: PT012
+        step(px.tree.map(lambda p: p * 2, params), x)
+        model(x)
+
+
 def test_other_changes_are_followed(fw):
     model, x = mlp(fw, 3, 4, 2), fw.normal(0, 5, 3)
     set_frozen(layers(model)[0], True)
