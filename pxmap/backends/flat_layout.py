@@ -41,6 +41,8 @@ class FlatLayout:
         sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
         *self._byte_offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
         self.size = self.nbytes // dtype.itemsize
+        #: A host buffer, only to be read, on the memory of a `bytes`.
+        self.from_bytes = functools.partial(np.frombuffer, dtype=dtype)
         #: Arrays of several backends or devices meet as numpy arrays.
         self._mixed = len(set(places)) > 1
         self.memory = backends.named("numpy") if self._mixed else memory(places[0][0], on_device)
@@ -68,6 +70,8 @@ class FlatLayout:
 
     def unpack(self, buffer: Array) -> list[Array]:
         """The arrays in a buffer. Where the framework allows it, they share its memory."""
+        if len(self.shapes) == 1 and not self.on_device:
+            return [self.memory.from_host(buffer.reshape(self.shapes[0]), self.places[0][1])]
         arrays = self.memory.unpack(buffer, self._blanks)
         if self._mixed:
             pairs = zip(self.places, arrays, strict=True)

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes
+from pxmap.backends import Array, devices, dtypes
 from pxmap.backends.buffer_pool import BufferPool
 from pxmap.backends.flat_layout import FlatLayout
 from pxmap.backends.optimizers import FUSED_BELOW_BYTES
@@ -203,6 +203,16 @@ class BucketPlan:
         kinds = {spec.dtype for spec in self.specs}
         usual = (x.name in _TORCH_DTYPES or (x.kind in "bif" and x.isbuiltin == 1) for x in kinds)
         return self.specs[0].device if all(usual) else None
+
+    @functools.cached_property
+    def on_host(self) -> FlatLayout | None:
+        """One layout for all of the arrays, if they have one dtype and lie in host memory."""
+        specs = self.specs
+        if len({s.dtype for s in specs}) == 1 and all(
+            devices.in_host_memory(s.device) for s in specs
+        ):
+            return _flat_layout(specs, [spec.shape for spec in specs], on_device=False)
+        return None
 
     @functools.cached_property
     def part_shapes(self) -> list[list[Shape]]:

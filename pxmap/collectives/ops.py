@@ -1,18 +1,22 @@
 """The collectives on a flattened tree, without gradients.
 
-Each first has the ranks agree on what they are doing, and returns new arrays in the order of
+Each starts with a handshake, and returns new arrays in the order of
 `flat.arrays`. Options that differ by leaf are keyed by path, so they hold for part of a tree too.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
+
+import numpy as np
 
 from pxmap import tree
 from pxmap.backends import Array
 from pxmap.backends.flat_layout import memory
 from pxmap.backends.types import Output, Shape
 from pxmap.collectives import buckets
+from pxmap.collectives.buckets import BucketPlan
 from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -25,21 +29,20 @@ Dims: TypeAlias = Mapping[Path, int]
 Lengths: TypeAlias = dict[Path, Sequence[int]]  # each rank's length along an array's dimension
 
 
-def _agree(
-    group: Group, operation: str, flat: FlatTree, options: Any = None, value: Any = None
-) -> tuple[Transport, Sequence[Any]]:
-    """The transport for the ranks' arrays, and every rank's `value`."""
+def _handshake(
+    group: Group, operation: str, flat: FlatTree, options: object, weight: float = 1
+) -> tuple[Transport, tuple[float, ...]]:
+    """Compare the ranks' trees and options. Return the transport, and every rank's weight."""
+    signature = flat.signature
 
     def describe() -> dict[str, str]:
-        return flat.signature.describe() | (
-            {} if options is None else {"the options": repr(options)}
-        )
+        return signature.describe() | {"the options": repr(options)}
 
-    flat.evaluate()  # under mx.compile it raises, on every rank and before any of them waits
-    own = flat.signature.derived(buckets.home), value
-    shared = group.handshake(operation, (flat.signature.digest, options), describe, own)
-    homes, values = zip(*shared, strict=True)
-    return group.ready(homes), values
+    flat.evaluate()
+    own = signature.derived(BucketPlan.of).device, weight
+    shared = group.handshake(operation, (signature.digest, options), describe, own)
+    homes, weights = zip(*shared, strict=True)
+    return group.ready(homes), weights
 
 
 def _buffers(transport: Transport, flat: FlatTree) -> list[Buffer]:
@@ -60,33 +63,49 @@ def _cut_evenly(values: Buffer, dim: int, parts: int) -> list[Buffer]:
     return _cut(values, dim, [values.shape[dim] // parts] * parts)
 
 
-def _reduction(op: str, weights: Sequence[float]) -> Reduction:
-    if not any(weights):
+@functools.lru_cache(maxsize=64)
+def weighted(op: str, weights: tuple[float | None, ...]) -> Reduction:
+    """The "sum", "mean", "max" or "min" over the ranks whose weight is above 0.
+
+    A placeholder's weight is None. A whole group of them is no error: nobody uses its result.
+    """
+    known = [1.0] * len(weights) if set(weights) == {None} else [each or 0 for each in weights]
+    if not any(known):
         if op == "mean":
             raise UsageError("pmean: every rank has weight 0, so there is no mean")
-        weights = [1] * len(weights)
-    most = max(weights)
-    relative = None if min(weights) == most else [weight / most for weight in weights]
-    if op == "mean":
-        return Reduction("sum", relative, sum(weights) / most)
-    return Reduction(op, relative)
+        known = [1] * len(known)
+    # Relative to the largest, so that half precision neither overflows nor underflows.
+    most = max(known)
+    relative = None if min(known) == most else [weight / most for weight in known]
+    return (
+        Reduction("sum", relative, sum(known) / most) if op == "mean" else Reduction(op, relative)
+    )
 
 
 def all_reduce(
     group: Group, operation: str, flat: FlatTree, op: str = "sum", weight: float | None = 1
-) -> tuple[list[Array], float]:
-    """The "sum", "mean", "max" or "min" over ranks of weight above 0, and this rank's share.
+) -> tuple[list[Array], Sequence[float | None]]:
+    """The reduction that `weighted` describes, and the weights of all ranks.
 
-    A placeholder's weight is None. A whole group of them is no error: nobody uses its result.
+    A small tree travels inside the handshake, and so costs one round instead of two.
     """
-    transport, weights = _agree(group, operation, flat, value=weight)
-    if None in weights:
-        weights = [1] * group.size if set(weights) == {None} else [each or 0 for each in weights]
-    reduction = _reduction(op, weights)
-    results = buckets.all_reduce(
-        group, transport, operation, flat.signature, flat.arrays, reduction
-    )
-    return results, (weight or 0) / (sum(weights) or 1)
+    signature, arrays = flat.signature, flat.arrays
+    if signature.lazy:
+        flat.evaluate()  # under mx.compile it raises, on every rank and before any of them waits
+    plan = signature.derived(BucketPlan.of)
+    layout = plan.on_host if plan.nbytes < group.note_bytes else None
+    own = plan.device, weight, layout and layout.read(arrays).tobytes()
+    shared = group.handshake(operation, signature.digest, signature.describe, own)
+    homes, weights, notes = zip(*shared, strict=True)
+    reduction = weighted(op, weights)
+    if layout is None or None in notes:
+        transport = group.ready(homes)
+        return buckets.all_reduce(
+            group, transport, operation, signature, arrays, reduction
+        ), weights
+    out, parts = np.empty(layout.size, layout.dtype), list(map(layout.from_bytes, notes))
+    group.run(operation, plan.nbytes, functools.partial(reduction, out, parts))
+    return layout.unpack(out), weights
 
 
 def all_gather(
@@ -100,7 +119,7 @@ def all_gather(
         f"{['*' if d == dims[s.path] else n for d, n in enumerate(s.shape)]}"
         for s in specs
     }
-    own = [flat.signature.derived(buckets.home), *(spec.shape[dims[spec.path]] for spec in specs)]
+    own = [buckets.home(flat.signature), *(spec.shape[dims[spec.path]] for spec in specs)]
     homes, *shared = zip(*group.handshake(operation, shapes, lambda: shapes, own), strict=True)
     lengths: Lengths = dict(zip((s.path for s in specs), shared, strict=True))
     transport = group.ready(homes)
@@ -138,8 +157,8 @@ def reduce_scatter(
 ) -> list[Array]:
     """This rank's run, along `dims`, of the sum over ranks."""
     specs = flat.signature.specs
-    transport, weights = _agree(group, operation, flat, [dims[s.path] for s in specs], weight)
-    reduction, own = _reduction("sum", weights), _buffers(transport, flat)
+    transport, weights = _handshake(group, operation, flat, [dims[s.path] for s in specs], weight)
+    reduction, own = weighted("sum", weights), _buffers(transport, flat)
     outputs = [
         _output(transport, s, resized(s.shape, dims[s.path], lengths[s.path][group.index]))
         for s in specs
@@ -160,7 +179,9 @@ def all_to_all(
 ) -> list[Array]:
     """Send equal runs along `split` to the ranks, and join what arrives along `join`."""
     specs = flat.signature.specs
-    transport, _ = _agree(group, operation, flat, [(split[s.path], join[s.path]) for s in specs])
+    transport, _ = _handshake(
+        group, operation, flat, [(split[s.path], join[s.path]) for s in specs]
+    )
     sends, recvs, outputs = [], [], []
     for spec, values in zip(specs, _buffers(transport, flat), strict=True):
         sends.append(_cut_evenly(values, split[spec.path], group.size))
@@ -181,7 +202,7 @@ def permute(
 ) -> list[Array]:
     """Move arrays from source to destination. A rank that is no destination gets zeros."""
     specs = flat.signature.specs
-    transport, _ = _agree(group, operation, flat, sorted(pairs))
+    transport, _ = _handshake(group, operation, flat, sorted(pairs))
     destination = dict(pairs).get(group.index)
     source = {to: start for start, to in pairs}.get(group.index)
     outputs = [_output(transport, spec, spec.shape) for spec in specs]
@@ -196,7 +217,7 @@ def permute(
 
 def broadcast(group: Group, operation: str, flat: FlatTree, root: int) -> list[Array]:
     """The arrays of the rank at position `root`."""
-    transport, _ = _agree(group, operation, flat, root)
+    transport, _ = _handshake(group, operation, flat, root)
     return agreed_broadcast(group, transport, operation, flat, root)
 
 

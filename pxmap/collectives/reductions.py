@@ -9,12 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes, eager
+from pxmap.backends import Array, Backend, dtypes, eager
 from pxmap.collectives import ops, provenance
 from pxmap.collectives.calls import Call, History
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.errors import UsageError
+from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import AxisName
+from pxmap.runtime import runtime
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Path, Tree
 
@@ -29,8 +31,8 @@ def as_weight(weight: Any, what: str) -> float:
     return float(value)
 
 
-def _dtypes(plan: Signature) -> set[np.dtype]:
-    return {spec.dtype for spec in plan.specs}
+def _dtypes(signature: Signature) -> set[np.dtype]:
+    return {spec.dtype for spec in signature.specs}
 
 
 def _reduced(call: Call) -> set[int]:
@@ -74,6 +76,39 @@ def _reduction(operation: str, tree: Tree, axis_name: AxisName, groups: IndexGro
     return call
 
 
+def _of_real_floats(signature: Signature) -> Backend | None:
+    """The backend of a tree of nothing but real floats, if it computes when it is called."""
+    real = all(dtypes.is_inexact(x) and x.kind != "c" for x in _dtypes(signature))
+    if real and len(signature.by_backend) == 1 and not (signature.others or signature.sharded):
+        return None if signature.lazy else signature.specs[0].backend
+    return None
+
+
+def _plain(operation: str, tree: Tree, axis_name: AxisName, op: str) -> list[Tree]:
+    """The result, in a list, if the call is so plain that a `Call` would have nothing to do.
+
+    That is a tree of floats that autodiff does not follow, outside of any transform. The ranks
+    make the same handshake either way, so they need not all come this way.
+    """
+    here = runtime.scopes[-1]
+    if here.call or here.tape or here.hooks or here.microbatch or here.roles.data:
+        return []
+    if here.mesh is None or type(axis_name) is not str:
+        return []
+    group, flat = group_of(here.mesh, (axis_name,)), FlatTree.of(tree)
+    backend = flat.signature.derived(_of_real_floats)
+    if backend is None or group.size == 1:
+        return []
+    if (
+        backend.has_autodiff
+        and backend.recording()
+        and set(map(backend.tracked, flat.arrays)) != {False}
+    ):
+        return []
+    arrays, _ = ops.all_reduce(group, operation, flat, op)
+    return arrays if flat.arrays[0] is tree else [flat.unflatten(arrays)]
+
+
 def _count_bools(call: Call) -> None:
     if np.dtype(bool) in call.flat.signature.derived(_dtypes):
         call.map(lambda s, x: s.backend.cast(x, np.dtype(np.int32)) if s.dtype.kind == "b" else x)
@@ -90,6 +125,8 @@ def psum(
     >>> psum({"n": 3}, "dp")  # in a single process, every axis has size one
     {'n': 3}
     """
+    if wait and axis_index_groups is None and (plain := _plain("psum", tree, axis_name, "sum")):
+        return plain[0]
     call = _reduction("psum", tree, axis_name, axis_index_groups)
     # `psum(1)` counts the ranks, unless the 1 may be a rank's count of rows.
     here = call.scope
@@ -119,6 +156,9 @@ def pmean(
     Along a data axis, a rank weighs as many rows as it holds; elsewhere ranks weigh equally.
     `weight` overrides both. A rank of weight 0 is left out, even if it holds NaN.
     """
+    usual = wait and axis_index_groups is None and weight is None
+    if usual and (plain := _plain("pmean", tree, axis_name, "mean")):
+        return plain[0]
     call = _reduction("pmean", tree, axis_name, axis_index_groups)
     if not all(map(dtypes.is_inexact, call.flat.signature.derived(_dtypes))):
         call.map(lambda spec, x: x if dtypes.is_inexact(spec.dtype) else x / 1)
@@ -131,7 +171,8 @@ def pmean(
 
     def forward(flat: FlatTree) -> list[Array]:
         nonlocal share
-        results, share = ops.all_reduce(group, "pmean", flat, "mean", weight)
+        results, weights = ops.all_reduce(group, "pmean", flat, "mean", weight)
+        share = (weight or 0) / (sum(filter(None, weights)) or 1)
         return results
 
     def backward(flat: FlatTree) -> list[Array]:
@@ -142,6 +183,8 @@ def pmean(
 
 
 def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait: bool) -> Any:
+    if wait and groups is None and (plain := _plain(f"p{op}", tree, axis_name, op)):
+        return plain[0]
     call = _reduction(f"p{op}", tree, axis_name, groups)
     for spec in call.flat.signature.specs:
         if spec.dtype.kind == "c":
@@ -154,7 +197,7 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
         results, _ = ops.all_reduce(group, f"p{op}", flat, op, weight)
         # Compared now, because either array may be changed in place before the backward pass.
         for spec, own, extreme in zip(flat.signature.specs, flat.arrays, results, strict=True):
-            if spec.backend.name == "mlx":  # a lazy comparison would keep both alive
+            if spec.backend.is_lazy:  # a lazy comparison would keep both alive
                 own, extreme = spec.backend.host(own), spec.backend.host(extreme)
             holds[spec.path] = own == extreme
         return results

@@ -44,7 +44,7 @@ class Group:
         self.counters: dict[str, Counter] = collections.defaultdict(Counter)
         self._settings = operator.attrgetter(*_SETTINGS)(self.config)
         #: How many bytes of data a handshake may carry: none until the transport is open.
-        self.note_bytes = 0
+        self.note_bytes: float = 0
 
     @functools.cached_property
     def shares(self) -> tuple[float, ...] | None:
@@ -67,7 +67,7 @@ class Group:
     def transport(self) -> Transport:
         """The transport of collectives on host memory."""
         transport = self.links.host("collectives")
-        self.note_bytes = min(transport.note_bytes, ONE_ROUND_BYTES // self.size)
+        self.note_bytes = min(transport.note_bytes, ONE_ROUND_BYTES / self.size, self.bucket_bytes)
         return transport
 
     def messages(self, purpose: str) -> Channel:
