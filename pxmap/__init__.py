@@ -3,17 +3,21 @@
 from pxmap import tree
 from pxmap.checkpoint.loading import load
 from pxmap.checkpoint.saving import save
-from pxmap.collectives.messages import recv, send
-from pxmap.collectives.moves import (
+from pxmap.collectives.api import (
     all_gather,
     all_to_all,
     axis_index,
     axis_size,
     barrier,
     broadcast,
+    pmax,
+    pmean,
+    pmin,
     ppermute,
+    psum,
+    psum_scatter,
 )
-from pxmap.collectives.reductions import pmax, pmean, pmin, psum, psum_scatter
+from pxmap.collectives.messages import recv, send
 from pxmap.errors import PxmapError
 from pxmap.launch.blas import load_fast_blas
 from pxmap.mesh.mesh import Mesh

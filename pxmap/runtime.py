@@ -7,10 +7,19 @@ feature's, is a dataclass in that layer, and `runtime.state(cls)` gives its one 
 import collections
 import dataclasses
 import os
+import threading
 import weakref
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    #: The thread's call of a transport: its operation, its axis, and what describes its leaves.
+    call: tuple[str, str, Callable[[], dict[str, str]] | None] = ("", "", None)
+    #: Whether nothing is waiting yet for the thread's transfers, so that it may poll less often.
+    relaxed: Callable[[], bool] = bool
 
 
 @dataclasses.dataclass
@@ -40,6 +49,12 @@ class Runtime:
     background: Any = None
     #: The `Watcher`s that look on at this rank's work, the oldest first.
     watchers: list[Any] = dataclasses.field(default_factory=list)
+
+    thread: _Thread = dataclasses.field(default_factory=_Thread)
+    #: Sends an event to `pxmap run`, which hears of long waits and reports failures itself.
+    supervisor: Callable[..., object] | None = None
+    #: On the pool: gives the ranks that live on, but have left the call that the others are in.
+    absent_ranks: Callable[[], Collection[int]] = tuple
 
     #: How many native backward passes have gone through a collective, by axis.
     native_backwards: collections.Counter[str] = dataclasses.field(

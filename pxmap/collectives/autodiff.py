@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives.flat_tree import FlatTree
@@ -66,7 +66,7 @@ class Tape:
 
 def framework_of(flat: FlatTree) -> Backend | None:
     """The framework of the tree's arrays, unless they are all numpy's."""
-    return cast(Backend, next((b for b in flat.signature.by_backend if b.name != "numpy"), None))
+    return next((b for b in flat.signature.by_backend if b.has_autodiff), None)
 
 
 def differentiable(
@@ -98,7 +98,7 @@ def differentiable(
         try:
             shared = group.handshake(operation, len(specs), flat.signature.describe, wanted)
         except MismatchError as error:
-            if tape.backward and framework.name == "mlx":
+            if tape.backward and framework.is_lazy:
                 raise MismatchError(f"{error} {_MLX_CHECKPOINT}") from None
             raise
         wanted = [any(flags) for flags in zip(*shared, strict=True)]

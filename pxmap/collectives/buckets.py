@@ -21,16 +21,13 @@ from pxmap.collectives.flat_tree import Signature, Spec, picker
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Layout
 from pxmap.runtime import runtime
-from pxmap.transport.base import Buffer, Buffers, Transport, empty
+from pxmap.transport.base import Buffer, Transport, empty
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import show
 
-Parts: TypeAlias = Sequence[Sequence[Buffer]]  # by array, then by rank; of any strides
 #: One flat buffer: what this rank gives, where the result goes, and what then gives its arrays.
 Load: TypeAlias = tuple[Buffer, Buffer, Callable[[], list[Array]]]
 
-# An array this large is moved on its own: one more call is cheaper than packing it.
-_ALONE_BYTES = 2**20
 _TORCH_DTYPES = ("uint8", "bfloat16", "complex64", "complex128")  # beside bool, ints and floats
 _finish_of = operator.itemgetter(2)
 
@@ -316,40 +313,3 @@ def all_reduce(
         group.run(operation, bucket.nbytes, functools.partial(reduce, loads))
         bucket.unload(loads, results)
     return results
-
-
-def move(
-    group: Group,
-    operation: str,
-    call: Callable[[Buffers, Buffers], None],
-    sends: Parts,
-    recvs: Parts,
-    nbytes: Sequence[int],
-) -> None:
-    """Run `call(outgoing, incoming)` per bucket. All ranks must give the same `nbytes`."""
-    kinds = [i if nbytes[i] >= _ALONE_BYTES else parts[0].dtype for i, parts in enumerate(sends)]
-    for bucket in plan_buckets(nbytes, kinds, group.bucket_bytes):
-        outgoing = [
-            parts[0].reshape(-1) if _is_flat(parts) else FlatLayout.of(parts, True).pack(parts)
-            for parts in zip(*(sends[i] for i in bucket), strict=True)
-        ]
-        targets = list(zip(*(recvs[i] for i in bucket), strict=True))
-        layouts = [None if _is_flat(parts) else FlatLayout.of(parts, True) for parts in targets]
-        incoming = [
-            empty(parts[0], layout.size) if layout else parts[0].reshape(-1)
-            for parts, layout in zip(targets, layouts, strict=True)
-        ]
-        sent = sum([x.nbytes for x in outgoing])
-        group.run(operation, sent, functools.partial(call, outgoing, incoming))
-        for buffer, parts, layout in zip(incoming, targets, layouts, strict=True):
-            if layout:
-                for part, values in zip(parts, layout.unpack(buffer), strict=True):
-                    part[...] = values
-
-
-def _is_flat(parts: Sequence[Buffer]) -> bool:
-    """Whether it is one array, which a transport can use where it lies."""
-    x = parts[0]
-    return len(parts) == 1 and (
-        x.flags.c_contiguous if isinstance(x, np.ndarray) else x.is_contiguous()
-    )

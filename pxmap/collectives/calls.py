@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
-from pxmap.collectives import coverage
-from pxmap.collectives.autodiff import Op, differentiable, framework_of
+from pxmap.collectives.autodiff import Op, differentiable
+from pxmap.collectives.consistency import fingerprint
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, Spec, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import background, job, scope
@@ -43,16 +42,13 @@ class Handle:
         return self._result[0]
 
 
-def _first_non_number(plan: Signature) -> Spec | None:
-    return next((spec for spec in plan.specs if not dtypes.is_number(spec.dtype)), None)
+def _first_non_number(signature: Signature) -> Spec | None:
+    return next((spec for spec in signature.specs if not dtypes.is_number(spec.dtype)), None)
 
 
 def _hidden(flat: FlatTree) -> bool:
     """Whether torch.func hides the arrays' memory from all but a custom function."""
-    framework = framework_of(flat)
-    if framework is None or framework.name != "torch":
-        return False
-    return framework.tracked(flat.arrays[flat.signature.by_backend[framework][0]]) is None
+    return any(backend.inside_function_transform() for backend in flat.signature.by_backend)
 
 
 def group_named(axis: AxisName, index_groups: Sequence[Sequence[int]] | None = None) -> Group:
@@ -82,10 +78,7 @@ def _unless_used(operation: str, group: Group, backward: Op, cotangents: FlatTre
 class History:
     """What the collectives have done so far in one call of a transform."""
 
-    latest: "History | None" = None
-
-    def __init__(self, call: scope.Call) -> None:
-        self.call = weakref.ref(call)
+    def __init__(self) -> None:
         #: The data axes along which any has run.
         self.axes: set[str] = set()
         self.counted = self.skipped = False
@@ -101,11 +94,10 @@ class History:
                 "such division."
             )
 
-    @classmethod
-    def of(cls, call: scope.Call) -> "History":
-        if cls.latest is None or cls.latest.call() is not call:
-            cls.latest = cls(call)
-        return cls.latest
+    @staticmethod
+    def of(call: scope.Call) -> "History":
+        call.collectives = call.collectives or History()
+        return call.collectives
 
 
 class Call:
@@ -125,8 +117,8 @@ class Call:
         self.operation, self.scope = operation, scope.current()
         self.group = group_named(axis, index_groups)
         self.along_data = not set(self.group.axes).isdisjoint(self.scope.roles.data)
-        window = self.scope.microbatch
-        if window and window.partial and (self.along_data or self.scope.mesh is None):
+        microbatches = self.scope.microbatch
+        if microbatches and microbatches.partial and (self.along_data or self.scope.mesh is None):
             raise UsageError(
                 f'{operation} along "{self.group.name}" is inside a microbatch, so it would see '
                 "only part of the batch. Return a px.Mean or px.Sum instead, or do not accumulate."
@@ -142,7 +134,7 @@ class Call:
         if self.along_data and self.scope.call and len(self.scope.roles.data) > 1:
             earlier = History.of(self.scope.call).axes
             if operation not in _PAIRWISE and not _hidden(self.flat):
-                self.rows = coverage.rows(operation, self.scope, self.group, self.flat, earlier)
+                self.rows = _rows_covered(operation, self.scope, self.group, self.flat, earlier)
                 earlier.update(self.group.axes)
 
     def _parts(self, flat: FlatTree) -> FlatTree:
@@ -156,11 +148,11 @@ class Call:
             self.flat = self.flat.without(positions)
 
     def _checked(self, flat: FlatTree) -> FlatTree:
-        structure, leaves = flat.signature, flat.leaves
-        self.numbers = [i for i in structure.values if isinstance(leaves[i], numbers.Number)]
-        for i in structure.others + structure.sharded:
+        signature, leaves = flat.signature, flat.leaves
+        self.numbers = [i for i in signature.values if isinstance(leaves[i], numbers.Number)]
+        for i in signature.others + signature.sharded:
             if not isinstance(leaves[i], PLAIN_VALUES):
-                self.refuse(structure.paths[i], f"is a {type(leaves[i]).__name__}, not an array")
+                self.refuse(signature.paths[i], f"is a {type(leaves[i]).__name__}, not an array")
         if self.numbers:
             for i in self.numbers:
                 leaves[i] = np.asarray(leaves[i])
@@ -261,3 +253,44 @@ class Call:
         for i, x in self.sharded.items():
             leaves[i] = type(x)(leaves[i], x._layout)
         return flat.treedef.unflatten(leaves)
+
+
+def _rows_covered(
+    operation: str, here: scope.Scope, group: Group, flat: FlatTree, earlier: set[str]
+) -> int | None:
+    """This rank's weight in `group`, after collectives along the data axes `earlier`.
+
+    A rank's own value stands for its own rows. After a collective along one data axis it stands for
+    the rows of all the ranks along that axis, so `pmean(pmean(x, "a"), "b")` needs other weights
+    than `pmean(x, "b")`. Ranks get the same bits from a collective, and from any arithmetic that
+    follows, so the two cases can be told apart by comparing values.
+    """
+    others = [d for d, axis in enumerate(here.roles.data) if axis in earlier - set(group.axes)]
+    if not others or len(set(here.counts)) == 1 or here.mesh is None or not flat.arrays:
+        return here.rows
+    shape = [here.mesh.shape[axis] for axis in here.roles.data]
+    counts = np.reshape(here.counts, shape)
+    if counts.all() and all(_is_proportional(counts, d) for d in others):
+        return here.rows
+    everyone = group_of(here.mesh, here.roles.data)
+    own = [fingerprint(FlatTree.of(x), True) for x in flat.arrays]
+    shared = everyone.handshake(operation, len(own), flat.signature.describe, own)
+    covered = {
+        tuple(d for d in others if (hashes == hashes.take([0], d)).all())
+        for hashes in np.array(shared, np.uint64).T.reshape(-1, *shape)
+        if len(np.unique(hashes)) > 1  # a constant comes out the same under any weights
+    }
+    if len(covered) > 1:
+        raise UsageError(
+            f'{operation} along "{group.name}": the ranks hold {list(here.counts)} rows, and only '
+            "some of these arrays have been reduced along another data axis, so they need "
+            "different weights. Reduce them in separate calls, or name all the axes at once."
+        )
+    totals = counts.sum(covered.pop() if covered else tuple(others), keepdims=True)
+    return int(np.broadcast_to(totals, shape).flat[everyone.index])
+
+
+def _is_proportional(counts: np.ndarray, dim: int) -> bool:
+    """Whether summing along `dim` leaves the proportions along the other dimensions as they are."""
+    table = np.moveaxis(counts, dim, 0).reshape(counts.shape[dim], -1)
+    return bool((np.outer(table.sum(1), table.sum(0)) == table * table.sum()).all())

@@ -1,15 +1,13 @@
 """Summing gradients in fewer bytes. The code is the same for numpy's buffers and torch's."""
 
 import abc
-import functools
-from collections.abc import Hashable
-from typing import Any
+import itertools
+from types import ModuleType
 
 import numpy as np
 
 from pxmap.backends import dtypes
-from pxmap.transport.base import Buffer, Buffers, Transport, empty, split
-from pxmap.transport.reduction import Reduction
+from pxmap.transport.base import Buffer, Buffers, Transport, empty
 
 _BLOCK = 128  # values that share a scale
 _SMALLEST_SCALE = 1e-37
@@ -22,60 +20,53 @@ class Codec(abc.ABC):
     def wire_bytes(self, count: int) -> int: ...
 
     @abc.abstractmethod
-    def encode(self, xp: Any, values: Buffer, place: Hashable) -> Buffer:
+    def encode(self, xp: ModuleType, values: Buffer, place: int) -> Buffer:
         """Bytes. `place` names these values from one step to the next."""
 
     @abc.abstractmethod
-    def decode(self, xp: Any, wire: Buffer, count: int) -> Buffer: ...
+    def decode(self, xp: ModuleType, wire: Buffer, count: int) -> Buffer: ...
 
-    def in_one_round(self, link: Transport, source: Buffer, out: Buffer, how: Reduction) -> None:
-        step = link.piece_bytes // 4
-        for start in range(0, len(source), step):
-            wire, part = (
-                self.encode(link.xp, source[start : start + step], start),
-                out[start:][:step],
-            )
-            how(part, [self.decode(link.xp, x, len(part)) for x in link.swap([wire] * link.size)])
 
-    def in_two_rounds(self, link: Transport, source: Buffer, out: Buffer, how: Reduction) -> None:
-        xp, step = link.xp, link.piece_bytes // 4 * link.size
-        for start in range(0, len(source), step):
-            results = split(out[start : start + step], link.size)
-            total = xp.empty(len(results[link.index]), dtype=xp.float32, device=out.device)
-            self._scatter(link, split(source[start : start + step], link.size), total, how, start)
-            own = self.encode(xp, total, start)
-            wires = [empty(own, self.wire_bytes(len(result))) for result in results]
-            link.all_gather(own, wires)
-            for result, wire in zip(results, wires, strict=True):
-                result[...] = self.decode(xp, wire, len(result))
+class Compressed(Transport):
+    """`link`, with all that it moves encoded. It serves one sum, of the codec's own buffer."""
 
-    def reduce_scatter(self, link: Transport, sends: Buffers, out: Buffer, how: Reduction) -> None:
-        step = link.piece_bytes // 4
-        for start in range(0, max(map(len, sends)), step):
-            parts = [x[start : start + step] for x in sends]
-            self._scatter(link, parts, out[start : start + step], how, start)
+    def __init__(self, link: Transport, codec: Codec) -> None:
+        self.link, self.codec, self._places = link, codec, itertools.count()
+        self.index, self.size, self.xp = link.index, link.size, link.xp
+        self.piece_bytes = link.piece_bytes
 
-    def _scatter(
-        self, link: Transport, sends: Buffers, out: Buffer, how: Reduction, start: int
-    ) -> None:
-        wires = link.swap([self.encode(link.xp, x, (start, r)) for r, x in enumerate(sends)])
-        how(out, [self.decode(link.xp, wire, len(out)) for wire in wires])
+    def _encode(self, values: Buffer) -> Buffer:
+        # Every step makes the same calls, so their order names the values.
+        return self.codec.encode(self.xp, values, next(self._places))
+
+    def swap(self, sends: Buffers) -> list[Buffer]:
+        own = sends[self.index]
+        same = all(x is own for x in sends)
+        wires = [self._encode(own)] * self.size if same else list(map(self._encode, sends))
+        return [self.codec.decode(self.xp, wire, len(own)) for wire in self.link.swap(wires)]
+
+    def all_gather(self, own: Buffer, recvs: Buffers) -> None:
+        wire = self._encode(own)
+        wires = [empty(wire, self.codec.wire_bytes(len(x))) for x in recvs]
+        self.link.all_gather(wire, wires)
+        for target, wire in zip(recvs, wires, strict=True):
+            target[...] = self.codec.decode(self.xp, wire, len(target))
 
 
 class Bfloat16(Codec):
     def wire_bytes(self, count: int) -> int:
         return 2 * count
 
-    def _dtype(self, xp: Any) -> Any:
+    def _dtype(self, xp: ModuleType) -> object:
         return dtypes.by_name("bfloat16") if xp is np else xp.bfloat16
 
-    def encode(self, xp: Any, values: Buffer, place: Hashable) -> Buffer:
+    def encode(self, xp: ModuleType, values: Buffer, place: int) -> Buffer:
         narrow = xp.empty(len(values), dtype=self._dtype(xp), device=values.device)
         with np.errstate(all="ignore"):
             narrow[...] = values
         return narrow.view(xp.uint8)
 
-    def decode(self, xp: Any, wire: Buffer, count: int) -> Buffer:
+    def decode(self, xp: ModuleType, wire: Buffer, count: int) -> Buffer:
         return xp.asarray(wire.view(self._dtype(xp)), dtype=xp.float32)
 
 
@@ -83,18 +74,18 @@ class Int8(Codec):
     """Each block is rounded to 255 levels. What the rounding loses is added to the next step's."""
 
     def __init__(self) -> None:
-        self._residuals: dict[Hashable, Buffer] = {}
+        self._residuals: dict[int, Buffer] = {}
 
     def wire_bytes(self, count: int) -> int:
         return -(-count // _BLOCK) * (_BLOCK + 4)
 
-    def _views(self, xp: Any, wire: Buffer) -> tuple[Buffer, Buffer]:
+    def _views(self, xp: ModuleType, wire: Buffer) -> tuple[Buffer, Buffer]:
         blocks = len(wire) // (_BLOCK + 4)
         scales, levels = wire[: 4 * blocks].view(xp.float32), wire[4 * blocks :].view(xp.int8)
         return scales.reshape(blocks, 1), levels.reshape(blocks, _BLOCK)
 
     @np.errstate(all="ignore")
-    def encode(self, xp: Any, values: Buffer, place: Hashable) -> Buffer:
+    def encode(self, xp: ModuleType, values: Buffer, place: int) -> Buffer:
         wire = xp.empty(self.wire_bytes(len(values)), dtype=xp.uint8, device=values.device)
         if not len(values):
             return wire
@@ -117,7 +108,7 @@ class Int8(Codec):
         return wire
 
     @np.errstate(all="ignore")
-    def decode(self, xp: Any, wire: Buffer, count: int) -> Buffer:
+    def decode(self, xp: ModuleType, wire: Buffer, count: int) -> Buffer:
         if not count:
             return xp.empty(0, dtype=xp.float32, device=wire.device)
         scales, levels = self._views(xp, wire)
@@ -130,9 +121,3 @@ def codec_for(compression: str | None, dtype: np.dtype) -> Codec | None:
         return None
     codec = Int8() if compression == "int8" else Bfloat16()
     return codec if codec.wire_bytes(_BLOCK) < _BLOCK * dtype.itemsize else None
-
-
-@functools.lru_cache(maxsize=8)
-def memory_of(owner: Hashable) -> dict[Hashable, Any]:
-    """Where a gradient keeps its codecs. Only a few do, as each holds as much as the gradient."""
-    return {}

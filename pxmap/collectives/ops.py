@@ -6,27 +6,34 @@ Each starts with a handshake, and returns new arrays in the order of
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.backends.flat_layout import memory
-from pxmap.backends.types import Output, Shape
+from pxmap.backends.flat_layout import FlatLayout, memory
+from pxmap.backends.types import Shape
 from pxmap.collectives import buckets
 from pxmap.collectives.buckets import BucketPlan
-from pxmap.collectives.flat_tree import FlatTree, Spec
+from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
-from pxmap.mesh.layout import resized
-from pxmap.transport.base import Buffer, Transport, empty
+from pxmap.mesh.layout import resized, take
+from pxmap.transport.base import Buffer, Buffers, Transport, empty
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Path
 
+T = TypeVar("T")
 Dims: TypeAlias = Mapping[Path, int]
 Lengths: TypeAlias = dict[Path, Sequence[int]]  # each rank's length along an array's dimension
+#: Gives the runs of array number `k`, whose values are given, that go to or come from each rank.
+Cut: TypeAlias = Callable[[int, Buffer], Buffers]
+
+# An array this large is moved on its own: one more call is cheaper than packing it.
+_ALONE_BYTES = 2**20
 
 
 def _handshake(
@@ -45,35 +52,17 @@ def _handshake(
     return group.ready(homes), weights
 
 
-def _buffers(transport: Transport, flat: FlatTree) -> list[Buffer]:
-    pairs = zip(flat.signature.specs, flat.arrays, strict=True)
-    return [memory(spec.backend, transport.on_device).host(x) for spec, x in pairs]
-
-
-def _output(transport: Transport, spec: Spec, shape: Shape) -> Output:
-    return memory(spec.backend, transport.on_device).output(shape, spec.dtype, spec.device)
-
-
-def _cut(values: Buffer, dim: int, lengths: Sequence[int]) -> list[Buffer]:
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [values[(slice(None),) * dim + (slice(a, b),)] for a, b in bounds]
-
-
-def _cut_evenly(values: Buffer, dim: int, parts: int) -> list[Buffer]:
-    return _cut(values, dim, [values.shape[dim] // parts] * parts)
-
-
 @functools.lru_cache(maxsize=64)
 def weighted(op: str, weights: tuple[float | None, ...]) -> Reduction:
     """The "sum", "mean", "max" or "min" over the ranks whose weight is above 0.
 
     A placeholder's weight is None. A whole group of them is no error: nobody uses its result.
     """
-    known = [1.0] * len(weights) if set(weights) == {None} else [each or 0 for each in weights]
+    known = [1.0] * len(weights) if set(weights) == {None} else [x or 0.0 for x in weights]
     if not any(known):
         if op == "mean":
             raise UsageError("pmean: every rank has weight 0, so there is no mean")
-        known = [1] * len(known)
+        known = [1.0] * len(known)
     # Relative to the largest, so that half precision neither overflows nor underflows.
     most = max(known)
     relative = None if min(known) == most else [weight / most for weight in known]
@@ -104,115 +93,157 @@ def all_reduce(
             group, transport, operation, signature, arrays, reduction
         ), weights
     out, parts = np.empty(layout.size, layout.dtype), list(map(layout.from_bytes, notes))
-    group.run(operation, plan.nbytes, functools.partial(reduction, out, parts))
+    group.run(operation, plan.nbytes, functools.partial(reduction.__call__, out, parts))
     return layout.unpack(out), weights
+
+
+def _move(
+    group: Group,
+    transport: Transport,
+    operation: str,
+    flat: FlatTree,
+    call: Callable[[Buffers, Buffers], None],
+    shapes: Sequence[Shape],
+    cuts: tuple[Cut | None, Cut],
+) -> list[Array]:
+    """New arrays of these shapes, which `call(outgoing, incoming)` fills a bucket at a time.
+
+    `cuts` has the runs of the given arrays that go out, if any do, and those of the new ones that
+    come in.
+    """
+    sends, recvs, finishes, nbytes, kinds = [], [], [], [], list[object]()
+    for k, (spec, x) in enumerate(zip(flat.signature.specs, flat.arrays, strict=True)):
+        buffers = memory(spec.backend, transport.on_device)
+        values, finish = buffers.output(shapes[k], spec.dtype, spec.device)
+        sends.append(cuts[0](k, buffers.host(x)) if cuts[0] else [empty(values, 0)])
+        recvs.append(cuts[1](k, values))
+        finishes.append(finish)
+        nbytes.append(max(spec.nbytes, values.nbytes))  # the larger is the same on all ranks
+        kinds.append(k if nbytes[k] >= _ALONE_BYTES else (spec.dtype,))
+    for bucket in buckets.plan_buckets(nbytes, kinds, group.bucket_bytes):
+        outgoing = [
+            runs[0].reshape(-1) if _is_flat(runs) else FlatLayout.of(runs, True).pack(runs)
+            for runs in zip(*map(sends.__getitem__, bucket), strict=True)
+        ]
+        incoming, packed = [], []
+        for runs in zip(*map(recvs.__getitem__, bucket), strict=True):
+            if _is_flat(runs):
+                incoming.append(runs[0].reshape(-1))
+            else:
+                layout = FlatLayout.of(runs, True)
+                incoming.append(empty(runs[0], layout.size))
+                packed.append((runs, layout, incoming[-1]))
+        sent = sum([x.nbytes for x in outgoing])
+        group.run(operation, sent, functools.partial(call, outgoing, incoming))
+        for runs, layout, buffer in packed:
+            for run, values in zip(runs, layout.unpack(buffer), strict=True):
+                run[...] = values
+    return [finish() for finish in finishes]
+
+
+def _is_flat(runs: Buffers) -> bool:
+    """Whether it is one array, which a transport can use where it lies."""
+    x = runs[0]
+    return len(runs) == 1 and (x.flags.c_contiguous if type(x) is np.ndarray else x.is_contiguous())
+
+
+def _whole(k: int, values: Buffer) -> Buffers:
+    return [values]
+
+
+def _along(dims: Sequence[int], lengths: Sequence[Sequence[int]]) -> Cut:
+    """Each array is cut along its dimension, into runs of its lengths."""
+
+    def cut(k: int, values: Buffer) -> Buffers:
+        bounds = itertools.pairwise(itertools.accumulate(lengths[k], initial=0))
+        return [take(values, dims[k], start, stop) for start, stop in bounds]
+
+    return cut
+
+
+def _only(group: Group, position: int | None) -> Cut:
+    """All of each array belongs to one rank, or to none."""
+    return lambda k, x: [x if r == position else empty(x, 0) for r in range(group.size)]
+
+
+def _in_order(flat: FlatTree, by_path: Mapping[Path, T]) -> list[T]:
+    return [by_path[spec.path] for spec in flat.signature.specs]
+
+
+def _resized(flat: FlatTree, dims: Sequence[int], lengths: Iterable[int]) -> list[Shape]:
+    return list(map(resized, [spec.shape for spec in flat.signature.specs], dims, lengths))
+
+
+def _ragged(signature: Signature, dims: tuple[int, ...]) -> dict[str, str]:
+    """What each array is, with a star for the length that may differ between ranks."""
+    return {
+        tree.show(s.path, "tree"): f"{s.dtype}{[*s.shape[:d], '*', *s.shape[d + 1 :]]}"
+        for s, d in zip(signature.specs, dims, strict=True)
+    }
 
 
 def all_gather(
     group: Group, operation: str, flat: FlatTree, dims: Dims
 ) -> tuple[list[Array], Lengths]:
     """Every rank's arrays joined along `dims`, and the lengths that the ranks gave."""
-    specs = flat.signature.specs
+    signature, along = flat.signature, _in_order(flat, dims)
     flat.evaluate()
-    shapes = {
-        tree.show(s.path, "tree"): f"{s.dtype}"
-        f"{['*' if d == dims[s.path] else n for d, n in enumerate(s.shape)]}"
-        for s in specs
-    }
-    own = [buckets.home(flat.signature), *(spec.shape[dims[spec.path]] for spec in specs)]
-    homes, *shared = zip(*group.handshake(operation, shapes, lambda: shapes, own), strict=True)
-    lengths: Lengths = dict(zip((s.path for s in specs), shared, strict=True))
-    transport = group.ready(homes)
-    outputs = [
-        _output(transport, s, resized(s.shape, dims[s.path], sum(lengths[s.path]))) for s in specs
-    ]
-    recvs = [
-        _cut(o.host, dims[s.path], lengths[s.path]) for s, o in zip(specs, outputs, strict=True)
-    ]
-    return _gather(group, transport, operation, _buffers(transport, flat), recvs, outputs), lengths
+    described = signature.derived(_ragged, tuple(along))
+    own = [buckets.home(signature), *[s.shape[dims[s.path]] for s in signature.specs]]
+    homes, *lengths = zip(*group.handshake(operation, described, described.copy, own), strict=True)
+    transport, shapes = group.ready(homes), _resized(flat, along, map(sum, lengths))
+    call, cuts = _gathering(transport), (_whole, _along(along, lengths))
+    results = _move(group, transport, operation, flat, call, shapes, cuts)
+    return results, dict(zip([spec.path for spec in signature.specs], lengths, strict=True))
 
 
-def _gather(
-    group: Group,
-    transport: Transport,
-    operation: str,
-    own: Sequence[Buffer],
-    recvs: buckets.Parts,
-    outputs: Sequence[Output],
-) -> list[Array]:
-    """Fill `recvs[i][r]`, a part of `outputs[i]`, with rank `r`'s `own[i]`."""
-    buckets.move(
-        group,
-        operation,
-        lambda outgoing, incoming: transport.all_gather(outgoing[0], incoming),
-        [[values] for values in own],
-        recvs,
-        [output.host.nbytes for output in outputs],
-    )
-    return [output.finish() for output in outputs]
+def _gathering(transport: Transport) -> Callable[[Buffers, Buffers], None]:
+    return lambda outgoing, incoming: transport.all_gather(outgoing[0], incoming)
 
 
 def reduce_scatter(
     group: Group, operation: str, flat: FlatTree, dims: Dims, lengths: Lengths, weight: float = 1
 ) -> list[Array]:
     """This rank's run, along `dims`, of the sum over ranks."""
-    specs = flat.signature.specs
-    transport, weights = _handshake(group, operation, flat, [dims[s.path] for s in specs], weight)
-    reduction, own = weighted("sum", weights), _buffers(transport, flat)
-    outputs = [
-        _output(transport, s, resized(s.shape, dims[s.path], lengths[s.path][group.index]))
-        for s in specs
-    ]
-    buckets.move(
-        group,
-        operation,
-        lambda outgoing, incoming: transport.reduce_scatter(outgoing, incoming[0], reduction),
-        [_cut(x, dims[s.path], lengths[s.path]) for s, x in zip(specs, own, strict=True)],
-        [[output.host] for output in outputs],
-        [spec.nbytes for spec in specs],
-    )
-    return [output.finish() for output in outputs]
+    along, runs = _in_order(flat, dims), _in_order(flat, lengths)
+    transport, weights = _handshake(group, operation, flat, along, weight)
+
+    def call(outgoing: Buffers, incoming: Buffers) -> None:
+        transport.reduce_scatter(outgoing, incoming[0], weighted("sum", weights))
+
+    shapes = _resized(flat, along, [each[group.index] for each in runs])
+    return _move(group, transport, operation, flat, call, shapes, (_along(along, runs), _whole))
 
 
 def all_to_all(
     group: Group, operation: str, flat: FlatTree, split: Dims, join: Dims
 ) -> list[Array]:
     """Send equal runs along `split` to the ranks, and join what arrives along `join`."""
-    specs = flat.signature.specs
-    transport, _ = _handshake(
-        group, operation, flat, [(split[s.path], join[s.path]) for s in specs]
-    )
-    sends, recvs, outputs = [], [], []
-    for spec, values in zip(specs, _buffers(transport, flat), strict=True):
-        sends.append(_cut_evenly(values, split[spec.path], group.size))
-        shape, dim = sends[-1][0].shape, join[spec.path]
-        outputs.append(_output(transport, spec, resized(shape, dim, shape[dim] * group.size)))
-        recvs.append(_cut_evenly(outputs[-1].host, dim, group.size))
-    buckets.move(group, operation, transport.exchange, sends, recvs, [s.nbytes for s in specs])
-    return [output.finish() for output in outputs]
-
-
-def _only(group: Group, values: Buffer, position: int | None) -> list[Buffer]:
-    nothing = empty(values, 0)
-    return [values if r == position else nothing for r in range(group.size)]
+    splits, joins, size = _in_order(flat, split), _in_order(flat, join), group.size
+    transport, _ = _handshake(group, operation, flat, list(zip(splits, joins, strict=True)))
+    sent = [spec.shape[split[spec.path]] // size for spec in flat.signature.specs]
+    runs = _resized(flat, splits, sent)
+    taken = list(map(operator.getitem, runs, joins))
+    shapes = list(map(resized, runs, joins, [n * size for n in taken]))
+    cuts = _along(splits, [[n] * size for n in sent]), _along(joins, [[n] * size for n in taken])
+    return _move(group, transport, operation, flat, transport.exchange, shapes, cuts)
 
 
 def permute(
     group: Group, operation: str, flat: FlatTree, pairs: list[tuple[int, int]]
 ) -> list[Array]:
     """Move arrays from source to destination. A rank that is no destination gets zeros."""
-    specs = flat.signature.specs
     transport, _ = _handshake(group, operation, flat, sorted(pairs))
-    destination = dict(pairs).get(group.index)
     source = {to: start for start, to in pairs}.get(group.index)
-    outputs = [_output(transport, spec, spec.shape) for spec in specs]
-    if source is None:
-        for output in outputs:
-            output.host[...] = 0
-    sends = [_only(group, values, destination) for values in _buffers(transport, flat)]
-    recvs = [_only(group, output.host, source) for output in outputs]
-    buckets.move(group, operation, transport.exchange, sends, recvs, [s.nbytes for s in specs])
-    return [output.finish() for output in outputs]
+
+    def arriving(k: int, values: Buffer) -> Buffers:
+        if source is None:
+            values[...] = 0
+        return _only(group, source)(k, values)
+
+    shapes = [spec.shape for spec in flat.signature.specs]
+    cuts = _only(group, dict(pairs).get(group.index)), arriving
+    return _move(group, transport, operation, flat, transport.exchange, shapes, cuts)
 
 
 def broadcast(group: Group, operation: str, flat: FlatTree, root: int) -> list[Array]:
@@ -225,7 +256,6 @@ def agreed_broadcast(
     group: Group, transport: Transport, operation: str, flat: FlatTree, root: int
 ) -> list[Array]:
     """`broadcast`, for ranks that have just compared their trees and the root."""
-    outputs = [_output(transport, spec, spec.shape) for spec in flat.signature.specs]
-    own = _buffers(transport, flat) if group.index == root else [empty(o.host, 0) for o in outputs]
-    recvs = [_only(group, output.host, root) for output in outputs]
-    return _gather(group, transport, operation, own, recvs, outputs)
+    shapes = [spec.shape for spec in flat.signature.specs]
+    cuts = _whole if group.index == root else None, _only(group, root)
+    return _move(group, transport, operation, flat, _gathering(transport), shapes, cuts)

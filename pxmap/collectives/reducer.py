@@ -16,12 +16,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 from pxmap.backends import Array, devices, dtypes
 from pxmap.collectives.buckets import Bucket, BucketPlan, Load, Pools, SplitBucket
-from pxmap.collectives.compression import Codec, codec_for
+from pxmap.collectives.compression import Codec, Compressed, codec_for
 from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.mesh import background
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
-from pxmap.transport.base import Buffer, Transport, pace
+from pxmap.transport.base import Buffer, Transport
 from pxmap.transport.reduction import Reduction
 
 _OPERATION = "gradient"
@@ -220,10 +220,9 @@ class GradReducer:
         transport, strategy = self._transport, self.group.config.strategy
         codecs = self._codecs(bucket) if self._compression else itertools.repeat(None)
         for (source, out, _), codec in zip(loads, codecs, strict=False):
-            if isinstance(bucket, SplitBucket) and codec:
-                codec.reduce_scatter(transport, bucket.split(source), out, reduction)
-            elif isinstance(bucket, SplitBucket):
-                transport.reduce_scatter(bucket.split(source), out, reduction)
+            if isinstance(bucket, SplitBucket):
+                link = Compressed(transport, codec) if codec else transport
+                link.reduce_scatter(bucket.split(source), out, reduction)
             elif codec or strategy in ("all_gather", "reduce_scatter"):
                 method = functools.partial(_all_reduce_by, strategy, codec)
                 transport.reduce_by(method, source, out, reduction)
@@ -310,13 +309,13 @@ class GradReducer:
     def _reduce_beside(self, bucket: Bucket, loads: list[Load]) -> float:
         """Reduce a bucket beside the computation, and return the seconds that it took."""
         start, reduction = time.perf_counter(), self.reduction._replace(any_order=True)
-        pace.relaxed = lambda: self._started < len(self._buckets)
+        runtime.thread.relaxed = lambda: self._started < len(self._buckets)
         try:
             with self._transport.side_stream():
                 reduce = functools.partial(self._reduce, bucket, loads, reduction)
                 self.group.run(_OPERATION, bucket.nbytes, reduce)
         finally:
-            del pace.relaxed
+            del runtime.thread.relaxed
         if not self._transport.is_async:  # or the device may not have read the sources yet
             loads[:] = [(out, out, finish) for _, out, finish in loads]
         return time.perf_counter() - start
@@ -347,15 +346,10 @@ class GradReducer:
 
 
 def _all_reduce_by(
-    strategy: str,
-    codec: Codec | None,
-    link: Transport,
-    source: Buffer,
-    out: Buffer,
-    reduction: Reduction,
+    strategy: str, codec: Codec | None, link: Transport, source: Buffer, out: Buffer, how: Reduction
 ) -> None:
-    one_round = strategy == "all_gather" or (strategy != "reduce_scatter" and link.size == 2)
-    if codec:
-        (codec.in_one_round if one_round else codec.in_two_rounds)(link, source, out, reduction)
+    link = Compressed(link, codec) if codec else link
+    if strategy == "all_gather" or (strategy != "reduce_scatter" and link.size == 2):
+        link.in_one_round(source, out, how)
     else:
-        (link.in_one_round if one_round else link.in_two_rounds)(source, out, reduction)
+        link.in_two_rounds(source, out, how)

@@ -20,8 +20,8 @@ from pxmap.errors import RankError
 from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 from pxmap.launch.reports import Reporter
 from pxmap.mesh.launchers import Stage
+from pxmap.runtime import runtime
 from pxmap.transport import tracebacks
-from pxmap.transport.base_world import BaseWorld
 
 
 class BeforeImport:
@@ -39,7 +39,7 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
     rank, size = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
     os.set_inheritable(reports, False)
     report = Reporter(reports, rank)
-    BaseWorld.supervisor = report
+    runtime.supervisor = report
     faulthandler.enable()  # a crash in native code gets a traceback too
     # Whole lines keep the ranks' output apart, and leave nothing unwritten when one is killed.
     for stream in (sys.stdout, sys.stderr):

@@ -89,8 +89,8 @@ class Group:
             job.refuse_worker(operation)
         if runtime.stall:  # the ranks are out of step, so this call could meet the wrong one
             raise RankError(f"{operation} cannot run after an earlier failure: {runtime.stall}")
-        doing, counter = waiting.doing, counter or operation
-        doing.call = operation, self.name, describe
+        thread, counter = runtime.thread, counter or operation
+        thread.call = operation, self.name, describe
         start = time.perf_counter()
         try:
             for watcher in runtime.watchers:
@@ -102,7 +102,7 @@ class Group:
             raise _rank_error(stall) from stall.__cause__
         finally:
             if describe:  # it keeps arrays alive
-                doing.call = operation, self.name, None
+                thread.call = operation, self.name, None
             runtime.activity += 1
             counted = self.counters[counter]
             counted.calls += 1

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pxmap.errors import UsageError
+from pxmap.runtime import runtime
 from pxmap.transport import shared_files, tracebacks
 from pxmap.transport.base_world import BaseWorld
 from pxmap.transport.waiting import Stopwatch, name_ranks
@@ -118,7 +119,7 @@ def join_mpi(launch: Launch, crowded: bool) -> BaseWorld:
     with deadline_to_join(launch.rank, launch.local_size):
         _start_mpi()
         BaseWorld.tell("reached", Stage.MPI_STARTED)
-        from pxmap.transport.world import MPI, World
+        from pxmap.transport.mpi import MPI, World
 
         if MPI.COMM_WORLD.size != launch.size:
             raise _refusal(launch, f"MPI sees {MPI.COMM_WORLD.size} ({MPI.get_vendor()[0]})")
@@ -240,7 +241,7 @@ def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
     """End this process, and so the job, if the body waits for a rank that will not come."""
     joined, timeout, seconds = threading.Event(), start_timeout(), Stopwatch()
     # `pxmap run` knows which rank is missing, so it goes first.
-    deadline = timeout + (30 if BaseWorld.supervisor else 0)
+    deadline = timeout + (30 if runtime.supervisor else 0)
 
     def watch() -> None:
         while not joined.wait(0.5):

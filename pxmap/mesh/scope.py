@@ -23,6 +23,9 @@ class Call:
         outer: the call of an enclosing transform.
     """
 
+    #: What the collectives have done so far: a `History`, once there is any.
+    collectives: Any = None
+
     def __init__(
         self,
         full_check: bool = False,

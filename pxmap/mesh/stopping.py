@@ -107,7 +107,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if earlier is not signal.default_int_handler:
         if callable(earlier):
             earlier(number, frame)
-    elif repeated and BaseWorld.supervisor is None:  # `pxmap run` counts the Ctrl-Cs itself
+    elif repeated and runtime.supervisor is None:  # `pxmap run` counts the Ctrl-Cs itself
         raise KeyboardInterrupt
 
 

@@ -27,8 +27,8 @@ from pxmap.pool.pickling import Packer, Reference, Unpacker
 from pxmap.pool.process_state import Environment, Generators, Modes
 from pxmap.pool.side_effects import Tracker
 from pxmap.pool.user_code import Imports, Slot
+from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
-from pxmap.transport import waiting
 
 _FULL_COLLECTION_SECONDS = 60
 # Equal meshes are one object, so that their groups are made once.
@@ -282,7 +282,7 @@ def main(description: str) -> None:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     sys.modules["__main__"] = types.ModuleType("__main__")  # for the classes of the caller's
     worker = Worker(files, job.rank())
-    waiting.absent.append(worker.done_ranks)
+    runtime.absent_ranks = worker.done_ranks
     with contextlib.suppress(EOFError, ConnectionError):
         worker.serve()
     os._exit(0)  # the caller is gone, and the other ranks are being killed

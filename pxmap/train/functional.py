@@ -11,8 +11,8 @@ from pxmap.backends import Array, Backend, devices, dtypes, eager
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Places, Weights
 from pxmap.backends.types import Shape
+from pxmap.collectives.api import psum
 from pxmap.collectives.flat_tree import FlatTree
-from pxmap.collectives.reductions import psum
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.scope import Scope

@@ -5,10 +5,10 @@ from typing import Any
 
 from pxmap.backends import Array, Backend
 from pxmap.backends.accumulator import Accumulator
+from pxmap.collectives.api import as_weight
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.collectives.reducer import GradReducer, plan_of_sums
-from pxmap.collectives.reductions import as_weight
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime

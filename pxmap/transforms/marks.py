@@ -9,7 +9,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, devices, dtypes
-from pxmap.collectives.reductions import as_weight
+from pxmap.collectives.api import as_weight
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.tree import Tree

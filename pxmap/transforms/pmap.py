@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
+from pxmap.collectives.api import all_gather
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Signature, TreeReader, placed
-from pxmap.collectives.moves import all_gather
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder

@@ -10,7 +10,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import dtypes
-from pxmap.collectives import buckets, consistency, moves, reductions
+from pxmap.collectives import api, buckets, consistency
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -26,10 +26,10 @@ Tally: TypeAlias = list[tuple[Any, float | None]]
 
 MARKED = "marked"
 _REDUCTIONS = {
-    "mean": reductions.pmean,
-    "sum": reductions.psum,
-    "max": reductions.pmax,
-    "min": reductions.pmin,
+    "mean": api.pmean,
+    "sum": api.psum,
+    "max": api.pmax,
+    "min": api.pmin,
 }
 
 
@@ -130,7 +130,7 @@ def _settle_term(
     x = term.value
     if isinstance(term, Sum):
         if not is_scalar(x) or weights[0] is None:
-            return Sum(reductions.psum(backends.detach(x), group.axes))
+            return Sum(api.psum(backends.detach(x), group.axes))
         with np.errstate(over="ignore"):
             return Sum(_scalar_like(x, sum(values), np.dtype(np.int32)))
     if not (total := sum(weights)):
@@ -139,7 +139,7 @@ def _settle_term(
         mean = sum(map(operator.mul, values, weights)) / total
         return type(term)(_scalar_like(x, mean, dtypes.FLOAT32), total)
     weight = weights[group.index]
-    return type(term)(reductions.pmean(backends.detach(x), group.axes, weight=weight), total)
+    return type(term)(api.pmean(backends.detach(x), group.axes, weight=weight), total)
 
 
 def _settle_on_device(
@@ -208,7 +208,7 @@ def across_ranks(group: Group, flat: FlatTree, rules: dict[int, Any]) -> dict[in
         part = flat.without([i for i in range(len(flat.leaves)) if rules.get(i) != rule])
         values = part.treedef.unflatten(map(backends.detach, part.leaves))
         if is_integer(rule):
-            values = moves.all_gather(values, group.axes, axis=rule, tiled=True)
+            values = api.all_gather(values, group.axes, axis=rule, tiled=True)
         else:
             values = _REDUCTIONS[rule](values, group.axes)
         leaves = part.treedef.flatten_up_to(values)

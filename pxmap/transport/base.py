@@ -3,9 +3,9 @@
 import abc
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,14 +19,6 @@ Buffers: TypeAlias = Sequence[Buffer]
 
 # Below this, every rank reduces the whole buffer: one round costs less than two.
 ONE_ROUND_BYTES = 32 * 1024
-
-
-class _Pace(threading.local):
-    #: Whether nothing is waiting yet for this thread's transfers.
-    relaxed: Callable[[], bool] = bool
-
-
-pace = _Pace()
 
 
 def even_bounds(count: int, parts: int) -> list[int]:
@@ -48,7 +40,7 @@ def empty(like: Buffer, count: int) -> Buffer:
     return np.empty(count, like.dtype) if isinstance(like, np.ndarray) else like.new_empty(count)
 
 
-class Transport(abc.ABC):
+class Transport:
     """Connects `size` ranks, of which this one is number `index`.
 
     All of them make the same calls in the same order, with sizes that match. A call that waits
@@ -70,15 +62,15 @@ class Transport(abc.ABC):
     #: Whether its calls only queue work for a device, and so need no thread to overlap.
     is_async = False
     #: The library of its buffers.
-    xp: Any = np
+    xp: ModuleType = np
 
-    @abc.abstractmethod
     def share(self, note: bytes) -> list[bytes]:
         """Every rank's note. Their lengths may differ."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
         """Send `sends[r]` to each rank `r`, and fill `recvs[r]` from it."""
+        raise NotImplementedError
 
     def all_gather(self, own: Buffer, recvs: Buffers) -> None:
         """Fill `recvs[r]` with rank `r`'s `own`, which may already be in its place."""
@@ -127,7 +119,7 @@ class Transport(abc.ABC):
         """A context whose work follows what the device has been given, but delays nothing later."""
         return contextlib.nullcontext()
 
-    def wait_stream(self) -> None:  # noqa: B027
+    def wait_stream(self) -> None:
         """Make the device's later work follow the work done on the `side_stream`."""
 
     def reduce_by(
@@ -160,7 +152,7 @@ class Layered(Transport):
 Method: TypeAlias = Callable[[Transport, Buffer, Buffer, Reduction], None]
 
 
-class Channel(Transport):
+class Channel(Transport, abc.ABC):
     """A transport made of messages between two ranks, which arrive in the order of posting.
 
     `ranks` are the job's numbers for the positions; `peers` are all positions but this one.

@@ -20,6 +20,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
+from pxmap.runtime import runtime
 from pxmap.transport import tracebacks, waiting
 from pxmap.transport.waiting import Answer, Stalled, Wait
 
@@ -35,9 +36,6 @@ _GRACE_SECONDS = 1.0
 
 class BaseWorld(abc.ABC):
     """A subclass connects the ranks, and then calls this constructor."""
-
-    #: Set by `pxmap run`, which hears of long waits, and reports failures itself.
-    supervisor: Callable[..., object] | None = None
 
     def __init__(self, rank: int, size: int, *, threaded: bool, crowded: bool) -> None:
         self.rank, self.size, self.threaded = rank, size, threaded
@@ -55,15 +53,15 @@ class BaseWorld(abc.ABC):
         if threaded:
             self._watcher.start()
         self._earlier_hook = sys.excepthook
-        if BaseWorld.supervisor is None:
+        if runtime.supervisor is None:
             sys.excepthook = self._fail
         atexit.register(self._exit)
 
     @staticmethod
     def tell(event: str, *details: object) -> None:
         """Report to `pxmap run`, if that started this rank."""
-        if BaseWorld.supervisor:
-            BaseWorld.supervisor(event, *details)
+        if runtime.supervisor:
+            runtime.supervisor(event, *details)
 
     @abc.abstractmethod
     def post(self, rank: int, notice: bytes) -> None:
@@ -104,9 +102,9 @@ class BaseWorld(abc.ABC):
                 if not (ranks := late()):
                     return
         wait = self._waits[threading.get_ident()] = Wait(next(self._serials), ranks, arrival)
-        vigil = self._vigil(wait, timeout)
+        checks = self._supervise(wait, timeout)
         try:
-            for _ in vigil:
+            for _ in checks:
                 # Sleeping for a small share of the time waited so far bounds the time wasted.
                 time.sleep(min(max((time.monotonic() - start) / 50, shortest), _LONGEST_SLEEP))
                 if not (ranks := late()):
@@ -114,7 +112,7 @@ class BaseWorld(abc.ABC):
                 wait.late, wait.looks = ranks, wait.looks + 1
         finally:
             del self._waits[threading.get_ident()]
-            vigil.close()
+            checks.close()
 
     def with_deadline(self, call: Callable[[], T], ranks: Sequence[int], timeout: float) -> T:
         """`call()`, which blocks until all of `ranks` make it, and has no deadline of its own."""
@@ -152,7 +150,7 @@ class BaseWorld(abc.ABC):
             silent = [rank for rank in ranks if rank not in done.value] or ranks
         raise waiting.departure(self.rank, wait, silent, "died or lost its link")
 
-    def _vigil(self, wait: Wait, timeout: float) -> Generator[None, None, None]:
+    def _supervise(self, wait: Wait, timeout: float) -> Generator[None, None, None]:
         """Yield between looks for as long as the wait should go on, and then raise."""
         yield from self._until(wait, min(timeout, _LONG_WAIT_SECONDS))
         self.tell("waiting", list(wait.late), f"in {wait.call}, at {tracebacks.user_line()}")
@@ -180,7 +178,7 @@ class BaseWorld(abc.ABC):
         if not self.threaded:
             self._handle_notices()
         give_up = wait.seconds() + _GRACE_SECONDS
-        while gone := [rank for rank in wait.late if rank in self._left or waiting.is_absent(rank)]:
+        while gone := [r for r in wait.late if r in self._left or r in runtime.absent_ranks()]:
             if wait.seconds() > give_up:
                 fate = self._left.get(gone[0], "left the call")
                 raise waiting.departure(self.rank, wait, gone, fate)
@@ -214,10 +212,8 @@ class BaseWorld(abc.ABC):
             raise Stalled(wait.late, False, waiting.explain_cycle(second, cycle))
 
     def _answer(self) -> Answer:
-        waits, answer = (
-            self._waits.copy(),
-            Answer(tracebacks.user_line(), tracebacks.stack_text()),
-        )
+        waits = self._waits.copy()
+        answer = Answer(tracebacks.user_line(), tracebacks.stack_text())
         wait = waits.get(threading.main_thread().ident or 0)
         if wait is None and waits and _awaits_a_thread():
             wait = next(iter(waits.values()))
@@ -273,7 +269,7 @@ class BaseWorld(abc.ABC):
         """Tell the others, so that one who waits for this rank fails instead of hanging."""
         if os.getpid() != self._pid or self._closed:
             return
-        waiting.doing.call = ("", "", None)
+        runtime.thread.call = ("", "", None)
         try:
             for finish in self.before_exit:
                 finish()

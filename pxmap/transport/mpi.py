@@ -1,5 +1,9 @@
-"""Plain MPI, on non-blocking messages: unlike MPI's collectives, they can time out."""
+"""The job that MPI starts, and messages over it. Importing this starts MPI, if nothing else has.
 
+Only non-blocking messages are used: unlike MPI's collectives, they can time out.
+"""
+
+import os
 import time
 import zlib
 from collections.abc import Sequence
@@ -7,13 +11,57 @@ from collections.abc import Sequence
 import numpy as np
 from mpi4py import MPI
 
-from pxmap.transport.base import Buffers, Channel, messages_of, pace
-from pxmap.transport.world import FIRST_FREE_TAG, World
+from pxmap.runtime import runtime
+from pxmap.transport import shared_files
+from pxmap.transport.base import Buffers, Channel, messages_of
+from pxmap.transport.base_world import BaseWorld
 
 # MPI does not say whether a test moved any data, but one that did took longer than this.
 _IDLE_SECONDS = 8e-6
 _TESTS_PER_LOOK = 64
 _RELAXED_SECONDS, _RELAXED_LOOKS = 0.0007, 1000
+_NOTICE, _FIRST_FREE_TAG = range(2)  # tags
+
+
+class World(BaseWorld):
+    def __init__(self, crowded: bool) -> None:
+        self.comm = MPI.COMM_WORLD.Dup()  # the user's own messages can never match ours
+        self.comm.Barrier()  # every rank has now opened MPI's shared files
+        shared_files.unlink(shared_files.mapped_by(os.getpid()))
+        self._sending: list[MPI.Request] = []
+        # If the user finalizes MPI, this is deleted first, and the watcher must stop by then.
+        self._key = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._stop())
+        MPI.COMM_SELF.Set_attr(self._key, True)
+        threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        super().__init__(self.comm.rank, self.comm.size, threaded=threaded, crowded=crowded)
+
+    def post(self, rank: int, notice: bytes) -> None:
+        self._sending.append(self.comm.Isend(notice, rank, _NOTICE))
+
+    def collect(self) -> list[bytes]:
+        self._sending = [request for request in self._sending if not request.Test()]
+        notices, status = [], MPI.Status()
+        # A probe that finds nothing moves MPI along, so only a second one is conclusive.
+        self.comm.Iprobe(MPI.ANY_SOURCE, _NOTICE)
+        while message := self.comm.Improbe(MPI.ANY_SOURCE, _NOTICE, status):
+            message.Recv(notice := bytearray(status.count))
+            notices.append(bytes(notice))
+        return notices
+
+    def abort(self, status: int) -> None:
+        if not MPI.Is_finalized():
+            self.comm.Abort(status)
+        super().abort(status)
+
+    def close(self) -> None:
+        MPI.COMM_SELF.Delete_attr(self._key)
+        status = MPI.Status()  # UCX complains of messages that nobody took
+        while message := self.comm.Improbe(MPI.ANY_SOURCE, MPI.ANY_TAG, status):
+            message.Recv(bytearray(status.count))
+
+    def _stop(self) -> None:
+        if os.getpid() == self._pid:
+            super().close()
 
 
 class MpiTransport(Channel):
@@ -27,8 +75,8 @@ class MpiTransport(Channel):
         self.world = world
         # Each transport gets its own MPI tag, so that its messages cannot match another's. A
         # separate communicator would also do, but creating one blocks if a rank has died.
-        tags = min(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767, 2**22) - FIRST_FREE_TAG
-        self.tag = FIRST_FREE_TAG + zlib.crc32(repr((ranks, purpose)).encode()) % tags
+        tags = min(MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767, 2**22) - _FIRST_FREE_TAG
+        self.tag = _FIRST_FREE_TAG + zlib.crc32(repr((ranks, purpose)).encode()) % tags
         self.pending: list[tuple[int, MPI.Request]] = []
 
     def post(self, peer: int, note: bytes | None, buffers: Buffers = ()) -> None:
@@ -63,7 +111,7 @@ class MpiTransport(Channel):
     def flush(self) -> None:
         # Every look interrupts the thread that computes, while the kernel's buffers feed the link.
         for _ in range(_RELAXED_LOOKS):
-            if not pace.relaxed() or not self._advance():
+            if not runtime.thread.relaxed() or not self._advance():
                 break
             time.sleep(_RELAXED_SECONDS)
         self.world.wait(self._advance, self.timeout)

@@ -1,15 +1,11 @@
 """What ranks tell each other about their waits, and who is to blame for one that does not end."""
 
 import dataclasses
-import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-#: `doing.call` is this thread's (operation, axis, describe). `describe()` has the leaves as keys.
-doing = threading.local()
-#: Each gives ranks that live on, but have left the work that the others are in.
-absent: list[Callable[[], Collection[int]]] = []
+from pxmap.runtime import runtime
 
 
 class Stopwatch:
@@ -62,18 +58,14 @@ class Answer(NamedTuple):
     looks: int = 0
 
 
-def is_absent(rank: int) -> bool:
-    return any(rank in ranks() for ranks in absent)
-
-
 def current_call() -> str:
-    operation, axis, _ = getattr(doing, "call", ("", "", None))
+    operation, axis, _ = runtime.thread.call
     return f'{operation} along "{axis}"' if operation else "a transfer"
 
 
 def current_leaves() -> str:
     """A sentence that names the leaves of this thread's call, if it has any."""
-    describe = getattr(doing, "call", ("", "", None))[2]
+    describe = runtime.thread.call[2]
     described = describe() if describe else {}
     leaves = [f"{leaf} ({text})" for leaf, text in described.items() if leaf != "the options"]
     more = f" and {len(leaves) - 2} more" if len(leaves) > 2 else ""

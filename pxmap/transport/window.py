@@ -12,6 +12,7 @@ long as writing over what it has read, probably when the two cores share no cach
 import ctypes
 import errno
 import mmap
+import operator
 import sys
 from collections.abc import Callable
 from typing import TypeVar
@@ -31,6 +32,7 @@ _NOTE_BYTES = 4096
 _BOARD_BYTES, _ALL_SLOTS_BYTES = 2**19, 2**20
 _QUICK_LOOKS = 200
 _MADV_POPULATE_WRITE = 23
+_as_bytes = operator.methodcaller("view", np.uint8)
 
 
 def _regions(size: int) -> list[int]:
@@ -105,8 +107,8 @@ class SharedWindow(Transport):
         return recvs
 
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
-        sends, recvs = ([x.view(np.uint8) for x in xs] for xs in (sends, recvs))
-        longest = max(self.share(max(x.size for x in sends).to_bytes(8)))
+        sends, recvs = list(map(_as_bytes, sends)), list(map(_as_bytes, recvs))
+        longest = max(self.share(max(map(len, sends)).to_bytes(8)))
         for start in range(0, int.from_bytes(longest), self.piece_bytes):
             piece = slice(start, start + self.piece_bytes)
             for peer, slot in self._post([x[piece] for x in sends]).items():
@@ -116,8 +118,8 @@ class SharedWindow(Transport):
 
     def all_gather(self, own: np.ndarray, recvs: Buffers) -> None:
         placed, own = recvs[self.index] is own, own.view(np.uint8)
-        recvs, step = [x.view(np.uint8) for x in recvs], _BOARD_BYTES
-        for start in range(0, max(x.size for x in recvs), step):
+        recvs, step = list(map(_as_bytes, recvs)), _BOARD_BYTES
+        for start in range(0, max(map(len, recvs)), step):
             self.gathers += 1
             boards = self.boards[self.gathers % 2]
             boards.append(boards.pop(0))  # each rank takes over its neighbour's

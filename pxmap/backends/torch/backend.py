@@ -261,7 +261,7 @@ class TorchBackend(Backend):
         owners = [x.untyped_storage().data_ptr() for x in xs]
         users = collections.Counter(owners)
         return [
-            x.is_contiguous() and not x.is_conj() and users[p] == 1
+            x.is_contiguous() and not x.is_conj() and (users[p] == 1 or not p)
             for x, p in zip(xs, owners, strict=True)
         ]
 
