@@ -10,7 +10,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
 from pxmap.pipeline import batches
-from pxmap.pipeline.buffers import values_of
 from pxmap.pipeline.layers import floats, pick
 from pxmap.pipeline.mailbox import Mailbox
 from pxmap.pipeline.stage import Task, execute, kept, microbatch_scope
@@ -294,8 +293,8 @@ class _ReachableState:
     """What some functions can reach and change: variables, containers, objects and modules."""
 
     def __init__(self, roots: Any) -> None:
-        met: list[Any] = []
-        captures.reachable(roots, lambda _: False, lambda x: bool(met.append(x)))  # type: ignore[func-returns-value]
+        met: list[Any] = []  # every object on the way, since `skip` is asked about each
+        captures.reachable(roots, lambda _: False, skip=cast(Any, met.append))
         self.applies = [x for x in met if isinstance(x, Apply)]
         modules = [x for x in met if backends.owner_of(type(x)) and hasattr(x, "named_modules")]
         self.tables = [(x, dict(x)) for x in modules if isinstance(x, dict)]  # MLX's are dicts
@@ -306,14 +305,14 @@ class _ReachableState:
         arrays = [x for x in arrays if backends.framework_of(x) or x.size <= _SMALL]
         self.arrays = [(x, trials.snapshot(x)) for x in arrays]
         self.small = [x for x in arrays if math.prod(x.shape) <= _SMALL]
-        self.values = _or_none(lambda: list(map(values_of, self.small)))
+        self.values = _or_none(lambda: list(map(_bits, self.small)))
         self.generators = [(x, x.random_state()) for x in generators.among(met)]
 
     def changed(self) -> bool:
         return bool(
             self.watch.edits()
             or any(_handles(x) != _handles(table) for x, table in self.tables)
-            or self.values != _or_none(lambda: list(map(values_of, self.small)))
+            or self.values != _or_none(lambda: list(map(_bits, self.small)))
         )
 
     def restore_generators(self) -> None:
@@ -334,6 +333,14 @@ class _ReachableState:
         for apply in self.applies:  # its buffers are back where they were before it moved them
             apply.device = None
         self.restore_generators()
+
+
+def _bits(x: Array) -> Any:
+    """What is equal for two arrays of the same bits."""
+    backend = backends.of(x)
+    if is_absent(x) or backend.device(x) == "meta" or getattr(x, "is_sparse", False):
+        return None
+    return tuple(x.shape), backend.host(backend.detach(x)).tobytes()
 
 
 def _handles(table: dict[str, Any]) -> dict[str, int]:
@@ -367,4 +374,4 @@ def _fingerprint(y: Tree) -> tuple[list[int], list[str]]:
     """What is equal for two results that are the same."""
     flat = _unmarked(y)
     plain = [repr(x) for x in flat.leaves if isinstance(x, PLAIN_VALUES)]
-    return [hash(values_of(x)) for x in flat.arrays], plain
+    return [hash(_bits(x)) for x in flat.arrays], plain

@@ -1,12 +1,13 @@
 """A pipeline's layers: which parameters each one gets, and which stage runs it."""
 
 import difflib
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from pxmap import tree
-from pxmap.backends import Array, Backend, dtypes
+from pxmap.backends import Array, Backend, captures, dtypes
 from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
@@ -17,6 +18,7 @@ from pxmap.mesh.options import is_integer
 from pxmap.pipeline.mailbox import Mailbox
 from pxmap.pipeline.schedules import ranges
 from pxmap.sharding.array import wrap
+from pxmap.train.functional import Apply
 from pxmap.transforms.base import Function
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree, TreeDef
@@ -236,6 +238,21 @@ class StageAssignment:
 
     def _between(self, owner: int, user: int) -> list[int]:
         return [k for k, stage in self.owners.items() if stage == owner and user in self.users[k]]
+
+    @functools.cached_property
+    def applies(self) -> dict[str, Apply]:
+        """The `px.functional` modules of the layers and the loss, by a key that stages share."""
+        found, met = {}, {}
+
+        def is_met(x: Any) -> bool:
+            known = id(x) in met
+            met[id(x)] = x
+            return known
+
+        for n, fn in enumerate([*self.layers.functions, self.layers.loss]):
+            for i, apply in enumerate(captures.reachable(fn, lambda cls: cls is Apply, is_met)):
+                found[f"{n} {i} {type(apply.module).__name__}"] = apply
+        return found
 
     def trained(self, wanted: list[int]) -> Trained:
         """This stage's part in the gradient of these arrays, all of which some layer uses."""

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 from pxmap import backends, tree
 from pxmap.backends import Array
 from pxmap.backends.accumulator import Accumulator
+from pxmap.backends.modules import label
 from pxmap.backends.stages import Backward, Gradients, Trace
 from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.mesh import scope, watching
 from pxmap.mesh.scope import Scope
 from pxmap.pipeline import batches, schedules
-from pxmap.pipeline.buffers import Buffers
 from pxmap.pipeline.layers import StageAssignment, floats, pick
 from pxmap.pipeline.mailbox import Home, Mailbox
 from pxmap.runtime import runtime
+from pxmap.sharding.origins import differ
 from pxmap.transforms import marks, weighing
 from pxmap.transforms.marks import Mark, Mean, RowMean
 from pxmap.transforms.microbatches import Microbatches
@@ -40,7 +41,6 @@ class Task(NamedTuple):
     """One call of a pipeline, as every stage sees it."""
 
     assignment: StageAssignment
-    buffers: Buffers
     schedule: str
     home: Home
     params: FlatTree
@@ -91,7 +91,10 @@ def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
     counts = group.size, len(assignment.runs), len(task.microbatches)
     row = schedules.build(task.schedule, *counts, training)[group.index]
     shares_buffers = group.size > 1 and not scope.current().trial
-    changed_buffers = task.buffers.watch(task.full_check) if shares_buffers else dict
+    applies = assignment.applies.items() if shares_buffers else ()
+    watches = {
+        key: x.watch_buffers(task.full_check) for key, x in applies if x.weights.buffers(True)
+    }
     flats = task.params, task.x, task.target
     objects = [flat.leaves[i] for flat in flats for i in flat.signature.others]
     streams = Streams(f"{group.name} {group.index}", objects) if group.size > 1 else Streams()
@@ -108,12 +111,33 @@ def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
         own = Outcome(
             streams.drawn, forms, stage.marked, stage.notes, stage.assumed, stage.needs_totals
         )
-        trees, outcomes = mail.finish((result, stage.batch_gradients(), changed_buffers()), own)
+        changed = {key: found for key, watch in watches.items() if (found := watch())}
+        trees, outcomes = mail.finish((result, stage.batch_gradients(), changed), own)
     results, batch_grads, buffers = zip(*trees, strict=True)
     streams.advance({name for each in outcomes for name in each.drawn})
     if any(buffers):
-        task.buffers.update(buffers, group.index)
+        _share_buffers(assignment, buffers)
     return results[-1], outcomes[-1], grads, list(itertools.chain(*batch_grads))
+
+
+def _share_buffers(assignment: StageAssignment, changes: Sequence[dict[str, Tree]]) -> None:
+    """Every stage has a copy of each module, and takes in the buffers that the others changed."""
+    applies, latest = assignment.applies, dict[tuple[str, str], Array]()
+    for each in changes:
+        for key in sorted(each.keys() & applies.keys()):
+            for name, x in each[key].items():
+                first = latest.setdefault((key, name), x)
+                if first is not x and differ(first, x):
+                    assignment.layers.refuse(
+                        f'it changed the buffer "{label(name, applies[key].module)}" differently '
+                        "on two stages, so one change would be lost. Give each stage a module of "
+                        "its own, or put all its uses on one stage with split=."
+                    )
+    own = changes[assignment.group.index]
+    known = {key: applies[key].weights.buffers(True) for key in {key for key, _ in latest}}
+    for (key, name), x in latest.items():
+        if name in known[key] and name not in own.get(key, ()):
+            backends.of(x).serialization.set_buffer(applies[key].module, name, x)
 
 
 def microbatch_scope(where: str) -> Scope:

@@ -25,7 +25,6 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.layout import Split
 from pxmap.mesh.mesh import Mesh
 from pxmap.pipeline import batches, checks, schedules
-from pxmap.pipeline.buffers import Buffers
 from pxmap.pipeline.layers import Layers, StageAssignment, floats, pick
 from pxmap.pipeline.mailbox import find_home
 from pxmap.pipeline.stage import Outcome, Task, Wanted, execute
@@ -137,13 +136,12 @@ class Pipeline:
     def _runs(self, stages: int) -> list[range]:
         return self.layers.runs(stages, self.split, self.schedule == "interleaved")
 
-    def assign(self, group: Group, params: FlatTree) -> tuple[StageAssignment, Buffers]:
+    def assign(self, group: Group, params: FlatTree) -> StageAssignment:
         known, key = self.assignments, (group, params.signature)
         if key not in known:
             if len(known) >= _ASSIGNMENTS_KEPT:
                 known.clear()
-            assignment = StageAssignment(self.layers, self._runs(group.size), group, params)
-            known[key] = assignment, Buffers(self.layers)
+            known[key] = StageAssignment(self.layers, self._runs(group.size), group, params)
         return known[key]
 
     @eager
@@ -200,7 +198,7 @@ class PipelineCall:
 
     def __init__(self, pipeline: Pipeline, group: Group, params: FlatTree, batch: Tree) -> None:
         self.pipeline, self.layers, self.group = pipeline, pipeline.layers, group
-        self.assignment, self.buffers = pipeline.assign(group, params)
+        self.assignment = pipeline.assign(group, params)
         x, target, self.rows = batches.unpair(self.layers, batch)
         x.evaluate()  # raises under mx.compile, as it would with more stages
         #: The parameters, the input and the target, as the caller passed them.
@@ -278,7 +276,7 @@ class PipelineCall:
         weighing = record.weighings.get(training) or Weighing(self.layers.where)
         record.weighings[training] = weighing
         return Task(
-            *(self.assignment, self.buffers, pipeline.schedule, self.home, params, x, target),
+            *(self.assignment, pipeline.schedule, self.home, params, x, target),
             *(wanted, microbatches, weighing, least, full_check),
         )
 

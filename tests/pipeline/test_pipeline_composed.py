@@ -161,3 +161,12 @@ def test_memory_is_flat_under_1f1b_and_near_the_plan(fw):
     assert gpipe[0] > 2 * few[0]  # so the measurement does see activations
     for _, peak, planned in few, many, gpipe:
         assert planned == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.ranks(2)
+def test_compression_leaves_the_sum_over_stages_exact(fw):
+    layers, params, given = [dense(fw)] * 2, weights(fw, 2), batch(fw, 4)
+    expected = fw.grad(in_order(layers, squared_error), params, given)
+    with px.Mesh(pp=2, config=px.Config(compression="bf16")):
+        found = px.grad(px.pipeline(layers, microbatches=2, loss=squared_error))(params, given)
+    assert_close(found, expected, 1e-5)

@@ -10,7 +10,7 @@ import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same
 
 import pxmap as px
-from pxmap.backends.torch import linears
+from pxmap.backends.torch import private
 
 TORCH, MLX = FRAMEWORKS["torch"], FRAMEWORKS["mlx"]
 
@@ -383,7 +383,7 @@ def test_torchs_private_hooks_tell_checkpoints_apart():
     seen = []
 
     def note(x):
-        seen.extend([linears.saved_tensors_hooks(False), linears.saved_tensors_hooks(False)])
+        seen.extend([private.saved_tensor_hooks(), private.saved_tensor_hooks()])
         return x
 
     x = torch.ones(1, requires_grad=True)

@@ -18,8 +18,6 @@ linear = F.linear
 no_grad = torch.no_grad
 no_autocast = private.no_autocast
 table = private.parameter_table
-# Private, and pinned by a test: nothing public tells which checkpointed region is running.
-saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 _COINS = (torch.bernoulli, torch.Tensor.bernoulli, torch.Tensor.bernoulli_)
 _NOISES = (
@@ -77,7 +75,7 @@ def lookup(layer: nn.Embedding, ids: Array, start: int, total: int) -> Array:
 
 def stamp(x: Array) -> Any:
     # A checkpointed region must record the same operations when it runs again by itself.
-    return x.grad_fn, x.requires_grad, saved_tensors_hooks(False)
+    return x.grad_fn, x.requires_grad, private.saved_tensor_hooks()
 
 
 def replica(x: Array) -> Array:

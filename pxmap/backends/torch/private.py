@@ -66,8 +66,13 @@ def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks]
 
 
+def saved_tensor_hooks() -> object:
+    """The innermost hooks, or None. They also tell which checkpointed region is running."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saved_tensor_hooks() is not None
 
 
 def base(x: torch.Tensor) -> torch.Tensor:
