@@ -463,7 +463,7 @@ def test_what_cannot_be_sent_is_explained():
 def test_calls_after_the_first_are_not_first_calls():
     def outer(x):
         inner(x)
-        return inner.cache["calls"]
+        return inner.history["calls"] + 1
 
     inner = px.pmap(lambda x: None, "tp", in_axes=None)
     step = px.pmap(outer, mesh=px.Mesh(dp=2, tp=1))
