@@ -239,11 +239,11 @@ def _refer(pool: Pool, obj: Any) -> Reference | None:
         return Reference("sharded", obj._key_on(pool))
     if cls is Mesh:
         return Reference("mesh", pool.pickled(obj))
-    if cls is direct.Cache and obj.kept:
+    if issubclass(cls, direct.Cache) and obj.kept:
         if id(obj) not in pool.caches:
             pool.caches.add(id(obj))
             weakref.finalize(obj, pool.drop_cache, id(obj)).atexit = False
-        return Reference("cache", id(obj))
+        return Reference("cache", id(obj), cls)
     return None
 
 

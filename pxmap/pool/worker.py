@@ -18,7 +18,6 @@ from pxmap import backends, tree
 from pxmap.backends import Array, devices
 from pxmap.errors import MismatchError, PxmapError, UsageError
 from pxmap.mesh import background, job, scope, stopping
-from pxmap.mesh.direct import Cache
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
 from pxmap.pool.memory import Mailbox
@@ -183,7 +182,7 @@ class _Call:
             request.entries,
             worker.inbox.view(request.size),
             sharded=find_sharded,
-            cache=lambda key: worker.kept.setdefault(key, Cache()),
+            cache=lambda key, cls: worker.kept.setdefault(key, cls()),
             mesh=_load_mesh,
             deferred=lambda data: functools.partial(source.loads, data),
             globals=imports.globals_of,

@@ -236,8 +236,8 @@ class _Copier:
             return pickling.Reference("local", obj.tree)
         if type(obj) is Sharded:
             obj = copy.deepcopy(obj)
-        elif type(obj) is direct.Cache and obj.kept:
-            obj = self.caches.setdefault(id(obj), direct.Cache())
+        elif issubclass(type(obj), direct.Cache) and obj.kept:
+            obj = self.caches.setdefault(id(obj), type(obj)())
         elif _copyable(obj):
             return None
         self.shared.append(obj)
