@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from pxmap.backends.absent import is_absent
 from pxmap.backends.types import Array, Shape
 
+Named: TypeAlias = dict[str, Array]  # by dotted path
 Place: TypeAlias = tuple[Any, Any]  # a container and a key in it
 Places: TypeAlias = dict[str, list[Place]]  # by a weight's name; a tied weight has several
 Override: TypeAlias = tuple[Place, Any]
@@ -37,7 +38,7 @@ class Binding:
     `overrides` set other entries, which need not exist yet. Later ones win.
     """
 
-    def __init__(self, places: Places, values: dict[str, Array], overrides: list[Override]) -> None:
+    def __init__(self, places: Places, values: Named, overrides: list[Override]) -> None:
         self.changes = [
             (table, key, x) for name, x in values.items() for table, key in places[name]
         ]
@@ -108,7 +109,7 @@ class Weights(ABC):
     #: What puts the whole batch's statistics into BatchNorm layers.
     overrides: list[Override]
     #: The weights that have a class or attributes of their own.
-    special: dict[str, Array]
+    special: Named
 
     def __init__(self, module: Any, places: Places) -> None:
         self.module, self.places = module, places
@@ -116,10 +117,10 @@ class Weights(ABC):
         self.own = Lookup(at[0] for at in places.values())
         self.hooks, self.overrides, self.special = {}, [], {}
 
-    def by_name(self) -> dict[str, Array]:
+    def by_name(self) -> Named:
         return dict(zip(self.places, self.own(), strict=True))
 
-    def read(self, names: Collection[str] | None = None) -> dict[str, Array]:
+    def read(self, names: Collection[str] | None = None) -> Named:
         """These weights, or all of them, as plain arrays."""
         own = self.by_name()
         names = own if names is None else names
@@ -130,7 +131,7 @@ class Weights(ABC):
         own = self.by_name().items()
         return [name for name, x in own if is_absent(x) or getattr(x, "is_meta", False)]
 
-    def bound(self, values: dict[str, Array], overrides: Sequence[Override] = ()) -> Binding:
+    def bound(self, values: Named, overrides: Sequence[Override] = ()) -> Binding:
         """A context in which the module computes with `values` instead of its own weights."""
         values = self.dressed(values) if self.special else values
         return Binding(self.places, values, [*self.overrides, *overrides])
@@ -212,7 +213,7 @@ class Weights(ABC):
     def marks(self, xs: Sequence[Array]) -> Marks: ...
 
     @abstractmethod
-    def buffers(self, batchnorm: bool) -> dict[str, Array]:
+    def buffers(self, batchnorm: bool) -> Named:
         """The arrays that are not weights, with or without BatchNorm's statistics."""
 
     @abstractmethod
@@ -220,7 +221,7 @@ class Weights(ABC):
         """Copy what a forward pass may change, and return the function that puts it back."""
 
     @abstractmethod
-    def write(self, values: dict[str, Array]) -> None: ...
+    def write(self, values: Named) -> None: ...
 
     @abstractmethod
     def around(self, layer: Any, wrapper: Callable[..., Any]) -> Override:
@@ -240,7 +241,7 @@ class Weights(ABC):
         """Put the buffers, and the weights that are not `given`, on a device of this framework."""
         return None
 
-    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
+    def dressed(self, values: Named) -> Named:
         """`values` with the classes and attributes of the module's `special` weights."""
         return values
 
@@ -258,7 +259,7 @@ class ModuleState(Protocol):
     def absent(self, module: Any) -> list[str]:
         """The paths of the weights that hold no values."""
 
-    def write(self, module: Any, values: dict[str, Array]) -> None: ...
+    def write(self, module: Any, values: Named) -> None: ...
 
 
 def label(name: str, module: Any) -> str:

@@ -1,12 +1,13 @@
 """What pxmap needs from a framework's optimizers."""
 
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pxmap.backends.types import Array
 
+Arrays: TypeAlias = list[Array]
 Options: TypeAlias = dict[str, Any]
 Slots: TypeAlias = dict[str, Any]  # an optimizer's state for one parameter
-#: New parameters and slots, and any state that belongs to no one parameter.
+#: New parameters, slots and `Update.extra`.
 Step: TypeAlias = tuple[list[Array], list[Slots], Options]
 #: Each group's parameter positions, and the options that it overrides.
 Groups: TypeAlias = list[tuple[list[int], Options]]
@@ -20,25 +21,30 @@ Reach: TypeAlias = Literal["element", "array", "tree"]
 FUSED_BELOW_BYTES = 128 * 1024
 
 
+class Update(NamedTuple):
+    """What a step needs to know besides its arrays."""
+
+    #: How many steps came before: an int, or on a lazy backend the array that counts them.
+    done: Any
+    donate: bool
+    #: The state that belongs to no one parameter.
+    extra: Options
+    ages: Ages
+
+    def of(self, positions: list[int]) -> "Update":
+        """The same, for the parameters at these positions."""
+        return self._replace(
+            ages={n: self.ages[i] for n, i in enumerate(positions) if i in self.ages}
+        )
+
+
 class Stepper(Protocol):
     """An optimizer class, for one list of parameters. It keeps no arrays between calls."""
 
-    def init(self, params: list[Array]) -> list[Slots]: ...
+    def init(self, params: Arrays) -> list[Slots]: ...
 
-    def step(
-        self,
-        params: list[Array],
-        grads: list[Array],
-        slots: list[Slots],
-        extra: Options,
-        done: Any,
-        donate: bool,
-        ages: Ages,
-    ) -> Step:
-        """The step after `done` others: an int, or on a lazy backend the array that counts them.
-
-        A slot, or the list of them, comes back as the same object only if it holds the same arrays.
-        """
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
+        """A list or a slot comes back as the same object only if it holds the same arrays."""
 
 
 class Distributed(Protocol):

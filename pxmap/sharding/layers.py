@@ -63,7 +63,7 @@ def gathering_binding(
 ) -> Binding:
     """A binding of `Sharded` values: gathered now, or under gather="layer" as each layer runs.
 
-    `watch(places, forward, args, kwargs)` makes each layer's call, while its weights are whole.
+    `watch(places, forward)` makes each layer's call, while its weights are whole.
     """
     if scope.current().gather != "layer" or _inside_torch_func():
         return weights.bound(_plain(values), overrides)
@@ -135,7 +135,7 @@ class _Layer:
             tape = scope.current().tape
             with self.bind(wholes):
                 if self.watch and not (tape and tape.backward):
-                    return self.watch(forward, args, kwargs)
+                    return self.watch(functools.partial(forward, *args, **kwargs))
                 return forward(*args, **kwargs)
 
         return self.call(run, args, kwargs)

@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends import Array
 from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import Marks, Weights, label
+from pxmap.backends.modules import Marks, Named, Weights, label
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.scope import Scope
@@ -52,7 +51,7 @@ class Effects:
 
     def check_writes(
         self,
-        weights: dict[str, Array],
+        weights: Named,
         marks: Marks,
         sums: list[str | None] | None,
         given: Collection[str],
@@ -86,43 +85,35 @@ class Effects:
                     "`self.weight * mask`."
                 )
 
-    def watch(
-        self, read: Callable[[], dict[str, Array]], full_check: bool, copy: bool
-    ) -> Callable[[], dict[str, Array]]:
+    def watch(self, read: Callable[[], Named], full_check: bool, copy: bool) -> Callable[[], Named]:
         """A function that tells which of the buffers that `read` gives have changed since now.
 
         With `full_check` all are suspects, and else those whose layer shows a write: torch's
         BatchNorm changes its statistics unseen, but not the counter beside them. With `copy` a
         suspect's values decide, which the host must wait for.
         """
-        old = read()  # held, so that no new array gets the address of an old one
+        marks = self._marks(old := read())
         copies = {k: backends.of(x).copy(x) for k, x in old.items() if copy and _has_values(x)}
-        return functools.partial(self._changes, read, old, self._marks(old), copies, full_check)
 
-    def _marks(self, buffers: dict[str, Array]) -> dict[str, tuple[int | None, ...]]:
+        def changes(_held: Named = old) -> Named:  # or a new array could get an old one's address
+            if not (new := read()):
+                return new
+            written = {name for name, mark in self._marks(new).items() if mark != marks.get(name)}
+            layers, found = set(map(_layer, written)), {}
+            for name, x in new.items():
+                suspect = full_check or name in self.restless or _layer(name) in layers
+                if suspect and _has_values(x) and (name not in copies or differ(x, copies[name])):
+                    found[name] = backends.detach(x)
+            self.restless |= (found.keys() & copies.keys()) - written
+            return found
+
+        return changes
+
+    def _marks(self, buffers: Named) -> dict[str, tuple[int | None, ...]]:
         marks = self.weights.marks(list(buffers.values()))
         return dict(zip(buffers, zip(*marks, strict=True), strict=True))
 
-    def _changes(
-        self,
-        read: Callable[[], dict[str, Array]],
-        old: dict[str, Array],
-        marks: dict[str, Any],
-        copies: dict[str, Array],
-        full_check: bool,
-    ) -> dict[str, Array]:
-        if not (new := read()):
-            return new
-        written = {name for name, mark in self._marks(new).items() if mark != marks.get(name)}
-        layers, found = set(map(_layer, written)), {}
-        for name, x in new.items():
-            suspect = full_check or name in self.restless or _layer(name) in layers
-            if suspect and _has_values(x) and (name not in copies or differ(x, copies[name])):
-                found[name] = backends.detach(x)
-        self.restless |= (found.keys() & copies.keys()) - written
-        return found
-
-    def _state(self, given: Collection[str]) -> dict[str, Array]:
+    def _state(self, given: Collection[str]) -> Named:
         state, weights = self.weights.buffers(self.sync), self.weights
         if kept := set(weights.in_snapshot).difference(given):
             state |= {name: x for name, x in weights.by_name().items() if name in kept}
@@ -174,13 +165,13 @@ class _Batch:
     owner: "weakref.ref[Any]"
     #: These put the buffers back as they were at its start, and tell which have changed since.
     restore: Callable[[], None]
-    changes: Callable[[], dict[str, Array]]
+    changes: Callable[[], Named]
     #: Tells the running microbatch from the others.
     microbatch: list[Any]
     first: bool = True
     calls: int = 0
     #: Copies of the buffers that had changed after each call of the first microbatch.
-    expected: list[dict[str, Array]] = dataclasses.field(default_factory=list)
+    expected: list[Named] = dataclasses.field(default_factory=list)
 
 
 def _layer(path: str) -> str:

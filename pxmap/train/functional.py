@@ -3,13 +3,13 @@
 import difflib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, cast
 
 from pxmap import backends
 from pxmap.backends import Array, Backend, devices, dtypes, eager
 from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Places, Weights
+from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Named, Places, Weights
 from pxmap.backends.types import Shape
 from pxmap.collectives.api import psum
 from pxmap.collectives.flat_tree import FlatTree
@@ -28,6 +28,7 @@ from pxmap.train.ownership import Ownership
 #: How to watch a forward pass: whether to compare its weights' values too, whether it sees one of
 #: several microbatches, and whether its weights are copies of `params`.
 _Watch: TypeAlias = tuple[bool, bool, bool]
+_Forward: TypeAlias = functools.partial[Any]
 _NO_STATE = FlatTree.of({})
 
 
@@ -153,10 +154,10 @@ class Apply:
     def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
         if type(params) is not dict and not isinstance(params, Mapping):
             raise UsageError(f"apply takes the parameters first, not a {type(params).__name__}")
-        values, here, compiling = dict(params), scope.current(), backends.compiling()
+        values, here = dict(params), scope.current()
         trial, tape = here.trial, here.tape
         # A compiler's trace, a checkpoint's second run and an inner call have nothing to tell.
-        watched = not (compiling or (tape and tape.backward) or runtime.applying)
+        watched = not (backends.compiling() or (tape and tape.backward) or runtime.applying)
         if watched and self.weights.changed():
             watched = self._follow()
         if trial and trial.observation and not trial.observation.last_resort:
@@ -173,8 +174,9 @@ class Apply:
             trial.enter(self)
         if here.call:
             here.call.modules[self.serial] = self
+        forward = functools.partial(self.module, *args, **kwargs)
         if not watched:
-            return self._run(values, here, compiling, None, args, kwargs)
+            return self._run(values, here, None, forward)
         in_parts = bool(here.microbatch and here.microbatch.partial)
         split = bool(here.hooks) or Sharded in map(type, values.values())
         mode = self.module.training, in_parts, split or here.gather != "step"
@@ -184,7 +186,7 @@ class Apply:
         runtime.applying = True
         try:
             batch = in_parts and self.effects.enter_microbatch(here, self.given)
-            result = self._run(values, here, False, (full_check, *mode[1:]), args, kwargs)
+            result = self._run(values, here, (full_check, *mode[1:]), forward)
             if self.weights.grew():
                 self._follow(by_forward=True)
             if batch:
@@ -193,18 +195,10 @@ class Apply:
         finally:
             runtime.applying = False
 
-    def _run(
-        self,
-        values: dict[str, Array],
-        here: Scope,
-        compiling: bool,
-        watch: _Watch | None,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        weights, tape = self.weights, here.tape
+    def _run(self, values: Named, here: Scope, watch: _Watch | None, forward: _Forward) -> Any:
+        weights, tape, traced = self.weights, here.tape, not watch and backends.compiling()
         if here.hooks or Sharded in map(type, values.values()):
-            binding = self._gathering(values, watch, args, kwargs)
+            binding = self._gathering(values, watch, forward)
         else:
             binding = weights.bound(values)
         # A teacher under no_grad has no backward pass, and must not take the student's place.
@@ -212,31 +206,21 @@ class Apply:
         if tape and recording and not tape.backward:
             tape.modules[self.serial] = (
                 self,
-                _Traced(self, values, binding) if compiling else binding,
+                _Traced(self, values, binding) if traced else binding,
             )
         with binding:
-            if watch:
-                result = self._watching(watch, weights.places, self.module, args, kwargs)
-            else:
-                result = self.module(*args, **kwargs)
-        if recording and not compiling:
+            result = self._watching(watch, weights.places, forward) if watch else forward()
+        if recording and not traced:
             weights.bind_in_backward(binding, result)
         return result
 
-    def _watching(
-        self,
-        watch: _Watch,
-        places: Places,
-        forward: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        """`forward(*args, **kwargs)`, unless it writes to a weight at `places` in vain."""
+    def _watching(self, watch: _Watch, places: Places, forward: _Forward) -> Any:
+        """`forward()`, unless it writes to a weight at `places` and the change would be lost."""
         weights, (full_check, in_parts, on_copies) = self.weights, watch
         own = weights.own if places is weights.places else Lookup(at[0] for at in places.values())
         marks = weights.marks(before := own())
         sums = list(map(checksum, before)) if full_check else None
-        result = forward(*args, **kwargs)
+        result = forward()
         if weights.marks(after := own()) != marks or full_check:
             named = dict(zip(places, after, strict=True))
             self.effects.check_writes(named, marks, sums, self.given, in_parts, on_copies)
@@ -268,22 +252,16 @@ class Apply:
         self.device = device
 
     @eager
-    def _gathering(
-        self,
-        values: dict[str, Array],
-        watch: _Watch | None,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Binding:
+    def _gathering(self, values: Named, watch: _Watch | None, forward: _Forward) -> Binding:
         overrides = []
         for hook in scope.current().hooks:
-            values, more = hook.bind(self, values, args, kwargs)
+            values, more = hook.bind(self, values, forward.args, forward.keywords)
             overrides += more
         # A layer's weights are whole only in its own call, which is watched on first calls alone.
         watching = functools.partial(self._watching, watch) if watch and watch[0] else None
         return gathering_binding(self.weights, values, overrides, watching)
 
-    def _check(self, values: dict[str, Array]) -> None:
+    def _check(self, values: Named) -> None:
         for name in values.keys() - self.allowed:
             raise UsageError(f"apply: {_unknown(name, self.allowed, self.module)}")
         for name in sorted(self.required - values.keys()):
@@ -297,7 +275,7 @@ class Apply:
         arrays = self.weights.buffers(batchnorm=True) | self.weights.by_name()
         return [name for name, x in arrays.items() if name not in self.required and _is_meta(x)]
 
-    def _check_values(self, values: dict[str, Array]) -> None:
+    def _check_values(self, values: Named) -> None:
         """Given a meta array beside real ones, torch often returns uninitialised memory."""
         self.valueless = self._find_valueless()
         for name in self.valueless:
@@ -319,7 +297,7 @@ class Apply:
             state |= self.weights.read(self.kept)
         return FlatTree.of(state) if state else _NO_STATE
 
-    def watch_buffers(self, full_check: bool) -> Callable[[], dict[str, Array]]:
+    def watch_buffers(self, full_check: bool) -> Callable[[], Named]:
         """A function that gives the buffers which have changed since, BatchNorm's included."""
         return self.effects.watch(lambda: self.weights.buffers(True), full_check, copy=full_check)
 
@@ -330,7 +308,7 @@ class _Traced:
     A gradient enters it for its backward pass, which is not traced, so the checks are made then.
     """
 
-    def __init__(self, apply: Apply, values: dict[str, Array], binding: Binding) -> None:
+    def __init__(self, apply: Apply, values: Named, binding: Binding) -> None:
         self.apply, self.values, self.binding = apply, values, binding
 
     def __enter__(self) -> None:

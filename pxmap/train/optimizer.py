@@ -15,7 +15,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, devices, dtypes, eager
-from pxmap.backends.optimizers import Ages, Groups, Options, Slots, Step, Stepper
+from pxmap.backends.optimizers import Ages, Arrays, Groups, Options, Slots, Step, Stepper, Update
 from pxmap.collectives import provenance
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature
 from pxmap.errors import UsageError
@@ -144,16 +144,13 @@ class Optimizer:
             origins.was_updated(flat.arrays)
         else:  # the real call is still to come, with the same arrays
             donate = False
-        kept = (
-            donate
-            and self._framework.updates_in_place
-            and plan.may_be_kept(params, state, flat, held)
-        )
+        donate = donate and self._framework.updates_in_place
+        kept = donate and plan.may_be_kept(params, state, flat, held)
         done, extra = plan.steps_done(count), dict(state.get("extra", ()))
         missed, ages = dict(extra.pop("missed", ())), {}
         if (unused := provenance.unused(gradients.arrays)) or missed:
             ages = _ages(plan.names, done, missed, unused)
-        step = plan.stepper.step(flat.arrays, grad_arrays, slots, extra, done, donate, ages)
+        step = plan.stepper.step(flat.arrays, grad_arrays, slots, Update(done, donate, extra, ages))
         if kept:
             given = {"params": params, "grads": grads, "state": {"slots": state["slots"]}}
             step = _retire(self._framework, given, step)
@@ -248,7 +245,7 @@ class _Plan:
         with contextlib.suppress(TypeError, RuntimeError):  # an int, or an inference tensor
             self.latest = weakref.ref(count), self.framework.version(count), done
 
-    def may_be_kept(self, params: Tree, state: Tree, flat: FlatTree, slots: list[Array]) -> bool:
+    def may_be_kept(self, params: Tree, state: Tree, flat: FlatTree, slots: Arrays) -> bool:
         """Whether somebody may have a second name for the donated arrays, which must then retire.
 
         Retiring costs more than a small step, so in a steady loop the update returns the very
@@ -344,7 +341,7 @@ class _OnParts:
         #: The layout of each array in the slots that the latest step returned.
         self.slot_layouts: list[Layout | None] | None = None
 
-    def init(self, params: list[Array]) -> list[Slots]:
+    def init(self, params: Arrays) -> list[Slots]:
         return list(map(self._wrapped, self.inner.init(params), self.layouts))
 
     def _wrapped(self, slot: Slots, layout: Layout | None) -> Slots:
@@ -353,7 +350,7 @@ class _OnParts:
         shape = layout.local_shape
         return {k: Sharded(x, layout) if x.shape == shape else x for k, x in slot.items()}
 
-    def step(self, params: list[Array], grads: list[Array], slots: list[Slots], *rest: Any) -> Step:
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
         held = list(chain.from_iterable(map(dict.values, slots)))
         laid_out = list(map(getattr, held, repeat("_layout"), repeat(None))) == self.slot_layouts
         if laid_out:
@@ -362,7 +359,7 @@ class _OnParts:
         else:
             pairs = zip(slots, self.layouts, strict=True)
             own = [{key: _part(x, layout) for key, x in slot.items()} for slot, layout in pairs]
-        params, new, extra = self.inner.step(params, grads, own, *rest)
+        params, new, extra = self.inner.step(params, grads, own, update)
         if not laid_out or new is not own:
             slots = [
                 slot if laid_out and after is before else self._wrapped(after, layout)
@@ -378,7 +375,7 @@ class _OnWholes:
     def __init__(self, sets: list[tuple[list[int], Stepper]], layouts: Layouts) -> None:
         self.sets, self.layouts = sets, layouts
 
-    def _whole(self, arrays: list[Array], at: list[int]) -> list[Array]:
+    def _whole(self, arrays: Arrays, at: list[int]) -> Arrays:
         return gather(list(wrap([arrays[i] for i in at], tuple(self.layouts[i] for i in at))))
 
     def _wrapped(self, slot: Slots, layout: Layout | None) -> Slots:
@@ -390,19 +387,18 @@ class _OnWholes:
             for key, x in slot.items()
         }
 
-    def init(self, params: list[Array]) -> list[Slots]:
+    def init(self, params: Arrays) -> list[Slots]:
         return [
             self._wrapped(slot, self.layouts[i])
             for at, stepper in self.sets
             for i, slot in zip(at, stepper.init(self._whole(params, at)), strict=True)
         ]
 
-    def step(self, params: list[Array], grads: list[Array], slots: list[Slots], *rest: Any) -> Step:
-        params, slots, (extra, done, donate, ages) = list(params), list(slots), rest
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
+        params, slots = list(params), list(slots)
         for at, stepper in self.sets:
             wholes = self._whole(params, at), self._whole(grads, at), gather([slots[i] for i in at])
-            own = {n: ages[i] for n, i in enumerate(at) if i in ages}
-            new_params, new_slots, extra = stepper.step(*wholes, extra, done, donate, own)
+            new_params, new_slots, extra = stepper.step(*wholes, update.of(at))
             for i, p, slot in zip(at, new_params, new_slots, strict=True):
                 params[i] = relayout(FlatTree.of(p), [self.layouts[i]])[0]
                 slots[i] = self._wrapped(slot, self.layouts[i])

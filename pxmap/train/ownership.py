@@ -2,12 +2,12 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend
 from pxmap.backends.absent import Absent, is_absent
-from pxmap.backends.modules import Lookup, Weights, label
+from pxmap.backends.modules import Lookup, Named, Weights, label
 from pxmap.errors import UsageError
 from pxmap.mesh.scope import Scope
 from pxmap.runtime import runtime
@@ -28,7 +28,7 @@ class Ownership:
         weights: Weights,
         trained: list[str],
         left_behind: set[str],
-        given_out: dict[str, Array],
+        given_out: Named,
     ) -> None:
         self.module, self.trained, self.left_behind = weights.module, trained, left_behind
         self.framework = cast(Backend, backends.owner_of(type(self.module)))
@@ -64,7 +64,7 @@ class Ownership:
         #: The classes of the module's weights, if `check` has nothing to do while they stay so.
         self.settled: list[type] | None = None
 
-    def check(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
+    def check(self, weights: Weights, values: Named, here: Scope) -> None:
         """Before each call. The module retires if a gradient is being taken at other values."""
         self.settled = None
         if suspect := self.frozen_since or self.trainable_since or weights.hooks:
@@ -103,20 +103,18 @@ class Ownership:
         if own and all(ids.isdisjoint(holders.get(id(x), ())) for x in own):
             self.retire(weights)
 
-    def _is_differentiated(self, values: dict[str, Any], here: Scope) -> bool:
+    def _is_differentiated(self, values: Named, here: Scope) -> bool:
         return self._may_differentiate(values, here) and bool(
             self._differentiated(self.trained, values, here)
         )
 
-    def _may_differentiate(self, values: dict[str, Any], here: Scope) -> bool:
+    def _may_differentiate(self, values: Named, here: Scope) -> bool:
         """A quick way out for evaluation, and for a teacher that runs at its own values."""
         if not self.framework.recording() or origins.all_shared(values.values()):
             return False
         return here.tape is not None or self.framework.records_graph
 
-    def _differentiated(
-        self, names: Iterable[str], values: dict[str, Any], here: Scope
-    ) -> list[str]:
+    def _differentiated(self, names: Iterable[str], values: Named, here: Scope) -> list[str]:
         if not self.framework.recording():
             return []
         arrays = {k: local(values[k]) for k in names if backends.is_array(local(values.get(k)))}
@@ -128,7 +126,7 @@ class Ownership:
         constants = {id(local(x)) for x in tree.leaves(here.tape.constants)}
         return [k for k, x in arrays.items() if id(x) not in constants and not origins.is_shared(x)]
 
-    def _check_gradient(self, weights: Weights, values: dict[str, Any], here: Scope) -> None:
+    def _check_gradient(self, weights: Weights, values: Named, here: Scope) -> None:
         for name in self._differentiated(self.frozen_since, values, here):
             self._refuse(name, "was frozen after px.functional, but its gradient is being taken")
         hooked = [name for name, tables in weights.hooks.items() if any(tables)]
@@ -143,7 +141,7 @@ class Ownership:
             problem = "was added or unfrozen after px.functional, so it would never be trained"
             self._refuse(missing[0], problem)
 
-    def _check_replaced(self, weights: Weights, values: dict[str, Any]) -> None:
+    def _check_replaced(self, weights: Weights, values: Named) -> None:
         """The module has other arrays than it gave out. They must have the same values."""
         own = weights.by_name()
         for name, reference in self.given_out.items():

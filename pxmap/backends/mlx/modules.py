@@ -19,6 +19,7 @@ from pxmap.backends.modules import (
     Binding,
     Lookup,
     Marks,
+    Named,
     Override,
     Place,
     Places,
@@ -184,7 +185,7 @@ class Weights(modules.Weights):
         # Copies, because `+=` on a shared handle would change the module's weight too.
         return [copy(x) if type(x) is not absent.AbsentArray else absent.alike(x) for x in weights]
 
-    def buffers(self, batchnorm: bool) -> dict[str, Array]:
+    def buffers(self, batchnorm: bool) -> Named:
         found = {}
         for name, (table, key) in (
             self.private | self.running if batchnorm else self.private
@@ -217,7 +218,7 @@ class Weights(modules.Weights):
 
         return restore
 
-    def write(self, values: dict[str, Array]) -> None:
+    def write(self, values: Named) -> None:
         for name, value in values.items():
             value = copy(value)
             for table, key in self.places[name]:
@@ -279,7 +280,7 @@ def _without_side_effects(
 ) -> Any:
     """An array that a layer leaves on itself, such as an extra loss, would have no gradient."""
 
-    def arrays() -> dict[str, Array]:
+    def arrays() -> Named:
         return {
             path: table[key]
             for path, (table, key) in _walk(layer, "", private=True)

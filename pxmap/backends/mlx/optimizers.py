@@ -4,7 +4,7 @@ from typing import Any
 
 from mlx import optimizers
 
-from pxmap.backends.optimizers import Ages, Groups, Options, Reach, Slots, Step
+from pxmap.backends.optimizers import Arrays, Groups, Options, Reach, Slots, Step, Update
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
@@ -32,28 +32,19 @@ class Stepper:
                 settings["learning_rate"] = float(schedule(0))
             self.groups.append((positions, cls(**settings), schedule))
 
-    def init(self, params: list[Array]) -> list[Slots]:
+    def init(self, params: Arrays) -> list[Slots]:
         slots: list[Slots] = [{} for _ in params]
         for positions, optimizer, _ in self.groups:
             for i in positions:
                 optimizer.init_single(params[i], slots[i])
         return slots
 
-    def step(
-        self,
-        params: list[Array],
-        grads: list[Array],
-        slots: list[Slots],
-        extra: Options,
-        done: Array,
-        donate: bool,
-        ages: Ages,
-    ) -> Step:
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
         params, slots = list(params), [dict(slot) for slot in slots]
         for positions, optimizer, schedule in self.groups:
             if callable(schedule):
-                optimizer.learning_rate = schedule(_number(done))
-            optimizer.state.update(step=done, leaves=[slots[i] for i in positions])
+                optimizer.learning_rate = schedule(_number(update.done))
+            optimizer.state.update(step=update.done, leaves=[slots[i] for i in positions])
             try:
                 updated = optimizer.apply_gradients(
                     {"leaves": [grads[i] for i in positions]},
@@ -63,7 +54,7 @@ class Stepper:
                 del optimizer.state["leaves"]
             for i, p in zip(positions, updated["leaves"], strict=True):
                 params[i] = p
-        return params, slots, extra
+        return params, slots, update.extra
 
 
 def _number(count: Array) -> Any:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from pxmap import tree
 from pxmap.backends import eager, modules
 from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import BatchStatistics, Binding, Marks, Override, Places, label
+from pxmap.backends.modules import BatchStatistics, Binding, Marks, Named, Override, Places, label
 from pxmap.backends.torch import absent, private
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
@@ -165,7 +165,7 @@ class Weights(modules.Weights):
                 return list(map(torch.Tensor.detach, weights))
             return [absent.alike(x) if is_absent(x) else x.detach() for x in weights]
 
-    def buffers(self, batchnorm: bool) -> dict[str, Array]:
+    def buffers(self, batchnorm: bool) -> Named:
         return {
             dot + key: x
             for dot, layer in self.buffered
@@ -213,7 +213,7 @@ class Weights(modules.Weights):
 
         return restore
 
-    def write(self, values: dict[str, Array]) -> None:
+    def write(self, values: Named) -> None:
         own = self.by_name()
         for name, value in values.items():
             absent.fill(own[name], value)  # new memory, because `params` may share the old
@@ -226,7 +226,7 @@ class Weights(modules.Weights):
             for key, x in layer.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(layer, key, x.to(device))
 
-    def dressed(self, values: dict[str, Array]) -> dict[str, Array]:
+    def dressed(self, values: Named) -> Named:
         return {
             name: _dressed(x, self.special[name]) if name in self.special else x
             for name, x in values.items()

@@ -17,7 +17,16 @@ from torch import Tensor, optim
 
 from pxmap.backends.buffer_pool import BufferPool
 from pxmap.backends.flat_layout import FlatLayout
-from pxmap.backends.optimizers import FUSED_BELOW_BYTES, Ages, Groups, Options, Reach, Slots, Step
+from pxmap.backends.optimizers import (
+    FUSED_BELOW_BYTES,
+    Arrays,
+    Groups,
+    Options,
+    Reach,
+    Slots,
+    Step,
+    Update,
+)
 from pxmap.backends.torch import private
 from pxmap.errors import UsageError
 from pxmap.runtime import runtime
@@ -63,12 +72,11 @@ class Stepper:
         self.cls, self.options, self.groups = cls, options, groups
         self.schedules = [changes.get("lr", options.get("lr")) for _, changes in groups]
         self.optimizer: Any = None
-        self.pool = runtime.state(BufferPool)
         # torch's own classes count steps for each parameter; one shared count replaces those.
         self.is_torchs = cls.__module__.startswith("torch.optim")
         self.attributes = attributes if any(attributes) and not self.is_torchs else ()
 
-    def _build(self, groups: list[tuple[list[Tensor], Options]]) -> Any:
+    def _build(self, groups: list[tuple[Arrays, Options]]) -> Any:
         optimizer = self.cls(
             [{"params": params, **_at_start(changes)} for params, changes in groups],
             **_at_start(self.options),
@@ -81,7 +89,7 @@ class Stepper:
             )
         return optimizer
 
-    def init(self, params: list[Tensor]) -> list[Slots]:
+    def init(self, params: Arrays) -> list[Slots]:
         slots: list[Slots] = [{} for _ in params]
         if not self.is_torchs:  # it might notice a trial step, so its first real one fills these
             params = self._with_attributes([p.detach() for p in params])
@@ -119,12 +127,12 @@ class Stepper:
         optimizer.param_groups.clear()  # it is in a cycle, and would keep the weight alive
         return optimizer.state.pop(p, {})
 
-    def _with_attributes(self, params: list[Tensor]) -> list[Tensor]:
+    def _with_attributes(self, params: Arrays) -> Arrays:
         for p, attributes in zip(params, self.attributes, strict=False):
             vars(p).update(attributes)
         return params
 
-    def _start(self, params: list[Tensor]) -> None:
+    def _start(self, params: Arrays) -> None:
         """Make the optimizer. Between steps it keeps its options, and no tensor."""
         groups = [([params[i] for i in at], changes) for at, changes in self.groups]
         self.optimizer = self._build(groups)
@@ -139,24 +147,15 @@ class Stepper:
         self.counter_views = self.counters.unbind()
 
     @torch.no_grad()
-    def step(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        slots: list[Slots],
-        extra: Options,
-        done: int,
-        donate: bool,
-        ages: Ages,
-    ) -> Step:
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
+        done, donate, _, ages = update
         params = [
-            p if donate and p.is_contiguous() and self._is_unseen(p) else self._copy(p)
-            for p in params
+            p if donate and p.is_contiguous() and self._is_unseen(p) else _copy(p) for p in params
         ]
         reuse = donate or self.cls in _ADAMS
-        grads = [self._laid_out_as(p, g, reuse) for p, g in zip(params, grads, strict=True)]
+        grads = [_laid_out_as(p, g, reuse) for p, g in zip(params, grads, strict=True)]
         slots = [
-            {k: self._laid_out_as(p, x, donate and self._is_unseen(x)) for k, x in slot.items()}
+            {k: _laid_out_as(p, x, donate and self._is_unseen(x)) for k, x in slot.items()}
             for p, slot in zip(params, slots, strict=True)
         ]
         self._with_attributes(params)
@@ -166,7 +165,7 @@ class Stepper:
             _check_sizes(params, slots)
         optimizer = self.optimizer
         try:
-            self._lend(params, grads, slots, extra, done, ages)
+            self._lend(params, grads, slots, update)
             optimizer.step()
             given, slots = slots, [optimizer.state[p] for p in params]
             for i in ages:  # if it sits out the first step, the optimizer has not seen it
@@ -183,17 +182,9 @@ class Stepper:
             slot.pop("step", None)
         return params, slots, {}
 
-    def _lend(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        slots: list[Slots],
-        extra: Options,
-        done: int,
-        ages: Ages,
-    ) -> None:
+    def _lend(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> None:
         """Make the optimizer look as if it had taken the earlier steps itself."""
-        optimizer = self.optimizer
+        optimizer, (done, _, extra, ages) = self.optimizer, update
         if done or self.cls in _START_FROM_ZEROS:
             if self.is_torchs:
                 self.counters.fill_(done)
@@ -220,8 +211,7 @@ class Stepper:
         """Some optimizers keep running estimates among their groups' options."""
         extra = {}
         for n, group in enumerate(self.optimizer.param_groups):
-            changed = {k: x for k, x in group.items() if x is not self.settings[n].get(k)}
-            if changed:
+            if changed := {k: x for k, x in group.items() if x is not self.settings[n].get(k)}:
                 extra[str(n)] = changed
         return extra
 
@@ -231,23 +221,27 @@ class Stepper:
             return not getattr(x, "requires_grad", False)
         return not x.requires_grad and private.most_memory_users([x]) <= self.memory_users
 
-    def _empty_like(self, x: Tensor) -> Tensor:
-        """Large ones on the CPU take the memory of an earlier result that nobody holds any more."""
-        if type(x) is Tensor and x.is_cpu and x.nbytes >= self.pool.smallest and x.is_contiguous():
-            block = torch.from_numpy(self.pool.empty((x.nbytes,), _BYTE))
-            return block.view(x.dtype).view(x.shape).detach()  # a view would keep its base
-        return torch.empty_like(x)
 
-    def _copy(self, x: Tensor) -> Tensor:
-        return self._empty_like(x).copy_(x) if type(x) is Tensor else x.clone()
+def _empty_like(x: Tensor) -> Tensor:
+    """Large ones on the CPU take the memory of an earlier result that nobody holds any more."""
+    pool = runtime.state(BufferPool)
+    if type(x) is Tensor and x.is_cpu and x.nbytes >= pool.smallest and x.is_contiguous():
+        block = torch.from_numpy(pool.empty((x.nbytes,), _BYTE))
+        return block.view(x.dtype).view(x.shape).detach()  # a view would keep its base
+    return torch.empty_like(x)
 
-    def _laid_out_as(self, p: Tensor, x: Any, reuse: bool) -> Any:
-        """`x` or its copy, with the strides of `p`: fused kernels assume that they match."""
-        if not isinstance(x, Tensor):
-            return x if reuse else copy.deepcopy(x)
-        if x.stride() == p.stride() or x.shape != p.shape:
-            return x if reuse else self._copy(x)
-        return torch.empty_like(p, dtype=x.dtype).copy_(x)
+
+def _copy(x: Tensor) -> Tensor:
+    return _empty_like(x).copy_(x) if type(x) is Tensor else x.clone()
+
+
+def _laid_out_as(p: Tensor, x: Any, reuse: bool) -> Any:
+    """`x` or its copy, with the strides of `p`: fused kernels assume that they match."""
+    if not isinstance(x, Tensor):
+        return x if reuse else copy.deepcopy(x)
+    if x.stride() == p.stride() or x.shape != p.shape:
+        return x if reuse else _copy(x)
+    return torch.empty_like(p, dtype=x.dtype).copy_(x)
 
 
 class _FusedAdam(Stepper):
@@ -256,24 +250,15 @@ class _FusedAdam(Stepper):
     For a small model, the Python of the optimizer's `step()` takes longer than its kernel.
     """
 
-    def _start(self, params: list[Tensor]) -> None:
+    def _start(self, params: Arrays) -> None:
         super()._start(params)
         self.keys = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.settings[0]["amsgrad"]]
         self.sizes = list(map(torch.numel, params)) * (len(self.keys) + 2)
 
-    def step(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        slots: list[Slots],
-        extra: Options,
-        done: int,
-        donate: bool,
-        ages: Ages,
-    ) -> Step:
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
         if self.optimizer is None:
             self._start(params)
-        columns = [params]
+        columns, (done, donate, extra, ages) = [params], update
         for key in self.keys:
             columns.append(list(map(operator.itemgetter(key), slots)))
         written = list(itertools.chain(*columns))
@@ -285,7 +270,7 @@ class _FusedAdam(Stepper):
             or any(map(_requires_grad, tensors))
             or (donate and private.most_memory_users(written) > self.memory_users)
         ):
-            return super().step(params, grads, slots, extra, done, donate, ages)
+            return super().step(params, grads, slots, update)
         settings, count = self.settings[0], self.counter_views[0].fill_(done + 1)
         if callable(schedule := self.schedules[0]):
             settings["lr"] = float(schedule(done))
@@ -294,7 +279,7 @@ class _FusedAdam(Stepper):
             return params, slots, extra
         params, slots = [], []
         for old in zip(grads, *columns, strict=True):
-            new = list(map(self._empty_like, old[1:]))
+            new = list(map(_empty_like, old[1:]))
             # The kernel works in place only, so it follows the copy while that is in the cache.
             for grad, *pieces in zip(*map(_pieces, (*old, *new)), strict=True):
                 copies = list(map(Tensor.copy_, pieces[len(new) :], pieces))
@@ -311,31 +296,19 @@ def _pieces(x: Tensor) -> Sequence[Tensor]:
 class _Arena:
     """Small parameters that lie end to end, and are updated as one tensor. So is their state."""
 
-    def __init__(self, inner: Stepper, params: list[Tensor]) -> None:
+    def __init__(self, inner: Stepper, params: Arrays) -> None:
         self.inner, self.layout = inner, FlatLayout.of(params, on_device=True)
         inner.memory_users = len(params) + 1
 
-    def step(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        slots: list[Slots],
-        extra: Options,
-        done: int,
-        donate: bool,
-        ages: Ages,
-    ) -> Step:
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
         layout, columns = self.layout, [grads, params]
         for key in slots[0]:
             columns.append(list(map(operator.itemgetter(key), slots)))
         views = list(map(layout.view, columns))
-        joined = views.copy()
-        for n, view in enumerate(views):
-            if view is None:
-                joined[n] = layout.pack(columns[n])
-        grad, p, *state = joined
+        pairs = zip(views, columns, strict=True)
+        grad, p, *state = [layout.pack(xs) if view is None else view for view, xs in pairs]
         slot = dict(zip(slots[0], state, strict=True))
-        [p], [slot], extra = self.inner.step([p], [grad], [slot], extra, done, donate, {})
+        [p], [slot], extra = self.inner.step([p], [grad], [slot], update)
         if p is not views[1]:
             params = layout.unpack(p)
         if len(slot) != len(state) or not all(map(operator.is_, slot.values(), views[2:])):
@@ -350,7 +323,7 @@ class _Elementwise(Stepper):
     #: The parameters that have sat out a step. Each has a count of its own, so they stay apart.
     late: frozenset[int] | None = None
 
-    def _plan(self, params: list[Tensor], late: frozenset[int]) -> None:
+    def _plan(self, params: Arrays, late: frozenset[int]) -> None:
         self.late, self.bundles = late, list[tuple[list[int], Stepper | _Arena]]()
         for positions, changes in self.groups:
             alike = collections.defaultdict(list)
@@ -363,38 +336,27 @@ class _Elementwise(Stepper):
                 members, in_arena = [params[i] for i in at], small and len(at) > 1
                 kernel = fused and all(p.is_cpu and not p.is_complex() for p in members)
                 group = [0] if in_arena else list(range(len(at)))
-                inner = (_FusedAdam if kernel else Stepper)(
-                    self.cls, self.options, [(group, changes)]
-                )
+                kind = _FusedAdam if kernel else Stepper
+                inner = kind(self.cls, self.options, [(group, changes)])
                 self.bundles.append((at, _Arena(inner, members) if in_arena else inner))
 
-    def step(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        slots: list[Slots],
-        extra: Options,
-        done: int,
-        donate: bool,
-        ages: Ages,
-    ) -> Step:
-        if ages.keys() != self.late:
-            self._plan(params, frozenset(ages))
+    def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
+        if update.ages.keys() != self.late:
+            self._plan(params, frozenset(update.ages))
         results: list[list[Any]] = [params, slots]
         for at, bundle in self.bundles:
-            own = {n: ages[i] for n, i in enumerate(at) if i in ages} if ages else ages
             ps, gs, ss = params, grads, slots
             if len(at) < len(params):
                 ps, gs, ss = ([xs[i] for i in at] for xs in (ps, gs, ss))
-            new = bundle.step(ps, gs, ss, extra, done, donate, own)
+            new = bundle.step(ps, gs, ss, update.of(at) if update.ages else update)
             for n, old in enumerate((ps, ss)):
                 if new[n] is not old:
                     results[n] = results[n].copy()
                     collections.deque(map(results[n].__setitem__, at, new[n]), 0)
-        return results[0], results[1], extra
+        return results[0], results[1], update.extra
 
 
-def _check_sizes(params: list[Tensor], slots: list[Slots]) -> None:
+def _check_sizes(params: Arrays, slots: list[Slots]) -> None:
     """Fused kernels do not, and would write past the end."""
     for p, slot in zip(params, slots, strict=True):
         for key, x in slot.items():
