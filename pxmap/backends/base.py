@@ -2,9 +2,10 @@
 
 import functools
 import importlib
+import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Iterable, Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Generic, Protocol, TypeVar
@@ -304,6 +305,12 @@ class Backend(ABC):
     def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array:
         """`total + scale * x` in at least float32. It may overwrite `total`."""
         raise NotImplementedError
+
+    def add_each_scaled(
+        self, totals: Iterable[Array] | None, xs: Iterable[Array], scale: float
+    ) -> Iterable[Array]:
+        """`add_scaled` for each pair in turn, where all have 32 bits or more."""
+        return map(self.add_scaled, totals or itertools.repeat(None), xs, itertools.repeat(scale))
 
     weights: Callable[[Any, BatchStatistics], Weights]
     #: Takes an optimizer's class, its options, its groups, and attributes to set on each parameter.

@@ -179,7 +179,7 @@ class Stage:
             self.trained = self.assignment.trained(task.wanted.params)
             params, sums = (
                 pick(self.arrays, self.trained.own),
-                Accumulator(self.framework.add_scaled),
+                Accumulator(self.framework),
             )
             self.recorder = self.framework.stages.Recorder(params, sums, mail.home.device)
 

@@ -46,7 +46,7 @@ class GradSync:
 
     def _open_window(self) -> None:
         #: The weighted sum of the window's earlier gradients, their count and their total weight.
-        self.earlier = Accumulator(self.framework.add_scaled)
+        self.earlier = Accumulator(self.framework)
         self.count, self.total = 0, 0.0
         #: The weights of the passes that went through a collective.
         self.coupled: list[float] = []

@@ -396,14 +396,13 @@ class GradientCall:
         microbatches.reports.append((self.report, self.rows))
         microbatches.notes.append(self.note)
         accumulator = microbatches.accumulator_on(self.framework)
-        for k in range(len(grads)):
-            accumulator.add(k, grads[k], self.seeding.scale)
-            grads[k] = None
-        if not self.reducer.overlapping:  # which computes lazy sums a bucket at a time
+        accumulator.add_all(grads, self.seeding.scale, self.params.signature.derived(_is_wide))
+        # An overlapping reducer computes lazy sums itself, a bucket at a time.
+        if self.framework.is_lazy and not self.reducer.overlapping:
             self.framework.evaluate(list(accumulator.sums.values()))
         if not microbatches.last:
             raise Leave
-        return list(map(accumulator.take, range(len(grads))))
+        return accumulator.take_all(len(self.params.arrays))
 
     def _with_earlier(self, k: int, gradient: Array) -> Array | None:
         """The last microbatch's gradient of one array, joined by those of the others."""

@@ -65,7 +65,7 @@ class Microbatches:
 
     def accumulator_on(self, framework: Backend) -> Accumulator:
         if self.accumulator is None:
-            self.accumulator = Accumulator(framework.add_scaled)
+            self.accumulator = Accumulator(framework)
         return self.accumulator
 
     def close(self) -> FlatTree:

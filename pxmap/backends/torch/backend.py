@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -274,6 +274,13 @@ class TorchBackend(Backend):
         if total is not None:
             return total.add_(x, alpha=scale)
         return x.float().mul_(scale) if x.itemsize < 4 else x * scale
+
+    def add_each_scaled(
+        self, totals: Iterable[Array] | None, xs: Iterable[Array], scale: float
+    ) -> Iterable[Array]:
+        if totals:
+            return map(functools.partial(torch.Tensor.add_, alpha=scale), totals, xs)
+        return map(torch.mul, xs, itertools.repeat(scale))
 
 
 backend = TorchBackend()
