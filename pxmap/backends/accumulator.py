@@ -1,16 +1,26 @@
 """Adding up the gradients of several backward passes, in at least float32."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Protocol
 
-from pxmap.backends.base import Backend
 from pxmap.backends.types import Array
+
+
+class _Arithmetic(Protocol):
+    """The part of `Backend` that is needed here."""
+
+    def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array: ...
+
+    def add_each_scaled(
+        self, totals: Iterable[Array] | None, xs: Iterable[Array], scale: float
+    ) -> Iterable[Array]: ...
 
 
 class Accumulator:
     """Weighted sums by key. A scale is a number, or a scalar array that stays on its device."""
 
-    def __init__(self, framework: Backend) -> None:
+    def __init__(self, framework: _Arithmetic) -> None:
         self.framework = framework
         self.sums: dict[Hashable, Array] = {}
 
@@ -25,7 +35,9 @@ class Accumulator:
         `wide` says that all have 32 bits or more.
         """
         keys = range(len(gradients))
-        regular = wide and type(None) not in map(type, gradients) and len(self.sums) in (0, len(keys))
+        regular = (
+            wide and type(None) not in map(type, gradients) and len(self.sums) in (0, len(keys))
+        )
         gradients.reverse()
         given = map(gradients.pop, itertools.repeat(-1, len(keys)))
         if not regular or type(scale) not in (int, float):
@@ -39,7 +51,9 @@ class Accumulator:
         """The sums that `add_all` has made."""
         return list(map(self.sums.pop, range(count), itertools.repeat(None)))
 
-    def take(self, key: Hashable, gradient: Array | None = None, scale: float | Array = 1) -> Array | None:
+    def take(
+        self, key: Hashable, gradient: Array | None = None, scale: float | Array = 1
+    ) -> Array | None:
         """The sum, with one last gradient. It is the caller's from now on."""
         self.add(key, gradient, scale)
         return self.sums.pop(key, None)

@@ -5,7 +5,7 @@ import importlib
 import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Generic, Protocol, TypeVar

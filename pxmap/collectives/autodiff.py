@@ -1,15 +1,14 @@
 """Gradients of collectives, by one convention: each has a transpose, which is its backward."""
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 from pxmap.backends import Array, Backend, dtypes
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
+from pxmap.mesh.scope import Tape
 from pxmap.runtime import runtime
 
 Op: TypeAlias = Callable[[FlatTree], list[Array]]
@@ -19,49 +18,6 @@ _MLX_CHECKPOINT = (
     "This call is mx.checkpoint's second run, which MLX skips on a rank that has no rows or whose "
     "loss does not use the result. Move the collective out of the checkpointed function."
 )
-
-
-@dataclasses.dataclass
-class Tape:
-    """The collectives of one `px.value_and_grad`, chained by a token that each takes and gives.
-
-    The last token is differentiated along with the loss. So every collective's backward runs on
-    every rank, in one order, whether or not that rank's loss uses its result.
-    """
-
-    framework: Backend
-    token: Array = None
-    backward: bool = False
-    #: This rank's loss has weight 0, and is left out of the backward pass.
-    cut: bool = False
-    #: Each `px.functional` module that was called, with its latest binding.
-    modules: dict[int, Any] = dataclasses.field(default_factory=dict)
-    #: The arguments that are not differentiated, which MLX cannot tell from the others.
-    constants: Any = None
-    #: Whether the gradient wants the swap check.
-    check: bool = True
-
-    #: The bindings that the backward pass has entered.
-    bound: list[Any] = dataclasses.field(default_factory=list)
-
-    def begin_backward(self) -> None:
-        """Checkpointed layers run again in the backward pass, and must find their weights."""
-        self.backward = True
-        for _, binding in self.modules.values():
-            binding.__enter__()
-            self.bound.append(binding)
-
-    def end_backward(self) -> None:
-        while self.bound:
-            self.bound.pop().__exit__()
-
-    @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
-        try:
-            self.begin_backward()
-            yield
-        finally:
-            self.end_backward()
 
 
 def framework_of(flat: FlatTree) -> Backend | None:

@@ -46,9 +46,11 @@ class MeshFinder:
 
 
 def _local_gpus(axis: str) -> Mesh | None:
-    count = max((framework.gpu_count() for framework in backends.loaded()), default=0)
-    sizes: dict[str, Any] = {axis: count}
-    return Mesh(device="cuda", **sizes) if count > 1 else None
+    for framework in backends.loaded():
+        sizes: dict[str, Any] = {axis: framework.gpu_count()}
+        if sizes[axis] > 1:
+            return Mesh(device=framework.accelerator(), **sizes)
+    return None
 
 
 @functools.cache

@@ -1,16 +1,36 @@
 """The context that `with mesh:` and the transforms set, and that gradients and collectives read."""
 
+import abc
+import contextlib
 import copy
+import dataclasses
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pxmap.backends import Array
+from pxmap.backends import Array, Backend
+from pxmap.backends.modules import Weights
 from pxmap.mesh.mesh import Mesh
 from pxmap.runtime import runtime
+from pxmap.tree import Tree
 
 T = TypeVar("T")
+Context = contextlib.AbstractContextManager[None]
 _first = operator.itemgetter(0)
+
+
+class Applied(Protocol):
+    """The `apply` function of a `px.functional` module."""
+
+    name: str
+
+    @property
+    def weights(self) -> Weights: ...
+
+    def snapshot(self) -> Callable[[], None]: ...
+
+    def state(self) -> Any:
+        """A `FlatTree` of the arrays that stay in the module."""
 
 
 class Call:
@@ -37,7 +57,7 @@ class Call:
         #: The ids of the arrays that hold rows of the batch, here or in an enclosing transform.
         self.split = set(map(id, map(_first, columns)))
         #: The `px.functional` modules that ran.
-        self.modules: dict[int, Any] = outer.modules if outer else {}
+        self.modules: dict[int, Applied] = outer.modules if outer else {}
         #: The scalars that were applied to `Sharded` arrays.
         self.scalars: dict[Any, Any] = {}
         #: What `px.value_and_grad` has reduced already. See `collectives/provenance.py`.
@@ -59,6 +79,75 @@ class Call:
         other = copy.copy(self)
         other.columns, other.split = columns, self.split.union(map(id, map(_first, columns)))
         return other
+
+
+@dataclasses.dataclass
+class Tape:
+    """The collectives of one `px.value_and_grad`, chained by a token that each takes and gives.
+
+    The last token is differentiated along with the loss. So every collective's backward runs on
+    every rank, in one order, whether or not that rank's loss uses its result.
+    """
+
+    framework: Backend
+    token: Array = None
+    backward: bool = False
+    #: This rank's loss has weight 0, and is left out of the backward pass.
+    cut: bool = False
+    #: Each `px.functional` module that was called, with its latest binding.
+    modules: dict[int, tuple[Applied, Context]] = dataclasses.field(default_factory=dict)
+    #: The arguments that are not differentiated, which MLX cannot tell from the others.
+    constants: Tree = None
+    #: Whether the gradient wants the swap check.
+    check: bool = True
+
+    #: The bindings that the backward pass has entered.
+    bound: list[Context] = dataclasses.field(default_factory=list)
+
+    def begin_backward(self) -> None:
+        """Checkpointed layers run again in the backward pass, and must find their weights."""
+        self.backward = True
+        for _, binding in self.modules.values():
+            binding.__enter__()
+            self.bound.append(binding)
+
+    def end_backward(self) -> None:
+        while self.bound:
+            self.bound.pop().__exit__(None, None, None)
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        try:
+            self.begin_backward()
+            yield
+        finally:
+            self.end_backward()
+
+
+class Microbatching:
+    """What the code inside `accumulate` or `pipeline` may ask about its microbatches."""
+
+    #: Whether they are still running. Once the gradient is complete, the step sees the whole batch.
+    open = True
+    #: Whether the running function sees only some of this rank's rows.
+    partial = False
+    #: How many have been started. It tells the running one from the others.
+    started = 0
+
+
+class TrialRun(abc.ABC):
+    """What the code inside a trial run, which must leave no trace, needs to know of it."""
+
+    #: BatchNorm uses fixed statistics, so that it does not mix the rows.
+    freezes_statistics = False
+    #: The real call is to follow, and will check the modules, so `apply` need not.
+    skips_checks = False
+    #: Whether it asked for this rank's place along an axis, or for an axis's size.
+    asked_for_layout = False
+
+    @abc.abstractmethod
+    def enter(self, apply: Applied) -> None:
+        """A module is about to run, and may change its buffers."""
 
 
 class Roles(NamedTuple):
@@ -107,21 +196,16 @@ class Scope(NamedTuple):
     #: The rows that this rank holds now: 0 on a placeholder, None if nothing has been split.
     rows: int | None = None
     call: Call | None = None
-    #: The swap check's state in this call.
-    checks: Any = None
-    #: The enclosing `accumulate`'s state, until its gradient is complete.
-    microbatch: Any = None
-    #: The enclosing `value_and_grad`'s record of collectives.
-    tape: Any = None
+    #: The swap check's `Checks`, which only the transforms read.
+    checks: object = None
+    microbatch: Microbatching | None = None
+    tape: Tape | None = None
     #: When sharded weights are gathered: once a "step", or one "layer" at a time. Under `shard`,
     #: the first is `layers.SHARDED_STEP`.
     gather: str = "step"
     #: Those of the enclosing features, the outermost first.
     hooks: tuple[Hook, ...] = ()
-    #: The enclosing trial run, which must leave no trace. See `transforms/trials.py`.
-    trial: Any = None
-    #: How each enclosing transform cuts the batch, for the swap check.
-    cuts: tuple[Any, ...] = ()
+    trial: TrialRun | None = None
 
     @property
     def placeholder(self) -> bool:

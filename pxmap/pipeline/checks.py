@@ -23,7 +23,7 @@ from pxmap.mesh.group import group_of
 from pxmap.pipeline import batches
 from pxmap.pipeline.layers import floats, pick
 from pxmap.pipeline.mailbox import Mailbox
-from pxmap.pipeline.stage import Task, execute, kept, microbatch_scope
+from pxmap.pipeline.stage import Task, execute, kept, microbatch_scope, next_microbatch
 from pxmap.sharding.array import Sharded
 from pxmap.train.functional import Apply
 from pxmap.transforms import swap_check, trials
@@ -55,7 +55,7 @@ def check_loss(task: Task, pipeline: object) -> None:
     outer, batch, loss = scope.current(), (task.x, task.target), task.assignment.layers.loss
     if not loss or len(task.microbatches) < 2 or not task.home.backend.has_autodiff:
         return
-    if outer.trial and not outer.trial.observation:
+    if outer.trial and not trials.observation_in(outer):
         return
 
     def columns() -> list[Column]:
@@ -90,8 +90,8 @@ def count_items(task: Task) -> tuple[list[float], int]:
             "its loss adds up terms of different weights, so it must see all of the batch, but "
             "it is inside accumulate. Give the pipeline more microbatches instead."
         )
-    if outer.trial and outer.trial.observation:  # the loss is the whole batch's in any case
-        outer.trial.observation.facts.add("collective")
+    if enclosing := trials.observation_in(outer):  # the loss is the whole batch's in any case
+        enclosing.facts.add("collective")
     swap_check.observe(outer, lambda: _observe(task), observation, None)
     for group in task.assignment.group, group_of(outer.mesh, outer.roles.data):
         observation = Observation.total(
@@ -101,7 +101,8 @@ def count_items(task: Task) -> tuple[list[float], int]:
 
 
 def _observe(task: Task) -> NoReturn:
-    observation = scope.current().trial.observation
+    observation = trials.observation_in(scope.current())
+    assert observation is not None
     observation.lean(task.params.signature)
     execute(task._replace(observation=observation))
     raise Leave
@@ -134,11 +135,12 @@ def check_side_effects(task: Task, done: set[Hashable], microbatches_too: bool) 
     several = microbatches_too and len(task.microbatches) > 1
     differentiated = bool(layers.loss and outer.tape and outer.tape.framework.recording())
     kind = several, differentiated
-    if (*kind, "passed") in done or (outer.trial and not outer.trial.observation):
+    if (*kind, "passed") in done or (outer.trial and not trials.observation_in(outer)):
         return
     if not (several or differentiated or (layers.loss and group.size > 1)):
         return
-    trial = _SideEffectTrials(task, several, differentiated and outer.tape.framework is backend)
+    same_framework = outer.tape is not None and outer.tape.framework is backend
+    trial = _SideEffectTrials(task, several, differentiated and same_framework)
     others = [outer.roles.data, outer.roles.tensor] if outer.roles.tensor else [outer.roles.data]
     with swap_check.uncounted():
         found = trial.problem(), trial.left_state
@@ -251,7 +253,7 @@ class _SideEffectTrials:
         self.draws.restore()
         self.state.restore_generators()
         rows = 0 if inside.placeholder else len(self.task.microbatches[m])
-        return scope.entered(inside._replace(rows=rows))
+        return scope.entered(next_microbatch(inside)._replace(rows=rows))
 
     def _forward(self, inside: scope.Scope, run: int, m: int, x: FlatTree) -> Tree:
         with self._microbatch(inside, m):

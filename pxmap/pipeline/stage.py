@@ -11,10 +11,9 @@ from pxmap.backends import Array
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.modules import label
 from pxmap.backends.stages import Backward, Gradients, Trace
-from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.mesh import scope, watching
-from pxmap.mesh.scope import Scope
+from pxmap.mesh.scope import Scope, Tape
 from pxmap.pipeline import batches, schedules
 from pxmap.pipeline.layers import StageAssignment, floats, pick
 from pxmap.pipeline.mailbox import Home, Mailbox
@@ -146,6 +145,12 @@ def microbatch_scope(where: str) -> Scope:
     microbatches = Microbatches(where, outer)
     microbatches.partial = microbatches.spent = True
     return outer._replace(microbatch=microbatches)
+
+
+def next_microbatch(inside: Scope) -> Scope:
+    assert inside.microbatch is not None
+    inside.microbatch.started += 1
+    return inside
 
 
 class Stage:
@@ -366,7 +371,7 @@ class Stage:
 
     def _scope(self, m: int, tape: Tape | None) -> Scope:
         rows = 0 if self.scope.placeholder else len(self.task.microbatches[m])
-        return self.scope._replace(rows=rows, tape=tape)
+        return next_microbatch(self.scope)._replace(rows=rows, tape=tape)
 
 
 def _weighed_on_host(mark: Mark) -> Mark:
@@ -393,5 +398,6 @@ def kept(x: Any) -> Any:
 
 @contextlib.contextmanager
 def _replaying(inner: Scope) -> Iterator[None]:
+    assert inner.tape is not None
     with scope.entered(inner), inner.tape.replaying():
         yield

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager, generators
-from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.collectives.reducer import GradReducer
@@ -24,6 +23,7 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.layout import Split
 from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.scope import Tape
 from pxmap.pipeline import batches, checks, schedules
 from pxmap.pipeline.layers import Layers, StageAssignment, floats, pick
 from pxmap.pipeline.mailbox import find_home
@@ -237,7 +237,7 @@ class PipelineCall:
         tape, pipeline, (params, x, target) = self.outer.tape, self.pipeline, self.given
         wanted = [list[int]() for _ in self.given]
         recording = tape and tape.framework is self.framework and self.framework.recording()
-        if self.layers.loss and recording:
+        if self.layers.loss and tape and recording:
             wanted = [_differentiated(tape, flat) for flat in self.given]
             wanted[0] = list(filter(self.assignment.users.__contains__, wanted[0]))
         if self.group.size == 1:
@@ -281,6 +281,7 @@ class PipelineCall:
         )
 
     def _isolated(self, flat: FlatTree) -> FlatTree:
+        assert self.outer.tape is not None
         arrays = self.framework.stages.isolated(flat.arrays, self.outer.tape.constants)
         return flat if arrays is flat.arrays else flat.replace(arrays)
 
@@ -347,7 +348,7 @@ class PipelineCall:
             loss = sum((x.value * (share * correction) for x, share in pairs), 0 * loss)
         else:
             correction = outcome.assumed / weight if outcome.assumed and weight else 1
-        if backends.is_array(loss) and inputs:
+        if backends.is_array(loss) and inputs and self.outer.tape:
             pull = functools.partial(_pull, self.outer.tape, inputs, grads, correction)
             value = [loss]
             [loss] = self.framework.custom(lambda _: value, pull, inputs, False)

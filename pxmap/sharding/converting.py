@@ -57,10 +57,8 @@ def moved_arrays(flat: FlatTree, device: str, arrays: Sequence[Array] = ()) -> l
     for k in signature.derived(_elsewhere, device):
         spec, x = signature.specs[k], arrays[k]
         name = trees.show(spec.path, "tree")
-        leaves_tape = (
-            tape and spec.backend is tape.framework and spec.backend is not devices.backend(device)
-        )
-        if leaves_tape and dtypes.is_inexact(spec.dtype) and tape.framework.tracked(x) is not False:
+        leaves_tape = tape and spec.backend is tape.framework is not devices.backend(device)
+        if leaves_tape and dtypes.is_inexact(spec.dtype) and spec.backend.tracked(x) is not False:
             raise UsageError(
                 f'{name} cannot be converted to "{device}" inside a differentiated function: no '
                 "gradient would come back. Convert it outside."

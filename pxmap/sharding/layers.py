@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from pxmap.backends import Array, eager
 from pxmap.backends.modules import Binding, Override, Places, Weights
-from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
+from pxmap.mesh.scope import Tape
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.gathering import gathering_of
 from pxmap.sharding.recompute import recomputing

@@ -11,10 +11,10 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, captures, dtypes, generators
-from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
+from pxmap.mesh.scope import Tape
 from pxmap.sharding.gathering import Gathering
 
 Fetch = Callable[[], list[Array]]
@@ -83,6 +83,7 @@ def recomputing(
 ) -> Any:
     """`run(wholes, *args, **kwargs)`. `fetches` gather for the forward and the backward pass."""
     here = scope.current()
+    assert here.tape is not None
     tape, framework = here.tape, here.tape.framework
     inputs = FlatTree.of(arguments)
     _check_transparent(inputs, "(args, kwargs)")
@@ -144,7 +145,7 @@ def recomputing(
             stack.enter_context(scope.entered(here._replace(tape=inner)))
             stack.enter_context(draws.replayed())
             for module in here.call.modules.values() if here.call else ():
-                stack.enter_context(module.weights.keeping_buffers())
+                stack.enter_context(cast(Any, module.weights).keeping_buffers())
             grads = framework.gradients(objective, [*xs, framework.compact(cotangents[-1])])
         framework.evaluate([*grads, *again])
         for first, second in zip(firsts, again, strict=False):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
-from pxmap.collectives.autodiff import Tape, differentiable
+from pxmap.collectives.autodiff import differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
@@ -14,6 +14,7 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import group_of
 from pxmap.mesh.layout import Layout, Split, check_mesh, with_split
 from pxmap.mesh.mesh import AxisName, Mesh, names
+from pxmap.mesh.scope import Tape
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.converting import on_device
@@ -65,7 +66,7 @@ def gathered_arrays(
         return pending.pop()() if pending else gathering.gather(parts.arrays)
 
     def backward(grads: FlatTree) -> list[Array]:
-        if expected and here.tape.backward:
+        if expected and here.tape and here.tape.backward:
             raise UsageError(INNER_BACKWARD)
         if any(getattr(x, "is_sparse", False) for x in grads.arrays):
             grads = grads.replace([x.to_dense() for x in grads.arrays])

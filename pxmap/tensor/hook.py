@@ -137,7 +137,8 @@ class TensorHook(scope.Hook):
     def _any_traced(self, weights: Iterable[Any]) -> bool:
         """Whether any is the very `Sharded` that was passed to the differentiated function."""
         passed = {id(x) for x in tree.leaves(self.traced) if isinstance(x, Sharded)}
-        passed.difference_update(map(id, tree.leaves(scope.current().tape.constants)))
+        if tape := scope.current().tape:
+            passed.difference_update(map(id, tree.leaves(tape.constants)))
         return not passed.isdisjoint(map(id, weights))
 
     def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -11,7 +10,6 @@ from pxmap import backends
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import Marks, Named, Weights, label
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
 from pxmap.mesh.scope import Scope
 from pxmap.sharding.origins import differ
 
@@ -121,7 +119,8 @@ class Effects:
 
     def enter_microbatch(self, here: Scope, given: Collection[str]) -> "_Batch":
         """Every microbatch starts from the buffers that the first one found, as every rank does."""
-        microbatch, running = _microbatch(here), self.running
+        assert here.microbatch is not None
+        microbatch, running = here.microbatch.started, self.running
         if not running or running[0].owner() is not here.microbatch:
             mode = (self.weights.module.training,)
             full_check, read = mode not in self.modes, functools.partial(self._state, given)
@@ -132,7 +131,7 @@ class Effects:
             owner = weakref.ref(here.microbatch, lambda _: running.clear())
             running[:] = [_Batch(owner, restore, self.watch(read, full_check, True), microbatch)]
         batch = running[0]
-        if not all(map(operator.is_, microbatch, batch.microbatch)):
+        if microbatch != batch.microbatch:
             batch.microbatch, batch.first, batch.calls = microbatch, False, 0
             if any(batch.expected):
                 batch.restore()
@@ -167,7 +166,7 @@ class _Batch:
     restore: Callable[[], None]
     changes: Callable[[], Named]
     #: Tells the running microbatch from the others.
-    microbatch: list[Any]
+    microbatch: int
     first: bool = True
     calls: int = 0
     #: Copies of the buffers that had changed after each call of the first microbatch.
@@ -176,14 +175,3 @@ class _Batch:
 
 def _layer(path: str) -> str:
     return path.rpartition(".")[0]
-
-
-def _microbatch(here: Scope) -> list[Any]:
-    """Objects that stay the same through one microbatch, and hold on to no activations.
-
-    `accumulate` makes a `Call` for each microbatch. A pipeline makes a tape, or only a `Scope`.
-    """
-    depth = next(k for k, x in enumerate(scope.stack) if x.microbatch is here.microbatch)
-    outer, made = scope.stack[depth - 1 : depth + 1]
-    marks = [x and weakref.ref(x) for x in (here.call, made.tape)]
-    return [*marks, made if made.call is outer.call and made.tape is None else None]

@@ -160,7 +160,7 @@ class Apply:
         watched = not (backends.compiling() or (tape and tape.backward) or runtime.applying)
         if watched and self.weights.changed():
             watched = self._follow()
-        if trial and trial.observation and not trial.observation.last_resort:
+        if trial and trial.skips_checks:
             watched = False  # nor has a trial of a gradient, if the real call is to follow
         if values.keys() != self.given:
             self._check(values)

@@ -1,6 +1,5 @@
 """`accumulate`: one microbatch at a time."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,12 +16,12 @@ from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
 from pxmap.transforms import lists, marks, results, state, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Unstated, grouped
-from pxmap.transforms.microbatches import Leave, Microbatches
+from pxmap.transforms.microbatches import Leave, Microbatches, microbatches_in
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.pmap import DataParallel
 from pxmap.transforms.samples import Column
 from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes
-from pxmap.transforms.swap_check import Checks, Cut
+from pxmap.transforms.swap_check import Checks, Cut, checks_in
 from pxmap.transforms.weighing import Restart
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree
@@ -157,29 +156,37 @@ class Accumulate(Splitter):
         outer = scope.current()
         arguments = self.read(args, kwargs)
         sizes = self._agree_on_sizes(outer, arguments)
-        if outer.checks is None:
-            outer = outer._replace(checks=Checks(self.records.of(self, outer.mesh), args, kwargs))
+        if not (checks := checks_in(outer)):
+            checks = Checks(self.records.of(self, outer.mesh), args, kwargs)
+            outer = outer._replace(checks=checks)
         due = None if outer.trial else self.history.is_due(args, kwargs)
-        call = outer, arguments, sizes, bool(due)
-        result = arguments.run(outer.checks, self._run_until_weighed, call, {})
+        call = outer, checks, arguments, sizes, bool(due)
+        result = arguments.run(checks, self._run_until_weighed, call, {})
         if due:
             self.history.passed(due)
         return result
 
     def _run_until_weighed(
-        self, outer: Scope, arguments: Arguments, sizes: list[list[int]], watched: bool
+        self,
+        outer: Scope,
+        checks: Checks,
+        arguments: Arguments,
+        sizes: list[list[int]],
+        watched: bool,
     ) -> Any:
-        if outer.microbatch is not None and outer.microbatch.open:
-            return self._run(outer, arguments, sizes, outer.microbatch, watched)
-        observed = outer.trial is not None and outer.trial.observation is not None
+        if (enclosing := microbatches_in(outer)) and enclosing.open:
+            return self._run(outer, arguments, sizes, enclosing, watched)
         # A resumed run must draw what the unbroken one did, whichever of them restarts.
         draws = generators.Snapshot()
         while True:
             microbatches = Microbatches(self.where, outer, sum(map(sum, sizes)) or 1)
-            if outer.checks.counts_first and not observed:
+            if checks.counts_first and not trials.observation_in(outer):
                 microbatches.totals = self._count(outer, arguments, sizes)
-            with contextlib.suppress(Restart):
+            try:
                 return self._run(outer, arguments, sizes, microbatches, watched)
+            except Restart:
+                if microbatches.must_count:
+                    checks.count_first()
             draws.restore()
             if self.history.get("writes"):
                 raise UsageError(
@@ -218,7 +225,7 @@ class Accumulate(Splitter):
         before = microbatches.gradients
         call = outer.call or Call()
         inner = outer._replace(call=call, microbatch=microbatches)
-        if sum(map(bool, itertools.chain(*sizes))) > 1:
+        if sum(map(bool, itertools.chain(*sizes))) > 1 and (checks := checks_in(outer)):
             rehearse = functools.partial(self._rehearse, arguments)
             cut = Cut(
                 self,
@@ -228,9 +235,9 @@ class Accumulate(Splitter):
                 False,
                 rehearse,
                 outer,
-                outer.checks.gradients,
+                len(checks.gradients),
             )
-            inner = self.with_cut(inner, cut, sizes)
+            inner = inner._replace(checks=self.with_cut(checks, cut, sizes))
         watch = arguments.watch(self.fn, grads=True) if watched and len(own) > 1 else None
         tracks = not outer.trial and (watched or self.history.get("writes"))
         parts: list[tuple[Tree, int]] = []
@@ -245,7 +252,7 @@ class Accumulate(Splitter):
                 rows=rows,
                 call=call.with_rows(columns),
             )
-            microbatches.last = ends and last
+            microbatches.last, microbatches.started = ends and last, microbatches.started + 1
             writes = Writes(x for x, _ in columns) if tracks else None
             here = _Microbatch(arguments, run, arguments.latest_lists, columns, writes)
             if microbatches.last and len(own) > 1:

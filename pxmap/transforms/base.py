@@ -12,11 +12,11 @@ from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
-from pxmap.mesh.scope import Call, Scope
+from pxmap.mesh.scope import Call
 from pxmap.transforms import trials
 from pxmap.transforms.state import History
 from pxmap.transforms.step_plan import LAST, Arguments, Planner, argument_names
-from pxmap.transforms.swap_check import Cut, Records, source_of
+from pxmap.transforms.swap_check import Checks, Cut, Records, source_of
 from pxmap.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
@@ -94,13 +94,14 @@ class Splitter(Transformed):
         adopted.fn = adopted.adopt(inner.fn)
         return adopted
 
-    def with_cut(self, inner: Scope, cut: Cut, sizes: Sequence[Sequence[int]]) -> Scope:
-        """`inner`, in which a gradient will check this cut. `sizes` are all data ranks' parts.
+    def with_cut(self, checks: Checks, cut: Cut, sizes: Sequence[Sequence[int]]) -> Checks:
+        """`checks`, by which a gradient will check this cut too.
 
-        Directly inside another transform, the two cuts are one. The trials then stay as small as
-        the inner parts, and can choose among all the rows that the outer transform sees.
+        `sizes` are the row counts of all data ranks' parts. Directly inside another transform, the
+        two cuts are one. The trials then stay as small as the inner parts, and can choose among
+        all the rows that the outer transform sees.
         """
-        cuts = inner.cuts
+        cuts = checks.cuts
         if cuts and getattr((outer := cuts[-1]).transform, "fn", None) is self:
             own = LAST if outer.transform.in_axes is ... else outer.transform.in_axes
             if (
@@ -110,11 +111,11 @@ class Splitter(Transformed):
             ):
                 cuts = ()
                 if outer.sees_all:
-                    index = group_of(inner.mesh, inner.roles.data).index
+                    index = group_of(cut.scope.mesh, cut.scope.roles.data).index
                     cut = cut._replace(
                         batch=outer.batch, sizes=sizes, position=index, sees_all=True
                     )
-        return inner._replace(cuts=(*cuts, cut))
+        return checks.with_cuts(*cuts, cut)
 
     def rehearse(self, arguments: Arguments, arrays: Sequence[Array]) -> None:
         """In a trial: call the function on these rows."""

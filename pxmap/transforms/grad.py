@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, dtypes, eager, generators
 from pxmap.collectives import provenance
-from pxmap.collectives.autodiff import Tape
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree, Signature, placed
+from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.group import group_of
+from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.options import is_integer
+from pxmap.mesh.scope import Tape
 from pxmap.sharding import origins
 from pxmap.sharding.array import wrap
 from pxmap.sharding.gradients import TreeReducer
@@ -24,18 +25,21 @@ from pxmap.sharding.heterogeneous import device_kinds
 from pxmap.transforms import marks, results, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Transformed
 from pxmap.transforms.marks import Mark, Mean, Sum, Weight
-from pxmap.transforms.microbatches import Leave, Microbatches
+from pxmap.transforms.microbatches import Leave, Microbatches, microbatches_in
 from pxmap.transforms.observation import Observation
 from pxmap.transforms.step_plan import argument_name
 from pxmap.transforms.swap_check import source_of
-from pxmap.transforms.weighing import Note, Restart, Seeding, Weighing, is_even
+from pxmap.transforms.weighing import FROM_DATA, Note, Restart, Weighing, is_counted, is_even, seeds
+from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree
 
 _SAME = (
     "Under a data axis the differentiated argument must be the same on every rank. For a "
     "gradient with respect to the batch, use the framework's own autodiff."
 )
-_first = operator.itemgetter(0)
+# Rescaling a larger gradient costs more than asking for the counts does.
+_RESCALED_BYTES = 2**20
+_first, _weight = operator.itemgetter(0), operator.attrgetter("weight")
 
 
 def value_and_grad(
@@ -152,12 +156,12 @@ class GradientCall:
     """
 
     weighing: Weighing
-    seeding: Seeding
+    seeding: "Seeding"
     #: This part's loss and aux, and how the loss was weighed.
     report: FlatTree
     note: Note
     #: The `px.functional` modules that the loss called.
-    modules: Sequence[Any] = ()
+    modules: Sequence[scope.Applied] = ()
     #: The positions of the weights that no rank used.
     unused: set[int]
 
@@ -170,7 +174,7 @@ class GradientCall:
                 "autodiff, such as torch.autograd.grad or mx.grad."
             )
         self.group = group_of(here.mesh, here.roles.data)
-        self.microbatches: Microbatches | None = here.microbatch
+        self.microbatches, self.checks = microbatches_in(here), swap_check.checks_in(here)
         self.rows = 1 if here.rows is None else here.rows
         self.owner = source_of(function.fn)
         self.params = params = self._find_params()
@@ -208,21 +212,22 @@ class GradientCall:
         here, microbatches, where = self.scope, self.microbatches, self.function.where
         if microbatches:
             microbatches.check(self.name, self.params)
-        if here.cuts:
-            self.weighing = here.checks.weighing(where, self.owner)
+        if checks := self.checks if self.checks and self.checks.cuts else None:
+            self.weighing = checks.weighing(where, self.owner)
         else:
             self.weighing = Weighing(where, due=False, by_rows=True)
         if device_kinds(self.group):
             self.weighing.by_rows = True  # another framework's ranks could not read the counts
-        if here.trial and here.trial.observation:
-            self._observe(here.trial.observation)
+        if here.trial and (observation := trials.observation_in(here)):
+            self._observe(observation)
             raise Leave
-        checks = self.function.check and not (microbatches and microbatches.gradients > 1)
+        if not self.function.check or (microbatches and microbatches.gradients > 1):
+            checks = None
         undo: list[Callable[[], None]] = []
         try:
             while True:
                 if checks and (self.weighing.due or self.weighing.only_for is not None):
-                    swap_check.check(self.weighing, self._again, self.args)
+                    swap_check.check(checks, self.weighing, self._again, self.args)
                 # A resumed run must draw what the unbroken one did, whichever of them restarts.
                 draws = not microbatches and self.weighing.may_restart and generators.Snapshot()
                 try:
@@ -253,7 +258,7 @@ class GradientCall:
             reducer.begin()
         try:
             self.seeding = seeding = Seeding(
-                *(self.scope, self.group, self.weighing, params.signature),
+                *(self.scope, self.group, microbatches, self.weighing, params.signature),
                 *(reducer.overlapping, self.layered),
             )
             grads, notes = self._backward(None), [self.note]
@@ -278,8 +283,8 @@ class GradientCall:
         if self.microbatches and not signature.derived(_is_wide):
             pairs = zip(grads, signature.specs, strict=True)
             grads = [self.framework.cast(x, spec.dtype) for x, spec in pairs]
-        if here.checks:
-            here.checks.gradients += 1
+        if self.checks:
+            self.checks.gradients.append(self.weighing)
         if self.unused:
             provenance.note_unused([grads[k] for k in self.unused])
         reduced = self.group.size > 1 and here.call
@@ -332,12 +337,12 @@ class GradientCall:
             self.report, self.note = weighing.report(loss, aux, note)
             coupled = tape.token is not start
             if observation is None:
-                seeds = self.seeding.seeds(loss, self.note, coupled)
+                found = self.seeding.seeds(loss, self.note, coupled)
             else:
                 assert scalars is not None
                 observation.add_graph(framework, given, self.rows, reading, scalars)
-                seeds = [0] * len(loss.terms) if lean else observation.seeds(loss, self.rows)
-            roots = roots_of(loss, seeds)
+                found = [0] * len(loss.terms) if lean else observation.seeds(loss, self.rows)
+            roots = roots_of(loss, found)
             tape.cut = not roots
             return [*roots, (tape.token, 0.0)] if coupled else roots
 
@@ -450,6 +455,121 @@ class GradientCall:
         self.unused = set.intersection(*all_unused)
         self.weighing.review(notes, self.seeding.allows_uneven)
         return placed(leaves, marked, results.settle(group, own, tallies, placeholder)), notes
+
+
+def _has_float16(signature: Signature) -> bool:
+    return any(spec.dtype == dtypes.FLOAT16 for spec in signature.specs)
+
+
+class Seeding:
+    """Seeds one part's backward pass before the other parts' counts are known.
+
+    A seed is the part's share of the loss, which depends on every part's count. There are three
+    ways to it, and the cheapest that is right is taken:
+
+    - Take the counts to follow the rows, and rescale the gradient afterwards if they did not.
+    - Ask the other ranks for their counts first. It costs a handshake, and is needed where the
+      gradient leaves, or meets a collective, during the backward pass.
+    - Under `accumulate`, count all microbatches in a pass of their own. Only that serves several
+      terms with different counts, or a backward pass that is not linear in its seed.
+
+    `layered` says that ranks sum the gradient layer by layer as it is made.
+    """
+
+    #: What the part's gradient is to be multiplied by, and the sum of all then divided by.
+    scale: Weight = 1
+    divisor: Weight = 1
+    #: The seeds assume a total count, which `scale` stands for.
+    guessed = False
+    #: Whether the gradient will be right if the parts' counts turn out uneven.
+    allows_uneven = False
+
+    def __init__(
+        self,
+        here: scope.Scope,
+        group: Group,
+        microbatches: Microbatches | None,
+        known: Weighing,
+        params: Signature,
+        reducer: GradReducer | None,
+        layered: bool,
+    ) -> None:
+        self.scope, self.known, self.params, self.layered = here, known, params, layered
+        self.reducer = reducer
+        self.microbatches, self.group = microbatches, group
+        self.rows = 1 if here.rows is None else here.rows
+        self.all_rows = self.microbatches.rows if self.microbatches else sum(here.counts) or 1
+
+    def seeds(self, loss: Mark, note: Note, collectives: bool) -> list[Weight]:
+        """Each term's seed. `collectives` says whether the forward pass had any."""
+        counted: list[Any] = list(filter(is_counted, terms := loss.terms))
+        totals = self._totals(counted, len(terms) > 1, note, collectives or self.layered)
+        found, assumed = seeds(terms, self.rows, self.all_rows, totals)
+        if totals is None and self.allows_uneven and counted:
+            self.guessed, self.scale = True, assumed
+        self.allows_uneven |= totals is not None
+        # A small seed would flush small gradients to 0, but a sum of large ones may overflow.
+        if self.params.derived(_has_float16) and not self.layered and not isinstance(loss, Sum):
+            boost = self.all_rows / max([1, *self.scope.counts])
+            found = [seed * boost for seed in found]
+            if self.microbatches:
+                self.scale = self.scale / boost
+            else:
+                self.divisor = boost
+        if self.reducer:
+            self.reducer.reduction, self.divisor = Reduction(divisor=self.divisor), 1
+        return found
+
+    def _totals(
+        self, counted: list[Mean], several: bool, note: Note, coupled: bool
+    ) -> list[Weight] | None:
+        """The total count of each counted term, unless the counts are taken to follow the rows."""
+        microbatches = self.microbatches
+        if microbatches and microbatches.totals is not None:
+            return microbatches.totals
+        exact = several or self.known.exact_seeds
+        partial = bool(microbatches and microbatches.partial)
+        if microbatches and partial and counted and exact:
+            microbatches.must_count = True
+            raise Restart
+        cheap = partial or not (self.reducer or self.params.nbytes > _RESCALED_BYTES)
+        self.allows_uneven = cheap and not (coupled or exact)
+        # Whether the counts may differ from the rows. All ranks give the same answer.
+        from_data = note.unit in FROM_DATA or self.known.unit is not None
+        if not (counted if note.unit == "marks" else from_data):
+            return None
+        if self.group.size == 1 and not partial:
+            return [marks.weight_of(term) for term in counted]
+        if self.allows_uneven and (partial or not any(map(marks.on_device, map(_weight, counted)))):
+            return None
+        totals = self._over_ranks(counted or [Mean(0, 0)])
+        if self.reducer and not coupled:
+            self.reducer.release()
+        if partial:  # the other microbatches are taken to be like this one
+            totals = [totals[0] * self.all_rows / (sum(self.scope.counts) or 1)]
+            self.guessed, self.scale = True, totals[0]
+        return totals
+
+    def _over_ranks(self, terms: Sequence[Mean]) -> list[Weight]:
+        own, placeholder = [Mean(0.0, term.weight) for term in terms], self.scope.placeholder
+        with scope.entered(self.scope):  # outside the gradient's tape
+            tallies = results.tally(own, placeholder)
+            shared = self.group.handshake("value_and_grad of a px.Mean", len(own), dict, tallies)
+            totals: list[Any] = results.settle(self.group, own, shared, placeholder)
+        return [mark.weight for mark in totals]
+
+    def corrected(
+        self, grads: list[Array | None], loss: Mark, even: bool
+    ) -> tuple[list[Array | None], Weight]:
+        """This rank's gradient and the divisor of the sum, given the whole batch's loss."""
+        if not self.guessed or (even and not self.microbatches):
+            return grads, self.divisor
+        total = next((x.weight for x in loss.terms if type(x) is Mean), 0)
+        if self.microbatches:  # they were added up times their scales
+            return grads, total + (total == 0)
+        if total:
+            grads = [x if x is None else x * (self.scale / total) for x in grads]
+        return grads, self.divisor
 
 
 def roots_of(loss: Mark, seeds: Sequence[Weight]) -> list[tuple[Array, Weight]]:

@@ -20,16 +20,14 @@ class Leave(BaseException):
     """Leaves a step at its gradient: in a trial, and for all microbatches but the last."""
 
 
-class Microbatches:
-    """It is `scope.current().microbatch` inside `accumulate` and `pipeline`."""
+class Microbatches(scope.Microbatching):
+    """The state of one call of `accumulate` or of a pipeline, which nested ones share."""
 
     def __init__(self, where: str, outer: Scope, rows: int = 0) -> None:
         """`rows` counts the whole batch, over all ranks."""
         self.where, self.outer, self.rows, self.depth = where, outer, rows, len(scope.stack)
-        #: Whether the microbatches are still running; the rest of the step sees the whole batch.
-        self.open = True
-        #: Whether the running function sees only some of this rank's rows.
-        self.partial = False
+        #: The loss has turned out to need its `totals`, so the step must start again.
+        self.must_count = False
         self.last = True
         self.gradients = 0
         self.spent: bool = outer.microbatch is not None
@@ -78,6 +76,10 @@ class Microbatches:
             self.at_close.pop(0)()
         self.accumulator, self.reports, self.gathered = None, [], []
         return report
+
+
+def microbatches_in(here: Scope) -> Microbatches | None:
+    return here.microbatch if isinstance(here.microbatch, Microbatches) else None
 
 
 def _with_lists_joined(where: str, parts: list[tuple[FlatTree, int]]) -> FlatTree:

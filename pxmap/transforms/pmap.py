@@ -24,7 +24,7 @@ from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.samples import Column
 from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes, refuse_unreadable
-from pxmap.transforms.swap_check import Checks, Cut, Record
+from pxmap.transforms.swap_check import Checks, Cut, Record, checks_in
 from pxmap.transforms.weighing import Weighing
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree
@@ -182,7 +182,8 @@ class Step:
         """Check that the ranks have the same arguments, and learn each one's row count."""
         transform, outer, group, arguments = self.transform, self.outer, self.group, self.arguments
         plan, records = arguments.plan, transform.records
-        record = outer.checks.record if outer.checks else records.of(transform, group.mesh)
+        checks = checks_in(outer)
+        record = checks.record if checks else records.of(transform, group.mesh)
         self.due = None if outer.trial else self.history.is_due(args, kwargs)
         if self.due and group.size > 1 and not self.kinds:
             self.watch = arguments.watch(transform.fn)
@@ -200,9 +201,9 @@ class Step:
         local_counts, weighings, reasons, captured = zip(*told, strict=True)
         if any(captured):
             state.check_alike(transform.where, group, [x or {} for x in captured], _CAPTURED)
-        if len(set(weighings)) > 1 and not outer.checks:
+        if len(set(weighings)) > 1 and not checks:
             record = records.forget(group.mesh)
-        self.checks = outer.checks or Checks(record, args, kwargs)
+        self.checks = checks or Checks(record, args, kwargs)
         self.uncounted = next(filter(None, reasons), None)
         if not self.uncounted:
             self.bounds, self.counts = _partition(
@@ -255,12 +256,14 @@ class Step:
             sees_all,
             functools.partial(transform.rehearse, arguments),
             inner,
-            self.checks.gradients,
+            len(self.checks.gradients),
         )
-        inner = transform.with_cut(inner, cut, list(zip(counts)))
+        self.checks = transform.with_cut(self.checks, cut, list(zip(counts)))
         if self.uncounted:
-            return inner._replace(checks=_OnlyMarks(self.checks.record, self.uncounted))
-        return inner
+            self.checks = _OnlyMarks(self.checks.record, self.uncounted).with_cuts(
+                *self.checks.cuts
+            )
+        return inner._replace(checks=self.checks)
 
     def run(self) -> Tree:
         """The function's result on this rank's rows, with a random stream of its own."""
@@ -269,9 +272,7 @@ class Step:
             objects.append(arguments.flats[i].leaves[k])
         self.streams = Streams(f"{group.name} {group.index}" if group.size > 1 else "", objects)
         with self.streams:
-            return arguments.run(
-                scope.current().checks, self.transform.fn, self.part, arguments.kwargs
-            )
+            return arguments.run(self.checks, self.transform.fn, self.part, arguments.kwargs)
 
     def join(self, result: Tree) -> Tree:
         """The result for the whole batch: `out_axes` is applied, and all else is compared."""
@@ -314,8 +315,8 @@ class Step:
     def _combine(self, flat: FlatTree) -> Tree:
         transform, group, here = self.transform, self.group, scope.current()
         rules = results.find_rules(transform.where, flat, transform.out_axes)
-        if isinstance(here.checks, _OnlyMarks) and "mean" in rules.values():
-            raise here.checks.refusal(transform.where)
+        if isinstance(self.checks, _OnlyMarks) and "mean" in rules.values():
+            raise self.checks.refusal(transform.where)
         marked = [i for i, rule in rules.items() if rule == results.MARKED]
         leaves = flat.leaves.copy()
         if group.size > 1:

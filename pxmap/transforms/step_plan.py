@@ -455,7 +455,7 @@ class Arguments:
         """`fn(*args, **kwargs)`, in which any inner transform cuts the lists as this one does."""
         if not (finder := self.finder):
             return fn(*args, **kwargs)
-        outer, gradients = lists.enclosing.get(), checks.gradients
+        outer, gradients = lists.enclosing.get(), len(checks.gradients)
         paths = outer.split.union(node.path for node in finder.split)
         token = lists.enclosing.set(lists.Choices(paths, (*outer.whole, *finder.whole)))
         try:
@@ -469,7 +469,7 @@ class Arguments:
         finally:
             lists.enclosing.reset(token)
         # With a gradient, the swap check has shown that the cut does no harm.
-        if finder.doubt and checks.gradients == gradients:
+        if finder.doubt and len(checks.gradients) == gradients:
             finder.refuse(finder.doubt)
         return result
 

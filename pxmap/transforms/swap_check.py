@@ -15,7 +15,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -75,16 +75,15 @@ class Cut(NamedTuple):
     guards_masks: bool = True
 
 
-def check(weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
+def check(checks: "Checks", weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
     """Check the gradient that the step has reached, if its check is due for these sizes."""
-    here = scope.current()
-    if here.trial is None:
-        fresh = [cut for cut in here.cuts if cut.gradients == here.checks.gradients]
+    if scope.current().trial is None:
+        fresh = [cut for cut in checks.cuts if cut.gradients == len(checks.gradients)]
         if fresh:
             check_cuts(weighing, fresh[::-1])
         elif weighing.due:
             with uncounted():
-                _LaterCheck(weighing, again, args).run()
+                _LaterCheck(checks.cuts[-1], weighing, again, args).run()
             weighing.due = False
 
 
@@ -310,7 +309,10 @@ class _Check:
         observation = Observation(sum(mosts) or 1, seed, any(oversized))
         observation.last_resort = real
         observation.batch = arrays = [column.pick(rows) for column in columns]
-        inside = inside._replace(rows=len(rows), counts=counts, cuts=(self.cut,))
+        checks = checks_in(inside)
+        inside = inside._replace(
+            rows=len(rows), counts=counts, checks=checks and checks.with_cuts(self.cut)
+        )
         self.ranks.collectives, found = set(), None
         try:
             # A warning about rows that the user never put together would only confuse.
@@ -336,7 +338,7 @@ class _LaterCheck(_Check):
     has computed from them stays as it is, which does no harm to the swap test.
     """
 
-    def __init__(self, weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
+    def __init__(self, last: Cut, weighing: Weighing, again: Again, args: Sequence[Any]) -> None:
         here = scope.current()
         assert here.call is not None
         rows, found = here.rows or 0, {id(x): Column(x, dim) for x, dim in here.call.columns}
@@ -348,9 +350,7 @@ class _LaterCheck(_Check):
         def run(arrays: Sequence[Array]) -> None:
             again(dict(zip(found, arrays, strict=True)) if rows else {})
 
-        cut = Cut(
-            here.cuts[-1].transform, lambda: list(found.values()), [[rows]], 0, False, run, here
-        )
+        cut = Cut(last.transform, lambda: list(found.values()), [[rows]], 0, False, run, here)
         super().__init__(cut, weighing, learns=False)
 
     def run(self) -> bool:
@@ -398,12 +398,15 @@ class Record:
 
 
 class Checks:
-    """One call of the outermost transform that cuts the batch. It is `scope.current().checks`."""
+    """The swap check's state in one call of the outermost transform that cuts the batch."""
 
-    def __init__(self, record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    #: How each enclosing transform cuts it, the outermost first.
+    cuts: tuple[Cut, ...] = ()
+
+    def __init__(self, record: Record, args: Sequence[object], kwargs: dict[str, Any]) -> None:
         self.record = record
-        #: How many gradients the call has finished.
-        self.gradients = 0
+        #: An entry for each gradient that the call has finished. `with_cuts` shares the list.
+        self.gradients: list[Weighing] = []
         # A switch among the arguments may choose another loss.
         self.flags = _switches((*args, *kwargs.values()))
         if len(record.flags) < _MOST_FLAGS:
@@ -411,17 +414,26 @@ class Checks:
         if self.flags not in record.flags:
             self.flags = ()
 
+    def with_cuts(self, *cuts: Cut) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), cuts=cuts)
+        return other
+
     def weighing(self, where: str, owner: Hashable) -> Weighing:
-        """That of the gradient which the step has now reached."""
-        key, known = (owner, self.gradients, self.flags), self.record.weighings
+        """What is known about the gradient that the step has now reached."""
+        key, known = (owner, len(self.gradients), self.flags), self.record.weighings
         return known.get(key) or known.setdefault(key, Weighing(where))
 
     def count_first(self) -> None:
-        self.record.counted_first.add((self.gradients, self.flags))
+        self.record.counted_first.add((len(self.gradients), self.flags))
 
     @property
     def counts_first(self) -> bool:
-        return (self.gradients, self.flags) in self.record.counted_first
+        return (len(self.gradients), self.flags) in self.record.counted_first
+
+
+def checks_in(here: scope.Scope) -> Checks | None:
+    return here.checks if isinstance(here.checks, Checks) else None
 
 
 def _switches(values: Iterable[Any]) -> tuple[Hashable, ...]:

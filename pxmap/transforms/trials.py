@@ -16,17 +16,17 @@ from pxmap.errors import MismatchError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharding.array import Sharded
+from pxmap.transforms.observation import Observation
 
 T = TypeVar("T")
 
 
-class Trial:
+class Trial(scope.TrialRun):
     """One trial run. It is `scope.current().trial` while it lasts.
 
     Args:
         seed: what the generators start from, with dropout turned off. With None, the run makes
             the draws that a real run would make now.
-        freezes_statistics: BatchNorm uses fixed statistics, so that it does not mix the rows.
         observation: where the first gradient leaves its figures before it ends the run. Without
             one, gradients are computed as usual.
         snapshots: for trials that follow one another to share, as they start from one state.
@@ -36,20 +36,18 @@ class Trial:
         self,
         seed: int | None = 0,
         freezes_statistics: bool = False,
-        observation: Any = None,
-        snapshots: dict[Any, Callable[[], None]] | None = None,
+        observation: Observation | None = None,
+        snapshots: dict[scope.Applied, Callable[[], None]] | None = None,
     ) -> None:
         self.seed, self.observation = seed, observation
         self.freezes_statistics = freezes_statistics
         #: Once it has ended: 0 if it drew no random numbers, or else a hash of where that led.
         self.drew = 0
-        #: Whether it asked for this rank's place along an axis, or for an axis's size.
-        self.asked_for_layout = False
+        self.skips_checks = observation is not None and not observation.last_resort
         self._snapshots = {} if snapshots is None else snapshots
-        self._restore: dict[Any, Callable[[], None]] = {}
+        self._restore: dict[scope.Applied, Callable[[], None]] = {}
 
-    def enter(self, apply: Any) -> None:
-        """A `px.functional` module is about to run."""
+    def enter(self, apply: scope.Applied) -> None:
         if apply not in self._snapshots:
             with unwatched():
                 self._snapshots[apply] = apply.snapshot()
@@ -75,6 +73,11 @@ class Trial:
     def _put_modules_back(self) -> None:
         while self._restore:  # the latest first, since two of them may share a layer
             self._restore.popitem()[1]()
+
+
+def observation_in(here: scope.Scope) -> Observation | None:
+    """That of the enclosing trial, if it ends at its first gradient."""
+    return here.trial.observation if isinstance(here.trial, Trial) else None
 
 
 def _draws() -> bytes:

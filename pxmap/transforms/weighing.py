@@ -18,15 +18,11 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, dtypes
 from pxmap.backends.losses import Average, Reading, Scalars
-from pxmap.collectives.flat_tree import FlatTree, Signature
-from pxmap.collectives.reducer import GradReducer
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
-from pxmap.mesh.group import Group
-from pxmap.transforms import marks, results
+from pxmap.transforms import marks
 from pxmap.transforms.marks import Mark, Mean, RowMean, Sum, Weight
 from pxmap.transforms.samples import Column, signs_of_padding
-from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree
 
 Kinds: TypeAlias = tuple[str, ...]  # of a loss's averages
@@ -42,13 +38,11 @@ DIVIDED = (
 FROM_DATA = ("labels", "divisor", "factor", "compiled")
 _NO_RECORDING = contextlib.nullcontext()
 _AUX_CHECKS = 3
-# Rescaling a larger gradient costs more than asking for the counts does.
-_RESCALED_BYTES = 2**20
 # What torch's graph shows for a cross-entropy of no soft labels, which it fills with NaN.
 _MEAN_OF_NOTHING = frozenset({"FillBackward2"})
 
 
-_kind, _weight = operator.attrgetter("kind"), operator.attrgetter("weight")
+_kind = operator.attrgetter("kind")
 _apart_of, _density_of = operator.attrgetter("apart"), operator.attrgetter("density")
 
 
@@ -421,117 +415,3 @@ def seeds(
             found.append((weight > 0) * (rows / all_rows))
             assumed = weight * all_rows / (rows or 1)
     return found, assumed
-
-
-def _has_float16(signature: Signature) -> bool:
-    return any(spec.dtype == dtypes.FLOAT16 for spec in signature.specs)
-
-
-class Seeding:
-    """Seeds one part's backward pass before the other parts' counts are known.
-
-    A seed is the part's share of the loss, which depends on every part's count. There are three
-    ways to it, and the cheapest that is right is taken:
-
-    - Take the counts to follow the rows, and rescale the gradient afterwards if they did not.
-    - Ask the other ranks for their counts first. It costs a handshake, and is needed where the
-      gradient leaves, or meets a collective, during the backward pass.
-    - Under `accumulate`, count all microbatches in a pass of their own. Only that serves several
-      terms with different counts, or a backward pass that is not linear in its seed.
-
-    `layered` says that ranks sum the gradient layer by layer as it is made.
-    """
-
-    #: What the part's gradient is to be multiplied by, and the sum of all then divided by.
-    scale: Weight = 1
-    divisor: Weight = 1
-    #: The seeds assume a total count, which `scale` stands for.
-    guessed = False
-    #: Whether the gradient will be right if the parts' counts turn out uneven.
-    allows_uneven = False
-
-    def __init__(
-        self,
-        here: scope.Scope,
-        group: Group,
-        known: Weighing,
-        params: Signature,
-        reducer: GradReducer | None,
-        layered: bool,
-    ) -> None:
-        self.scope, self.known, self.params, self.layered = here, known, params, layered
-        self.reducer = reducer
-        self.microbatches, self.group = here.microbatch, group
-        self.rows = 1 if here.rows is None else here.rows
-        self.all_rows = self.microbatches.rows if self.microbatches else sum(here.counts) or 1
-
-    def seeds(self, loss: Mark, note: Note, collectives: bool) -> list[Weight]:
-        """Each term's seed. `collectives` says whether the forward pass had any."""
-        counted: list[Any] = list(filter(is_counted, terms := loss.terms))
-        totals = self._totals(counted, len(terms) > 1, note, collectives or self.layered)
-        found, assumed = seeds(terms, self.rows, self.all_rows, totals)
-        if totals is None and self.allows_uneven and counted:
-            self.guessed, self.scale = True, assumed
-        self.allows_uneven |= totals is not None
-        # A small seed would flush small gradients to 0, but a sum of large ones may overflow.
-        if self.params.derived(_has_float16) and not self.layered and not isinstance(loss, Sum):
-            boost = self.all_rows / max([1, *self.scope.counts])
-            found = [seed * boost for seed in found]
-            if self.microbatches:
-                self.scale = self.scale / boost
-            else:
-                self.divisor = boost
-        if self.reducer:
-            self.reducer.reduction, self.divisor = Reduction(divisor=self.divisor), 1
-        return found
-
-    def _totals(
-        self, counted: list[Mean], several: bool, note: Note, coupled: bool
-    ) -> list[Weight] | None:
-        """The total count of each counted term, unless the counts are taken to follow the rows."""
-        microbatches = self.microbatches
-        if microbatches and microbatches.totals is not None:
-            return microbatches.totals
-        exact = several or self.known.exact_seeds
-        partial = bool(microbatches and microbatches.partial)
-        if partial and counted and exact:
-            self.scope.checks.count_first()
-            raise Restart
-        cheap = partial or not (self.reducer or self.params.nbytes > _RESCALED_BYTES)
-        self.allows_uneven = cheap and not (coupled or exact)
-        # Whether the counts may differ from the rows. All ranks give the same answer.
-        from_data = note.unit in FROM_DATA or self.known.unit is not None
-        if not (counted if note.unit == "marks" else from_data):
-            return None
-        if self.group.size == 1 and not partial:
-            return [marks.weight_of(term) for term in counted]
-        if self.allows_uneven and (partial or not any(map(marks.on_device, map(_weight, counted)))):
-            return None
-        totals = self._over_ranks(counted or [Mean(0, 0)])
-        if self.reducer and not coupled:
-            self.reducer.release()
-        if partial:  # the other microbatches are taken to be like this one
-            totals = [totals[0] * self.all_rows / (sum(self.scope.counts) or 1)]
-            self.guessed, self.scale = True, totals[0]
-        return totals
-
-    def _over_ranks(self, terms: Sequence[Mean]) -> list[Weight]:
-        own, placeholder = [Mean(0.0, term.weight) for term in terms], self.scope.placeholder
-        with scope.entered(self.scope):  # outside the gradient's tape
-            tallies = results.tally(own, placeholder)
-            shared = self.group.handshake("value_and_grad of a px.Mean", len(own), dict, tallies)
-            totals: list[Any] = results.settle(self.group, own, shared, placeholder)
-        return [mark.weight for mark in totals]
-
-    def corrected(
-        self, grads: list[Array | None], loss: Mark, even: bool
-    ) -> tuple[list[Array | None], Weight]:
-        """This rank's gradient and the divisor of the sum, given the whole batch's loss."""
-        if not self.guessed or (even and not self.microbatches):
-            return grads, self.divisor
-        total = next((x.weight for x in loss.terms if type(x) is Mean), 0)
-        if self.microbatches:  # they were added up times their scales
-            return grads, total + (total == 0)
-        if total:
-            grads = [x if x is None else x * (self.scale / total) for x in grads]
-        return grads, self.divisor
