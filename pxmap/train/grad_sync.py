@@ -1,18 +1,20 @@
 """The weighted mean of a live loop's gradients, over the ranks and over a window of passes."""
 
-import itertools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
+from pxmap import backends
 from pxmap.backends import Array, Backend
 from pxmap.backends.accumulator import Accumulator
+from pxmap.backends.modules import Named
+from pxmap.collectives import buckets, ops
 from pxmap.collectives.api import as_weight
-from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
+from pxmap.collectives.consistency import Replicated, check_replicated, fingerprint, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Signature
-from pxmap.collectives.reducer import GradReducer, plan_of_sums
+from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
-from pxmap.train.untrained import Buffers, Named, Read, differing
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree
 
@@ -25,7 +27,8 @@ _OPTIONS = (
     "Every rank must use the same options. Give a scheduler that follows a metric, such as "
     "ReduceLROnPlateau, the same number on all ranks, as from px.pmean."
 )
-_serial_numbers = itertools.count()
+#: Gives a model's buffers of these names, or with None all of them.
+_Read: TypeAlias = Callable[[Sequence[str] | None], Named]
 
 
 class GradSync:
@@ -36,11 +39,13 @@ class GradSync:
 
     def __init__(self, framework: Backend, group: Group, accumulate: int) -> None:
         self.framework, self.group, self.accumulate = framework, group, accumulate
-        self.owner, self.windows = (_OPERATION, next(_serial_numbers)), 0
+        self.owner, self.windows = (_OPERATION, runtime.serial(_OPERATION)), 0
         #: Optimizers of like shapes must not meet each other. Ranks may have counted differently.
         self.number = group.handshake(_OPERATION, None, dict, self.owner[1])[0] + 1
         self.reducer: GradReducer | None = None
-        self.overlap, self.buffers = True, Buffers(group)
+        self.overlap = True
+        #: The buffers that a full check has found to differ, such as BatchNorm's statistics.
+        self.changing: list[str] = []
         self.collectives_seen = self._count_collectives()
         self._open_window()
 
@@ -57,12 +62,12 @@ class GradSync:
 
     def copy_first(self, params: Named, untrained: Named) -> Named:
         """Those of rank 0's parameters and other arrays that differ on some rank."""
-        plan = FlatTree.of(params).signature
-        self.group.handshake(_OPERATION, plan.digest, lambda: plan.describe("params"), None)
-        return differing(self.group, params | untrained)
+        own = FlatTree.of(params).signature
+        self.group.handshake(_OPERATION, own.digest, lambda: own.describe("params"), None)
+        return _differing(self.group, params | untrained, 0)
 
     def begin(
-        self, place: str, weight: Any, like: Named, params: Named, options: Tree, buffers: Read
+        self, place: str, weight: Any, like: Named, params: Named, options: Tree, buffers: _Read
     ) -> None:
         """`like` has the gradients' shapes. A weight of None closes the window without a pass.
 
@@ -79,19 +84,20 @@ class GradSync:
         self.closing = not self.passing or self.count + 1 == self.accumulate
         if not self.closing:
             return
-        group, self.plan = self.group, self._plan(like)
+        group, self.signature = self.group, FlatTree.of(like).signature
         full_check = is_full_check(self.windows)
         claims = [Replicated("params", FlatTree.of(params), _DRIFT)] if group.size > 1 else []
         claims.append(Replicated("optimizer", FlatTree.of(options), _OPTIONS))
-        offered, note = self.buffers.offer(buffers)
+        changing = FlatTree.of(buffers(self.changing)) if self.changing else None
+        note = changing and (changing.signature.digest, changing.signature.derived(buckets.home))
         shared = check_replicated(
             group,
             _OPERATION,
             claims,
             full_check,
             (f"{place} for optimizer {self.number}", self.total + self.weight, note),
-            self.plan.digest,
-            lambda: self.plan.describe("params"),
+            self.signature.digest,
+            lambda: self.signature.describe("params"),
         )
         places, weights, notes = zip(*shared, strict=True)
         for rank, other in zip(group.ranks, places, strict=True):
@@ -103,27 +109,35 @@ class GradSync:
                 )
         # A rank of weight 0 ran on any batch, so its statistics mean nothing.
         root = next((r for r, each in enumerate(weights) if each), 0)
-        self.copies = self.buffers.copies(buffers, offered, notes, root, full_check)
-        self.reduction = self._reduction(weights)
-        self.positions = {spec.path[0]: k for k, spec in enumerate(self.plan.specs)}
+        # All ranks follow its buffers, as under DistributedDataParallel. Most never change.
+        if full_check or (changing and len({digest for digest, _ in notes}) > 1):
+            self.copies = _differing(group, buffers(None), root)
+            self.changing = sorted({*self.changing, *self.copies} if full_check else self.copies)
+        elif changing:
+            transport = group.ready([home for _, home in notes])
+            self.copies = changing.rebuild(
+                ops.agreed_broadcast(group, transport, _OPERATION, changing, root)
+            )
+        self.reduction, self.positions = (
+            self._reduction(weights),
+            self.signature.derived(_positions),
+        )
         if group.size > 1 and any(weights) and like:
             self._start_reducer()
 
     def _start_reducer(self) -> None:
-        self.reducer = GradReducer(self.group, self.plan, self.owner, self.overlap)
+        self.reducer = GradReducer(
+            self.group, self.signature, self.owner, self.overlap, wide=self.accumulate > 1
+        )
         self.reducer.reduction = self.reduction
 
-    def _plan(self, like: Named) -> Signature:
-        flat = FlatTree.of(like)
-        return plan_of_sums(flat) if self.accumulate > 1 else flat.signature
-
     def _reduction(self, weights: tuple[float, ...]) -> Reduction:
-        if self.accumulate > 1:  # each rank has applied its own weights
-            factors, total = [float(weight > 0) for weight in weights], sum(weights)
-        else:  # relative to the largest, so that half precision neither overflows nor underflows
-            factors = [weight / (max(weights) or 1) for weight in weights]
-            total = sum(factors)
-        return Reduction("sum", None if min(factors) == 1 else factors, total or 1)
+        if not any(weights):
+            return Reduction()
+        if self.accumulate == 1:
+            return ops.weighted("mean", weights)
+        # Each rank has applied its own weights.
+        return ops.weighted("sum", tuple(map(bool, weights)))._replace(divisor=sum(weights))
 
     @property
     def overlapping(self) -> bool:
@@ -167,6 +181,8 @@ class GradSync:
     def _terms(self, grads: Named) -> list[Array | None]:
         """This rank's terms that the reducer has not been given yet."""
         added = self.added
+        if self.accumulate == 1 and self.weight and not added:
+            return list(map(grads.get, self.positions))
         return [None if x in added else self._with_earlier(x, grads.get(x)) for x in self.positions]
 
     def _close(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]]:
@@ -203,3 +219,23 @@ class GradSync:
             framework = self.framework
             found = {k: framework.cast(x, framework.dtype(self.like[k])) for k, x in found.items()}
         return found, set().union(*all_sparse)
+
+
+def _positions(signature: Signature) -> dict[str, int]:
+    return {spec.path[0]: k for k, spec in enumerate(signature.specs)}
+
+
+def _differing(group: Group, arrays: Named, root: int) -> Named:
+    """The root's values of the arrays that all ranks have in one shape, but with other values."""
+    if group.size == 1:
+        return {}
+    flats = {name: FlatTree.of(x) for name, x in arrays.items()}
+    own = {name: (flat.signature.digest, fingerprint(flat, True)) for name, flat in flats.items()}
+    shared = group.handshake(_OPERATION, None, dict, own)
+    names = []
+    for name in set(own).intersection(*shared):
+        digests, hashes = zip(*(each[name] for each in shared), strict=True)
+        if len(set(digests)) == 1 < len(set(hashes)):
+            names.append(name)
+    flat = FlatTree.of({name: backends.detach(arrays[name]) for name in sorted(names)})
+    return flat.rebuild(ops.broadcast(group, _OPERATION, flat, root)) if names else {}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pxmap as px
-from pxmap.backends.torch import distributed, private
+from pxmap.backends.torch import private
 
 TORCH = FRAMEWORKS["torch"]
 each_way = pytest.mark.parametrize("overlap", [False, True])
@@ -231,7 +231,7 @@ def test_torchs_private_running_node_is_set_only_in_a_nested_pass():
     x, seen = torch.ones(1, requires_grad=True), []
 
     def note(_):
-        private.after_backward(lambda: seen.append(distributed.running_node()))
+        private.after_backward(lambda: seen.append(private.running_node()))
 
     def layer(x):
         y = x * 2

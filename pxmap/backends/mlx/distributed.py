@@ -12,7 +12,7 @@ from mlx.optimizers import Optimizer
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from pxmap.backends.mlx.backend import backend
-from pxmap.backends.types import Array
+from pxmap.backends.modules import Named
 
 
 def attach(optimizer: Optimizer, grad_sync: Any) -> None:
@@ -21,12 +21,12 @@ def attach(optimizer: Optimizer, grad_sync: Any) -> None:
     optimizer.apply_gradients = loop.apply_gradients  # `update` goes through it
 
 
-def _named(tree: Any) -> dict[str, Array]:
+def _named(tree: Any) -> Named:
     tree = tree.parameters() if isinstance(tree, nn.Module) else tree
     return {name: x for name, x in tree_flatten(tree) if isinstance(x, mx.array)}
 
 
-def _replaced(tree: Any, arrays: dict[str, Array]) -> Any:
+def _replaced(tree: Any, arrays: Named) -> Any:
     return tree_map_with_path(arrays.get, tree)
 
 
@@ -46,7 +46,7 @@ def _options(optimizer: Optimizer) -> Any:
     return found | {"learning_rate": optimizer.state.get("learning_rate")}
 
 
-def _frozen(parameters: Any, names: Sequence[str] | None) -> dict[str, Array]:
+def _frozen(parameters: Any, names: Sequence[str] | None) -> Named:
     """A module's frozen arrays, among which MLX counts BatchNorm's statistics."""
     if not isinstance(parameters, nn.Module):
         return {}
@@ -93,7 +93,7 @@ class _Loop:
         if copies := self.grad_sync.copies:
             parameters.update(_replaced(parameters.parameters(), copies))
 
-    def _finish(self, grads: dict[str, Array], trained: Any, parameters: Any) -> Any:
+    def _finish(self, grads: Named, trained: Any, parameters: Any) -> Any:
         means, _ = self.grad_sync.end(grads, set()) or ({}, None)
         if means:
             trained = self.apply(_replaced(trained, means), parameters)

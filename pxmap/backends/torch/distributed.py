@@ -1,23 +1,24 @@
 """`px.distributed` for a live torch optimizer."""
 
+import collections
 import functools
+import gc
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pxmap.backends import eager, number
-from pxmap.backends.torch import owners, private
+from pxmap.backends.modules import Named
+from pxmap.backends.torch import private
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
-
-# Private, and pinned by a test: it tells a nested backward pass from the outermost one.
-running_node = torch._C._current_autograd_node
+from pxmap.runtime import runtime
 
 _NEVER_APPLIED = (
     "px.distributed: a backward() filled the window of accumulate, but no step() followed. Every "
@@ -29,8 +30,9 @@ _CLEARED = (
     "earlier ones since step() had left there. To add up gradients, use accumulate."
 )
 
-#: By parameter: the loop that averages its gradient, its name there, and its hooks.
-_owners = WeakIdKeyDictionary()
+
+class _Owners(WeakIdKeyDictionary):
+    """By parameter: the loop that averages its gradient, its name there, and its hooks."""
 
 
 def attach(optimizer: Optimizer, grad_sync: Any) -> None:
@@ -66,6 +68,57 @@ def _options(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{k: x for k, x in g.items() if k not in ("params", "param_names")} for g in groups]
 
 
+class _Place(NamedTuple):
+    """Where a module keeps a parameter or a buffer. A forward pass may put another tensor there."""
+
+    module: weakref.ref[torch.nn.Module]
+    name: str
+    #: A buffer that `state_dict` holds. The others are caches, which may be a rank's own.
+    is_state: bool
+
+    def get(self) -> Array | None:
+        """The tensor's data, unless it has none that can be sent. Autograd ignores writes to it."""
+        x = getattr(self.module(), self.name, None)
+        if not isinstance(x, torch.Tensor) or torch.nn.parameter.is_lazy(x):
+            return None
+        x = x.data
+        plain = type(x) is torch.Tensor and x.layout == torch.strided
+        return x if plain and not (x.is_meta or x.is_quantized) else None
+
+
+def _ancestors(params: Mapping[int, str]) -> Iterable[torch.nn.Module]:
+    """The modules that hold any of these parameters, at any depth. An optimizer knows none."""
+    parents, found = collections.defaultdict(list), {}
+    for module in filter(private.is_built_module, gc.get_objects()):
+        for child in private.child_table(module).values():
+            parents[id(child)].append(module)
+        if not params.keys().isdisjoint(map(id, private.parameter_table(module).values())):
+            found[id(module)] = module
+    queue = list(found.values())
+    for module in queue:
+        queue += [found.setdefault(id(x), x) for x in parents[id(module)] if id(x) not in found]
+    return queue
+
+
+def _other_tensors(params: Mapping[int, str]) -> dict[str, _Place]:
+    """The other tensors of the models around these parameters, which are named by their ids.
+
+    Each has a name for every module around it, since some ranks may have wrapped the model in a
+    module that others lack. Ranks that have a name in common mean the same tensor by it.
+    """
+    found = collections.defaultdict(list)
+    for root in _ancestors(params):
+        held = (f"{k} is {params[id(x)]}" for k, x in root.named_parameters() if id(x) in params)
+        prefix = f"{type(root).__name__}({next(held, '')})"
+        for inner, module in root.named_modules(prefix=prefix):
+            buffers, caches = private.buffer_table(module), private.cache_names(module)
+            for name, x in [*private.parameter_table(module).items(), *buffers.items()]:
+                if id(x) not in params:
+                    is_state = name in buffers and name not in caches
+                    found[f"{inner}.{name}"].append(_Place(weakref.ref(module), name, is_state))
+    return {name: places[0] for name, places in found.items() if len(set(places)) == 1}
+
+
 class _Loop:
     """The parameters' hooks own it, and it owns neither them nor the optimizer.
 
@@ -78,14 +131,14 @@ class _Loop:
         #: Each group's settings, as last seen: they must outlive an optimizer that was dropped.
         self.options: list[dict[str, Any]] = []
         #: The buffers of the model that the parameters belong to.
-        self.buffers: dict[str, owners.Place] = {}
+        self.buffers: dict[str, _Place] = {}
         #: The callback that ends the running backward pass. A failed pass drops it.
         self.ending: Callable[[], Any] = lambda: None
         #: Whether `.grad` has been dealt with since the last step, and with which weight.
         self.seen, self.weight = False, 1.0
         #: Under `accumulate`: what `.grad` held before this pass, and before the window.
-        self.before: dict[str, Array] = {}
-        self.kept: dict[str, Array] = {}
+        self.before: Named = {}
+        self.kept: Named = {}
         self.arrived: set[str] = set()
         self.sparse: set[str] = set()
         #: Whether `step()` was called while the window was open, and not since it was full.
@@ -112,26 +165,25 @@ class _Loop:
             if p.is_floating_point() or p.is_complex():
                 self._hook(name, p)
 
-    def _untrained(self, new: dict[str, Array]) -> dict[str, owners.Place]:
+    def _untrained(self, new: Named) -> dict[str, _Place]:
         """The model's other tensors that all ranks have, each under one name."""
         group = self.grad_sync.group
         if group.size == 1:
             return {}
         params = {name: ref() for name, ref in self.params.items()} | new
-        places = owners.untrained({id(p): name for name, p in params.items() if p is not None})
-        common = set(places).intersection(
-            *group.handshake("px.distributed", None, dict, list(places))
-        )
+        places = _other_tensors({id(p): name for name, p in params.items() if p is not None})
+        theirs = group.handshake("px.distributed", None, dict, list(places))
+        common = set(places).intersection(*theirs)
         names = {places[name]: name for name in sorted(common)}
         return {name: place for place, name in names.items()}
 
-    def _read_buffers(self, names: Sequence[str] | None) -> dict[str, Array]:
+    def _read_buffers(self, names: Sequence[str] | None) -> Named:
         found = {k: self.buffers[k].get() for k in names or self.buffers if k in self.buffers}
         return {name: x for name, x in found.items() if x is not None}
 
     def _hook(self, name: str, p: Array) -> None:
-        if p in _owners:  # an optimizer that has been replaced
-            old, old_name, hooks = _owners[p]
+        if p in (owners := runtime.state(_Owners)):  # an optimizer that has been replaced
+            old, old_name, hooks = owners[p]
             old.params.pop(old_name, None)
             for hook in hooks:
                 hook.remove()
@@ -141,7 +193,7 @@ class _Loop:
         if self.grad_sync.accumulate > 1:
             hooks.append(p.register_hook(functools.partial(self._note_earlier, name)))
         p.requires_grad_(not frozen)
-        _owners[p] = self, name, hooks
+        owners[p] = self, name, hooks
 
     def _begin(self, place: str, counted: bool = True) -> None:
         params = {name: p for name, ref in self.params.items() if (p := ref()) is not None}
@@ -188,7 +240,7 @@ class _Loop:
 
     @eager
     def _end_of_backward(self) -> None:
-        ending, node = self.ending(), running_node()
+        ending, node = self.ending(), private.running_node()
         if ending is None:
             return
         later = [edge for edge, _ in node.next_functions if edge] if node else []
@@ -243,10 +295,8 @@ class _Loop:
         if self.grad_sync.accumulate == 1:
             return False
         self._begin("flush()", counted=False)
-        pending = any(
-            self.grad_sync.group.all_gather_object("px.distributed", self.grad_sync.count)
-        )
-        seen, found = self.seen, self._end(set())
+        counts = self.grad_sync.group.all_gather_object("px.distributed", self.grad_sync.count)
+        pending, seen, found = any(counts), self.seen, self._end(set())
         self.seen, self.waiting = seen or pending, False
         return found and pending
 

@@ -10,6 +10,8 @@ import torch
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 inside_torch_func = torch._C._are_functorch_transforms_active
+#: The node that autograd is running, which tells a nested backward pass from the outermost one.
+running_node = torch._C._current_autograd_node
 any_autocast = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C.DisableTorchFunction
@@ -59,6 +61,16 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
 
 def child_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def cache_names(module: torch.nn.Module) -> set[str]:
+    """The buffers that `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def is_built_module(x: Any) -> bool:
+    """Whether `x` is a module that has these tables, which a failed constructor leaves out."""
+    return issubclass(type(x), torch.nn.Module) and "_modules" in vars(x)
 
 
 def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
