@@ -3,9 +3,8 @@
 import functools
 import importlib
 import itertools
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Generic, Protocol, TypeVar
@@ -105,14 +104,8 @@ class Backend(ABC):
 
     # Describing arrays.
 
-    _describe: Callable[[Array], Hashable] = operator.attrgetter("shape", "dtype")
-
-    def signature(self, xs: Sequence[Array]) -> Hashable:
-        """A value that changes when any shape, dtype or device does. It must be quick."""
-        return tuple(map(self._describe, xs))
-
     def matcher(self, xs: Sequence[Array]) -> Callable[..., bool] | None:
-        """`match(*ys)`, true only if the signature is that of `xs`, where that is quicker."""
+        """`match(*ys)`, a quick check that `ys` have the shapes, dtypes and devices of `xs`."""
         return None
 
     @abstractmethod

@@ -37,6 +37,8 @@ class Selection(NamedTuple):
 class Layers:
     """The user's layers and loss. `where` names the caller in errors."""
 
+    checked_options = "functions", "loss"
+
     def __init__(self, where: str, layers: Sequence[Any], loss: Function | None) -> None:
         self.where, self.loss = where, loss
         if loss is not None and not callable(loss):

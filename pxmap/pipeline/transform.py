@@ -93,6 +93,7 @@ def pipeline(
 
 class Pipeline:
     where = __name__ = "pipeline"
+    checked_options = "layers", "microbatches", "group_size"
 
     def __init__(
         self,

@@ -127,6 +127,7 @@ class _Microbatch:
 
 class Accumulate(Splitter):
     kind = "accumulate"
+    checked_options = "fn", "in_axes", "group_size", "steps", "size"
     cuts_local = True
 
     def __init__(

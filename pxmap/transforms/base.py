@@ -30,6 +30,8 @@ class Transformed:
     """A function inside a transform. It keeps the function's name, signature and docstring."""
 
     kind: str
+    #: The attributes that decide what the swap check finds.
+    checked_options: tuple[str, ...] = ("fn",)
 
     def __init__(self, fn: Function) -> None:
         if not callable(fn):

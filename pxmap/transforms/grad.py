@@ -122,6 +122,7 @@ def _marking_sums(fn: Function, out_axes: Tree) -> Function:
 
 class Gradient(Transformed):
     kind = "value_and_grad"
+    checked_options = "fn", "argnums", "has_aux"
 
     def __init__(
         self,

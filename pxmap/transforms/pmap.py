@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pxmap import backends, tree
@@ -24,8 +24,8 @@ from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.samples import Column
 from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes, refuse_unreadable
-from pxmap.transforms.swap_check import Checks, Cut, Record, checks_in
-from pxmap.transforms.weighing import Weighing
+from pxmap.transforms.swap_check import Checks, Cut, checks_in
+from pxmap.transforms.weighing import no_row_count
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree
 
@@ -94,6 +94,7 @@ def pmap(
 
 class DataParallel(Splitter):
     kind = "pmap"
+    checked_options: tuple[str, ...] = "fn", "in_axes", "axes", "group_size"
     cuts_local = False
 
     def __init__(
@@ -259,10 +260,7 @@ class Step:
             len(self.checks.gradients),
         )
         self.checks = transform.with_cut(self.checks, cut, list(zip(counts)))
-        if self.uncounted:
-            self.checks = _OnlyMarks(self.checks.record, self.uncounted).with_cuts(
-                *self.checks.cuts
-            )
+        self.checks.uncounted = self.checks.uncounted or self.uncounted
         return inner._replace(checks=self.checks)
 
     def run(self) -> Tree:
@@ -315,8 +313,8 @@ class Step:
     def _combine(self, flat: FlatTree) -> Tree:
         transform, group, here = self.transform, self.group, scope.current()
         rules = results.find_rules(transform.where, flat, transform.out_axes)
-        if isinstance(self.checks, _OnlyMarks) and "mean" in rules.values():
-            raise self.checks.refusal(transform.where)
+        if self.checks.uncounted and "mean" in rules.values():
+            raise no_row_count(transform.where, self.checks.uncounted)
         marked = [i for i, rule in rules.items() if rule == results.MARKED]
         leaves = flat.leaves.copy()
         if group.size > 1:
@@ -428,34 +426,6 @@ def _forbid_backward(transform: DataParallel, before: Any, after: Any) -> Any:
     guarded = framework.custom(lambda _: [framework.detach(after)], refuse, [before], False)
     framework.evaluate(guarded)
     return guarded[0]
-
-
-class _OnlyMarks(Checks):
-    """For `px.local` parts with no row count, such as packed rows: nothing can be weighed by it."""
-
-    def __init__(self, record: Record, reason: str) -> None:
-        super().__init__(record, (), {})
-        self.reason = reason
-
-    def refusal(self, where: str) -> UsageError:
-        return UsageError(
-            f"{where}: a plain mean is weighed by rows, but this px.local part has no row count. "
-            f"Return px.Mean(value, count) or px.Sum(value), or else mend the part: {self.reason}"
-        )
-
-    def weighing(self, where: str, owner: Hashable) -> Weighing:
-        weighing = _ByMarks(where, due=False, by_rows=True)
-        weighing.refusal = self.refusal
-        return weighing
-
-
-class _ByMarks(Weighing):
-    refusal: Callable[[str], UsageError]
-
-    def weigh(self, loss: Any, rows: int, scalars: Any) -> Any:
-        if not isinstance(loss, marks.Mark):
-            raise self.refusal(self.where)
-        return super().weigh(loss, rows, scalars)
 
 
 def _has_gradient(x: object) -> bool:

@@ -58,6 +58,7 @@ def shard(
 
 class ShardedDataParallel(DataParallel):
     kind = "shard"
+    checked_options = *DataParallel.checked_options, "gather"
     gather: str
 
     def start(self, outer: Scope, group: Group, arguments: Arguments) -> Step:

@@ -24,6 +24,8 @@ from pxmap.backends import Array, captures
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope, watching
 from pxmap.mesh.group import Group, group_of
+from pxmap.mesh.layout import Part
+from pxmap.mesh.mesh import Mesh
 from pxmap.transforms import marks, samples, trials
 from pxmap.transforms.experiment import (
     Experiment,
@@ -43,10 +45,13 @@ T = TypeVar("T")
 Again: TypeAlias = Callable[[dict[int, Array]], None]
 
 _OPERATION = "the swap check"
-# What the first kind give does not depend on how the rows are dealt to the ranks.
+# The results of these do not depend on how the rows are dealt to the ranks. The others' do.
 _SHARING = {"psum", "pmean", "pmax", "pmin", "all_gather"}
 _COLLECTIVES = _SHARING | {"psum_scatter", "all_to_all", "ppermute", "broadcast", "send", "recv"}
-_MOST_SIZES = 64
+# How many of each are remembered: sizes of parts, values of switches, and steps.
+_MOST_SIZES, _MOST_FLAGS, _MOST_STEPS = 64, 8, 256
+# How far to look into what a step refers to, to recognise it when it is wrapped anew.
+_DEEPEST, _MOST_ITEMS = 6, 8
 
 
 class Refusal(UsageError):
@@ -382,15 +387,10 @@ class _LaterCheck(_Check):
         return loss_fault(experiment, self.weighing)
 
 
-_MOST_FLAGS, _MOST_STEPS = 8, 256
-_DEEPEST, _MOST_ITEMS = 6, 8
-# The attributes of pxmap's transforms that decide what the check finds.
-_OPTIONS = ("fn", "in_axes", "axes", "group_size", "steps", "size", "gather", "argnums", "has_aux")
-_PIPELINE_OPTIONS = ("layers", "functions", "loss", "microbatches")
-
-
 @dataclasses.dataclass
 class Record:
+    """What the check has found about a step, kept so that it runs only once."""
+
     weighings: dict[Hashable, Weighing] = dataclasses.field(default_factory=dict)
     flags: set[Hashable] = dataclasses.field(default_factory=set)
     #: The gradients whose counts take a pass of their own.
@@ -402,6 +402,8 @@ class Checks:
 
     #: How each enclosing transform cuts it, the outermost first.
     cuts: tuple[Cut, ...] = ()
+    #: Why only a `px.Mean` or a `px.Sum` can be weighed, where parts have no row count.
+    uncounted: str | None = None
 
     def __init__(self, record: Record, args: Sequence[object], kwargs: dict[str, Any]) -> None:
         self.record = record
@@ -421,6 +423,8 @@ class Checks:
 
     def weighing(self, where: str, owner: Hashable) -> Weighing:
         """What is known about the gradient that the step has now reached."""
+        if self.uncounted:
+            return Weighing(where, due=False, by_rows=True, uncounted=self.uncounted)
         key, known = (owner, len(self.gradients), self.flags), self.record.weighings
         return known.get(key) or known.setdefault(key, Weighing(where))
 
@@ -454,15 +458,15 @@ class Records:
     def __init__(self) -> None:
         self.cache = direct.Cache()
 
-    def of(self, transform: Any, mesh: Any) -> Record:
+    def of(self, transform: object, mesh: Mesh | None) -> Record:
         shape = tuple(mesh.shape.items()) if mesh else ()
         if shape not in self.cache:
             self.cache[shape] = _shared((_identity(transform, _DEEPEST), shape))
         return self.cache[shape]
 
-    def forget(self, mesh: Any) -> Record:
+    def forget(self, mesh: Mesh | None) -> Record:
         """Ranks that have found different records start again together."""
-        record = self.cache[tuple(mesh.shape.items())] = Record()
+        record = self.cache[tuple(mesh.shape.items()) if mesh else ()] = Record()
         return record
 
 
@@ -487,7 +491,7 @@ def _identity(x: Any, depth: int) -> Hashable:
         return x
     if isinstance(x, float):  # a rate changes from step to step, but a factor of 0 hides a term
         return x != 0
-    if backends.is_array(x) or type(x).__name__ == "Sharded":
+    if backends.is_array(x) or isinstance(x, Part):
         return None
     inner: Any = None
     if type(x) is types.FunctionType:
@@ -499,8 +503,8 @@ def _identity(x: Any, depth: int) -> Hashable:
         inner = x.func, x.args, x.keywords
     elif isinstance(x, types.MethodType):
         inner = x.__func__, x.__self__
-    elif type(x).__module__.startswith("pxmap.") and hasattr(x, "where"):
-        inner = [getattr(x, name, None) for name in _OPTIONS + _PIPELINE_OPTIONS]
+    elif options := getattr(type(x), "checked_options", None):  # one of pxmap's transforms
+        inner = [getattr(x, name) for name in options]
         depth += 1
     elif type(x) in (tuple, list, dict):
         inner = list(x.values() if type(x) is dict else x)

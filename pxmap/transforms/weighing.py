@@ -135,6 +135,8 @@ class Weighing:
     blank_checks: int = 8
     #: The whole batch has no item, so this once the parts are weighed by their rows.
     empty: bool = False
+    #: Why the part has no row count, so that a plain loss cannot be weighed.
+    uncounted: str | None = None
     #: What the latest review passed. Most steps bring the same again.
     reviewed: tuple[Sequence[Note], bool] | None = None
 
@@ -165,6 +167,8 @@ class Weighing:
             loss = self._folded(loss)
             counts = [marks.weight_of(term) for term in loss.terms if is_counted(term)]
             return loss, Note(rows, "marks", _density(counts[0], rows) if counts else None), None
+        if self.uncounted:
+            raise no_row_count(self.where, self.uncounted)
         framework = backends.framework_of(loss)
         if self.by_rows or framework is None:
             return RowMean(loss, rows), Note(rows, ROWS), None
@@ -339,6 +343,13 @@ class Weighing:
                 f"batch, so the parts cannot be weighed. {MARK_THE_MEAN}"
             )
         raise Restart
+
+
+def no_row_count(where: str, reason: str) -> UsageError:
+    return UsageError(
+        f"{where}: a plain mean is weighed by rows, but this px.local part has no row count. "
+        f"Return px.Mean(value, count) or px.Sum(value), or else mend the part: {reason}"
+    )
 
 
 def is_even(notes: Sequence[Note]) -> bool:

@@ -28,7 +28,6 @@ class TorchBackend(Backend):
     name, host_device = "torch", "cpu"
     has_autodiff = records_graph = updates_in_place = has_autocast = has_device_buffers = True
 
-    _describe = operator.attrgetter("shape", "dtype", "device")
     matcher = staticmethod(private.matcher)
     version = staticmethod(private.version)
     owns_its_memory = staticmethod(private.owns_its_memory)
