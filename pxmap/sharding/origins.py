@@ -15,8 +15,8 @@ from pxmap.backends import Array, devices
 from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import WeightRef
 from pxmap.errors import UsageError
-from pxmap.mesh.layout import Part
 from pxmap.runtime import runtime
+from pxmap.sharding.array import Sharded
 
 _REVIVE = (
     "Pass it to apply, or call px.assign(module, params) to give the module the present values."
@@ -43,7 +43,7 @@ class _Origin:
 
 
 def local(x: Any) -> Array:
-    return x.local if isinstance(x, Part) else x
+    return x.local if type(x) is Sharded else x
 
 
 def differ(x: Any, whole: Array) -> bool | None:
@@ -58,7 +58,7 @@ def differ(x: Any, whole: Array) -> bool | None:
     ):
         return None
     try:
-        whole = x._layout.cut(whole, 0) if isinstance(x, Part) else whole
+        whole = x._layout.cut(whole, 0) if type(x) is Sharded else whole
         if backend.device(whole) != backend.device(part):
             whole = devices.move(whole, backend.device(part))
         whole = backend.cast(whole, backend.dtype(part))
