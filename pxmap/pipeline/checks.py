@@ -149,7 +149,8 @@ def check_side_effects(task: Task, done: set[Hashable], microbatches_too: bool) 
             found = next(filter(None, problems), None), any(left)
     if found[0]:
         raise swap_check.Refusal(f"{layers.where}: {found[0]}")
-    # Rows that are all alike, such as the first token of each text, hide state for one call.
+    # Layers that leave state are tried on a second call too: equal rows, such as the first token
+    # of each text, may hide that a result depends on it.
     done.add((*kind, "tried" if found[1] and (*kind, "tried") not in done else "passed"))
 
 
@@ -172,7 +173,7 @@ class _SideEffectTrials:
         if not _or_none(self._in_turn):
             return None  # the call itself will raise the same error
         for run, leaves in self.leaves.items():
-            # A layer that takes a derivative of its own makes new leaves each time.
+            # A captured leaf is met in both runs. A layer's own derivative makes new ones.
             if leaves and leaves & (_or_none(self._alone, self._leaves) or {}).get(run, set()):
                 return _CAPTURED.format(self._name(run))
         if len(self.microbatches) > 1 and (alone := _or_none(self._alone, _fingerprint)):
@@ -329,10 +330,12 @@ class _ReachableState:
         for module, table in self.tables:
             module.clear()
             dict.update(module, table)
-        for x, copy in self.arrays:  # a trial undoes writes to a tensor, which is its own `copy`
+        # A torch tensor is its own `copy`, since the trial itself undoes the writes to it.
+        for x, copy in self.arrays:
             if copy is not x and not (isinstance(x, np.ndarray) and not x.flags.writeable):
                 x[...] = copy
-        for apply in self.applies:  # its buffers are back where they were before it moved them
+        # A module's buffers are back on their old device, so its next call must move them again.
+        for apply in self.applies:
             apply.device = None
         self.restore_generators()
 

@@ -41,6 +41,8 @@ class RngTracker:
         self.index, self.backward = index, False
         #: While the ranks are apart: the generator, and the digest of their last common state.
         self.apart: tuple[Backend, int] | None = None
+        #: By the digest of a state: the state that a fork or a join moved it to. A fork also
+        #: has the digest of the common state.
         self.forks: dict[int, tuple[Any, int]] = {}
         self.joins: dict[int, Any] = {}
 
@@ -51,6 +53,7 @@ class RngTracker:
         self.backward = backward
 
     def fork(self, source: Backend) -> None:
+        """Move the generator to this rank's own stream."""
         state = source.random_state()
         now = xxhash.xxh3_64_intdigest(source.random_bytes(state))
         if now not in self.forks:
@@ -64,6 +67,7 @@ class RngTracker:
         self.apart = source, common
 
     def join(self, source: Backend) -> None:
+        """Move the generator back to a stream that all ranks share."""
         if not self.forks:
             return
         if (now := _digest(source)) not in self.joins:

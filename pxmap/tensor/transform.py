@@ -88,7 +88,7 @@ class _Setup:
         self.description["the plan"] = repr({key: str(role) for key, role in plan.roles.items()})
         self.digest = xxhash.xxh3_64_intdigest(repr(self.description).encode())
         self.calls = 0
-        #: The layouts of the latest arguments that needed no splitting, as a steady step's do not.
+        #: Layouts that are known to follow the plan already, so that a steady call splits nothing.
         self.steady: Layouts | None = None
 
     def fits(self, flat: FlatTree) -> bool:
@@ -149,7 +149,7 @@ class TensorParallel(Transformed):
                     self._finish(hook, _opened(flat), full_check)
             finally:
                 hook.forget_call()
-        # An enclosing transform still needs the weights of the marks.
+        # An enclosing transform still needs the weights of px.Mean and px.Sum results.
         nested = outer.roles.data or outer.tape or outer.microbatch or outer.rows is not None
         if nested or flat.signature.kinds.isdisjoint(marks.KINDS):
             return result
@@ -199,7 +199,7 @@ class TensorParallel(Transformed):
             if old and not scope.current().tape:
                 layouts[k] = with_split(old, mesh, shape, split)
                 [arrays[k]] = relayout(FlatTree.of(Sharded(x, old)), [layouts[k]])
-            else:  # by steps that an enclosing gradient can follow
+            else:  # gather and cut, which an enclosing gradient can differentiate
                 layouts[k] = with_split(None, mesh, shape, split)
                 arrays[k] = ops.cut(gather(Sharded(x, old)) if old else x, split)
                 if k in setup.of_modules:
