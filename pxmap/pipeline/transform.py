@@ -137,7 +137,7 @@ class Pipeline:
     def _runs(self, stages: int) -> list[range]:
         return self.layers.runs(stages, self.split, self.schedule == "interleaved")
 
-    def assign(self, group: Group, params: FlatTree) -> StageAssignment:
+    def _assign(self, group: Group, params: FlatTree) -> StageAssignment:
         known, key = self.assignments, (group, params.signature)
         if key not in known:
             if len(known) >= _ASSIGNMENTS_KEPT:
@@ -161,7 +161,8 @@ class Pipeline:
             if flat.signature.sharded and gathering_of(flat, only_flat=True).steps:
                 # Once for all microbatches: a sum over a data axis needs this rank's weight.
                 flat = FlatTree.of(gather_parts(flat, only_flat=True))
-            return PipelineCall(self, group, flat, batch).run(not calls, is_full_check(calls))
+            call = PipelineCall(self, self._assign(group, flat), flat, batch)
+            return call.run(not calls, is_full_check(calls))
 
     @eager
     def place(self, params: Tree) -> Tree:
@@ -197,9 +198,11 @@ class Pipeline:
 class PipelineCall:
     """One call: the stages agree on it, check what is new, run, and share the result."""
 
-    def __init__(self, pipeline: Pipeline, group: Group, params: FlatTree, batch: Tree) -> None:
-        self.pipeline, self.layers, self.group = pipeline, pipeline.layers, group
-        self.assignment = pipeline.assign(group, params)
+    def __init__(
+        self, pipeline: Pipeline, assignment: StageAssignment, params: FlatTree, batch: Tree
+    ) -> None:
+        self.pipeline, self.layers, self.group = pipeline, pipeline.layers, assignment.group
+        self.assignment = assignment
         x, target, self.rows = batches.unpair(self.layers, batch)
         x.evaluate()  # raises under mx.compile, as it would with more stages
         #: The parameters, the input and the target, as the caller passed them.
