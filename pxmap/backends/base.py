@@ -198,6 +198,10 @@ class Backend(ABC):
     def sample(self, xs: Sequence[Array], positions: np.ndarray) -> bytes:
         """The bytes of each array's entries at its row of flat `positions`."""
 
+    def checksum(self, x: Array, earlier: Array | int) -> Array | int:
+        """A hash of `earlier` and of the rows of `x` in their order, made on a GPU."""
+        return earlier
+
     # Operations. These six are the library's own functions, so a call adds no Python frame.
 
     copy: Callable[[Array], Array]

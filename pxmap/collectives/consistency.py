@@ -8,16 +8,18 @@ import numpy as np
 import xxhash
 
 from pxmap import backends
-from pxmap.backends import devices, dtypes
+from pxmap.backends import Array, devices, dtypes
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, picker
 from pxmap.errors import MismatchError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
+from pxmap.runtime import runtime
 
 T = TypeVar("T")
 
 SMALL_BYTES = 4096
 _FIRST_CALLS, _INTERVAL = 2, 128
+_EARLIER = "earlier batches"
 _SAMPLE = 16  # entries of each large array
 
 
@@ -36,7 +38,7 @@ class Replicated(NamedTuple):
     name: str
     flat: FlatTree
     remedy: str
-    #: All that is on the host is compared on every call, as a batch must be: it is new each time.
+    #: All of it is compared for every call, as a batch must be: it is new each time.
     always: bool = False
     #: Its values were compared earlier in this call.
     compared: bool = False
@@ -77,6 +79,7 @@ class _Hasher:
             (specs[at[0]].backend, picker(at), _spread([math.prod(specs[k].shape) for k in at]))
             for at in samples.values()
         ]
+        self.on_device = on_device
         #: The arrays to hash one by one: on any call, in a batch, and in a full check.
         self.odd, self.on_host, self.every = odd, odd + large, sorted(odd + large + on_device)
 
@@ -99,6 +102,26 @@ class _Hasher:
             if not backend.is_lazy or scope.current().call is None:
                 found += backend.sample(pick(flat.arrays), positions)
         return xxhash.xxh3_64_intdigest(found) if found else None
+
+
+class _Unread(NamedTuple):
+    """A checksum of the batches that a group's ranks have had on their devices, which stays there.
+
+    The host would have to wait to read it, so only a full check does.
+    """
+
+    arrays: int = 0
+    checksum: Array = 0
+
+    def including(self, flat: FlatTree, positions: list[int]) -> "_Unread":
+        checksum = self.checksum
+        for k in positions:
+            checksum = flat.signature.specs[k].backend.checksum(flat.arrays[k], checksum)
+        return _Unread(self.arrays + len(positions), checksum)
+
+
+class _UnreadByRanks(dict[tuple[int, ...], _Unread]):
+    pass
 
 
 def _spread(sizes: list[int]) -> np.ndarray:
@@ -149,7 +172,7 @@ def check_replicated(
     if group.size == 1:
         return [value]
     # What every rank must have is hashed together. The rest is compared where two ranks have it.
-    required, own = [], {}
+    required, own, unread = [], {}, None
     for name, flat, _, always, compared, optional in trees:
         if compared or not flat.leaves:
             found = flat.signature.digest
@@ -158,18 +181,42 @@ def check_replicated(
             found = hasher.digest(flat, full_check, always)
             if hasher.samples and not (full_check or always) and (sample := hasher.sample(flat)):
                 own[name + "[...]"] = sample
+            if always and hasher.on_device:
+                unread = unread or runtime.state(_UnreadByRanks).get(group.ranks, _Unread())
+                unread = unread.including(flat, hasher.on_device)
         if optional:
             own[name] = found
         else:
             required.append(found)
     own[""] = hash(tuple(required))
+    if unread and full_check:
+        own[f"{_EARLIER} {unread.arrays}"] = int(unread.checksum)
     hashes, values = zip(*group.handshake(operation, digest, describe, (own, value)), strict=True)
     if hashes.count(own) < group.size:
-        # Hashes also differ if only some ranks made a full check, which does no harm.
-        first: dict[str, int] = {}
-        if any(first.setdefault(name, x) != x for each in hashes for name, x in each.items()):
-            _look_closer(group, operation, trees)
+        _find_difference(group, operation, trees, hashes)
+    if unread:
+        runtime.state(_UnreadByRanks)[group.ranks] = unread
     return values
+
+
+def _find_difference(
+    group: Group, operation: str, trees: Sequence[Replicated], hashes: Sequence[dict[str, int]]
+) -> None:
+    """Raise, unless the hashes differ only because some ranks made a full check and others not."""
+    first: dict[str, int] = {}
+    names = {name for each in hashes for name, x in each.items() if first.setdefault(name, x) != x}
+    earlier = any(name.startswith(_EARLIER) for name in names)
+    if earlier:  # it is reported once
+        runtime.state(_UnreadByRanks).pop(group.ranks, None)
+    if names:
+        _look_closer(group, operation, trees)
+    if earlier:
+        batch = next(tree for tree in trees if tree.always)
+        raise MismatchError(
+            f'{operation}: along "{group.name}", {batch.name} differed between the ranks in one of '
+            f"the last {_INTERVAL} calls. A batch on a GPU is compared that late, so that no step "
+            f"has to wait for it. {batch.remedy}"
+        )
 
 
 def _look_closer(group: Group, operation: str, trees: Sequence[Replicated]) -> None:

@@ -144,3 +144,16 @@ def test_the_instruments_count_what_the_host_sees():
     assert simulated_device.moved == {"to host": 16}
     with pytest.raises(RuntimeError, match="device"):
         x + torch.ones(4)
+
+
+@on_two_gpus
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_one_batch_that_differs_on_the_devices_is_found_at_the_next_full_check(dtype):
+    step, x = px.pmap(lambda x: None), (torch.arange(8) % 3).to("sim", dtype)
+    with mesh() as entered:
+        for n in range(128):
+            step(x.flip(0) if n == 70 and entered.rank else x)
+        with pytest.raises(px.PxmapError, match="x differed between the ranks in one of the last"):
+            step(x)
+        for _ in range(128):
+            step(x)

@@ -166,6 +166,14 @@ class TorchBackend(Backend):
 
     # Operations.
 
+    def checksum(self, x: Array, earlier: Array | int) -> Array | int:
+        if not x.numel():
+            return earlier
+        rows = torch.atleast_1d(x.detach().resolve_conj().resolve_neg()).contiguous()
+        bits = rows.view(-1).view(_BITS.get(x.itemsize, torch.int32)).view(len(rows), -1)
+        odd = torch.arange(1, 2 * len(rows), 2, device=x.device)
+        return (bits.sum(1) * odd).sum().add_(earlier * 31)  # integers wrap around
+
     def compact(self, x: Array) -> Array:
         return x.clone(memory_format=torch.contiguous_format)
 
