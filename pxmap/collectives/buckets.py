@@ -28,7 +28,6 @@ from pxmap.tree import show
 #: One flat buffer: what this rank gives, where the result goes, and what then gives its arrays.
 Load: TypeAlias = tuple[Buffer, Buffer, Callable[[], list[Array]]]
 
-_TORCH_DTYPES = ("uint8", "bfloat16", "complex64", "complex128")  # beside bool, ints and floats
 _finish_of = operator.itemgetter(2)
 
 
@@ -67,8 +66,13 @@ def _runs(lengths: Sequence[int]) -> list[slice]:
     return [slice(a, b) for a, b in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
 
-def _flat_layout(specs: Sequence[Spec], shapes: Sequence[Shape], on_device: bool) -> FlatLayout:
-    return FlatLayout(shapes, specs[0].dtype, [(s.backend, s.device) for s in specs], on_device)
+def _torch_computes_with(dtype: np.dtype) -> bool:
+    return dtype.name in ("uint8", "bfloat16") or (dtype.kind in "bifc" and dtype.isbuiltin == 1)
+
+
+def _flat_layout(specs: Sequence[Spec], on_device: bool) -> FlatLayout:
+    places = [(spec.backend, spec.device) for spec in specs]
+    return FlatLayout([spec.shape for spec in specs], specs[0].dtype, places, on_device)
 
 
 class Bucket:
@@ -81,10 +85,8 @@ class Bucket:
         self.members, self.pick, self.packed = members, picker(members), packed
         specs = self.pick(plan.specs)
         self.nbytes = sum(spec.nbytes for spec in specs)
-        self.layouts = [
-            _flat_layout(each, [spec.shape for spec in each], on_device)
-            for each in ([specs] if packed else [[spec] for spec in specs])
-        ]
+        buffers = [specs] if packed else [[spec] for spec in specs]
+        self.layouts = [_flat_layout(each, on_device) for each in buffers]
 
     def load(
         self, arrays: list[Array], pool: BufferPool | None, in_place: Container[int] = ()
@@ -116,9 +118,8 @@ class SplitBucket(Bucket):
         super().__init__(plan, members, packed, on_device)
         layouts, self._part_shapes = self.pick(plan.layouts), self.pick(plan.part_shapes)
         self._cut, [self._wholes] = layouts[0].splits[-1], self.layouts
-        self._parts = _flat_layout(
-            self.pick(plan.specs), [x.local_shape for x in layouts], on_device
-        )
+        shapes, wholes = [layout.local_shape for layout in layouts], self._wholes
+        self._parts = FlatLayout(shapes, wholes.dtype, wholes.places, on_device)
         sizes = [list(map(math.prod, shapes)) for shapes in self._part_shapes]
         count, ranks = len(sizes), range(len(sizes[0]))
         #: Cuts a buffer in the transport's order into the run of each rank.
@@ -177,6 +178,12 @@ class BucketPlan:
     def __init__(self, specs: list[Spec], layouts: Sequence[Layout] = ()) -> None:
         self.specs, self.layouts = specs, list(layouts)
         self.nbytes = sum(spec.nbytes for spec in specs)
+        #: Where the arrays lie, if a process group could carry all of them from there.
+        self.device: str | None = None
+        if len({(s.backend, s.device) for s in specs}) == 1 and specs[0].backend.has_device_buffers:
+            usual = all(map(_torch_computes_with, {spec.dtype for spec in specs}))
+            self.device = specs[0].device if usual else None
+        self.is_async = self.device is not None and devices.is_async(self.device)
         self._buckets: dict[Hashable, list[Bucket]] = {}
 
     @classmethod
@@ -187,29 +194,15 @@ class BucketPlan:
     @functools.cached_property
     def wide(self) -> "BucketPlan":
         """The plan for sums of these arrays, in which half types have become float32."""
-        return BucketPlan(
-            [s._replace(dtype=dtypes.wide(s.dtype)) for s in self.specs], self.layouts
-        )
-
-    @functools.cached_property
-    def device(self) -> str | None:
-        """Where the arrays lie, if a process group could carry all of them from there."""
-        places = {(spec.backend, spec.device) for spec in self.specs}
-        if len(places) != 1 or not self.specs[0].backend.has_device_buffers:
-            return None
-        kinds = {spec.dtype for spec in self.specs}
-        usual = (x.name in _TORCH_DTYPES or (x.kind in "bif" and x.isbuiltin == 1) for x in kinds)
-        return self.specs[0].device if all(usual) else None
+        specs = [spec._replace(dtype=dtypes.wide(spec.dtype)) for spec in self.specs]
+        return BucketPlan(specs, self.layouts)
 
     @functools.cached_property
     def on_host(self) -> FlatLayout | None:
         """One layout for all of the arrays, if they have one dtype and lie in host memory."""
-        specs = self.specs
-        if len({s.dtype for s in specs}) == 1 and all(
-            devices.in_host_memory(s.device) for s in specs
-        ):
-            return _flat_layout(specs, [spec.shape for spec in specs], on_device=False)
-        return None
+        here = all(devices.in_host_memory(spec.device) for spec in self.specs)
+        alike = len({spec.dtype for spec in self.specs}) == 1
+        return _flat_layout(self.specs, on_device=False) if here and alike else None
 
     @functools.cached_property
     def part_shapes(self) -> list[list[Shape]]:
@@ -233,44 +226,40 @@ class BucketPlan:
         return xxhash.xxh3_64_intdigest(repr(self.describe()).encode())
 
     def buckets(
-        self,
-        limit_bytes: float,
-        on_device: bool,
-        in_place_bytes: float = math.inf,
-        order: tuple[int, ...] | None = None,
+        self, limit_bytes: float, transport: Transport | None, order: tuple[int, ...] | None = None
     ) -> list[Bucket]:
         """The buckets, in the order in which they travel.
 
-        Arrays of `in_place_bytes` or more are not packed. `order` is that in which the arrays
-        become ready, if each bucket is to leave as soon as it is full.
+        With no `transport`, their buffers lie where the arrays do. `order` is that in which the
+        arrays become ready, if each bucket is to leave as soon as it is full.
         """
-        key = limit_bytes, on_device, in_place_bytes, order
+        on_device = transport.on_device if transport else self.is_async
+        key = limit_bytes, on_device, transport.in_place_bytes if transport else math.inf, order
         if (found := self._buckets.get(key)) is None:
-            sizes = [spec.nbytes for spec in self.specs]
+            sizes, apart = [spec.nbytes for spec in self.specs], self._apart(key[2])
             # Where an array lies is each rank's own affair, so it cannot decide the bucket.
-            kinds = [
-                (spec.dtype, self._apart(k, in_place_bytes)) for k, spec in enumerate(self.specs)
-            ]
+            kinds = list(zip([spec.dtype for spec in self.specs], apart, strict=True))
             if order is None:
                 groups = plan_buckets(sizes, kinds, limit_bytes)
             else:
                 groups = _as_they_fill(sizes, kinds, limit_bytes, order)
             make = SplitBucket if self.layouts else Bucket
-            found = [make(self, x, len(x) > 1 and not kinds[x[0]][1], on_device) for x in groups]
+            found = [make(self, at, len(at) > 1 and not apart[at[0]], on_device) for at in groups]
             if order is None:  # an array that is overwritten may share memory with a packed one
                 found.sort(key=lambda bucket: not bucket.packed)
             self._buckets[key] = found
         return found
 
-    def _apart(self, k: int, in_place_bytes: float) -> int:
-        """0 if array `k` may be packed, or else a number that it shares with its bucket."""
+    def _apart(self, in_place_bytes: float) -> list[int]:
+        """For each array: 0 if it may be packed, or else a number that its whole bucket has."""
         if not self.layouts:
-            return self.specs[k].nbytes >= in_place_bytes
+            return [spec.nbytes >= in_place_bytes for spec in self.specs]
         # Small parts come back end to end, which is how the optimizer wants them.
-        largest = max(map(math.prod, self.part_shapes[k])) * self.specs[k].dtype.itemsize
-        return (
-            1 + k if largest >= FUSED_BELOW_BYTES or self.layouts[k].splits[-1].kind == "dim" else 0
-        )
+        most = FUSED_BELOW_BYTES / self.specs[0].dtype.itemsize
+        return [
+            1 + k if layout.splits[-1].kind == "dim" or max(map(math.prod, shapes)) >= most else 0
+            for k, (layout, shapes) in enumerate(zip(self.layouts, self.part_shapes, strict=True))
+        ]
 
 
 def _as_they_fill(
@@ -288,7 +277,7 @@ def _as_they_fill(
     return [sorted(order[i] for i in at) for at in groups]
 
 
-def home(signature: Signature) -> str | None:
+def device_of(signature: Signature) -> str | None:
     """The device from which a process group could carry all of a tree's arrays."""
     return signature.derived(BucketPlan.of).device
 
@@ -307,8 +296,8 @@ def all_reduce(
         for source, out, _ in loads:
             transport.all_reduce(source, out, reduction)
 
-    plan, results, pool = signature.derived(BucketPlan.of), list(arrays), runtime.state(Pools)
-    for bucket in plan.buckets(group.bucket_bytes, transport.on_device, transport.in_place_bytes):
+    results, pool = list(arrays), runtime.state(Pools)
+    for bucket in signature.derived(BucketPlan.of).buckets(group.bucket_bytes, transport):
         loads = bucket.load(results, pool.results)
         group.run(operation, bucket.nbytes, functools.partial(reduce, loads))
         bucket.unload(loads, results)

@@ -21,7 +21,7 @@ from pxmap.mesh.mesh import AxisName, names
 from pxmap.mesh.options import is_integer
 from pxmap.tree import Path, Tree
 
-_PAIRWISE = ("send", "recv", "ppermute", "all_to_all")  # no rank weighs in these
+_PAIRWISE = ("send", "recv", "ppermute", "all_to_all")  # a rank's rows play no part in these
 
 
 class Handle:
@@ -64,7 +64,7 @@ def group_named(axis: AxisName, index_groups: Sequence[Sequence[int]] | None = N
 
 
 def _unless_used(operation: str, group: Group, backward: Op, cotangents: FlatTree) -> list[Array]:
-    """Along a tensor axis all ranks compute one loss, which `backward` would count on each."""
+    """`backward`, if no cotangent needs it: it would count a tensor axis's one loss per rank."""
     used = any(backends.of(x).host(x).any() for x in cotangents.arrays)
     if any(group.handshake(operation, "backward", dict, used)):
         raise UsageError(

@@ -46,10 +46,10 @@ def _handshake(
         return signature.describe() | {"the options": repr(options)}
 
     flat.evaluate()
-    own = signature.derived(BucketPlan.of).device, weight
+    own = buckets.device_of(signature), weight
     shared = group.handshake(operation, (signature.digest, options), describe, own)
-    homes, weights = zip(*shared, strict=True)
-    return group.ready(homes), weights
+    places, weights = zip(*shared, strict=True)
+    return group.ready(places), weights
 
 
 @functools.lru_cache(maxsize=64)
@@ -85,10 +85,10 @@ def all_reduce(
     layout = plan.on_host if plan.nbytes < group.note_bytes else None
     own = plan.device, weight, layout and layout.read(arrays).tobytes()
     shared = group.handshake(operation, signature.digest, signature.describe, own)
-    homes, weights, notes = zip(*shared, strict=True)
+    places, weights, notes = zip(*shared, strict=True)
     reduction = weighted(op, weights)
     if layout is None or None in notes:
-        transport = group.ready(homes)
+        transport = group.ready(places)
         return buckets.all_reduce(
             group, transport, operation, signature, arrays, reduction
         ), weights
@@ -189,9 +189,9 @@ def all_gather(
     signature, along = flat.signature, _in_order(flat, dims)
     flat.evaluate()
     described = signature.derived(_ragged, tuple(along))
-    own = [buckets.home(signature), *[s.shape[dims[s.path]] for s in signature.specs]]
-    homes, *lengths = zip(*group.handshake(operation, described, described.copy, own), strict=True)
-    transport, shapes = group.ready(homes), _resized(flat, along, map(sum, lengths))
+    own = [buckets.device_of(signature), *[s.shape[dims[s.path]] for s in signature.specs]]
+    places, *lengths = zip(*group.handshake(operation, described, described.copy, own), strict=True)
+    transport, shapes = group.ready(places), _resized(flat, along, map(sum, lengths))
     call, cuts = _gathering(transport), (_whole, _along(along, lengths))
     results = _move(group, transport, operation, flat, call, shapes, cuts)
     return results, dict(zip([spec.path for spec in signature.specs], lengths, strict=True))

@@ -14,10 +14,10 @@ import operator
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from pxmap.backends import Array, devices, dtypes
+from pxmap.backends import Array, devices
 from pxmap.collectives.buckets import Bucket, BucketPlan, Load, Pools, SplitBucket
 from pxmap.collectives.compression import Codec, Compressed, codec_for
-from pxmap.collectives.flat_tree import FlatTree, Signature
+from pxmap.collectives.flat_tree import Signature
 from pxmap.mesh import background
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
@@ -31,16 +31,6 @@ _WANTED_BUCKETS, _SMALLEST_BYTES, _SMALLEST_ON_GPU = 16, 2**20, 2**22
 _MOST_HISTORIES = 8
 
 
-def plan_of_sums(flat: FlatTree) -> Signature:
-    """The signature of an `Accumulator`'s sums of these arrays, which are at least float32."""
-    specs = flat.signature.specs
-    if all(spec.dtype.itemsize >= 4 for spec in specs):
-        return flat.signature
-    pairs = zip(specs, flat.arrays, strict=True)
-    zeros = [(s, s.backend.cast(s.backend.zeros((), x), dtypes.wide(s.dtype))) for s, x in pairs]
-    return flat.replace([s.backend.broadcast_to(zero, s.shape) for s, zero in zeros]).signature
-
-
 def has_none(grads: Sequence[Array | None]) -> bool:
     return any(map(operator.is_, grads, itertools.repeat(None)))  # `in` would compare the values
 
@@ -51,19 +41,16 @@ class _History:
 
     #: The order in which this rank's last backward pass gave the arrays.
     seen: tuple[int, ...] = ()
-    #: The order that the ranks have settled on, and its hash, which is None while there is none.
+    #: The order that the ranks have settled on. It is empty until one of them has seen any.
     order: tuple[int, ...] = ()
-    order_hash: int | None = None
-    #: A codec for each flat buffer. What they remember fits only the same buckets and transport.
+    #: A codec for each flat buffer, with the error that it has still to send.
     codecs: dict[Bucket, list[Codec | None]] = dataclasses.field(default_factory=dict)
-    codecs_for: tuple[list[Bucket], Transport] | None = None
 
 
 class _Reducers:
     """The process's state of its gradients."""
 
     def __init__(self) -> None:
-        self.history: Callable[[Hashable], _History]
         self.history = functools.lru_cache(_MOST_HISTORIES)(lambda key: _History())
         #: By ranks: the reducer that has their thread, from its start until it has finished.
         self.overlapping: dict[tuple[int, ...], GradReducer] = {}
@@ -112,19 +99,18 @@ class GradReducer:
             # With no later step to take int8's error, bfloat16 is the safe choice.
             self._compression, self._history = self._compression and "bf16", _History()
         elif overlap or self._compression:
-            key = group.ranks, config, plan.digest, owner
+            key = group.links, config, plan.digest, owner
             self._history = runtime.state(_Reducers).history(key)
         if overlap:
             self._negotiate()
         elif not in_step or group.links.device_types:
             operation = "a sharded gradient" if plan.layouts else _OPERATION
-            homes = group.handshake(operation, plan.digest, plan.describe, plan.device)
-            self._transport = group.ready(homes)
+            places = group.handshake(operation, plan.digest, plan.describe, plan.device)
+            self._transport = group.ready(places)
         else:
             self._transport = group.ready()
         if not self.overlapping:
-            memory = self._transport.on_device, self._transport.in_place_bytes
-            self._buckets = plan.buckets(group.bucket_bytes, *memory)
+            self._buckets = plan.buckets(group.bucket_bytes, self._transport)
 
     def _limit(self, smallest: int) -> float:
         return min(self.group.bucket_bytes, max(smallest, self.plan.nbytes / _WANTED_BUCKETS))
@@ -142,26 +128,24 @@ class GradReducer:
         group, plan, history = self.group, self.plan, self._history
         running = runtime.state(_Reducers).overlapping
         earlier = running.get(group.ranks)
-        failed = (
-            earlier if earlier and (earlier._abandoned or earlier._history is history) else None
-        )
-        own = plan.device, earlier is failed, failed._started if failed else 0, history.order_hash
+        # An earlier reducer of the same gradient that never finished has failed too.
+        has_failed = earlier and (earlier._abandoned or earlier._history is history)
+        failed, order = earlier if has_failed else None, history.order and hash(history.order)
+        own = plan.device, earlier is failed, failed._started if failed else 0, order
         shared = group.handshake(_OPERATION, plan.digest, plan.describe, own)
-        homes, willing, started, hashes = zip(*shared, strict=True)
+        places, willing, started, orders = zip(*shared, strict=True)
         if failed:  # the ranks may have started different numbers of its buckets
             failed._start_until(max(started))
             failed._wait()
         self.overlapping = all(willing)
-        self._transport = group.ready(homes, _OPERATION if self.overlapping else "collectives")
+        self._transport = group.ready(places, _OPERATION if self.overlapping else "collectives")
         if not self.overlapping:
             return
-        if None in hashes or len(set(hashes)) > 1:
+        if () in orders or len(set(orders)) > 1:
             # A rank that had no rows, or took another branch, has seen less of the order.
             history.order = max(group.all_gather_object(_OPERATION, history.seen), key=len)
-            history.order_hash = hash(history.order) if history.order else None
         limit = self._limit(_SMALLEST_ON_GPU if self._transport.is_async else _SMALLEST_BYTES)
-        memory = self._transport.on_device, self._transport.in_place_bytes
-        self._buckets = plan.buckets(limit, *memory, history.order)
+        self._buckets = plan.buckets(limit, self._transport, history.order)
         self._arrays: list[Array | None] = [None] * len(plan.specs)
         self._seen: list[int] = []
         self._missing = [set(bucket.members) for bucket in self._buckets]
@@ -189,7 +173,8 @@ class GradReducer:
             self._fill_with_zeros(results, range(len(results)))
         self._framework.evaluate(results)
         in_place = () if self._buckets[-1].packed else self._writable(results)
-        background.drain()
+        if runtime.background:
+            background.drain()
         op, weights, own_divisor, _ = self.reduction
         reduction = Reduction(op, weights, own_divisor * divisor, any_order=True)
         for bucket in self._buckets:
@@ -233,11 +218,9 @@ class GradReducer:
                 self.group.counters[_OPERATION].saved += saved
 
     def _codecs(self, bucket: Bucket) -> list[Codec | None]:
-        history, purpose = self._history, (self._buckets, self._transport)
-        if bucket is self._buckets[0] and history.codecs_for != purpose:
-            make = functools.partial(codec_for, self._compression)
+        history, make = self._history, functools.partial(codec_for, self._compression)
+        if bucket not in history.codecs:  # the buckets are new, so the old errors fit nothing
             history.codecs = {x: [make(each.dtype) for each in x.layouts] for x in self._buckets}
-            history.codecs_for = purpose
         return history.codecs[bucket]
 
     # The rest is for a reducer that is `overlapping`.
@@ -265,7 +248,7 @@ class GradReducer:
             elif (x := change(k, gradient) if change else gradient) is not None:
                 self.add(k, x)
 
-        return self._framework.watch(leaves, arrived, self._history.order_hash is None)
+        return self._framework.watch(leaves, arrived, not self._history.order)
 
     def add(self, k: int, gradient: Array) -> None:
         """Give array `k` of the plan, once. It is only read, and must not change until `finish`."""

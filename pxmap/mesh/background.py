@@ -25,15 +25,13 @@ def available() -> bool:
 
 
 def submit(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
-    future = lane(None).submit(work)
-    runtime.background = future
+    runtime.background = future = lane(None).submit(work)
     return future
 
 
 def drain() -> None:
     """Wait for all submitted work, so that what follows comes after it on every rank."""
-    if (latest := runtime.background) and not threading.current_thread().name.startswith(
-        _THREAD_NAME
-    ):
+    latest = runtime.background
+    if latest and not threading.current_thread().name.startswith(_THREAD_NAME):
         runtime.background = None
         concurrent.futures.wait([latest])

@@ -1,4 +1,4 @@
-"""The ranks along an axis: their transport, their counters, and agreement between them."""
+"""The ranks along an axis: their transport, their counters, and their handshake."""
 
 import collections
 import functools
@@ -8,7 +8,7 @@ import operator
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from pxmap.errors import MismatchError, RankError, UsageError
 from pxmap.mesh import background, job
@@ -22,7 +22,6 @@ from pxmap.transport.base import ONE_ROUND_BYTES, Channel, Transport
 
 T = TypeVar("T")
 Describe: TypeAlias = Callable[[], dict[str, str]]
-Homes: TypeAlias = Sequence[Any]  # each rank's device, or None where it has more than tensors
 
 # The options that decide what a later call sends, which every handshake therefore compares.
 _SETTINGS = ("bucket_mb", "compression", "strategy", "overlap")
@@ -109,17 +108,18 @@ class Group:
             counted.bytes += nbytes
             counted.seconds += time.perf_counter() - start
 
-    def ready(self, homes: Homes = (), lane: str = "collectives") -> Transport:
+    def ready(self, places: Sequence[str | None] = (), lane: str = "collectives") -> Transport:
         """The transport, once earlier collectives have finished with it.
 
-        It takes tensors if it can, where `homes` has the device of each rank's.
+        It takes tensors if it can. `places` has the device of each rank's, or None for a rank
+        whose arrays are not all tensors on one device.
         """
         if runtime.background:
             background.drain()
         try:
             transport = self.transport if lane == "collectives" else None
-            if homes and self.links.device_types and all(homes):
-                transport = self.links.on_device(lane, tuple(homes)) or transport
+            if places and self.links.device_types and all(places):
+                transport = self.links.on_device(lane, tuple(map(str, places))) or transport
             transport = transport or self.links.host(lane)
         except waiting.Stalled as stall:
             raise _rank_error(stall) from None
@@ -204,7 +204,7 @@ def group_of(
 
 
 def _subgroup(whole: Group, index_groups: Sequence[Sequence[int]]) -> Group:
-    """It serves one call. There is no end to the ways of dividing an axis, so none is kept."""
+    """A group for one call. It is not kept, since every call may divide the axis anew."""
     if sorted(i for part in index_groups for i in part) != list(range(whole.size)):
         raise UsageError(
             f"axis_index_groups must hold each of the positions 0 to {whole.size - 1} "

@@ -1,6 +1,5 @@
 """Choosing and opening the transports between a set of ranks. Most are opened once and kept."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
@@ -30,34 +29,23 @@ def preferred(kinds: Sequence[Kind]) -> Kind:
     return min(kinds, key=lambda kind: _PRIORITY.index(kind) if isinstance(kind, str) else -1)
 
 
-@dataclasses.dataclass
 class _Opened:
     """What this process has opened. All meshes share it."""
 
-    channels: dict[tuple[tuple[int, ...], str], Channel] = dataclasses.field(default_factory=dict)
-    links: dict[tuple[tuple[int, ...], Kind], "Links"] = dataclasses.field(default_factory=dict)
-    #: How many of the links are those of a subgroup.
-    subgroups: int = 0
+    def __init__(self) -> None:
+        self.channels: dict[tuple[tuple[int, ...], str], Channel] = {}
+        self.links: dict[tuple[tuple[int, ...], Kind], Links] = {}
+        #: How many of the links are those of a subgroup.
+        self.subgroups = 0
 
 
 def open_messages(ranks: tuple[int, ...], purpose: str) -> Channel:
     """A lasting channel on the job's own connection. Opening it involves no other rank."""
     channels = runtime.state(_Opened).channels
     if (ranks, purpose) not in channels:
-        channels[ranks, purpose] = channel = _new_channel(ranks, purpose)
+        channels[ranks, purpose] = channel = job.world().channel(ranks, purpose)
         job.world().before_exit.append(channel.flush)
     return channels[ranks, purpose]
-
-
-def _new_channel(ranks: tuple[int, ...], purpose: str) -> Channel:
-    world: Any = job.world()
-    if job.has_mpi():
-        from pxmap.transport.mpi import MpiTransport
-
-        return MpiTransport(world, ranks, purpose, 0)
-    from pxmap.transport.gloo import GlooChannel
-
-    return GlooChannel(world, world.connection, ranks, purpose)
 
 
 class Links:
@@ -122,13 +110,12 @@ class Links:
         if self.kind == "gloo":
             from pxmap.transport import gloo
 
-            store = gloo.open_store(job.world(), self.control, lane, self.one_host)
-            connect = functools.partial(
-                gloo.Connection, store, self.ranks, job.rank(), self.one_host
-            )
-            connection = job.world().with_deadline(connect, self.ranks, self.control.timeout)
-            channel = gloo.GlooChannel(job.world(), connection, self.ranks, lane)
-            job.world().before_exit.append(channel.flush)
+            world, ranks = job.world(), self.ranks
+            store = gloo.open_store(world, self.control, lane, self.one_host)
+            connect = functools.partial(gloo.Connection, store, ranks, world.rank, self.one_host)
+            connection = world.with_deadline(connect, ranks, self.control.timeout)
+            channel = gloo.GlooChannel(world, connection, ranks, lane)
+            world.before_exit.append(channel.flush)
             return channel
         if self.kind == "shm" and not self.one_host:
             self._warn("MPI between hosts", "the ranks are on several hosts")
@@ -157,32 +144,27 @@ class Links:
             everyone, self.hosts, near, far if far.size == len(self.hosts) else None
         )
 
-    def on_device(self, lane: str, homes: tuple[str, ...]) -> Transport | None:
-        """The transport for tensors that lie on `homes[r]` at each position, if there is one."""
-        if (lane, homes) not in self.on_devices:
-            if not self.device_types.issuperset(map(devices.kind, homes)):
-                return None
-            from pxmap.transport import tensors
+    def on_device(self, lane: str, places: tuple[str, ...]) -> Transport | None:
+        """The transport for tensors that lie on the device `places[r]` of each rank, if any."""
+        usable = self.device_types.issuperset(map(devices.kind, places))
+        if usable and (lane, places) not in self.on_devices:
+            from pxmap.transport.tensors import TensorTransport, identity
 
-            own, opened = homes[self.control.index], None
-            gpus = [gpu for gpu in self.control.share(tensors.identity(own)) if gpu]
+            own, name, opened = places[self.control.index], f"{self.kind}/{lane}/{places}", None
+            gpus = [gpu for gpu in self.control.share(identity(own)) if gpu]
             if len(set(gpus)) < len(gpus):
                 self._warn("host memory", "ranks share a GPU, which NCCL does not allow")
-            elif len(gpus) in (0, len(homes)):
-                name = f"{self.kind}/{lane}/{homes}"
-                opened = tensors.TensorTransport(
-                    job.world(), self.control, name, own, self.one_host
-                )
-            self.on_devices[lane, homes] = opened
-        return self.on_devices[lane, homes]
+            elif len(gpus) in (0, len(places)):
+                opened = TensorTransport(job.world(), self.control, name, own, self.one_host)
+            self.on_devices[lane, places] = opened
+        return self.on_devices.get((lane, places))
 
 
 class MessagesOnly(Links):
     """Links that leave nothing behind: all data goes through one channel of the job's own."""
 
     def __init__(self, control: Channel) -> None:
-        self.control, self.device_types, self.spare_core = control, set(), False
-        self.on_devices = {}
+        self.control, self.device_types, self.on_devices = control, set(), {}
 
     def host(self, lane: str) -> Transport:
         return self.control
@@ -194,7 +176,7 @@ def open_links(
     opened = runtime.state(_Opened)
     if (ranks, kind) not in opened.links:
         if is_subgroup:
-            control = _new_channel(ranks, "collectives")
+            control = job.world().channel(ranks, "collectives")
             control.timeout = timeout
             # Each rank has been in other subgroups, so they must agree whether this one is kept.
             if not all(control.share(b"room" if opened.subgroups < _MOST_SUBGROUPS else b"")):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 from pxmap import tree
-from pxmap.backends import Array, devices
+from pxmap.backends import Array
 from pxmap.collectives.buckets import BucketPlan, Load, Pools, SplitBucket
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec, merger, picker
 from pxmap.collectives.reducer import GradReducer
@@ -31,8 +31,7 @@ class Transfer:
         self.layouts, self.axes = layouts, layouts[0].splits[-1].axes
         pairs = zip(self.pick(specs), layouts, strict=True)
         self.plan = BucketPlan([spec._replace(shape=x.parent_shape) for spec, x in pairs], layouts)
-        self.backend, device = self.plan.specs[0].backend, self.plan.device
-        self.is_async = device is not None and devices.is_async(device)
+        self.backend = self.plan.specs[0].backend
 
     @property
     def group(self) -> Group:
@@ -47,10 +46,9 @@ class Transfer:
         """
         group, parts = self.group, self.pick(arrays)
         self.backend.evaluate(parts)
-        ahead = ahead and not self.is_async  # there, the host only queues the work
+        ahead = ahead and not self.plan.is_async  # there, the host only queues the work
         transport = None if ahead else self._meet(group, self.plan.device)
-        on_device = transport.on_device if transport else self.is_async
-        buckets = self.plan.buckets(group.bucket_bytes, on_device)
+        buckets = self.plan.buckets(group.bucket_bytes, transport)
         pool = runtime.state(Pools).weights if recycle and group.size > 1 else None
         loads = [(x, x.load_parts(parts, pool)) for x in cast("list[SplitBucket]", buckets)]
         future = None
@@ -94,7 +92,7 @@ class Transfer:
             return self.merge([*arrays, *reducer.finish(wholes, divisor)])
         self.backend.evaluate(wholes)
         plan = self.plan.wide if wide else self.plan
-        for bucket in plan.buckets(group.bucket_bytes, self.is_async):
+        for bucket in plan.buckets(group.bucket_bytes, None):
             [(source, out, _)] = loads = bucket.load(wholes, None)
             Reduction(divisor=divisor)(out, [source])
             bucket.unload(loads, wholes)

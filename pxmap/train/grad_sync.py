@@ -89,7 +89,7 @@ class GradSync:
         claims = [Replicated("params", FlatTree.of(params), _DRIFT)] if group.size > 1 else []
         claims.append(Replicated("optimizer", FlatTree.of(options), _OPTIONS))
         changing = FlatTree.of(buffers(self.changing)) if self.changing else None
-        note = changing and (changing.signature.digest, changing.signature.derived(buckets.home))
+        note = changing and (changing.signature.digest, buckets.device_of(changing.signature))
         shared = check_replicated(
             group,
             _OPERATION,

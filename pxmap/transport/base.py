@@ -158,8 +158,8 @@ class Channel(Transport, abc.ABC):
     `ranks` are the job's numbers for the positions; `peers` are all positions but this one.
     """
 
-    def __init__(self, ranks: Sequence[int], rank: int, timeout: float) -> None:
-        self.ranks, self.timeout = ranks, timeout
+    def __init__(self, ranks: Sequence[int], rank: int) -> None:
+        self.ranks, self.timeout = ranks, 0.0  # each user of a channel sets its own timeout
         self.index, self.size = ranks.index(rank), len(ranks)
         self.peers = [r for r in range(self.size) if r != self.index]
 

@@ -22,6 +22,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pxmap.runtime import runtime
 from pxmap.transport import tracebacks, waiting
+from pxmap.transport.base import Channel
 from pxmap.transport.waiting import Answer, Stalled, Wait
 
 T = TypeVar("T")
@@ -70,6 +71,10 @@ class BaseWorld(abc.ABC):
     @abc.abstractmethod
     def collect(self) -> list[bytes]:
         """The notices that have arrived. Raising means that no more ever will."""
+
+    @abc.abstractmethod
+    def channel(self, ranks: Sequence[int], purpose: str) -> Channel:
+        """A new channel among `ranks` on the job's own connection. It involves no other rank."""
 
     def abort(self, status: int) -> None:
         """End this rank at once, in a way that makes the launcher end the others."""
@@ -140,7 +145,7 @@ class BaseWorld(abc.ABC):
     def lost(self, ranks: Sequence[int]) -> NoReturn:
         """Raise `Stalled`, because the connection to one of `ranks` broke."""
         wait = Wait(next(self._serials), ranks, False)
-        # The rank at fault may yet say so, and one that still answers is not the one.
+        # Ask them all: one that answers is alive, and one that failed may still report that.
         survey = self._survey(wait)
         try:
             while True:
@@ -155,7 +160,8 @@ class BaseWorld(abc.ABC):
         yield from self._until(wait, min(timeout, _LONG_WAIT_SECONDS))
         self.tell("waiting", list(wait.late), f"in {wait.call}, at {tracebacks.user_line()}")
         try:
-            # The last rank to enter a deadlock finds it at once. Later checks are for bad luck.
+            # The last rank to enter a deadlock finds it at the first check. The later checks are
+            # for a rank whose answer came too late for that one.
             check = 0.5
             while wait.arrival and check < timeout:
                 yield from self._until(wait, check)
@@ -163,9 +169,7 @@ class BaseWorld(abc.ABC):
                 check *= 3
             yield from self._until(wait, timeout)
             answers = yield from self._survey(wait)
-            raise Stalled(
-                wait.late, False, waiting.explain_stall(self.rank, wait, answers, timeout)
-            )
+            raise Stalled(waiting.explain_stall(self.rank, wait, answers, timeout))
         finally:
             self.tell("waiting", [], "")
 
@@ -209,7 +213,7 @@ class BaseWorld(abc.ABC):
             second[r].stuck_in == first[r].stuck_in and second[r].looks > first[r].looks + 3
             for r in cycle
         ):
-            raise Stalled(wait.late, False, waiting.explain_cycle(second, cycle))
+            raise Stalled(waiting.explain_cycle(second, cycle))
 
     def _answer(self) -> Answer:
         waits = self._waits.copy()
@@ -316,8 +320,8 @@ class BaseWorld(abc.ABC):
         def failed() -> list[int]:
             return [rank for rank, fate in self._left.copy().items() if fate == "failed"]
 
-        # Looking only now, a rank would take one that failed with it for an earlier one, and
-        # each could leave the report to the other. So a rank that defers does not announce.
+        # A rank that leaves the report to another does not announce its own failure. Otherwise two
+        # ranks that fail together could each leave the report to the other.
         if earlier := failed():
             return earlier[0]
         self._leave("failed")

@@ -48,7 +48,5 @@ class CustomTransport(base.Layered):
         try:
             self._exchange([x.toreadonly() for x in outgoing], incoming, self.timeout)
         except Exception as error:  # the ranks are now out of step, whatever the cause
-            peers = [self.messages.ranks[r] for r in self.messages.peers]
-            message = f"{self.name} failed in {current_call()}: {error!r}"
-            raise Stalled(peers, False, message) from error
+            raise Stalled(f"{self.name} failed in {current_call()}: {error!r}") from error
         recvs[self.index][:] = sends[self.index]

@@ -52,6 +52,9 @@ class GlooWorld(BaseWorld):
         key = f"to/{self.rank}"
         return [self._notices.queue_pop(key) for _ in range(self._notices.queue_len(key))]
 
+    def channel(self, ranks: Sequence[int], purpose: str) -> Channel:
+        return GlooChannel(self, self.connection, ranks, purpose)
+
 
 def open_store(world: BaseWorld, messages: Channel, name: str, one_host: bool) -> dist.Store:
     """Where these ranks can meet to make a process group. All of them call it."""
@@ -155,7 +158,7 @@ class GlooChannel(Channel):
     def __init__(
         self, world: BaseWorld, connection: Connection, ranks: Sequence[int], purpose: str
     ) -> None:
-        super().__init__(ranks, world.rank, 0)
+        super().__init__(ranks, world.rank)
         self.world, self.connection = world, connection
         self.tag = 1 + zlib.crc32(repr((ranks, purpose)).encode()) % 2**30
         self._waiters: dict[Any, Waiter] = {}

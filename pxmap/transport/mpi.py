@@ -48,6 +48,9 @@ class World(BaseWorld):
             notices.append(bytes(notice))
         return notices
 
+    def channel(self, ranks: Sequence[int], purpose: str) -> Channel:
+        return MpiTransport(self, ranks, purpose)
+
     def abort(self, status: int) -> None:
         if not MPI.Is_finalized():
             self.comm.Abort(status)
@@ -70,8 +73,8 @@ class MpiTransport(Channel):
     name = "mpi"
     piece_bytes, note_bytes = 2**21, 2048
 
-    def __init__(self, world: World, ranks: Sequence[int], purpose: str, timeout: float) -> None:
-        super().__init__(ranks, world.rank, timeout)
+    def __init__(self, world: World, ranks: Sequence[int], purpose: str) -> None:
+        super().__init__(ranks, world.rank)
         self.world = world
         # Each transport gets its own MPI tag, so that its messages cannot match another's. A
         # separate communicator would also do, but creating one blocks if a rank has died.
@@ -109,7 +112,8 @@ class MpiTransport(Channel):
         return sorted({rank for rank, _ in self.pending})
 
     def flush(self) -> None:
-        # Every look interrupts the thread that computes, while the kernel's buffers feed the link.
+        # Beside the backward pass, poll rarely: each poll interrupts the thread that computes, and
+        # the kernel's buffers keep the link busy in between.
         for _ in range(_RELAXED_LOOKS):
             if not runtime.thread.relaxed() or not self._advance():
                 break

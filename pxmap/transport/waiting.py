@@ -26,11 +26,7 @@ class Stopwatch:
 
 
 class Stalled(Exception):
-    """The ranks in `late` did not come in time, or are `gone`. The message is fit for the user."""
-
-    def __init__(self, late: Sequence[int], gone: bool, message: str = "") -> None:
-        problem = "broke off" if gone else "did not finish in time"
-        super().__init__(message or f"{current_call()} with {name_ranks(late)} {problem}.")
+    """A wait for other ranks has ended without them. The message is fit for the user."""
 
 
 @dataclasses.dataclass
@@ -83,7 +79,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 def departure(own: int, wait: Wait, ranks: Sequence[int], fate: str) -> Stalled:
     waited = f"while rank {own} was waiting for {'them' if ranks[1:] else 'it'} in {wait.call}"
-    return Stalled(ranks, True, f"{name_ranks(ranks)} {fate} {waited}.{current_leaves()}")
+    return Stalled(f"{name_ranks(ranks)} {fate} {waited}.{current_leaves()}")
 
 
 def find_cycle(answers: Mapping[int, Answer], start: int) -> list[int]:

@@ -1,9 +1,13 @@
 """Ranks of one host, through an MPI-3 shared window.
 
 Work goes in rounds. A rank writes, raises its round counter, waits for the others' counters, and
-reads. Two ranks share two slots, and each writes into the one that it has just read. Notes and
-boards are read by all, so there are two sets, used in turn: to write a set again a rank must have
-passed a round between, which its readers entered only when done.
+reads. There are three kinds of region:
+
+- A slot carries data to one peer. Each pair of ranks has two, and a rank writes into the one that
+  it has just read, so it never overwrites what its peer is still reading.
+- A note carries a handshake, and a board a piece of an all-gather. All ranks read these, so there
+  are two sets, used in turn. Before a set is written again a round has passed, which its readers
+  entered only once they were done with it.
 
 No rank writes the same slot or board twice in a row. On an AMD EPYC that can take five times as
 long as writing over what it has read, probably when the two cores share no cache.

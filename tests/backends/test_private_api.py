@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from pxmap.backends.torch import private
+from pxmap.transport.gloo import gloo_group
 
 
 def test_flatten_copies_in_logical_order():
@@ -179,3 +180,11 @@ def test_what_mlx_s_drawing_of_a_graph_shows():
     x, mask = mx.array([1.0, 2.0]), mx.array([1, 0])
     assert losses.divides_by(2 * (x * mask).sum() / mask.sum() + x.mean(), [x, mask]) == [1]
     assert losses.divides_by((x / mask).mean(), [x, mask]) == []
+
+
+def test_a_process_group_gathers_into_and_scatters_from_one_flat_tensor():
+    """NCCL's group has these methods from the same base class as Gloo's."""
+    group = gloo_group(torch.distributed.HashStore(), 0, 1, one_host=True)
+    for method in group._allgather_base, group._reduce_scatter_base:
+        method(out := torch.zeros(3), torch.arange(3.0)).wait()
+        assert out.tolist() == [0, 1, 2]

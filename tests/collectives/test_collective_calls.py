@@ -10,6 +10,7 @@ from frameworks import assert_close, assert_same
 from meshes import each_transport, on
 
 import pxmap as px
+from pxmap.mesh.group import group_of
 
 
 @pytest.mark.ranks(2)
@@ -263,3 +264,15 @@ def test_pmean_of_sharded_values(fw):
         assert_close(px.gather(px.pmean(parts, "other")), x + 0.5)
         with pytest.raises(px.PxmapError, match="different parts of one array"):
             px.psum(parts, "dp")
+
+
+@pytest.mark.ranks(2)
+def test_a_small_sum_takes_one_round_however_each_rank_makes_it():
+    with on("shm") as mesh:
+        link, x = group_of(mesh, ("dp",)).transport, torch.full((256,), mesh.rank + 1.0)
+        before = getattr(link, "round", None)
+        assert px.psum(x.requires_grad_(mesh.rank == 1), "dp").tolist() == [3] * 256
+        assert before is None or link.round == before + 1
+        # A group that has not yet been used does not know that its handshake can carry data.
+        with on("shm") if mesh.rank else px.Mesh(dp=-1, config=mesh.config):
+            assert px.pmean(x.detach(), "dp").tolist() == [1.5] * 256

@@ -9,6 +9,7 @@ from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 from meshes import ON_DEVICE, device_transport, every_transport
 
 import pxmap as px
+from pxmap.backends.flat_layout import FlatLayout
 from pxmap.mesh import watching
 from pxmap.mesh.group import group_of
 
@@ -266,3 +267,62 @@ def test_ranks_must_agree_on_compression(fw):
     step = px.pmap(px.grad(linear), mesh=mesh_with(compression=["bf16", "int8"][rank]))
     with pytest.raises(px.PxmapError, match="compression is 'bf16' on rank 0 but 'int8'"):
         step([fw.normal(0, 4)], fw.normal(0, 2, 4))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_small_gradients_come_end_to_end_in_the_order_of_their_paths(transform):
+    shapes = {"d": (3, 3), "c": (2**17,), "b": (5,), "a": (2, 2)}
+    params = {name: torch.ones(shape) for name, shape in shapes.items()}
+    gradient = px.grad(lambda p, x: x.mean() * sum(w.sum() for w in p.values()), check=False)
+    grads = transform(gradient, mesh=mesh_with("shm", 25, overlap=False))(params, torch.ones(2))
+    small = [getattr(grads[name], "local", grads[name]) for name in "abd"]
+    assert_same(FlatLayout.of(small, True).view(small), torch.ones(sum(map(torch.numel, small))))
+
+
+def on_simulated_gpus(**options):
+    return px.Mesh(dp=-1, device="sim", config=px.Config(timeout=50, **options))
+
+
+@pytest.mark.ranks(2, simulated=True)
+@pytest.mark.parametrize("length", [8, 7])
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_on_a_gpu_the_library_sums_halves_in_float32(transform, length):
+    import simulated_nccl
+
+    gradient = px.grad(lambda w, x: (w * x.mean()).sum(), check=False)
+    w, x = torch.zeros(length, dtype=torch.half), torch.full((2,), 40000, dtype=torch.half)
+    with on_simulated_gpus():
+        simulated_nccl.calls.clear()
+        found = transform(gradient)(w.to("sim"), x.to("sim"))
+        calls = {call[1:] for call in simulated_nccl.calls}
+        assert px.gather(found).tolist() == [40000] * length
+    if transform is px.pmap:
+        assert ("allreduce", 4 * length) in calls
+    else:
+        assert ("_reduce_scatter_base", 4 * 8) in calls
+        assert ("_allgather_base" if length == 8 else "broadcast", 8) in calls
+
+
+@pytest.mark.ranks(2, simulated=True)
+def test_on_a_gpu_the_buckets_of_a_token_mean_leave_during_the_backward_pass():
+    import simulated_nccl
+
+    left = []
+
+    def loss(params, x):
+        first = x = x @ params[0]
+        first.register_hook(
+            lambda _: left.append(sum(call[1] == "allreduce" for call in simulated_nccl.calls))
+        )
+        for w in params[1:]:
+            x = x @ w
+        return px.Mean(x.mean(), (x[:, 0] > 0).sum())
+
+    params = [torch.eye(WIDTH).to("sim") for _ in range(LAYERS)]
+    with on_simulated_gpus(bucket_mb=ONE_LEAF):
+        step = px.pmap(px.grad(loss, check=False))
+        for _ in range(2):
+            simulated_nccl.calls.clear()
+            step(params, torch.ones(4, WIDTH).to("sim"))
+    assert left[-1] == LAYERS - 1

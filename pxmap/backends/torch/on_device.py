@@ -39,7 +39,7 @@ def joined(xs: Sequence[Array], byte_offsets: list[int], size: int) -> Array | N
     places = map(first.data_ptr().__rsub__, map(torch.Tensor.data_ptr, xs))
     if (
         end <= first.untyped_storage().nbytes()
-        and not first.requires_grad
+        and not (first.requires_grad or first.is_complex())  # `conj` keeps the address
         and list(places) == byte_offsets
         and all(map(torch.Tensor.is_contiguous, xs))
     ):
