@@ -5,7 +5,6 @@ in place of each array, so a rank of any framework can read it.
 """
 
 import collections
-import dataclasses
 import functools
 import pickle
 from typing import Any, NamedTuple
@@ -15,82 +14,41 @@ import numpy as np
 
 from pxmap import tree as trees
 from pxmap.backends import Array, Backend, eager
-from pxmap.backends.types import Shape
 from pxmap.collectives.autodiff import differentiable
 from pxmap.collectives.calls import Call, Handle
-from pxmap.collectives.flat_tree import FlatTree, Signature, placed
+from pxmap.collectives.flat_tree import FlatTree, Spec, placed
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.mesh import AxisName
 from pxmap.runtime import runtime
-from pxmap.tree import Tree, TreeDef
-
-_HEADERS_KEPT = 8
+from pxmap.tree import Tree
 
 
 class _Slot:
     """An array's place in a tree. `apart` is "numpy" or "cpu" if it is off its sender's device."""
 
-    def __init__(self, index: int, shape: Shape, dtype: np.dtype, apart: str | None) -> None:
-        self.index, self.shape, self.dtype, self.apart = index, shape, dtype, apart
+    #: The array's values, once `Messenger.fill` has received them.
+    buffer: np.ndarray
+
+    def __init__(self, spec: Spec, device: str) -> None:
+        self.shape, self.dtype, self.nbytes = spec.shape, spec.dtype, spec.nbytes
+        self.apart = spec.device if spec.device in {"numpy", "cpu"} - {device} else None
 
 
-class _Header(NamedTuple):
-    leaves: list[Any]
-    treedef: TreeDef
-    #: In the order of the buffers, and the position of each among the leaves.
+class Message(NamedTuple):
+    #: The tree with slots, the same slots in the order of the buffers, and a Python value.
+    skeleton: Tree
     slots: list[_Slot]
-    positions: list[int]
-    nbytes: int
-
-
-def _headers(signature: Signature, device: str) -> dict[str, bytes]:
-    """The headers made for a signature so far, by the values of the leaves that are not arrays."""
-    return {}
-
-
-def _write_header(flat: FlatTree, device: str) -> bytes:
-    headers = flat.signature.derived(_headers, device)
-    values = repr(list(map(flat.leaves.__getitem__, flat.signature.others)))
-    if values not in headers:
-        if len(headers) >= _HEADERS_KEPT:
-            headers.clear()
-        slots = []
-        for k, spec in enumerate(flat.signature.specs):
-            apart = spec.device != device and spec.device in ("numpy", "cpu")
-            slots.append(_Slot(k, spec.shape, spec.dtype, spec.device if apart else None))
-        skeleton = flat.unflatten(slots)
-        try:  # by name where possible, so that the other rank gets its own classes
-            headers[values] = pickle.dumps((skeleton, flat.signature.nbytes))
-        except (pickle.PicklingError, AttributeError):
-            headers[values] = cloudpickle.dumps((skeleton, flat.signature.nbytes))
-    return headers[values]
-
-
-@functools.lru_cache(maxsize=256)
-def _read_header(header: bytes) -> _Header:
-    skeleton, nbytes = pickle.loads(header)
-    leaves, treedef = trees.flatten(skeleton)
-    found = sorted((x.index, i) for i, x in enumerate(leaves) if type(x) is _Slot)
-    return _Header(leaves, treedef, [leaves[i] for _, i in found], [i for _, i in found], nbytes)
-
-
-@dataclasses.dataclass
-class Message:
-    header: _Header
-    #: A Python value that travels with the tree.
     extra: Any
-    #: The arrays' values, once `Messenger.fill` has received them.
-    buffers: list[np.ndarray]
 
     def unpack(self, backend: Backend, device: str) -> FlatTree:
         """The tree. The arrays that were on the sender's device are now on this one."""
-        leaves, treedef, slots, positions, _ = self.header
-        arrays = [
-            x if slot.apart == "numpy" else backend.from_host(x, slot.apart or device)
-            for slot, x in zip(slots, self.buffers, strict=True)
-        ]
-        return FlatTree(placed(leaves, positions, arrays), treedef)
+        leaves, treedef = trees.flatten(self.skeleton)
+        for i, x in enumerate(leaves):
+            if type(x) is _Slot:
+                on_host = x.apart == "numpy"
+                leaves[i] = x.buffer if on_host else backend.from_host(x.buffer, x.apart or device)
+        return FlatTree(leaves, treedef)
 
 
 class Messenger:
@@ -114,7 +72,12 @@ class Messenger:
         pairs = zip(flat.signature.specs, flat.arrays, strict=True)
         flatten = np.ndarray.flatten if copy else np.ndarray.ravel
         buffers = [flatten(spec.backend.host(x)) for spec, x in pairs]
-        note = pickle.dumps((_write_header(flat, device), extra))
+        slots = [_Slot(spec, device) for spec in flat.signature.specs]
+        message = flat.unflatten(slots), slots, extra
+        try:  # by name where possible, so that the other rank gets its own classes
+            note = pickle.dumps(message)
+        except (pickle.PicklingError, AttributeError):
+            note = cloudpickle.dumps(message)
         post = functools.partial(self.channel.post, peer, note, buffers)
         self.group.run(self.sending, flat.signature.nbytes, post)
         self.channel.unfinished()  # lets go of the arrays that have left
@@ -122,14 +85,14 @@ class Messenger:
     def next(self, peer: int) -> Message:
         """Wait for the start of the next message from `peer`. A call of `fill` must follow."""
         take = functools.partial(self.channel.take_note, peer)
-        header, extra = pickle.loads(self.group.run(self.receiving, 0, take, self.waiting))
-        return Message(_read_header(header), extra, [])
+        return Message(*pickle.loads(self.group.run(self.receiving, 0, take, self.waiting)))
 
     def fill(self, peer: int, message: Message, buffers: list[np.ndarray] | None = None) -> None:
         """Receive the message's arrays, into these contiguous buffers or into new ones."""
-        message.buffers = buffers or [np.empty(x.shape, x.dtype) for x in message.header.slots]
-        take = functools.partial(self.channel.take, peer, list(map(np.ravel, message.buffers)))
-        self.group.run(self.receiving, message.header.nbytes, take)
+        for k, slot in enumerate(slots := message.slots):
+            slot.buffer = buffers[k] if buffers else np.empty(slot.shape, slot.dtype)
+        take = functools.partial(self.channel.take, peer, [x.buffer.ravel() for x in slots])
+        self.group.run(self.receiving, sum(x.nbytes for x in slots), take)
 
     def flush(self) -> None:
         """Wait until all that was posted has left."""

@@ -1,6 +1,7 @@
 """Running a schedule: one stage's forward and backward passes, and what the stages then share."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -66,18 +67,21 @@ class Task(NamedTuple):
         return any(self.wanted)
 
 
-class Outcome(NamedTuple):
+@dataclasses.dataclass
+class Outcome:
     """What a stage tells the others when it has finished. All but `drawn` are the last one's."""
 
     #: The names of the random generators that it used.
     drawn: list[str]
     #: For each leaf of the result: its mark, and whether the user's function gave that.
-    forms: list[Mark | None]
-    marked: list[bool]
-    #: As in `Stage`.
-    notes: list[Note]
-    assumed: float | None
-    needs_totals: bool
+    forms: Sequence[Mark | None] = ()
+    marked: Sequence[bool] = ()
+    #: How each microbatch's loss was weighed.
+    notes: list[Note] = dataclasses.field(default_factory=list)
+    #: The total weight that the seeds assume, which the first loss with a weight decides.
+    assumed: float | None = None
+    #: The loss has turned out to need `Task.totals`.
+    needs_totals: bool = False
 
 
 def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
@@ -101,15 +105,12 @@ def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
     with Mailbox(group, task.home) as mail:
         mode = task.home.backend.stages.unrecorded() if unrecorded else contextlib.nullcontext()
         with streams, mode:
-            stage = Stage(task, mail)
+            stage = Stage(task, mail, own := Outcome(streams.drawn))
             stage.run(row)
         grads = stage.gradients() if training else {}
-        result, forms = None, list[Mark | None]()
+        result = None
         if stage.results:
-            result, forms = batches.join(assignment.layers, stage.results)
-        own = Outcome(
-            streams.drawn, forms, stage.marked, stage.notes, stage.assumed, stage.needs_totals
-        )
+            result, own.forms = batches.join(assignment.layers, stage.results)
         changed = {key: found for key, watch in watches.items() if (found := watch())}
         trees, outcomes = mail.finish((result, stage.batch_gradients(), changed), own)
     results, batch_grads, buffers = zip(*trees, strict=True)
@@ -156,36 +157,26 @@ def next_microbatch(inside: Scope) -> Scope:
 class Stage:
     """One stage's state during a call. `run` numbers a run of layers, and `m` a microbatch."""
 
-    def __init__(self, task: Task, mail: Mailbox) -> None:
-        self.task, self.mail, self.assignment = task, mail, task.assignment
+    def __init__(self, task: Task, mail: Mailbox, outcome: Outcome) -> None:
+        self.task, self.mail, self.assignment, self.outcome = task, mail, task.assignment, outcome
         self.layers, self.last_run = self.assignment.layers, len(self.assignment.runs) - 1
         self.scope, self.training = microbatch_scope(self.layers.where), task.training
         index, size = mail.group.index, mail.group.size
         self.previous, self.next = (index - 1) % size, (index + 1) % size
         self.framework = mail.home.backend
         self.arrays = self.assignment.lend(mail, task.params.arrays)
-        #: By run and microbatch: the backward pass, which outputs have gradients, and the tape.
+        #: By run and microbatch: the backward pass with which outputs have gradients; the tape.
         self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}
         self.modules: dict[int, Any] = {}
         #: On the last stage: each microbatch's result and row count.
         self.results: list[tuple[FlatTree, int]] = []
-        #: How each microbatch's loss was weighed, and which leaves the user has marked.
-        self.notes: list[Note] = []
-        self.marked: list[bool] = []
-        #: The total weight that the seeds assume, which the first loss with a weight decides.
-        self.assumed: float | None = None
-        #: The loss has turned out to need `Task.totals`.
-        self.needs_totals = False
         #: The gradients of the input and of the target, by microbatch.
         self.x_grads: dict[range, Gradients] = {}
         self.target_grads: dict[range, Gradients] = {}
         if self.training:
             self.trained = self.assignment.trained(task.wanted.params)
-            params, sums = (
-                pick(self.arrays, self.trained.own),
-                Accumulator(self.framework),
-            )
+            params, sums = (pick(self.arrays, self.trained.own), Accumulator(self.framework))
             self.recorder = self.framework.stages.Recorder(params, sums, mail.home.device)
 
     def run(self, row: Sequence[schedules.Action]) -> None:
@@ -246,7 +237,7 @@ class Stage:
             raise
 
     def _keep_result(self, output: FlatTree, rows: int, weighed: bool) -> None:
-        self.marked = [isinstance(leaf, Mark) for leaf in output.leaves]
+        self.outcome.marked = [isinstance(leaf, Mark) for leaf in output.leaves]
         leaves = list(map(kept, self.report.leaves if weighed else output.leaves))
         if not weighed:
             leaves = [RowMean(x, rows) if weighing.is_float_scalar(x) else x for x in leaves]
@@ -254,7 +245,7 @@ class Stage:
         self.results.append((report, rows))
         if weighed:
             known, observation = self.task.weighing, self.task.observation
-            self.notes.append(known.with_undecided(self.note, report))
+            self.outcome.notes.append(known.with_undecided(self.note, report))
             if observation:
                 observation.add_report(report, self.note.rows, known.aux_by_count)
 
@@ -332,13 +323,13 @@ class Stage:
         elif task.totals:
             seeds, _ = weighing.seeds(terms, rows, task.totals[1], task.totals[0])
         elif len(terms) > 1 or task.weighing.exact_seeds:
-            self.needs_totals, seeds = True, [0] * len(terms)
+            self.outcome.needs_totals, seeds = True, [0] * len(terms)
         else:
             # All microbatches add to one gradient, so all must assume the same total.
-            known = None if self.assumed is None else [self.assumed]
+            known = None if self.outcome.assumed is None else [self.outcome.assumed]
             seeds, assumed = weighing.seeds(terms, rows, task.rows, known)
-            if self.assumed is None and weighing.is_counted(terms[0]) and assumed:
-                self.assumed = assumed
+            if self.outcome.assumed is None and weighing.is_counted(terms[0]) and assumed:
+                self.outcome.assumed = assumed
         roots = [(x.value, seed) for x, seed in zip(terms, seeds, strict=True) if seed]
         if len(terms) > 1 and roots:
             return [sum(value * seed for value, seed in roots)], 1

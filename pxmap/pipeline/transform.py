@@ -123,10 +123,11 @@ class Pipeline:
     def _check_closures(self) -> None:
         """Only what is passed in gets a gradient, so a captured parameter would get none."""
         tape, layers = scope.current().tape, self.layers
-        if not tape or not layers.loss:
-            return
-        if _differentiated(
-            tape, FlatTree.of(checks.captured([*layers.functions, layers.loss], set()))
+        held = [layers.functions, layers.loss]
+        if (
+            tape
+            and layers.loss
+            and _differentiated(tape, FlatTree.of(checks.captured(held, set())))
         ):
             layers.refuse(
                 "it is built inside a differentiated function, and a layer or the loss captures "
@@ -175,8 +176,7 @@ class Pipeline:
             return direct.call(mesh, self.place, (params,), {})
         params = on_device(mesh, params)
         group, flat = group_of(mesh, (self.axis,)), FlatTree.of(params)
-        plain = flat.replace(flat.arrays)
-        users = StageAssignment(self.layers, self._runs(group.size), group, plain).users
+        users = self._assign(group, flat.replace(flat.arrays)).users
         check_replicated(group, "place", [Replicated("params", flat, _SAME_PARAMS)], True, None)
         if group.size == 1:
             return params

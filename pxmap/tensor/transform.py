@@ -79,7 +79,6 @@ class _Setup:
         ]
         arguments = ArgumentPlan(plan, specs, group.size)
         self.hook, self.splits = CheckingHook(arguments, group), sorted(arguments.splits.items())
-        self.of_modules = arguments.mounted
         self.shapes = [specs[k].shape for k, _ in self.splits]
         self.description = {}
         for k, split in self.splits:
@@ -202,7 +201,7 @@ class TensorParallel(Transformed):
             else:  # gather and cut, which an enclosing gradient can differentiate
                 layouts[k] = with_split(None, mesh, shape, split)
                 arrays[k] = ops.cut(gather(Sharded(x, old)) if old else x, split)
-                if k in setup.of_modules:
+                if k in setup.hook.arguments.mounted:
                     self.wholes[path] = x
                 origins.follow(x, arrays[k])
             backends.of(x).evaluate([arrays[k]])
