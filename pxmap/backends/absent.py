@@ -8,8 +8,8 @@ from pxmap.errors import UsageError
 class Absent:
     """The base of each framework's array with no storage. Any use of its values is an error.
 
-    `absent(shape, dtype, device, reason)` in a framework's `absent.py` makes one. pxmap's trees
-    take it for an array of that framework, so it can stand wherever no values are read.
+    pxmap's trees take it for an array of that framework, so it can stand wherever no values are
+    read.
     """
 
     __slots__ = ()

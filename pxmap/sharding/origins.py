@@ -46,16 +46,16 @@ def local(x: Any) -> Array:
     return x.local if type(x) is Sharded else x
 
 
+def has_values(x: Any) -> bool:
+    return backends.is_array(x) and not is_absent(x) and backends.of(x).device(x) != "meta"
+
+
 def differ(x: Any, whole: Array) -> bool | None:
     """Whether `x`, which may be a part, has other values. None if they cannot be read now."""
     part, backend = local(x), backends.of(whole)
     if not backends.is_array(part) or backends.of(part) is not backend or x.shape != whole.shape:
         return True
-    if (
-        is_absent(part)
-        or is_absent(whole)
-        or "meta" in (backend.device(part), backend.device(whole))
-    ):
+    if not has_values(part) or not has_values(whole):
         return None
     try:
         whole = x._layout.cut(whole, 0) if type(x) is Sharded else whole
@@ -98,17 +98,8 @@ def is_shared(array: Array) -> bool:
     return id(array) in runtime.origins
 
 
-def any_shared(arrays: Iterable[Array]) -> bool:
+def _any_shared(arrays: Iterable[Array]) -> bool:
     return not runtime.origins.keys().isdisjoint(map(id, arrays))
-
-
-def all_shared(arrays: Iterable[Any]) -> bool:
-    return all(map(runtime.origins.__contains__, map(id, arrays)))
-
-
-def is_outdated(array: Array) -> bool:
-    """Whether a weight that `array` came from has been replaced behind pxmap's back."""
-    return not all(weight.is_current() for weight in weights_of(array))
 
 
 def was_split(array: Array) -> None:
@@ -118,7 +109,7 @@ def was_split(array: Array) -> None:
 
 
 def was_updated(arrays: Sequence[Array]) -> None:
-    if runtime.origins and any_shared(arrays):
+    if runtime.origins and _any_shared(arrays):
         weights = [weight for x in arrays for weight in weights_of(x)]
         retire(weights, _UPDATED)
         forget(weight.occupant() for weight in weights if not weight.is_current())
@@ -134,7 +125,7 @@ def retire(weights: Iterable[WeightRef], why: str) -> None:
 
 def differentiating(arrays: Sequence[Array]) -> contextlib.AbstractContextManager[Any]:
     """Withhold the weights that `arrays` came from: a loss that read them would get no gradient."""
-    return _withholding(arrays) if runtime.origins and any_shared(arrays) else _NOTHING
+    return _withholding(arrays) if runtime.origins and _any_shared(arrays) else _NOTHING
 
 
 @contextlib.contextmanager
@@ -169,8 +160,3 @@ def forget(weights: Iterable[Array]) -> None:
     ids = set(map(id, weights))
     for origin in list(runtime.origins.values()):
         origin.weights = [x for x in origin.weights if id(x.occupant()) not in ids]
-
-
-def attributes(array: Array) -> dict[str, Any]:
-    """What the user has set on the weight that `array` came from."""
-    return {key: x for weight in weights_of(array) for key, x in weight.attributes().items()}

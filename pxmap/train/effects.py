@@ -7,22 +7,17 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from pxmap import backends
-from pxmap.backends.absent import is_absent
 from pxmap.backends.modules import Marks, Named, Weights, label
 from pxmap.errors import UsageError
 from pxmap.mesh.scope import Scope
-from pxmap.sharding.origins import differ
+from pxmap.sharding.origins import differ, has_values
 
 _SAMPLED = 2**16
 
 
-def _has_values(x: Any) -> bool:
-    return backends.is_array(x) and not is_absent(x) and backends.of(x).device(x) != "meta"
-
-
 def checksum(x: Any) -> str | None:
     """Two sums over a sample of a float array's values. None where they cannot be read."""
-    if not _has_values(x) or "float" not in str(x.dtype):
+    if not has_values(x) or "float" not in str(x.dtype):
         return None
     backend = backends.of(x)
     try:
@@ -91,7 +86,7 @@ class Effects:
         suspect's values decide, which the host must wait for.
         """
         marks = self._marks(old := read())
-        copies = {k: backends.of(x).copy(x) for k, x in old.items() if copy and _has_values(x)}
+        copies = {k: backends.of(x).copy(x) for k, x in old.items() if copy and has_values(x)}
 
         def changes(_held: Named = old) -> Named:  # or a new array could get an old one's address
             if not (new := read()):
@@ -100,7 +95,7 @@ class Effects:
             layers, found = set(map(_layer, written)), {}
             for name, x in new.items():
                 suspect = full_check or name in self.restless or _layer(name) in layers
-                if suspect and _has_values(x) and (name not in copies or differ(x, copies[name])):
+                if suspect and has_values(x) and (name not in copies or differ(x, copies[name])):
                     found[name] = backends.detach(x)
             self.restless |= (found.keys() & copies.keys()) - written
             return found

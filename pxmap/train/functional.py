@@ -3,13 +3,13 @@
 import difflib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, cast
 
 from pxmap import backends
 from pxmap.backends import Array, Backend, devices, dtypes, eager
 from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Named, Places, Weights
+from pxmap.backends.modules import Binding, Lookup, Named, Places, Weights
 from pxmap.backends.types import Shape
 from pxmap.collectives.api import psum
 from pxmap.collectives.flat_tree import FlatTree
@@ -50,14 +50,11 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
             and microbatch uses its own, which is not what one device computes.
     """
     apply = Apply(module, sync_batchnorm)
-    weights, values = apply.weights, apply.weights.read()
+    weights = apply.weights
     weights.check()
-    given_out = values if frozen else {name: values[name] for name in weights.trainable}
-    apply.ownership = Ownership(weights, apply.trained, apply.left_behind, given_out)
-    params = {name: values[name] for name in weights.trainable}
-    if frozen:
-        return apply, params, {name: values[name] for name in weights.frozen}
-    return apply, params
+    params, fixed = weights.read(weights.trainable), weights.read(weights.frozen if frozen else ())
+    apply.ownership.give_out(weights, params | fixed)
+    return (apply, params, fixed) if frozen else (apply, params)
 
 
 def assign(module: Any, params: Mapping[str, Array]) -> None:
@@ -65,7 +62,7 @@ def assign(module: Any, params: Mapping[str, Array]) -> None:
 
     `Sharded` values are gathered, so then every rank must call it.
     """
-    weights = _weights(module, lambda path, x, axes: None)
+    weights = _weights(module, False)
     own, given = weights.read(), dict(params)
     params = gather(given)
     for name, value in params.items():
@@ -90,14 +87,14 @@ def assign(module: Any, params: Mapping[str, Array]) -> None:
         origins.note(local(value), [weights.ref(name)])
 
 
-def _weights(module: Any, statistics: BatchStatistics) -> Weights:
+def _weights(module: Any, sync_batchnorm: bool) -> Weights:
     framework = backends.owner_of(type(module))
     if framework is None or not hasattr(module, "named_modules"):
         raise UsageError(f"expected a torch.nn.Module or an mlx.nn.Module, not {module!r}")
-    return framework.weights(module, statistics)
+    return framework.weights(module, functools.partial(_statistics, sync_batchnorm))
 
 
-def _unknown(name: str, known: Any, module: Any) -> str:
+def _unknown(name: str, known: Iterable[str], module: Any) -> str:
     close = difflib.get_close_matches(str(name), list(known), 1)
     hint = f'Did you mean "{close[0]}"? ' if close else ""
     return f'{type(module).__name__} has no weight "{name}". {hint}A tied weight has one name.'
@@ -130,11 +127,11 @@ class Apply:
 
     @functools.cached_property
     def weights(self) -> Weights:
-        return _weights(self.module, functools.partial(_statistics, self.sync))
+        return _weights(self.module, self.sync)
 
     @functools.cached_property
     def ownership(self) -> Ownership:
-        return Ownership(self.weights, self.trained, self.left_behind, {})
+        return Ownership(self.weights, self.trained, self.left_behind)
 
     @functools.cached_property
     def effects(self) -> Effects:
@@ -204,10 +201,7 @@ class Apply:
         # A teacher under no_grad has no backward pass, and must not take the student's place.
         recording = self.framework.recording()
         if tape and recording and not tape.backward:
-            tape.modules[self.serial] = (
-                self,
-                _Traced(self, values, binding) if traced else binding,
-            )
+            tape.modules[self.serial] = self, _Traced(self, values, binding) if traced else binding
         with binding:
             result = self._watching(watch, weights.places, forward) if watch else forward()
         if recording and not traced:
@@ -233,7 +227,7 @@ class Apply:
             return True
         if old.is_bound():
             return False
-        new = _weights(self.module, functools.partial(_statistics, self.sync))
+        new = _weights(self.module, self.sync)
         self.ownership.follow(old, new, by_forward)
         new.continue_from(old)
         self.weights, self.allowed = new, frozenset(new.places) - self.left_behind

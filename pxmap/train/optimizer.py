@@ -22,7 +22,6 @@ from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.layout import Layout
-from pxmap.mesh.mesh import Mesh
 from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
@@ -78,20 +77,17 @@ class Optimizer:
     @direct.entry
     def init(self, params: Tree) -> dict[str, Any]:
         """The state before the first step: a tree of arrays."""
-        mesh = scope.current().mesh
+        mesh, framework = scope.current().mesh, self._framework
         device = mesh.device if mesh else None
-        if device and devices.library(device) != self._framework.name:
-            return moved(self._init(moved(params, self._framework.host_device)), device)
-        return self._init(moved(params, device) if device else params)
-
-    def _init(self, params: Tree) -> dict[str, Any]:
+        foreign = device and devices.library(device) != framework.name
+        if device:
+            params = moved(params, framework.host_device if foreign else device)
         flat = FlatTree.of(params)
         plan = self._plans.get(flat.signature) or self._plan(flat)
-        return {
-            "step": self._framework.from_host(np.zeros((), np.int64), self._framework.host_device),
-            "slots": dict(zip(plan.names, plan.stepper.init(flat.arrays), strict=True)),
-            "extra": {},
-        }
+        slots = dict(zip(plan.names, plan.stepper.init(flat.arrays), strict=True))
+        count = framework.from_host(np.zeros((), np.int64), framework.host_device)
+        state = {"step": count, "slots": slots, "extra": {}}
+        return moved(state, device) if device and foreign else state
 
     @eager
     @direct.entry
@@ -104,14 +100,11 @@ class Optimizer:
         that saves a copy of the parameters and of the state, and using the old ones is an error.
         """
         mesh = scope.current().mesh
-        if mesh and (device := mesh.device):
-            return self._update_on(mesh, device, (params, grads, state), donate)
-        return self._update(donate, params, grads, state)
-
-    def _update_on(self, mesh: Mesh, device: str, trees: Any, donate: bool) -> Any:
-        """Frameworks round differently, and even define optimizers differently, so every rank
-        uses the class's own, and replicas are copied from a rank whose device belongs to it."""
-        own = self._framework.name
+        if not mesh or not (device := mesh.device):
+            return self._update(donate, params, grads, state)
+        # Frameworks round differently, and even define optimizers differently, so every rank uses
+        # the class's own, and replicas are copied from a rank whose device belongs to it.
+        own, trees = self._framework.name, (params, grads, state)
         if devices.library(device) == own:
             result = self._update(donate, *trees)
         else:
@@ -122,9 +115,7 @@ class Optimizer:
                 result = taken_from(group, libraries.index(own) if own in libraries else 0, result)
         return result
 
-    def _update(
-        self, donate: bool, params: Tree, grads: Tree, state: Any
-    ) -> tuple[Tree, dict[str, Any]]:
+    def _update(self, donate: bool, params: Tree, grads: Tree, state: Tree) -> tuple[Tree, Tree]:
         flat, gradients = FlatTree.of(params), FlatTree.of(grads)
         plan = self._plans.get(flat.signature) or self._plan(flat)
         grad_arrays = gradients.arrays
@@ -168,8 +159,8 @@ class Optimizer:
     def _plan(self, flat: FlatTree) -> "_Plan":
         names, layouts = self._names(flat.signature), flat.layouts
         for name, x in zip(names, flat.arrays, strict=True):
-            if attributes := origins.attributes(x):
-                self._attributes[name] = attributes
+            for weight in origins.weights_of(x):
+                self._attributes[name] = self._attributes.get(name, {}) | weight.attributes()
 
         def make(groups: Groups, at: Sequence[int]) -> Stepper:
             attributes = [self._attributes.get(names[i], {}) for i in at]
@@ -291,15 +282,14 @@ def _ages(names: list[str], done: int, missed: dict[str, int], unused: set[int])
     return ages
 
 
-def _describe(flat: FlatTree) -> dict[str, str]:
-    return {
-        tree.show(s.path): f"{s.backend.name} {s.dtype}{list((layout or s).shape)}"
-        for s, layout in zip(flat.signature.specs, flat.layouts, strict=True)
-    }
-
-
 def _check_gradients(params: FlatTree, grads: FlatTree) -> None:
-    expected, found = _describe(params), _describe(grads)
+    expected, found = (
+        {
+            tree.show(s.path): f"{s.backend.name} {s.dtype}{list((layout or s).shape)}"
+            for s, layout in zip(flat.signature.specs, flat.layouts, strict=True)
+        }
+        for flat in (params, grads)
+    )
     for leaf in expected | found:
         if expected.get(leaf) != found.get(leaf):
             raise UsageError(

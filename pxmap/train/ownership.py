@@ -23,21 +23,18 @@ _AGAIN = (
 class Ownership:
     """What one `apply` knows about the weights that px.functional gave out."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        trained: list[str],
-        left_behind: set[str],
-        given_out: Named,
-    ) -> None:
+    def __init__(self, weights: Weights, trained: list[str], left_behind: set[str]) -> None:
         self.module, self.trained, self.left_behind = weights.module, trained, left_behind
         self.framework = cast(Backend, backends.owner_of(type(self.module)))
-        self.given_out = {name: weakref.ref(x) for name, x in given_out.items()}
-        self.addresses = weights.marks(weights.own())[0]
         #: Whether a gradient has been taken since the module retired.
         self.in_training = False
         self._describe(weights)
-        for name, x in given_out.items():
+        self.give_out(weights, {})
+
+    def give_out(self, weights: Weights, arrays: Named) -> None:
+        self.given_out = {name: weakref.ref(x) for name, x in arrays.items()}
+        self.addresses = weights.marks(weights.own())[0]
+        for name, x in arrays.items():
             if not is_absent(x):
                 origins.note(x, [weights.ref(name)])
 
@@ -75,7 +72,7 @@ class Ownership:
             return
         if all(issubclass(cls, Absent) for cls in set(map(type, self.trained_weights()))):
             if not self.in_training and not runtime.withheld:
-                self.given_out, self.in_training = {}, self._is_differentiated(values, here)
+                self.given_out, self.in_training = {}, bool(self._moved_on(values, here))
                 if self.in_training:
                     origins.forget(self.trained_weights())
             if self.in_training and not suspect:
@@ -85,12 +82,10 @@ class Ownership:
         if self.given_out and (addresses := weights.marks(weights.own())[0]) != self.addresses:
             self._check_replaced(weights, values)
             self.addresses = addresses
-        if here.trial is not None or not self._may_differentiate(values, here):
-            return
-        own = dict(zip(self.trained, self.trained_weights(), strict=True))
-        names = self._differentiated(self.trained, values, here)
-        if any(differ(values[k], own[k]) for k in names if not is_absent(own[k])):
-            self.retire(weights)
+        if here.trial is None and (names := self._moved_on(values, here)):
+            own = weights.by_name()
+            if any(differ(values[k], own[k]) for k in names if not is_absent(own[k])):
+                self.retire(weights)
 
     def retire(self, weights: Weights) -> None:
         origins.retire(map(weights.ref, self.trained), origins.MOVED_ON)
@@ -103,25 +98,17 @@ class Ownership:
         if own and all(ids.isdisjoint(holders.get(id(x), ())) for x in own):
             self.retire(weights)
 
-    def _is_differentiated(self, values: Named, here: Scope) -> bool:
-        return self._may_differentiate(values, here) and bool(
-            self._differentiated(self.trained, values, here)
-        )
-
-    def _may_differentiate(self, values: Named, here: Scope) -> bool:
-        """A quick way out for evaluation, and for a teacher that runs at its own values."""
-        if not self.framework.recording() or origins.all_shared(values.values()):
-            return False
-        return here.tape is not None or self.framework.records_graph
+    def _moved_on(self, values: Named, here: Scope) -> list[str]:
+        """The weights whose gradient is being taken, unless all values are some module's own."""
+        shared = all(map(runtime.origins.__contains__, map(id, values.values())))
+        return [] if shared else self._differentiated(self.trained, values, here)
 
     def _differentiated(self, names: Iterable[str], values: Named, here: Scope) -> list[str]:
-        if not self.framework.recording():
+        if not self.framework.recording() or not (here.tape or self.framework.records_graph):
             return []
         arrays = {k: local(values[k]) for k in names if backends.is_array(local(values.get(k)))}
-        if self.framework.records_graph:
+        if self.framework.records_graph or not here.tape:
             return [k for k, x in arrays.items() if getattr(x, "requires_grad", False)]
-        if here.tape is None:
-            return []
         # MLX does not tell, so leave out only what is known to be constant.
         constants = {id(local(x)) for x in tree.leaves(here.tape.constants)}
         return [k for k, x in arrays.items() if id(x) not in constants and not origins.is_shared(x)]
@@ -145,8 +132,9 @@ class Ownership:
         """The module has other arrays than it gave out. They must have the same values."""
         own = weights.by_name()
         for name, reference in self.given_out.items():
-            x = reference()
-            if x is None or name not in own or is_absent(own[name]) or not origins.is_outdated(x):
+            if (x := reference()) is None or name not in own or is_absent(own[name]):
+                continue
+            if all(weight.is_current() for weight in origins.weights_of(x)):
                 continue
             if not differ(x, own[name]):
                 origins.note(x, [weights.ref(name)])

@@ -114,7 +114,7 @@ def test_donation_reuses_memory():
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("size", [3, 2**18 + 7])
+@pytest.mark.parametrize("size", [3, 2**15])
 @pytest.mark.parametrize("donate", [False, True])
 def test_what_is_kept_from_a_steady_loop_keeps_its_values(donate, size, fused):
     params = {key: TORCH.normal(n, size) for n, key in enumerate("ab")}

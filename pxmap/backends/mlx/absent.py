@@ -42,7 +42,7 @@ class AbsentArray(Absent):
         self.refuse()
 
     def reduced(self) -> tuple[Any, ...]:
-        return absent, (self.shape, self.dtype, "mlx", self.absent_reason)
+        return _new, (self.shape, self.dtype, self.absent_reason)
 
 
 for _name in [side + op for op in _ARITHMETIC.split() for side in ("", "r")] + _OTHER_USES.split():
@@ -51,8 +51,8 @@ for _name in [side + op for op in _ARITHMETIC.split() for side in ("", "r")] + _
 AbsentArray.__name__ = "Absent (a weight with no values; see px.assign)"
 
 
-def absent(shape: Shape, dtype: Any, device: str, reason: str) -> Array:
-    return AbsentArray(shape, dtype, reason)
+def _new(shape: Shape, dtype: mx.Dtype, reason: str) -> Array:
+    return AbsentArray(shape, dtype, reason)  # pickle could not find the class by that name
 
 
 def alike(x: AbsentArray) -> Array:

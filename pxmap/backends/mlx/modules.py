@@ -14,17 +14,7 @@ from mlx.utils import tree_flatten
 from pxmap.backends import modules
 from pxmap.backends.absent import is_absent
 from pxmap.backends.mlx import absent
-from pxmap.backends.modules import (
-    BatchStatistics,
-    Binding,
-    Lookup,
-    Marks,
-    Named,
-    Override,
-    Place,
-    Places,
-    label,
-)
+from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Named, Place, Places, label
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
@@ -37,7 +27,7 @@ def copy(x: Array) -> Array:
 
 def _walk(node: Any, prefix: str, private: bool = False) -> Iterator[tuple[str, Place]]:
     """Every array that `Module.parameters` reports, with where it sits."""
-    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+    for key, child in _items(node):
         if isinstance(node, nn.Module) and str(key).startswith("_") and not private:
             continue
         if isinstance(child, mx.array):
@@ -46,10 +36,12 @@ def _walk(node: Any, prefix: str, private: bool = False) -> Iterator[tuple[str, 
             yield from _walk(child, f"{prefix}{key}.", private)
 
 
-def _children(node: Any) -> list[Any]:
-    return [
-        x for x in (node.values() if isinstance(node, dict) else node) if isinstance(x, dict | list)
-    ]
+def _items(node: Any) -> Iterable[tuple[Any, Any]]:
+    return node.items() if isinstance(node, dict) else enumerate(node)
+
+
+def _containers(node: Any) -> dict[Any, Any]:
+    return {key: x for key, x in _items(node) if isinstance(x, dict | list)}
 
 
 def _nodes(module: nn.Module) -> dict[int, tuple[Any, tuple[Any, ...]]]:
@@ -59,8 +51,7 @@ def _nodes(module: nn.Module) -> dict[int, tuple[Any, tuple[Any, ...]]]:
     for node, keys in queue:
         if id(node) not in found:
             found[id(node)] = node, keys
-            items = node.items() if isinstance(node, dict) else enumerate(node)
-            queue += [(x, (*keys, key)) for key, x in items if isinstance(x, dict | list)]
+            queue += [(x, (*keys, key)) for key, x in _containers(node).items()]
     return found
 
 
@@ -85,7 +76,7 @@ class WeightRef:
 
     def retire(self, reason: str) -> None:
         weight: Array = self.weight()
-        self._put(absent.absent(weight.shape, weight.dtype, "mlx", reason))
+        self._put(absent.AbsentArray(weight.shape, weight.dtype, reason))
 
     def withhold(self, reason: str) -> Callable[[], None]:
         weight = self.weight()
@@ -113,7 +104,7 @@ class WeightRef:
 
 
 class Weights(modules.Weights):
-    _children = staticmethod(_children)
+    _children = staticmethod(lambda node: _containers(node).values())
     _table = staticmethod(lambda node: node)
     _is_list = staticmethod(lambda node: not isinstance(node, nn.Module))
     _is_callable = staticmethod(callable)
@@ -137,26 +128,17 @@ class Weights(modules.Weights):
         self.trainable = [name for name in self.places if name in trainable]
         self.frozen = self.in_snapshot = [name for name in self.places if name not in trainable]
         # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
-        self.overrides = [
-            (
-                (_ClassOf(layer), None),
-                _class_with_statistics(absent.usual_class(layer), path, statistics),
-            )
-            for path, layer in module.named_modules()
-            if isinstance(layer, nn.BatchNorm)
-        ]
+        for path, layer in module.named_modules():
+            if isinstance(layer, nn.BatchNorm):
+                cls = _class_with_statistics(absent.usual_class(layer), path, statistics)
+                self.overrides.append(((_ClassOf(layer), None), cls))
         self.nodes = _nodes(module)
         self.tables = [node for node, _ in self.nodes.values()]
-        self.children = Lookup(
-            (node, key)
-            for node in self.tables
-            for key, x in (node.items() if isinstance(node, dict) else enumerate(node))
-            if isinstance(x, dict | list)
-        )
+        self.children = Lookup((node, key) for node in self.tables for key in _containers(node))
         self.layer_states = [vars(node) for node in self.tables if isinstance(node, nn.Module)]
         self.outline = self._outline()
 
-    def _outline(self) -> Any:
+    def _outline(self) -> tuple[list[Any], ...]:
         frozen = map(frozenset, map(operator.itemgetter("_no_grad"), self.layer_states))
         return list(map(len, self.tables)), list(map(id, self.children())), list(frozen)
 
@@ -178,7 +160,7 @@ class Weights(modules.Weights):
         paths = [(*self.nodes[id(table)][1], key) for table, key in places]
         return WeightRef(self.module, paths, places[0][0][places[0][1]], label(name, self.module))
 
-    def marks(self, xs: Sequence[Any]) -> Marks:
+    def marks(self, xs: Sequence[Any]) -> modules.Marks:
         return list(map(id, xs)), [None] * len(xs)
 
     def _plain(self, weights: list[Array]) -> Iterable[Array]:
@@ -186,10 +168,8 @@ class Weights(modules.Weights):
         return [copy(x) if type(x) is not absent.AbsentArray else absent.alike(x) for x in weights]
 
     def buffers(self, batchnorm: bool) -> Named:
-        found = {}
-        for name, (table, key) in (
-            self.private | self.running if batchnorm else self.private
-        ).items():
+        found, places = {}, self.private | self.running if batchnorm else self.private
+        for name, (table, key) in places.items():
             held = key in table if isinstance(table, dict) else key < len(table)
             if held and isinstance(x := table[key], mx.array):
                 found[name] = x
@@ -230,7 +210,7 @@ class Weights(modules.Weights):
         places = {name: [at] for name, at in (self.private | self.running).items()}
         return Binding(places, self.buffers(True), [])
 
-    def around(self, layer: nn.Module, wrapper: Callable[..., Any]) -> Override:
+    def around(self, layer: nn.Module, wrapper: Callable[..., Any]) -> modules.Override:
         forward = functools.partial(_without_side_effects, type(layer).__call__, layer)
         return (_ClassOf(layer), None), _Around(type(layer), functools.partial(wrapper, forward))
 

@@ -37,9 +37,6 @@ _ADAMS = (optim.Adam, optim.AdamW)
 _START_FROM_ZEROS = (*_ADAMS, optim.Adadelta, optim.Adamax, optim.RAdam, optim.RMSprop)
 # These treat each element alike, and all their state has the parameter's shape.
 _ELEMENTWISE = (*_START_FROM_ZEROS, optim.Adagrad, optim.Rprop, optim.SGD)
-# So many elements of a weight, its gradient and its moments stay in a CPU's cache together.
-_PIECE = 2**18
-_BYTE = np.dtype(np.uint8)
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -92,37 +89,26 @@ class Stepper:
     def init(self, params: Arrays) -> list[Slots]:
         slots: list[Slots] = [{} for _ in params]
         if not self.is_torchs:  # it might notice a trial step, so its first real one fills these
-            params = self._with_attributes([p.detach() for p in params])
-            built = self._build([([params[i] for i in at], changes) for at, changes in self.groups])
-            built.param_groups.clear()  # it was made only to check the options
-            built.state.clear()
+            (trial := copy.copy(self))._start(self._with_attributes([p.detach() for p in params]))
+            trial.optimizer.state.clear()  # it was made only to check the options
             return slots
         for positions, changes in self.groups:
             tried: dict[Any, Slots] = {}
             for i in positions:
                 p = params[i]
                 if (kind := (p.shape, p.stride(), p.dtype, p.device)) not in tried:
-                    slots[i] = tried[kind] = self._zeroed_state(p, changes)
-                else:
-                    like = tried[kind].items()
-                    slots[i] = {k: x.clone() if isinstance(x, Tensor) else x for k, x in like}
+                    # torch makes its state in the first step, so a trial shows what there will be.
+                    # Where zeros are not its start, the first real step fills in its own values.
+                    slots[i] = tried[kind] = self._state_of(torch.zeros_like(p), changes, step=True)
+                    slots[i].pop("step", None)
+                for key, x in tried[kind].items():
+                    slots[i][key] = torch.zeros_like(x) if isinstance(x, Tensor) else x
         return slots
-
-    def _zeroed_state(self, p: Tensor, changes: Options) -> Slots:
-        """torch makes its state in the first step, so a trial step shows what there will be.
-
-        Where zeros are not its start, the first real step lets it fill in its own values.
-        """
-        trial = torch.zeros_like(p)
-        trial.grad = torch.zeros_like(trial)
-        state = self._state_of(trial, changes, step=True)
-        return {
-            k: x.zero_() if isinstance(x, Tensor) else x for k, x in state.items() if k != "step"
-        }
 
     def _state_of(self, p: Tensor, changes: Options, step: bool) -> Slots:
         optimizer = self._build([([p], changes)])
         if step:
+            p.grad = torch.zeros_like(p)
             optimizer.step()
         optimizer.param_groups.clear()  # it is in a cycle, and would keep the weight alive
         return optimizer.state.pop(p, {})
@@ -222,17 +208,13 @@ class Stepper:
         return not x.requires_grad and private.most_memory_users([x]) <= self.memory_users
 
 
-def _empty_like(x: Tensor) -> Tensor:
-    """Large ones on the CPU take the memory of an earlier result that nobody holds any more."""
+def _copy(x: Tensor) -> Tensor:
+    """A large one on the CPU takes the memory of an earlier result that nobody holds any more."""
     pool = runtime.state(BufferPool)
     if type(x) is Tensor and x.is_cpu and x.nbytes >= pool.smallest and x.is_contiguous():
-        block = torch.from_numpy(pool.empty((x.nbytes,), _BYTE))
-        return block.view(x.dtype).view(x.shape).detach()  # a view would keep its base
-    return torch.empty_like(x)
-
-
-def _copy(x: Tensor) -> Tensor:
-    return _empty_like(x).copy_(x) if type(x) is Tensor else x.clone()
+        block = torch.from_numpy(pool.empty((x.nbytes,), np.dtype(np.uint8)))
+        return block.view(x.dtype).view(x.shape).detach().copy_(x)  # a view would keep its base
+    return x.clone()
 
 
 def _laid_out_as(p: Tensor, x: Any, reuse: bool) -> Any:
@@ -274,23 +256,11 @@ class _FusedAdam(Stepper):
         settings, count = self.settings[0], self.counter_views[0].fill_(done + 1)
         if callable(schedule := self.schedules[0]):
             settings["lr"] = float(schedule(done))
-        if donate:
-            private.fused_adam(grads, columns, count, settings)
-            return params, slots, extra
-        params, slots = [], []
-        for old in zip(grads, *columns, strict=True):
-            new = list(map(_empty_like, old[1:]))
-            # The kernel works in place only, so it follows the copy while that is in the cache.
-            for grad, *pieces in zip(*map(_pieces, (*old, *new)), strict=True):
-                copies = list(map(Tensor.copy_, pieces[len(new) :], pieces))
-                private.fused_adam([grad], [[x] for x in copies], count, settings)
-            params.append(new[0])
-            slots.append(dict(zip(self.keys, new[1:], strict=True)))
+        if not donate:  # the kernel works only in place
+            params, *moments = columns = [list(map(_copy, column)) for column in columns]
+            slots = [dict(zip(self.keys, row, strict=True)) for row in zip(*moments, strict=True)]
+        private.fused_adam(grads, columns, count, settings)
         return params, slots, extra
-
-
-def _pieces(x: Tensor) -> Sequence[Tensor]:
-    return x.view(-1).split(_PIECE) if x.numel() > _PIECE else (x,)
 
 
 class _Arena:
