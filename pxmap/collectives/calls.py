@@ -128,7 +128,10 @@ class Call:
         self.kept: dict[int, Any] = {}
         self.sharded: dict[int, Part] = {}
         flat = FlatTree.of(value)
-        self.flat = self._checked(self._parts(flat) if elementwise else flat)
+        if elementwise and flat.signature.sharded:
+            self.sharded = {i: flat.leaves[i] for i in flat.signature.sharded}
+            flat = flat.replace(flat.arrays)
+        self.flat = self._checked(flat)
         #: The rows of the batch that this rank's values stand for.
         self.rows = self.scope.rows
         if self.along_data and self.scope.call and len(self.scope.roles.data) > 1:
@@ -136,10 +139,6 @@ class Call:
             if operation not in _PAIRWISE and not _hidden(self.flat):
                 self.rows = _rows_covered(operation, self.scope, self.group, self.flat, earlier)
                 earlier.update(self.group.axes)
-
-    def _parts(self, flat: FlatTree) -> FlatTree:
-        self.sharded = {i: flat.leaves[i] for i in flat.signature.sharded}
-        return flat.replace(flat.arrays) if self.sharded else flat
 
     def keep(self, positions: Sequence[int]) -> None:
         """Leave the arrays at these leaf positions out of the collective."""
@@ -180,9 +179,8 @@ class Call:
 
     def map(self, change: Callable[[Spec, Array], Array]) -> None:
         """Change the arrays with their framework's own operations, which it can differentiate."""
-        self.flat = self.flat.replace(
-            list(map(change, self.flat.signature.specs, self.flat.arrays))
-        )
+        flat = self.flat
+        self.flat = flat.replace(list(map(change, flat.signature.specs, flat.arrays)))
 
     def cut_if_absent(self) -> None:
         if self.absent:

@@ -24,23 +24,21 @@ class Counter:
     #: The part of `bytes` that compression took away.
     saved: float = 0
 
+    def report(self) -> dict[str, float]:
+        return {
+            "calls": self.calls,
+            "bytes": self.bytes,
+            "seconds": self.seconds,
+            "waiting": max(self.seconds - self.hidden, 0.0),
+            "compression": self.bytes / (self.bytes - self.saved) if self.saved else 1.0,
+        }
+
 
 def summary(groups: Iterable[_Counted], reset: bool) -> dict[str, dict[str, dict[str, float]]]:
-    found: dict[str, dict[str, list[Counter]]] = {}
+    found: dict[str, dict[str, dict[str, float]]] = {}
     for group in groups:
         for operation, counter in list(group.counters.items()):  # another thread may add one
-            found.setdefault(group.name, {}).setdefault(operation, []).append(counter)
+            found.setdefault(group.name, {})[operation] = counter.report()
         if reset:
             group.counters.clear()
-    return {axis: {op: _total(each) for op, each in ops.items()} for axis, ops in found.items()}
-
-
-def _total(counters: list[Counter]) -> dict[str, float]:
-    total = Counter(*map(sum, zip(*map(dataclasses.astuple, counters), strict=True)))
-    return {
-        "calls": total.calls,
-        "bytes": total.bytes,
-        "seconds": total.seconds,
-        "waiting": max(total.seconds - total.hidden, 0.0),
-        "compression": total.bytes / (total.bytes - total.saved) if total.saved else 1.0,
-    }
+    return found

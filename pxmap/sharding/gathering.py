@@ -7,7 +7,7 @@ from typing import cast
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.collectives.buckets import BucketPlan, Load, Pools, SplitBucket
+from pxmap.collectives.buckets import BucketPlan, Pools, SplitBucket
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec, merger, picker
 from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
@@ -51,11 +51,19 @@ class Transfer:
         buckets = self.plan.buckets(group.bucket_bytes, transport)
         pool = runtime.state(Pools).weights if recycle and group.size > 1 else None
         loads = [(x, x.load_parts(parts, pool)) for x in cast("list[SplitBucket]", buckets)]
-        future = None
-        if ahead:
-            future = background.submit(lambda: self._move(group, self._meet(group, None), loads))
-        else:
-            self._move(group, transport, loads)
+
+        def move() -> None:
+            link = self._meet(group, None) if ahead else transport
+            for bucket, (own, gathered, _) in loads:
+                if link is None:
+                    gathered[:] = own
+                else:
+                    call = functools.partial(link.all_gather, own, bucket.split(gathered))
+                    group.run("gather", own.nbytes, call)
+
+        future = background.submit(move) if ahead else None
+        if not ahead:
+            move()
 
         def finish() -> list[Array]:
             if future:
@@ -70,16 +78,6 @@ class Transfer:
         """The transport, once the ranks have compared their arrays; None for a rank alone."""
         shared = group.handshake("gather", self.plan.digest, self.plan.describe, device)
         return group.ready(shared) if group.size > 1 else None
-
-    def _move(
-        self, group: Group, transport: Transport | None, loads: list[tuple[SplitBucket, Load]]
-    ) -> None:
-        for bucket, (own, gathered, _) in loads:
-            if transport is None:
-                gathered[:] = own
-            else:
-                call = functools.partial(transport.all_gather, own, bucket.split(gathered))
-                group.run("gather", own.nbytes, call)
 
     def reduce_scatter(
         self, arrays: list[Array], divisor: float, owner: Hashable, in_step: bool
@@ -142,23 +140,17 @@ class Gathering:
         #: Whether every array is gathered, and so every gradient copied.
         self.covers_all = all(map(operator.is_not, layouts, left))
 
-    def gather(self, parts: Sequence[Array], recycle: bool = False) -> list[Array]:
+    def gather(self, parts: Sequence[Array], recycle: bool = False, done: int = 0) -> list[Array]:
+        """The gathered arrays. The first `done` transfers have been made already."""
         arrays = list(parts)
-        for transfer in self.steps:
+        for transfer in self.steps[done:]:
             arrays = transfer.gather(arrays, recycle=recycle)()
         return arrays
 
     def start(self, parts: Sequence[Array]) -> Callable[[], list[Array]]:
         """Start the first transfer in the background. Call the result to finish all of them."""
         first = self.steps[0].gather(list(parts), ahead=True)
-
-        def finish() -> list[Array]:
-            arrays = first()
-            for transfer in self.steps[1:]:
-                arrays = transfer.gather(arrays)()
-            return arrays
-
-        return finish
+        return lambda: self.gather(first(), done=1)
 
     def scatter_gradient(
         self,

@@ -12,9 +12,8 @@ import numpy as np
 
 from pxmap.transport.reduction import Reduction
 
-Buffer: TypeAlias = (
-    Any  # flat and contiguous: a numpy array, or a tensor if the transport is `on_device`
-)
+#: Flat and contiguous: a numpy array, or a tensor if the transport is `on_device`.
+Buffer: TypeAlias = Any
 Buffers: TypeAlias = Sequence[Buffer]
 
 # Below this, every rank reduces the whole buffer: one round costs less than two.
@@ -115,7 +114,7 @@ class Transport:
             reduction(results[self.index], self.swap(split(source[piece], self.size)))
             self.all_gather(results[self.index], results)
 
-    def side_stream(self) -> AbstractContextManager[Any]:
+    def side_stream(self) -> AbstractContextManager[None]:
         """A context whose work follows what the device has been given, but delays nothing later."""
         return contextlib.nullcontext()
 

@@ -18,7 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from types import TracebackType
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from pxmap.runtime import runtime
 from pxmap.transport import tracebacks, waiting
@@ -231,7 +231,7 @@ class BaseWorld(abc.ABC):
             looks=wait.looks,
         )
 
-    def _send(self, rank: int, kind: str, *details: Any) -> None:
+    def _send(self, rank: int, kind: str, *details: object) -> None:
         self._outbox.append((rank, json.dumps([kind, self.rank, *details]).encode()))
         self._wake.set()
 

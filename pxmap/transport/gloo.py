@@ -14,8 +14,8 @@ import sys
 import threading
 import weakref
 import zlib
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from pxmap.transport.base_world import BaseWorld
 from pxmap.transport.tensor_math import as_tensor
 
 Future: TypeAlias = concurrent.futures.Future[None]
-_Jobs: TypeAlias = queue.SimpleQueue[tuple[Sequence[Any], Future] | None]
+_Jobs: TypeAlias = queue.SimpleQueue[tuple[Sequence[dist.Work], Future] | None]
 
 _NEVER = datetime.timedelta(days=365)  # pxmap's own deadline must come first: it can explain
 _START = datetime.timedelta(seconds=600)
@@ -76,7 +76,7 @@ def open_store(world: BaseWorld, messages: Channel, name: str, one_host: bool) -
     return store
 
 
-def gloo_group(store: dist.Store, index: int, size: int, one_host: bool) -> Any:
+def gloo_group(store: dist.Store, index: int, size: int, one_host: bool) -> dist.ProcessGroupGloo:
     """A new process group. On one host it stays on loopback, unless the user chose an interface."""
     with contextlib.ExitStack() as undo:
         if one_host and "GLOO_SOCKET_IFNAME" not in os.environ:
@@ -93,7 +93,7 @@ class Waiter:
         threading.Thread(target=_serve, args=[self._jobs], name="pxmap-gloo", daemon=True).start()
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
-    def submit(self, works: Sequence[Any]) -> Future:
+    def submit(self, works: Sequence[dist.Work]) -> Future:
         self._jobs.put((works, future := Future()))
         return future
 
@@ -104,7 +104,7 @@ def _serve(jobs: _Jobs) -> None:
         del job  # it holds the buffers
 
 
-def _complete(works: Sequence[Any], future: Future) -> None:
+def _complete(works: Sequence[dist.Work], future: Future) -> None:
     try:
         for work in works:
             work.wait()
@@ -161,11 +161,11 @@ class GlooChannel(Channel):
         super().__init__(ranks, world.rank)
         self.world, self.connection = world, connection
         self.tag = 1 + zlib.crc32(repr((ranks, purpose)).encode()) % 2**30
-        self._waiters: dict[Any, Waiter] = {}
+        self._waiters: dict[Hashable, Waiter] = {}
         self._sending: list[tuple[int, Future]] = []
         self._headers: dict[int, tuple[np.ndarray, Future]] = {}
 
-    def _start(self, verb: str, peer: int, buffers: Buffers) -> list[Any]:
+    def _start(self, verb: str, peer: int, buffers: Buffers) -> list[dist.Work]:
         start, rank = getattr(self.connection.group, verb), self.ranks[peer]
         position = self.connection.ranks.index(rank)
         try:
@@ -173,13 +173,15 @@ class GlooChannel(Channel):
         except RuntimeError:
             self.world.lost([rank])
 
-    def _submit(self, lane: Any, works: Sequence[Any]) -> Future:
+    def _submit(self, lane: Hashable, works: Sequence[dist.Work]) -> Future:
         """Work that may outlast the call needs a lane of its own, or it would hold up the rest."""
         if lane not in self._waiters:
             self._waiters[lane] = Waiter()
         return self._waiters[lane].submit(works)
 
-    def _finish(self, peers: Sequence[int], works: Sequence[Any], arrival: bool = False) -> None:
+    def _finish(
+        self, peers: Sequence[int], works: Sequence[dist.Work], arrival: bool = False
+    ) -> None:
         if works:
             ranks = [self.ranks[peer] for peer in peers]
             wait(self.world, self._submit("now", works), ranks, self.timeout, arrival)
