@@ -8,6 +8,7 @@ queues work on the current stream: nothing here waits for the device.
 import contextlib
 import datetime
 import functools
+import os
 from collections.abc import Iterator
 
 import torch
@@ -33,7 +34,8 @@ def identity(device: str) -> bytes:
     """What two ranks have in common exactly when they share a GPU; empty for the CPU."""
     if device == "cpu":
         return b""
-    return str(torch.get_device_module(device).get_device_properties(device).uuid).encode()
+    card = torch.get_device_module(device).get_device_properties(device).uuid
+    return f"{card}{os.environ.get('NCCL_HOSTID', '')}".encode()  # NCCL compares the hosts too
 
 
 def _bytes(x: torch.Tensor) -> torch.Tensor:
