@@ -9,9 +9,11 @@ it is a child and never joins the job:
 - Any other program is a job of one rank.
 """
 
+import dataclasses
 import functools
 import multiprocessing
 import os
+import pickle
 import zlib
 from typing import Any
 
@@ -120,10 +122,27 @@ def on_one_host() -> bool:
     return launch().local_size == size() and (told or local)
 
 
+@dataclasses.dataclass
+class _Placement:
+    """What this rank has learnt of its host on joining."""
+
+    local_rank: int = 0
+    #: Its share of the cores, which is under 1 if there are more ranks than cores.
+    cores: float = 1
+
+
+def local_rank() -> int:
+    """This rank's position among those of its host."""
+    if is_worker() or has_mpi() or "LOCAL_RANK" in os.environ:
+        return launch().local_rank
+    world()  # torch's variables were set by hand, so only the ranks' hosts can tell
+    return runtime.state(_Placement).local_rank
+
+
 def has_spare_core() -> bool:
-    """Whether this host has a core for each rank beyond those that compute."""
+    """Whether this rank has a core beyond those that compute."""
     chosen = [int(os.environ[n]) for n in _THREAD_COUNTS if os.environ.get(n, "").isdecimal()]
-    return bool(chosen) and (max(chosen) + 1) * launch().local_size <= usable_cores()
+    return bool(chosen) and max(chosen) + 1 <= runtime.state(_Placement).cores
 
 
 def gpu_type() -> str | None:
@@ -135,15 +154,35 @@ def gpu_type() -> str | None:
 def world() -> BaseWorld:
     """Join the launched job. The first call waits for every rank."""
     refuse_worker("this call")
-    started, cores = launch(), usable_cores()
-    crowded = started.local_size > cores
-    if has_mpi():
-        joined = launchers.join_mpi(started, crowded)
-    else:
-        joined = launchers.join_gloo(started, crowded, on_one_host())
-    if not any(name in os.environ for name in _THREAD_COUNTS):
-        for framework in backends.loaded():
-            framework.limit_threads(max(1, cores // started.local_size))
-    for framework in backends.loaded():
-        framework.take_gpu(started.local_rank)
+    started, placement = launch(), runtime.state(_Placement)
+    joined = (
+        launchers.join_mpi(started) if has_mpi() else launchers.join_gloo(started, on_one_host())
+    )
+    placement.local_rank, sharers = started.local_rank, started.local_size
+    if runtime.supervisor is None:  # the ranks of `pxmap run` share all of their host's cores
+        position, overlapping = _compare_hosts(joined)
+        sharers = min(sharers, overlapping)  # two hosts may have one name
+        if not has_mpi() and "LOCAL_RANK" not in os.environ:
+            placement.local_rank = position
+    placement.cores = usable_cores() / sharers
+    if placement.cores >= 1:  # or else a spinning rank takes time from the one that it waits for
+        joined.spin_seconds = 0.02
+    for backend in backends.loaded():
+        if not any(name in os.environ for name in _THREAD_COUNTS):
+            backend.limit_threads(max(1, int(placement.cores)))
+        backend.take_gpu(placement.local_rank)
     return joined
+
+
+def _compare_hosts(joined: BaseWorld) -> tuple[int, int]:
+    """This rank's position on its host, and how many ranks, itself included, may use its cores.
+
+    Slurm and Open MPI bind each rank to cores of its own, which must not be divided again.
+    """
+    host = os.uname().nodename
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    channel = joined.channel(tuple(range(joined.size)), "placement")
+    channel.timeout = launchers.start_timeout()
+    places = enumerate(map(pickle.loads, channel.share(pickle.dumps((host, mask)))))
+    others = {r: cores for r, (name, cores) in places if name == host and r != joined.rank}
+    return sum(r < joined.rank for r in others), 1 + sum(bool(mask & x) for x in others.values())

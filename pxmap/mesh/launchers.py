@@ -36,7 +36,7 @@ _REMEDIES = {
     "openmpi": f"This launcher needs Open MPI: set MPI4PY_LIBMPI to its {_OPEN_MPI}, and enter "
     "a px.Mesh before anything else starts MPI.",
     "slurm": "Use `srun --mpi=pmi2`; or `srun --mpi=pmix` with MPI4PY_LIBMPI set to the "
-    "cluster's own libmpi.",
+    "cluster's own libmpi. To run alone, set SLURM_STEP_NUM_TASKS=1.",
     "mlx": "Use `mlx.launch --backend mpi`, or `pxmap run --hostfile` with the same file.",
     "unknown": "To connect through torch instead, set RANK, MASTER_ADDR and MASTER_PORT too.",
 }
@@ -78,12 +78,25 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
     if "MLX_RANK" in env:
         rank, size = number("MLX_RANK", 0), number("MLX_WORLD_SIZE", 0) or _mlx_size(env)
         return Launch("mlx", rank, max(size, rank + 1), rank, max(size, rank + 1))
-    if in_step:
+    if in_step and not ("SLURM_PTY_PORT" in env and _was_typed_at_a_prompt()):
         step = read("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
         counts = _slurm_counts(env.get("SLURM_STEP_TASKS_PER_NODE", ""))
         here = counts[number("SLURM_NODEID", 0) :] or [step.size]
         return dataclasses.replace(step, local_size=here[0])
     return dataclasses.replace(torch, name="unknown") if torch.size > 1 else Launch()
+
+
+def _was_typed_at_a_prompt() -> bool:
+    """Whether this is a command of the shell in `srun --pty bash`, which no other task runs.
+
+    Slurm's variables cannot tell, since an `srun` at that prompt passes them on to its own tasks.
+    But those have no terminal, and only an interactive shell gives each command a process group.
+    """
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return os.getpgrp() != os.getsid(0)
 
 
 def _slurm_counts(text: str) -> list[int]:
@@ -104,7 +117,7 @@ def _mlx_size(env: Mapping[str, str]) -> int:
         return 1
 
 
-def join_mpi(launch: Launch, crowded: bool) -> BaseWorld:
+def join_mpi(launch: Launch) -> BaseWorld:
     """Start MPI with the launcher's own library. It waits for every rank."""
     if launch.name in ("mlx", "unknown"):
         raise _refusal(launch, "that launcher gives MPI no way to connect them")
@@ -123,10 +136,10 @@ def join_mpi(launch: Launch, crowded: bool) -> BaseWorld:
 
         if MPI.COMM_WORLD.size != launch.size:
             raise _refusal(launch, f"MPI sees {MPI.COMM_WORLD.size} ({MPI.get_vendor()[0]})")
-        return World(crowded)
+        return World()
 
 
-def join_gloo(launch: Launch, crowded: bool, one_host: bool) -> BaseWorld:
+def join_gloo(launch: Launch, one_host: bool) -> BaseWorld:
     """Connect ranks that were started as torchrun does it. It waits for every rank."""
     try:
         from pxmap.transport.gloo import GlooWorld
@@ -136,7 +149,7 @@ def join_gloo(launch: Launch, crowded: bool, one_host: bool) -> BaseWorld:
             f"connect them, but: {error}. Install torch, or use `pxmap run -n {launch.size}`."
         ) from None
     with deadline_to_join(launch.rank, launch.local_size):
-        return GlooWorld(launch.rank, launch.size, one_host, crowded, start_timeout())
+        return GlooWorld(launch.rank, launch.size, one_host, start_timeout())
 
 
 def _refusal(launch: Launch, problem: str) -> UsageError:

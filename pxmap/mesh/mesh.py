@@ -116,7 +116,7 @@ class Mesh:
         name = found[0] if found else self._named_device
         if name is None:
             return None
-        return devices.resolve(name, job.launch().local_rank if job.size() > 1 else None)
+        return devices.resolve(name, job.local_rank() if job.size() > 1 else None)
 
     def index(self, axis: AxisName) -> int:
         """This rank's position along an axis, or along several taken as one."""

@@ -38,10 +38,10 @@ _GRACE_SECONDS = 1.0
 class BaseWorld(abc.ABC):
     """A subclass connects the ranks, and then calls this constructor."""
 
-    def __init__(self, rank: int, size: int, *, threaded: bool, crowded: bool) -> None:
+    def __init__(self, rank: int, size: int, *, threaded: bool) -> None:
         self.rank, self.size, self.threaded = rank, size, threaded
-        # With more ranks than cores, a spinning rank takes time from the one that it waits for.
-        self.spin_seconds = 0.0005 if crowded else 0.02
+        #: How long a wait polls before it sleeps. A rank with a core of its own raises it.
+        self.spin_seconds = 0.0005
         self.before_exit: list[Callable[[], None]] = []
         self._left: dict[int, str] = {}  # "exited" or "failed"
         self._answers: dict[int, tuple[int, Answer]] = {}  # with the question's serial

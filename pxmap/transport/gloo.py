@@ -35,7 +35,7 @@ _LOOK_SECONDS = 0.05
 
 
 class GlooWorld(BaseWorld):
-    def __init__(self, rank: int, size: int, one_host: bool, crowded: bool, seconds: float) -> None:
+    def __init__(self, rank: int, size: int, one_host: bool, seconds: float) -> None:
         # The caller's own deadline comes first: it can explain.
         timeout = datetime.timedelta(seconds=min(seconds, _NEVER.total_seconds()) + 30)
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
@@ -43,7 +43,7 @@ class GlooWorld(BaseWorld):
         self.store = dist.PrefixStore(f"pxmap/{attempt}", store)
         self.connection = Connection(self.store, range(size), rank, one_host)
         self._notices = self.store.clone()  # a client of its own, so that no wait holds it up
-        super().__init__(rank, size, threaded=True, crowded=crowded)
+        super().__init__(rank, size, threaded=True)
 
     def post(self, rank: int, notice: bytes) -> None:
         self._notices.queue_push(f"to/{rank}", notice)

@@ -24,7 +24,7 @@ _NOTICE, _FIRST_FREE_TAG = range(2)  # tags
 
 
 class World(BaseWorld):
-    def __init__(self, crowded: bool) -> None:
+    def __init__(self) -> None:
         self.comm = MPI.COMM_WORLD.Dup()  # the user's own messages can never match ours
         self.comm.Barrier()  # every rank has now opened MPI's shared files
         shared_files.unlink(shared_files.mapped_by(os.getpid()))
@@ -33,7 +33,7 @@ class World(BaseWorld):
         self._key = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._stop())
         MPI.COMM_SELF.Set_attr(self._key, True)
         threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        super().__init__(self.comm.rank, self.comm.size, threaded=threaded, crowded=crowded)
+        super().__init__(self.comm.rank, self.comm.size, threaded=threaded)
 
     def post(self, rank: int, notice: bytes) -> None:
         self._sending.append(self.comm.Isend(notice, rank, _NOTICE))

@@ -1,6 +1,7 @@
 """Killed saves, full disks, damaged files and wrong calls: nothing is lost, and no rank hangs."""
 
 import errno
+import fcntl
 import json
 import os
 import resource
@@ -476,6 +477,21 @@ def test_a_load_keeps_its_parts_and_holds_up_neither_a_save_nor_another_load(sav
     later.__exit__(None, None, None)
     assert len(listing(saved)) == 2
     assert_same(px.load(saved), np.zeros(2))
+
+
+def test_every_lock_is_one_that_nfs_shares_between_hosts(saved, monkeypatch):
+    """NFS locks a folder on this host alone, and a file exclusively only if it is writable."""
+    locks = set()
+
+    def flock(descriptor, mode):
+        writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        locks.add((stat.S_ISREG(os.fstat(descriptor).st_mode), mode & fcntl.LOCK_EX, writable))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    for path in saved, saved.with_name("first"), saved.with_name("file.safetensors"):
+        px.save(path, {"w": np.ones(1)})
+        px.load(path)
+    assert locks == {(True, fcntl.LOCK_EX, True), (True, 0, False)}
 
 
 @pytest.mark.parametrize("name", ["c", "first"])

@@ -106,6 +106,18 @@ def test_a_rank_takes_its_gpu_only_when_cuda_starts(choose_gpu):
     choose_gpu.assert_called_once_with(1)
 
 
+@pytest.mark.parametrize(("current", "count", "taken"), [(0, 2, [1]), (0, 1, []), (2, 4, [])])
+def test_an_mlx_rank_takes_its_own_gpu_unless_the_program_has_chosen(
+    monkeypatch, current, count, taken
+):
+    chosen, device = [], mx.Device(mx.gpu, current)
+    monkeypatch.setattr(mx, "default_device", lambda: device)
+    monkeypatch.setattr(mx, "device_count", lambda kind: count)
+    monkeypatch.setattr(mx, "set_default_device", chosen.append)
+    devices.resolve("mlx", local_rank=3)
+    assert chosen == [mx.Device(mx.gpu, index) for index in taken]
+
+
 def test_a_rank_keeps_the_gpu_that_the_program_has_started(choose_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "_initialized", True)
     devices.resolve("cpu", local_rank=3)

@@ -1,11 +1,13 @@
 """Other launchers: each is recognised, and is given an MPI that matches it, or is refused."""
 
 import os
+import pty
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
-from jobs import loopback_only, open_mpi, run_command, run_job
+from jobs import loopback_only, open_mpi, run_command, run_job, side_by_side, started
 
 from pxmap.errors import UsageError
 from pxmap.launch.environment import rank_environment
@@ -82,6 +84,52 @@ def test_pxmap_run_wins_inside_another_launchers_job():
     assert detect(inherited | as_text(HYDRA)).name == "hydra"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs setsid")
+@side_by_side(
+    (["setsid", "-wc", "bash", "--norc", "-ic"], 1),  # srun --pty bash, then python
+    (["setsid", "-wc", "bash", "-c"], 7),  # srun --pty job.sh
+    (["sh", "-c", 'bash -mc "$0" </dev/null 2>&1'], 7),  # srun job.sh, typed at that prompt
+)
+def test_only_a_command_at_an_interactive_steps_prompt_runs_alone(folder, task, size):
+    code = "from pxmap.mesh import job; print(job.size(), file=open('size', 'w'))"
+    command = f"{shlex.join([sys.executable, '-c', code])}; true"
+    env = STEP | {"SLURM_PROCID": 0, "SLURM_PTY_PORT": 1, "PMI_RANK": 0, "PMI_SIZE": 7}
+    ours, terminal = pty.openpty()
+    with started([*task, command], env=env, cwd=folder, stdin=terminal, stderr=terminal) as shell:
+        shell.wait(60)
+    os.close(ours)
+    os.close(terminal)
+    assert (folder / "size").read_text() == f"{size}\n"
+
+
+PLACED = """
+import os, sys
+from unittest import mock
+import pxmap as px
+from pxmap import backends
+from pxmap.mesh import job
+
+# As on two hosts with a cyclic layout, where the ranks of one are bound and of the other are not.
+rank = int(os.environ["RANK"])
+for name in "LOCAL_RANK", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS", "MKL_NUM_THREADS":
+    os.environ.pop(name, None)
+os.sched_getaffinity = lambda _: set(range(8, 16) if rank == 2 else range(8))
+job.usable_cores = lambda: 8
+host, backend = mock.Mock(nodename="ab"[rank % 2]), backends.named("torch")
+backend.limit_threads, backend.take_gpu = threads, gpu = mock.Mock(), mock.Mock()
+with mock.patch("os.uname", return_value=host):
+    assert px.Mesh(dp=4, device="cpu").device == "cpu"
+[(gpu,)] = {call.args for call in gpu.call_args_list}
+os.write(1, f"{rank} {gpu} {threads.call_args.args[0]}\\n".encode())
+"""
+
+
+def test_ranks_find_their_place_on_the_host_and_divide_only_the_cores_that_they_share(script):
+    script.write_text(PLACED)
+    job = run_job(script, ranks=4, launcher="torchrun", check=True, timeout=120)
+    assert sorted(job.stdout.splitlines()) == ["0 0 8", "1 0 4", "2 1 8", "3 1 4"]
+
+
 def test_open_mpi_gets_its_own_library_and_its_ranks_open_no_port(script):
     job = run_job(script, launcher="openmpi", check=True)
     assert (job.stdout, job.stderr) == ("2 Open MPI 0\n" * 2, "")
@@ -142,4 +190,4 @@ def test_a_launcher_with_no_matching_library_is_refused_before_mpi_aborts(
     monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
     monkeypatch.setenv("PMIX_RANK", "0")
     with pytest.raises(UsageError, match=message):
-        join_mpi(Launch(name, 0, 2, 0, 1), crowded=False)
+        join_mpi(Launch(name, 0, 2, 0, 1))

@@ -79,6 +79,19 @@ def test_a_signal_ends_in_a_save(folder, launcher, target, number, expected):
     assert list(px.load(folder / "run")) == ["steps"]
 
 
+def test_a_rank_gets_one_sigterm_when_the_scheduler_signals_every_process(tmp_path):
+    body = """
+        got = []
+        signal.signal(signal.SIGTERM, lambda *_: got.append(1))
+        loop(), time.sleep(0.5), px.barrier()
+        print(len(got))
+    """
+    with running(tmp_path, body) as (process, ranks):
+        for pid in everyone(process, ranks):
+            os.kill(pid, signal.SIGTERM)
+        assert ended(process) == (143, "1\n" * 2, "")
+
+
 def test_only_the_sender_sets_a_deadline_and_children_outlast_the_save(tmp_path):
     body = """
         child = subprocess.Popen(["sleep", "100"])  # like a loader's worker

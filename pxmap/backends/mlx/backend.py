@@ -46,6 +46,11 @@ class MlxBackend(Backend):
     def dtype(self, x: Array) -> np.dtype:
         return _numpy_dtype(x.dtype)
 
+    def take_gpu(self, local_rank: int) -> None:
+        # Only MLX on CUDA can have several. Its `mx.gpu` is the first of them.
+        if mx.default_device() == mx.gpu and (count := mx.device_count(mx.gpu)) > 1:
+            mx.set_default_device(mx.Device(mx.gpu, local_rank % count))
+
     def select(self, device: str) -> None:
         if device == "mlx:cpu" and mx.default_device() != mx.cpu:
             self._displaced.append(mx.default_device())
