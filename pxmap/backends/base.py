@@ -14,7 +14,7 @@ import numpy as np
 from pxmap.backends.costs import Costs
 from pxmap.backends.linears import Linears
 from pxmap.backends.losses import Losses
-from pxmap.backends.modules import BatchStatistics, ModuleState, Weights
+from pxmap.backends.modules import BatchStatistics, Weights
 from pxmap.backends.optimizers import Distributed, Groups, Reach, Stepper
 from pxmap.backends.serialization import Serializer
 from pxmap.backends.stages import Stages
@@ -85,7 +85,6 @@ class Backend(ABC):
     linears = Part[Linears]()
     losses = Part[Losses]()
     stages = Part[Stages]()
-    state = Part[ModuleState]()
     trials = Part[Trials]()
     #: Buffers that stay on their device, for a transport that takes tensors.
     on_device = Part[Any]()

@@ -127,8 +127,8 @@ class Weights(ABC):
         return dict(zip(names, self._plain(list(map(own.__getitem__, names))), strict=True))
 
     def absent(self) -> list[str]:
-        """The weights that hold no values: `Absent`, or on torch's meta device."""
-        own = self.by_name().items()
+        """The arrays that hold no values: `Absent`, or on torch's meta device."""
+        own = (self.by_name() | self.buffers(True)).items()
         return [name for name, x in own if is_absent(x) or getattr(x, "is_meta", False)]
 
     def bound(self, values: Named, overrides: Sequence[Override] = ()) -> Binding:
@@ -221,7 +221,22 @@ class Weights(ABC):
         """Copy what a forward pass may change, and return the function that puts it back."""
 
     @abstractmethod
-    def write(self, values: Named) -> None: ...
+    def write(self, values: Named) -> None:
+        """Give these weights copies of the values."""
+
+    @abstractmethod
+    def saved(self) -> list[tuple[list[str], Array]]:
+        """The arrays that belong in a checkpoint, each once, with all of its paths."""
+
+    @abstractmethod
+    def load(self, values: Named) -> None:
+        """Write `saved` arrays by their first paths. Those that are left out retire."""
+
+    def _left_out(self, name: str) -> str:
+        return (
+            f"{label(name, self.module)} has no values, because the checkpoint has it only among "
+            "the params beside the module. Pass those to apply, or call px.assign(module, params)."
+        )
 
     @abstractmethod
     def around(self, layer: Any, wrapper: Callable[..., Any]) -> Override:
@@ -250,25 +265,5 @@ class Weights(ABC):
         return None
 
 
-class ModuleState(Protocol):
-    """A framework's part in saving and loading a whole module."""
-
-    def read(self, module: Any) -> list[tuple[list[str], Array]]:
-        """Each array with all of its dotted paths."""
-
-    def absent(self, module: Any) -> list[str]:
-        """The paths of the weights that hold no values."""
-
-    def write(self, module: Any, values: Named) -> None: ...
-
-
 def label(name: str, module: Any) -> str:
     return f"{type(module).__name__}.{name}"
-
-
-def left_out(name: str, module: Any) -> str:
-    """Why a weight is absent after px.load: the module had retired when it was saved."""
-    return (
-        f"{label(name, module)} has no values, because the checkpoint has it only among the params "
-        "beside the module. Pass those to apply, or call px.assign(module, params)."
-    )

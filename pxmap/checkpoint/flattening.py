@@ -9,7 +9,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array
-from pxmap.backends.modules import ModuleState
+from pxmap.backends.modules import Weights
 from pxmap.checkpoint import regions
 from pxmap.checkpoint.index import CONTAINERS, VALUES, Entry
 from pxmap.checkpoint.regions import Region
@@ -44,12 +44,12 @@ class Node(NamedTuple):
             raise UsageError(f"save: {where} cannot be read as a dense array: {error}") from error
 
 
-def _module_state(value: Any) -> ModuleState | None:
-    """For a module, the code that reads and writes its arrays."""
+def _weights(value: Any) -> Weights | None:
+    """For a module, what reads and writes its arrays."""
     framework = backends.owner_of(type(value))
     if framework is None or not hasattr(value, "named_modules"):
         return None
-    return framework.state
+    return framework.weights(value, lambda path, x, axes: None)
 
 
 def _open(value: Any) -> tuple[str, dict[Any, Any], tree.TreeDef] | None:
@@ -69,9 +69,9 @@ def walk(value: Tree, operation: str, root: str, path: Path = ()) -> Iterator[No
     """Every node, each container before what it holds. No array is read or computed."""
     if isinstance(value, Sharded) or backends.is_array(value):
         yield _array(value, operation, root, path)
-    elif state := _module_state(value):
+    elif weights := _weights(value):
         yield Node(Entry(path, "module"), value)
-        arrays, absent = state.read(value), set(state.absent(value))
+        arrays, absent = weights.saved(), set(weights.absent())
         if operation == "load" and (left := absent.difference(*(names for names, _ in arrays))):
             raise UsageError(  # torch would compute with uninitialised memory in its place
                 f"load: {tree.show((*path, min(left)), root)} is on the meta device, and would "
@@ -125,9 +125,9 @@ def fill(like: Tree, values: Mapping[Path, Any], path: Path = ()) -> Tree:
     """`like` with other values at these paths. Its modules are written in place."""
     if path in values:
         return values[path]
-    if state := _module_state(like):
-        names = [names[0] for names, _ in state.read(like)]
-        state.write(like, {name: values[*path, name] for name in names if (*path, name) in values})
+    if weights := _weights(like):
+        names = [names[0] for names, _ in weights.saved()]
+        weights.load({name: values[*path, name] for name in names if (*path, name) in values})
         return like
     if opened := _open(like):
         _, children, level = opened

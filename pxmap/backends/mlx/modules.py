@@ -205,6 +205,20 @@ class Weights(modules.Weights):
                 table[key] = value
         absent.drop_guards(self.module)
 
+    def saved(self) -> list[tuple[list[str], Array]]:
+        arrays: dict[int, tuple[list[str], Array]] = {}
+        for name, (table, key) in _walk(self.module, ""):
+            arrays.setdefault(id(table[key]), ([], table[key]))[0].append(name)
+        return list(arrays.values())
+
+    def load(self, values: Named) -> None:
+        self.write({name: x for name, x in values.items() if name in self.places})
+        for name, (table, key) in self.running.items():
+            table[key] = values.get(name, table[key])
+        for name in self.places.keys() - values.keys():
+            if (weight := self.ref(name)).is_current():
+                weight.retire(self._left_out(name))
+
     def keeping_buffers(self) -> Binding:
         """A context at whose end the buffers are as they were."""
         places = {name: [at] for name, at in (self.private | self.running).items()}

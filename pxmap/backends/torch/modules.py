@@ -218,6 +218,36 @@ class Weights(modules.Weights):
         for name, value in values.items():
             absent.fill(own[name], value)  # new memory, because `params` may share the old
 
+    def saved(self) -> list[tuple[list[str], Array]]:
+        arrays: dict[int, tuple[list[str], Array]] = {}
+        for named in self.module.named_parameters, self.module.named_buffers:
+            for name, x in named(remove_duplicate=False):
+                _refuse_lazy(name, x)
+                arrays.setdefault(id(x), ([], x))[0].append(name)
+        kept = {id(x): name for name, x in self.module.state_dict(keep_vars=True).items()}
+        for key in kept.keys() - arrays.keys():
+            raise UsageError(
+                f'"{kept[key]}" of {type(self.module).__name__} is neither a parameter nor a '
+                "buffer. Save and load the module's state_dict() instead of the module."
+            )
+        return [found for key, found in arrays.items() if key in kept]
+
+    def load(self, values: Named) -> None:
+        # Through `load_state_dict`, so that hooks run and all that shares the memory sees it.
+        arrays = {names[0]: x for names, x in self.saved()}
+        new = {id(arrays[name]): value for name, value in values.items()}
+        state = self.module.state_dict(keep_vars=True)
+        for key, x in list(state.items()):
+            if id(x) not in new:
+                del state[key]
+                continue
+            state[key] = new[id(x)]
+            if x.is_meta:
+                absent.fill(x, state[key])
+        self.module.load_state_dict(state, strict=False)
+        for name in arrays.keys() - values.keys():
+            absent.retire(arrays[name], self._left_out(name))
+
     def move(self, device: str, given: Collection[str]) -> None:
         for name, weight in self.by_name().items():
             if name not in given and not weight.is_meta and not is_absent(weight):
@@ -247,6 +277,11 @@ class Weights(modules.Weights):
             private.after_backward(_Rebinding(binding, self.rebound).undo)
 
 
+def _refuse_lazy(path: str, x: Array) -> None:
+    if nn.parameter.is_lazy(x):
+        raise UsageError(f"{path} has no shape yet; call the module once first")
+
+
 def _places(layers: dict[str, nn.Module]) -> Places:
     places: Places = {}
     names: dict[int, str] = {}
@@ -254,8 +289,7 @@ def _places(layers: dict[str, nn.Module]) -> Places:
         table = private.parameter_table(layer)
         for key, weight in table.items():
             path = f"{prefix}.{key}" if prefix else key
-            if nn.parameter.is_lazy(weight):
-                raise UsageError(f"{path} has no shape yet; call the module once first")
+            _refuse_lazy(path, weight)
             if weight is not None:
                 places.setdefault(names.setdefault(id(weight), path), []).append((table, key))
     return places
