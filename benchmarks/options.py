@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.workloads import RANKS, WORKLOADS
+from benchmarks.workloads import LARGE, RANKS, WORKLOADS
 
 # The ranks that each suite starts on. One with none starts its own jobs.
 SUITES = {
@@ -30,9 +30,9 @@ def parse(argv):
     )
     add = parser.add_argument
     add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=WORKLOADS | LARGE, default=list(WORKLOADS))
     add("--systems", nargs="+", help="names from the tables' first column (default: all)")
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="for the torch suite")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="for the torch and single suites")
     add("--quick", action="store_true", help="fewer and shorter turns, for tuning")
     add("--check", action="store_true", help="time nothing; compare losses on tiny models")
     add("--write", action="store_true", help="replace the suites' sections of docs/performance.md")

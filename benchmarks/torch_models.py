@@ -27,7 +27,7 @@ class Embed(nn.Module):
         self.position = nn.Embedding(tokens, width)
 
     def forward(self, x):
-        return self.token(x) + self.position(torch.arange(x.shape[1]))
+        return self.token(x) + self.position(torch.arange(x.shape[1], device=x.device))
 
 
 class Block(nn.Module):
@@ -53,16 +53,20 @@ class Block(nn.Module):
 def build(workload):
     """A fresh model, with the same weights on every call and every rank."""
     torch.manual_seed(0)
+    return Model(_layers(workload)).to(workload.device)
+
+
+def _layers(workload):
     width, depth = workload.width, workload.depth
     if workload.name == "gpt":
         body = [
             Embed(width, workload.tokens),
             *(Block(width, workload.heads) for _ in range(depth)),
         ]
-        return Model([*body, nn.Sequential(nn.LayerNorm(width), nn.Linear(width, CLASSES))])
+        return [*body, nn.Sequential(nn.LayerNorm(width), nn.Linear(width, CLASSES))]
     activation = {"wide": nn.ReLU, "deep": nn.Tanh}[workload.name]
     body = [nn.Sequential(nn.Linear(width, width), activation()) for _ in range(depth)]
-    return Model([*body, nn.Linear(width, CLASSES)])
+    return [*body, nn.Linear(width, CLASSES)]
 
 
 def cross_entropy(logits, labels):

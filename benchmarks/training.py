@@ -5,11 +5,12 @@ from itertools import cycle
 
 import numpy as np
 
-from benchmarks import tables, timing, world
-from benchmarks.workloads import WORKLOADS
+from benchmarks import tables, timing, workloads, world
 
 WARM_UP_STEPS = 3
 FULL = {"rounds": 21, "turn_seconds": 0.2, "min_calls": 2}
+# Two ranks that share a GPU talk through sockets, and a large step may then take seconds.
+ON_GPU = {"rounds": 9, "turn_seconds": 0.3, "min_calls": 2}
 QUICK = {"rounds": 3, "turn_seconds": 0.1, "min_calls": 2}
 CHECK_INTERVAL = 128  # calls between pxmap's sameness checks of large arrays
 
@@ -34,13 +35,12 @@ def compare(systems, options, *, one_device, to_array):
     """Print a suite's tables. `one_device` builds the plain step that all must agree with."""
     names = systems.chosen(options.systems and ["floor", *options.systems])
     results, notes = {}, []
-    for column in options.workloads:
-        workload = WORKLOADS[column].tiny() if options.check else WORKLOADS[column]
+    for column, workload in workloads.chosen(options).items():
         batches = [{key: to_array(a) for key, a in b.items()} for b in workload.batches()]
         expected = Run(one_device(workload), batches).losses
         runs = {}
         for name in names:
-            if column in (systems[name].workloads or WORKLOADS):
+            if workload.name in (systems[name].workloads or [workload.name]):
                 setting, runs[name] = _best_run(
                     name, systems[name], workload, batches, expected, options
                 )
@@ -49,7 +49,8 @@ def compare(systems, options, *, one_device, to_array):
         if options.check:
             results[column] = {"one device": expected} | {n: run.losses for n, run in runs.items()}
         else:
-            results[column] = timing.rotate(runs, **(QUICK if options.quick else FULL))
+            turns = QUICK if options.quick else FULL if options.device == "cpu" else ON_GPU
+            results[column] = timing.rotate(runs, **turns)
             notes += _check_costs(column, runs, results[column])
         del runs
         gc.collect()
@@ -60,13 +61,18 @@ def compare(systems, options, *, one_device, to_array):
         _print_times(results, {name: systems[name] for name in names}, notes)
 
 
+def matches(losses, expected, workload):
+    """A GPU's kernels add in an order that depends on the batch's size, and sometimes on chance."""
+    return np.allclose(losses, expected, rtol=1e-5 if workload.device == "cpu" else 1e-4, atol=0)
+
+
 def _best_run(name, system, workload, batches, expected, options):
     runs = {}
     for setting in system.settings:
         label = ", ".join(f"{key}={value}" for key, value in setting.items())
         runs[label] = run = Run(system.build(workload, **setting), batches)
         # The floor's ranks never exchange gradients, so its losses drift away.
-        if not name.endswith("floor") and not np.allclose(run.losses, expected, rtol=1e-5, atol=0):
+        if not name.endswith("floor") and not matches(run.losses, expected, workload):
             raise RuntimeError(
                 f"{name}({label}) does not train {workload.name} as one device does, so its time "
                 f"would mean nothing: its losses are {run.losses}, not {expected}."

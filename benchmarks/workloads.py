@@ -17,6 +17,7 @@ class Workload:
     rows: int  # of the global batch
     tokens: int = 0
     heads: int = 0
+    device: str = "cpu"  # for torch
 
     def tiny(self):
         return replace(self, depth=2, width=16, rows=8, tokens=min(self.tokens, 8))
@@ -41,6 +42,15 @@ WORKLOADS = {
     "wide": Workload("wide", depth=6, width=2048, rows=32),
     "deep": Workload("deep", depth=32, width=64, rows=64),
 }
+#: Those that run only when they are named, since they need a GPU.
+LARGE = {"gpt-85m": Workload("gpt", depth=12, width=768, rows=16, tokens=512, heads=12)}
+
+
+def chosen(options):
+    """The workloads that the command line asks for, by their columns' names."""
+    known = WORKLOADS | LARGE
+    found = {name: replace(known[name], device=options.device) for name in options.workloads}
+    return {name: x.tiny() if options.check else x for name, x in found.items()}
 
 
 def part(batch, rank, ranks=RANKS):

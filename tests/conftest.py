@@ -5,6 +5,7 @@ test starts another. The test's arguments are sent to the ranks, so they must pi
 
 With `simulated=True` the ranks are those of another shared job, in which torch has the accelerator
 of `simulated_device.py`. Only there may a test import that module, or `simulated_nccl.py`.
+Under `make test-gpu` they are the usual ranks, on the real GPU, and that import skips the test.
 
 `--launcher=torchrun` or `--launcher=openmpi` runs these tests under that launcher: those of the
 files given, or else the core's on 2 ranks.
@@ -14,7 +15,8 @@ import inspect
 import sys
 
 import pytest
-from frameworks import FRAMEWORKS
+from frameworks import DEVICE, FRAMEWORKS
+from optional import ABSENT, lacked_in
 from ranks import TEST_FOLDERS, Job
 
 from benchmarks.hosts import Unavailable, two_hosts
@@ -73,13 +75,29 @@ def pytest_generate_tests(metafunc):
 def pytest_pyfunc_call(pyfuncitem):
     mark = pyfuncitem.get_closest_marker("ranks")
     size = pyfuncitem.callspec.params["ranks"] if mark else 1
-    simulated = bool(mark) and mark.kwargs.get("simulated", False)
+    simulated = DEVICE == "cpu" and bool(mark) and mark.kwargs.get("simulated", False)
     if size == 1 and not simulated:
         return None  # pytest runs it here
     test = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     run_on(size, test, mark.kwargs.get("timeout", 60), simulated, **arguments)
     return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skip_if_lacking((yield), collector.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skip_if_lacking((yield), item.path)
+
+
+def _skip_if_lacking(report, path):
+    if report.failed and (package := lacked_in(str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (str(path), 0, f"needs {package}")
+    return report
 
 
 def run_on(size, test, timeout=60, simulated=False, /, **arguments):
@@ -118,4 +136,6 @@ def pytest_sessionfinish():
 @pytest.fixture(params=list(FRAMEWORKS), scope="session")
 def fw(request):
     """torch, then MLX, behind the few names in `frameworks.py`."""
+    if request.param in ABSENT:
+        pytest.skip(f"needs {request.param}")
     return FRAMEWORKS[request.param]

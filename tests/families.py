@@ -2,9 +2,9 @@
 
 import importlib
 
-import mlx.core as mx
 import torch
 import transformers as hf
+from optional import mx
 
 LENGTHS = [8, 7, 2, 3, 5]
 VOCABULARY = 40

@@ -3,19 +3,23 @@
 import os
 
 import ml_dtypes
-import mlx.core as mx
-import mlx.nn
-import mlx.optimizers
 import numpy as np
 import torch
 import torch.utils.checkpoint
+from optional import mlx, mx
 
 import pxmap as px
 import pxmap.backends.modules
+from benchmarks import gpus
 
 # `make test-gpu` sets it. "cuda" is the GPU that a rank takes when it joins its job.
 DEVICE = os.environ.get("PXMAP_TEST_DEVICE", "cpu")
+#: What the tests of an accelerator run on.
+ACCELERATOR = "sim" if DEVICE == "cpu" else DEVICE
+if DEVICE == "sim":
+    import simulated_nccl  # noqa: F401
 if DEVICE != "cpu":
+    gpus.allow_sharing()
     torch.set_default_device(DEVICE)
     torch.backends.cudnn.allow_tf32 = False  # the tests' tolerances are float32's
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from optional import lacked_in
 
 from pxmap.launch.environment import rank_environment
 from pxmap.launch.starting import find_mpiexec, local_command
@@ -96,6 +97,8 @@ def run_command(command, *, timeout=60, check=False, input="", env=None, cwd=Non
         except subprocess.TimeoutExpired as late:
             output = ((late.stdout or b"") + (late.stderr or b"")).decode(errors="replace")
             pytest.fail(f"{command} was still running after {timeout} s:\n{output}")
+    if process.returncode and (package := lacked_in(stderr)):
+        pytest.skip(f"needs {package}")
     if check and process.returncode != 0:
         pytest.fail(f"{command} exited with status {process.returncode}:\n{stdout}{stderr}")
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)

@@ -2,11 +2,9 @@
 
 import itertools
 
-import mlx.core as mx
-import mlx.nn
-import mlx.utils
 import numpy as np
 import torch
+from optional import mlx, mx
 
 
 def mlp(fw, *widths):

@@ -14,8 +14,12 @@ import os
 import traceback
 import types
 
+import pytest
 import torch
 from torch.utils import _pytree, backend_registration
+
+if os.environ.get("PXMAP_TEST_DEVICE") == "cuda":
+    pytest.skip("needs the simulated device", allow_module_level=True)
 
 aten = torch.ops.aten
 #: How often the host has waited for a value, by the three innermost callers outside torch.
@@ -117,6 +121,10 @@ def _run(op, *args, **kwargs):
     cpu_args, cpu_kwargs = spec.unflatten(
         ["cpu" if isinstance(x, torch.device) else views.get(id(x), x) for x in leaves]
     )
+    cpu_args = [  # a number that stood for a tensor has been unwrapped on its way here
+        torch.tensor(x, device="cpu") if isinstance(x, int) and "bitwise" in op.name() else x
+        for x in cpu_args
+    ]
     call = functools.partial(op, *cpu_args, **cpu_kwargs)
     if reads := _reads_values(op):
         _note_read()

@@ -7,14 +7,12 @@ import re
 import runpy
 from types import SimpleNamespace
 
-import mlx.core as mx
-import mlx.nn
-import mlx.optimizers
 import pytest
 import torch
 from frameworks import DEVICE, FRAMEWORKS, assert_close
 from jobs import ROOT
 from models import llama, module_state
+from optional import mlx, mx
 from torch.nn.functional import softplus
 
 import pxmap as px

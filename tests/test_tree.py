@@ -2,8 +2,8 @@ import collections
 import dataclasses
 import types
 
-import mlx.nn
 import pytest
+from optional import mlx
 
 import pxmap as px
 from pxmap import tree

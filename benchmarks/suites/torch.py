@@ -1,5 +1,7 @@
 """Training steps on torch: the floor, torch's own parallelism, and pxmap."""
 
+import functools
+import inspect
 import warnings
 
 import torch
@@ -11,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import pxmap as px
-from benchmarks import bare, gloo, training, world
+from benchmarks import bare, gloo, gpus, training, world
 from benchmarks.suites.pipeline_step import pipeline_step
 from benchmarks.systems import Systems
 from benchmarks.torch_models import Model, build, cross_entropy
@@ -19,6 +21,7 @@ from benchmarks.workloads import LEARNING_RATE, RANKS, part
 
 MICROBATCHES = 4
 SYSTEMS = Systems()
+CAN_BATCH_COPIES = "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters
 
 
 def adamw(params):
@@ -106,7 +109,7 @@ def pmap_no_donate(workload):
 
 @SYSTEMS.add(
     "ddp",
-    settings=[{"batched_grad_copy": False}, {"batched_grad_copy": True}],
+    settings=[{"batched_grad_copy": on} for on in (False, True)] if CAN_BATCH_COPIES else [{}],
     peer_of=["pmap", "pmap-no-donate", "distributed", "shard-step", "shard-step-no-donate"],
 )
 def ddp(workload, **setting):
@@ -147,7 +150,7 @@ def fsdp2(workload):
     """`fully_shard` over Gloo, one group per layer, gathered again for the backward pass."""
     # The warning is about changing a layer's result in place, which these models never do.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    model, mesh = build(workload), init_device_mesh(torch.get_default_device().type, (RANKS,))
+    model, mesh = build(workload), init_device_mesh(workload.device, (RANKS,))
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh)
     return native_step(model, adamw(model.parameters()), split=True)
@@ -164,7 +167,7 @@ def tensor_parallel(workload):
 @SYSTEMS.add("dtensor", workloads=["gpt"], peer_of=["tensor_parallel"])
 def dtensor(workload):
     """DTensor tensor parallelism over Gloo: q, k, v and up by column, proj and down by row."""
-    model, mesh = build(workload), init_device_mesh(torch.get_default_device().type, (RANKS,))
+    model, mesh = build(workload), init_device_mesh(workload.device, (RANKS,))
     plan = {name: ColwiseParallel() for name in ("q", "k", "v", "up")}
     plan |= {name: RowwiseParallel() for name in ("proj", "down")}
     for block in model.layers[1:-1]:
@@ -193,7 +196,7 @@ def one_f_one_b(workload):
     layers, rank = build(workload).layers, world.rank()
     middle = len(layers) // 2
     model = Model(layers[:middle] if rank == 0 else layers[middle:])
-    stage = PipelineStage(model, rank, RANKS, torch.get_default_device())
+    stage = PipelineStage(model, rank, RANKS, next(model.parameters()).device)
     schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=cross_entropy)
     optimizer = adamw(model.parameters())
 
@@ -229,11 +232,18 @@ def equal_shares(workload):
 
 def main(options):
     if options.device == "cuda":
-        if torch.cuda.device_count() < RANKS:
-            raise SystemExit(f"--device cuda needs {RANKS} GPUs")
+        if not (count := torch.cuda.device_count()):
+            raise SystemExit("--device cuda needs a GPU, and a build of torch with CUDA")
         del SYSTEMS["bare"], SYSTEMS["bare-sharded"]  # they work in host memory
-        torch.cuda.set_device(world.rank())
-        torch.set_default_device("cuda")
+        shared = gpus.allow_sharing()
+        torch.cuda.set_device(world.rank() % count)
+        gpus.assert_nccl(px.Mesh(dp=RANKS), "cuda")
         world.say(f"On {torch.cuda.get_device_name()}: where Gloo is named below, read NCCL.")
+        if shared:
+            world.say(
+                "The ranks take turns on one GPU and talk through sockets, so these times show "
+                "neither bandwidth, overlap nor scaling."
+            )
+    to_array = functools.partial(torch.as_tensor, device=options.device)
     with gloo.process_group(device=options.device):
-        training.compare(SYSTEMS, options, one_device=one_device, to_array=torch.as_tensor)
+        training.compare(SYSTEMS, options, one_device=one_device, to_array=to_array)

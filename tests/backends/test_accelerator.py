@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from frameworks import assert_close
+from frameworks import ACCELERATOR, assert_close
 from torch import nn
 
 import pxmap as px
@@ -22,7 +22,7 @@ each_transform = pytest.mark.parametrize("transform", TRANSFORMS)
 
 def mesh():
     """Its buckets are so small that the model fills several."""
-    return px.Mesh(dp=2, device="sim", config=px.Config(bucket_mb=2**-12, timeout=10))
+    return px.Mesh(dp=2, device=ACCELERATOR, config=px.Config(bucket_mb=2**-12, timeout=10))
 
 
 class Model(nn.Module):
@@ -60,7 +60,7 @@ def on_one_device(model, batches):
 class Trainer:
     def __init__(self, transform, model):
         transform, steps = TRANSFORMS[transform]
-        apply, self.params = px.functional(model.to("sim"))
+        apply, self.params = px.functional(model.to(ACCELERATOR))
         opt = px.optimizer(torch.optim.SGD, lr=0.1, momentum=0.9)
         gradient = px.value_and_grad(lambda params, x: apply(params, x).square().mean())
         gradient = px.accumulate(gradient, steps=steps) if steps > 1 else gradient
@@ -99,7 +99,7 @@ def test_training_matches_one_device_with_one_order_of_collectives(transform, ro
         loss = list(map(trainer, batches))[-1]
         found = px.gather(trainer.params), loss
         ours, theirs = every_ranks(entered, [call[:2] for call in simulated_nccl.calls])
-    assert {x.device.type for x in px.tree.leaves(found)} == {"sim"}
+    assert {x.device.type for x in px.tree.leaves(found)} == {ACCELERATOR}
     assert_close(px.convert(found, "cpu"), expected)
     assert ours == theirs != []
 
@@ -110,7 +110,7 @@ def test_the_host_reads_nothing_in_a_steady_step(transform):
     import simulated_device
 
     with mesh():
-        trainer, x = Trainer(transform, Model(False)), batch(8).to("sim")
+        trainer, x = Trainer(transform, Model(False)), batch(8).to(ACCELERATOR)
         for _ in range(8):
             simulated_device.reset()
             trainer(x)
@@ -135,7 +135,7 @@ def test_ranks_draw_other_numbers_on_the_device_and_the_seed_repeats_them():
 def test_the_instruments_count_what_the_host_sees():
     import simulated_device
 
-    x = torch.arange(4.0).to("sim")
+    x = torch.arange(4.0).to(ACCELERATOR)
     simulated_device.reset()
     (x * 2).sum()
     assert not simulated_device.host_reads
@@ -149,7 +149,7 @@ def test_the_instruments_count_what_the_host_sees():
 @on_two_gpus
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 def test_one_batch_that_differs_on_the_devices_is_found_at_the_next_full_check(dtype):
-    step, x = px.pmap(lambda x: None), (torch.arange(8) % 3).to("sim", dtype)
+    step, x = px.pmap(lambda x: None), (torch.arange(8) % 3).to(ACCELERATOR, dtype)
     with mesh() as entered:
         for n in range(128):
             step(x.flip(0) if n == 70 and entered.rank else x)

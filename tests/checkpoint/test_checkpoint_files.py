@@ -1,6 +1,5 @@
 """Plain safetensors files: written for other tools, and read from them."""
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import safetensors
@@ -10,6 +9,7 @@ import torch
 from checkpoints import chunks_of, local, split
 from frameworks import FRAMEWORKS, assert_same, to_numpy
 from models import llama, module_state
+from optional import mx
 
 import pxmap as px
 from pxmap.checkpoint.tensorfile import Reader

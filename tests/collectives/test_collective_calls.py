@@ -2,12 +2,12 @@
 
 import collections
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from frameworks import assert_close, assert_same
 from meshes import each_transport, on
+from optional import mx
 
 import pxmap as px
 from pxmap.mesh.group import group_of

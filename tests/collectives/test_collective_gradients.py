@@ -2,12 +2,12 @@
 
 import itertools
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close
 from meshes import each_transport, on
+from optional import mx
 from torch.autograd import forward_ad
 
 import pxmap as px

@@ -3,12 +3,11 @@ import pickle
 from unittest import mock
 
 import ml_dtypes
-import mlx.core as mx
-import mlx.optimizers
 import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
+from optional import mlx, mx
 
 import pxmap as px
 from pxmap.backends import devices

@@ -2,10 +2,10 @@
 
 import types
 
-import mlx.core as mx
 import numpy as np
 import pytest
 from frameworks import FRAMEWORKS, assert_close
+from optional import mx
 from stacks import WIDTH, batch, dense, in_order, squared_error, stages, weights
 
 import pxmap as px

@@ -1,10 +1,10 @@
 """What `pipeline` refuses, and that a failure on one stage reaches all of them."""
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close
+from optional import mx
 from stacks import (
     SCHEDULES,
     WIDTH,

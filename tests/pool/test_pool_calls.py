@@ -12,13 +12,12 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import mlx.core as mx
-import mlx.nn
 import numpy as np
 import pytest
 import torch
 from frameworks import assert_close, assert_same, to_numpy
 from models import llama, mlp, module_state, next_token_loss, token_batch
+from optional import mlx, mx
 
 import pxmap as px
 

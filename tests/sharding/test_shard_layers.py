@@ -2,12 +2,12 @@ import gc
 import weakref
 from unittest import mock
 
-import mlx.core as mx
 import pytest
 import torch
 from frameworks import FRAMEWORKS, TINY_LAYER, assert_close
 from meshes import each_transport, on
 from models import llama, mlp, module_state, module_value_and_grad, next_token_loss, token_batch
+from optional import mx
 
 import pxmap as px
 

@@ -5,13 +5,12 @@ import io
 import re
 import warnings
 
-import mlx.core as mx
-import mlx.nn
 import models
 import numpy as np
 import pytest
 from frameworks import FRAMEWORKS, assert_close, assert_same
 from jobs import ROOT, run_job
+from optional import mlx, mx
 
 import pxmap as px
 from pxmap.mesh import background

@@ -1,9 +1,9 @@
-import mlx.nn.utils
 import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 from models import llama, mlp, module_state, module_value_and_grad, next_token_loss, token_batch
+from optional import mlx
 
 import pxmap as px
 

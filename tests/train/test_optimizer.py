@@ -1,10 +1,9 @@
-import mlx.core as mx
-import mlx.optimizers
 import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 from models import mlp, module_state, native_stepper
+from optional import mlx, mx
 
 import pxmap as px
 

@@ -5,12 +5,11 @@ import gc
 import io
 import weakref
 
-import mlx.core as mx
-import mlx.utils
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
 from models import llama, mlp, module_state, module_value_and_grad, token_batch
+from optional import mlx, mx
 
 import pxmap as px
 

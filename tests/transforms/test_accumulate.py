@@ -1,10 +1,10 @@
 import weakref
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from frameworks import assert_close, to_numpy
+from optional import mx
 
 import pxmap as px
 

@@ -3,11 +3,11 @@
 import contextlib
 import gc
 
-import mlx.optimizers
 import pytest
 import torch
 from meshes import on
 from models import mlp
+from optional import mlx
 
 import pxmap as px
 from pxmap import backends

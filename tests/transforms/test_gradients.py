@@ -1,9 +1,9 @@
 import ml_dtypes
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
+from optional import mx
 
 import pxmap as px
 from pxmap.mesh import job

@@ -2,11 +2,11 @@ import collections
 import dataclasses
 import inspect
 
-import mlx.core as mx
 import numpy as np
 import pytest
 import torch
 from frameworks import assert_close, assert_same, to_numpy
+from optional import mx
 
 import pxmap as px
 

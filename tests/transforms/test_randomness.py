@@ -2,12 +2,11 @@
 
 import random
 
-import mlx.core as mx
-import mlx.nn
 import numpy as np
 import pytest
 import torch
 from frameworks import assert_close, assert_same
+from optional import mlx, mx
 
 import pxmap as px
 from pxmap.backends import generators

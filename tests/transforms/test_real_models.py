@@ -3,12 +3,11 @@
 import copy
 import functools
 
-import mlx.core as mx
-import mlx.optimizers
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close
 from models import llama, mlp, module_state, module_value_and_grad, native_stepper, token_batch
+from optional import mlx, mx
 
 import pxmap as px
 

@@ -2,11 +2,11 @@
 
 import random
 
-import mlx.core as mx
 import numpy as np
 import torch
 from frameworks import assert_same
 from models import module_state
+from optional import mx
 
 import pxmap as px
 from pxmap.transforms import trials

@@ -1,0 +1,41 @@
+"""What `make test-gpu` adds: training over NCCL itself, watched by CUDA's own instruments."""
+
+import copy
+
+import pytest
+import torch
+from frameworks import DEVICE, assert_close
+from test_accelerator import Model, Trainer, batch, each_transform, mesh, on_one_device
+
+import pxmap as px
+from benchmarks import gpus
+
+pytestmark = [pytest.mark.ranks(2), pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")]
+
+
+@each_transform
+@pytest.mark.parametrize(("rows", "routed"), [((8, 5, 1), False), ((6, 6, 6), True)])
+def test_training_over_nccl_matches_the_cpu(transform, rows, routed):
+    with torch.device("cpu"):
+        model, batches = Model(routed), list(map(batch, rows))
+        expected = on_one_device(copy.deepcopy(model), batches)
+    with mesh() as entered:
+        trainer = Trainer(transform, model)
+        loss = list(map(trainer, batches))[-1]
+        assert_close((px.gather(trainer.params), loss), expected)
+        gpus.assert_nccl(entered, DEVICE)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
+@each_transform
+def test_the_host_does_not_wait_for_cuda_in_a_steady_step(transform):
+    with mesh():
+        trainer, x = Trainer(transform, Model(False)), torch.ones(8, 4)
+        for _ in range(7):
+            trainer(x)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            loss = trainer(x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
