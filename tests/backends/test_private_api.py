@@ -101,6 +101,11 @@ def test_base_and_version():
     assert private.version(x.detach()) == before + 1
 
 
+def test_each_run_of_an_arena_is_one_user_of_its_memory():
+    runs = private.unflatten(torch.zeros(3), [torch.empty(1)] * 3)
+    assert private.most_memory_users([torch.zeros(1), runs[0]]) == 3
+
+
 def test_owns_its_memory():
     x = torch.zeros(3)
     for share in torch.detach, torch.Tensor.numpy, torch.Tensor.__dlpack__, lambda x: x[1:]:
@@ -150,6 +155,10 @@ def test_a_modules_tables_are_its_own():
     layer = torch.nn.BatchNorm1d(2)
     assert private.child_table(torch.nn.Sequential(layer)) == {"0": layer}
     assert private.buffer_table(layer)["running_mean"] is layer.running_mean
+    layer.register_buffer("table", torch.ones(1), persistent=False)
+    assert private.cache_names(layer) == {"table"}
+    assert private.is_built_module(layer)
+    assert not private.is_built_module(object.__new__(torch.nn.Linear))
 
 
 def test_what_the_end_of_a_loss_s_graph_shows():
