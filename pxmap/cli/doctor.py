@@ -51,13 +51,16 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     with ThreadPoolExecutor() as threads:
         probes = {name: threads.submit(probe, name) for name in _FRAMEWORKS if _is_installed(name)}
         summed = threads.submit(probe, "ranks", job, settings)
+    probed = {name: future.result() for name, future in probes.items()}
     findings = [
         *check_python(),
-        *check_frameworks({name: future.result() for name, future in probes.items()}),
+        *check_frameworks(probed),
         *check_launcher(),
         *check_shared_memory(Path("/dev/shm")),
         *check_sum(summed.result(), across_hosts=not all(map(is_here, hosts))),
     ]
+    if isinstance(torch := probed.get("torch"), dict) and len(torch["devices"]) > 1:
+        findings.append(check_gpu_sum(probe("gpus", job, settings)))
     if options.json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:
@@ -228,6 +231,20 @@ def check_sum(facts: dict[str, Any] | str, across_hosts: bool) -> Iterator[Findi
         yield Finding("sum", OK, f"right, with {text}")
     else:
         yield Finding("sum", PROBLEM, f"wrong, with {text}", remedy)
+
+
+def check_gpu_sum(facts: dict[str, Any] | str) -> Finding:
+    remedy = "Run it again with NCCL_DEBUG=INFO, and see docs/transports.md."
+    if isinstance(facts, str):
+        return Finding("GPU sum", PROBLEM, f"failed: {facts}", remedy)
+    text = f"on {', '.join(facts['places'])}"
+    text += f', transport "{facts["transport"]}"' if facts["transport"] else ""
+    if not facts["right"]:
+        return Finding("GPU sum", PROBLEM, f"wrong, {text}", remedy)
+    if facts["transport"] not in ("nccl", None):
+        remedy = "Tensors go through host memory. NCCL needs a CUDA GPU for each rank."
+        return Finding("GPU sum", NOTE, f"right, {text}", remedy)
+    return Finding("GPU sum", OK, f"right, {text}")
 
 
 def show(findings: Sequence[Finding]) -> None:

@@ -46,5 +46,17 @@ def ranks() -> dict[str, Any] | None:
     return None if mesh.rank else facts
 
 
+def gpus() -> dict[str, Any] | None:
+    device = backends.named("torch").accelerator()
+    with px.Mesh(dp=-1, device=device, config=px.Config(timeout=60)) as mesh:
+        values = np.arange(2**17, dtype="float32")
+        total = px.psum(px.convert(values * (mesh.rank + 1), mesh.device or ""), "dp")
+        right = np.allclose(px.convert(total, "numpy"), values * sum(range(mesh.size + 1)))
+        group = group_of(mesh, ("dp",))
+        rights, places = zip(*group.all_gather_object("doctor", (right, mesh.device)), strict=True)
+        transport = group.ready(places).name if mesh.size > 1 else None
+    return None if mesh.rank else {"right": all(rights), "places": places, "transport": transport}
+
+
 if __name__ == "__main__" and (found := globals()[sys.argv[1]]()):
     print(json.dumps(found))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from jobs import run_command
 
-from pxmap.cli import bench, doctor, main
+from pxmap.cli import bench, doctor, main, probes
 
 PXMAP = [sys.executable, "-m", "pxmap"]
 TORCH = {"version": "2.13.0+cpu", "devices": ["cpu"], "gpus": 0, "gloo": True, "nccl": False}
@@ -51,6 +51,17 @@ def test_each_problem_has_a_remedy(probed, topic, status, remedy):
     (finding,) = (f for f in doctor.check_frameworks(probed) if f.topic == topic)
     assert finding.status == status
     assert remedy in finding.remedy
+
+
+@pytest.mark.ranks(2, simulated=True)
+def test_doctor_tries_a_sum_on_the_gpus():
+    if facts := probes.gpus():  # on rank 0
+        finding = doctor.check_gpu_sum(facts)
+        assert finding.status == "ok"
+        assert finding.text.endswith('transport "nccl"')
+        assert doctor.check_gpu_sum(facts | {"transport": "shm"}).status == "note"
+        assert doctor.check_gpu_sum(facts | {"right": False}).status == "problem"
+    assert "NCCL_DEBUG" in doctor.check_gpu_sum("it ended with status 1").remedy
 
 
 def test_doctor_notes_small_shared_memory_and_stale_files(tmp_path, monkeypatch):
