@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,8 @@ import pxmap as px
 from pxmap.checkpoint import index
 from pxmap.mesh.layout import layout_of
 from pxmap.sharding.array import Sharded
+
+FIXTURES = {n: Path(__file__).parent / "fixtures" / f"checkpoint_format_{n}" for n in (1, 2)}
 
 
 def split(mesh, x, *splits):
@@ -57,8 +60,8 @@ def copied(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / "copy")
 
 
-def format_1_tree():
-    """What fixtures/checkpoint_format_1 holds. Four ranks saved it, with every kind of cut."""
+def fixture_tree():
+    """What each of `FIXTURES` holds. Four ranks saved it, with every kind of cut."""
     return {
         "params": {
             "flat": np.arange(15, dtype="f4").reshape(3, 5),

@@ -1,4 +1,4 @@
-"""index.json: the tree, and where its arrays lie. Files of format 1 must stay readable for ever."""
+"""index.json: the tree, and where its arrays lie. Every version must stay readable for ever."""
 
 import json
 import math
@@ -11,17 +11,20 @@ from typing import Any, BinaryIO, NamedTuple
 from pxmap import tree
 from pxmap.backends.types import Shape
 from pxmap.checkpoint.errors import damaged
-from pxmap.checkpoint.regions import Region, Span, grid_shape, tile
+from pxmap.checkpoint.regions import Cuts, Region, Span, grid_shape, overlaps, parts, tile, whole
 from pxmap.checkpoint.tensorfile import CODES, MALFORMED, Stamp, checksum, counts, shape_of
 from pxmap.errors import UsageError
 from pxmap.limited_json import Limits
+from pxmap.mesh.layout import Split
 
 NAME = "index.json"
-FORMAT, VERSION = "pxmap checkpoint", 1
+FORMAT, VERSION = "pxmap checkpoint", 2
 PART_NAME = re.compile(r"part-[0-9a-f]{12}-[0-9]+\.safetensors")
 #: Each run of this many bytes has a checksum, so that a reader can check a part of a tensor.
 CHUNK_BYTES = 4 * 2**20
-#: Room for about 800,000 pieces.
+#: In a part's metadata, the key of a tensor's checksums is this and its name.
+CHECKSUMS = "checksums of "
+#: Room for about 800,000 arrays.
 LIMITS = Limits(mib=256, values=16_000_000)
 #: Python refuses to convert integers of very many decimal digits, so these are in hexadecimal.
 _BIGINT, _INT_BITS = "bigint", 2048
@@ -42,11 +45,12 @@ VALUES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 class Piece(NamedTuple):
-    """A region of an array, stored as one tensor. Plain safetensors files have no checksums."""
+    """A region of an array, stored as one tensor."""
 
     file: str
     tensor: str
     region: Region
+    #: Empty if they are in the file's header. Plain safetensors files have none.
     checksums: tuple[str, ...] | None
 
 
@@ -59,7 +63,19 @@ class Entry(NamedTuple):
     dtype: str = ""
     shape: Shape = ()
     framework: str = ""
+    #: Version 1 and plain files list an array's pieces.
     pieces: tuple[Piece, ...] = ()
+    #: Version 2 says how it was cut, and which file holds each part under the name `tensor`.
+    cuts: Cuts = ()
+    files: tuple[str, ...] = ()
+    tensor: str = ""
+
+    def pieces_with(self, region: Region) -> list[Piece]:
+        """The pieces that hold some of `region`."""
+        if not self.files:
+            return [piece for piece in self.pieces if any(overlaps(piece.region, region))]
+        found = parts(whole(self.shape), self.cuts, region)
+        return [Piece(self.files[number], self.tensor, part, ()) for number, part in found]
 
     def __str__(self) -> str:
         if self.kind == "array":
@@ -77,8 +93,12 @@ class Index(NamedTuple):
 def encode(index: Index) -> bytes:
     """JSON with an entry on each line. The first line holds the checksum of all the others."""
     files = {name: {"bytes": x.size, "header": x.header} for name, x in index.files.items()}
-    entries = ",\n".join(json.dumps(_fields(entry)) for entry in index.entries)
+    # Arrays share a few lists of files. Hashing one for each array would take a step for each rank.
+    lists = {id(entry.files): entry.files for entry in index.entries if entry.files}
+    numbers = dict(zip(lists, range(len(lists)), strict=True))
+    entries = ",\n".join(json.dumps(_fields(entry, numbers)) for entry in index.entries)
     rest = f'"chunk_bytes": {index.chunk_bytes},\n"files": {json.dumps(files)},\n'
+    rest += f'"placements": {json.dumps(list(lists.values()))},\n'
     body = f'{rest}"entries": [\n{entries}\n]}}\n'.encode()
     first = f'{{"format": "{FORMAT}", "version": {VERSION}, "checksum": "{checksum(body)}",\n'
     data = first.encode() + body
@@ -92,7 +112,7 @@ def encode(index: Index) -> bytes:
     return data
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
+def _fields(entry: Entry, placements: dict[int, int]) -> dict[str, Any]:
     fields: dict[str, Any] = {"path": entry.path, "kind": entry.kind}
     if entry.kind == "int" and entry.value.bit_length() > _INT_BITS:
         fields |= {"kind": _BIGINT, "value": hex(entry.value)}
@@ -100,9 +120,10 @@ def _fields(entry: Entry) -> dict[str, Any]:
         fields["value"] = VALUES[entry.kind][1](entry.value)
     elif entry.kind == "array":
         fields |= {"dtype": entry.dtype, "shape": entry.shape, "framework": entry.framework}
-        fields["pieces"] = [
-            {"file": file, "tensor": tensor, **region._asdict(), "checksums": checksums}
-            for file, tensor, region, checksums in entry.pieces
+        fields |= {"tensor": entry.tensor, "placement": placements[id(entry.files)]}
+        fields["cuts"] = [
+            {"parts": count} | ({"dim": x.dim, "blocks": x.blocks} if x.kind == "dim" else {})
+            for x, count in entry.cuts
         ]
     return fields
 
@@ -123,10 +144,10 @@ def decode(data: bytes, file: Path) -> Index:
         raise damaged(file, f"it cannot be read as JSON ({error})") from None
     if not isinstance(top, dict) or top.get("format") != FORMAT:
         raise UsageError(f"load: {file} is not the index of a pxmap checkpoint")
-    if top.get("version") != VERSION:
+    if top.get("version") not in (1, VERSION):
         raise UsageError(
             f"load: {file} has format version {top.get('version')!r}, but this pxmap reads "
-            f"version {VERSION}. Upgrade pxmap."
+            f"versions 1 and {VERSION}. Upgrade pxmap."
         )
     if top.get("checksum") != checksum(data.partition(b"\n")[2]):
         raise damaged(file, "it has been changed since it was saved")
@@ -137,16 +158,23 @@ def decode(data: bytes, file: Path) -> Index:
         [chunk_bytes] = counts([top["chunk_bytes"]])
         if not chunk_bytes or chunk_bytes % 8:
             raise ValueError("chunk_bytes is not a multiple of 8")
-        entries = [_entry(fields, files) for fields in top["entries"]]
+        placements = None if top["version"] == 1 else list(map(tuple, top["placements"]))
+        if strays := [name for names in placements or () for name in names if name not in files]:
+            raise ValueError(f"{strays[0]!r} is not one of its files")
+        entries = [_entry(fields, files, placements) for fields in top["entries"]]
+        if sum(math.prod(x.shape) for x in entries if x.files) > sum(x for x, _ in files.values()):
+            raise ValueError("its arrays are larger than its files")
         _check_tree(entries)
     except NotImplementedError as error:
         raise UsageError(f"load: {file} has {error}. Upgrade pxmap.") from None
-    except (*MALFORMED, OverflowError) as error:
+    except (*MALFORMED, OverflowError, IndexError) as error:
         raise damaged(file, f"it makes no sense ({type(error).__name__}: {error})") from None
     return Index(entries, files, chunk_bytes)
 
 
-def _entry(fields: dict[str, Any], files: dict[str, Stamp]) -> Entry:
+def _entry(
+    fields: dict[str, Any], files: dict[str, Stamp], placements: list[tuple[str, ...]] | None
+) -> Entry:
     path, kind = tuple(fields["path"]), fields["kind"]
     if any(type(key) not in (str, int) for key in path):
         raise ValueError(f"{path!r} is not a path")
@@ -160,10 +188,30 @@ def _entry(fields: dict[str, Any], files: dict[str, Stamp]) -> Entry:
         unknown = f"dtype {fields['dtype']!r}" if kind == "array" else f"kind {kind!r}"
         raise NotImplementedError(f"{tree.show(path, 'tree')} of the unknown {unknown}")
     shape = shape_of(fields["shape"])
-    pieces = tuple([_piece(piece, shape, files) for piece in fields["pieces"]])
-    if not tile([piece.region for piece in pieces], shape):
+    entry = Entry(path, kind, None, fields["dtype"], shape, str(fields["framework"]))
+    if placements is None:
+        entry = entry._replace(pieces=tuple([_piece(x, shape, files) for x in fields["pieces"]]))
+        is_whole = tile([piece.region for piece in entry.pieces], shape)
+    else:
+        cuts, [number] = _cuts(fields["cuts"], shape), counts([fields["placement"]])
+        entry = entry._replace(cuts=cuts, files=placements[number], tensor=str(fields["tensor"]))
+        is_whole = math.prod(count for _, count in cuts) == len(entry.files) > 0
+    if not is_whole:
         raise ValueError(f"the pieces of {tree.show(path, 'tree')} do not hold each element once")
-    return Entry(path, kind, None, fields["dtype"], shape, str(fields["framework"]), pieces)
+    return entry
+
+
+def _cuts(values: list[dict[str, Any]], shape: Shape) -> Cuts:
+    cuts = []
+    for fields in values:
+        count, dim, blocks = counts(
+            [fields["parts"], fields.get("dim", 0), fields.get("blocks", 1)]
+        )
+        split = Split("dim" if "dim" in fields else "flat", (), dim, blocks)
+        if not (blocks and shape[dim] % blocks == 0 if "dim" in fields else fields is values[-1]):
+            raise ValueError(f"{values!r:.80} are not cuts of the shape {list(shape)}")
+        cuts.append((split, count))
+    return tuple(cuts)
 
 
 def _piece(fields: dict[str, Any], shape: Shape, files: dict[str, Stamp]) -> Piece:

@@ -47,9 +47,8 @@ class Source(NamedTuple):
     def read(self, entry: Entry, region: Region) -> np.ndarray:
         """A region's values, flat. Only the chunks that hold some of them are read."""
         dtype = dtypes.by_name(entry.dtype)
-        pieces = [piece for piece in entry.pieces if any(regions.overlaps(piece.region, region))]
-        for piece in pieces:  # first, so that a false index cannot ask for any amount of memory
-            self._check(entry, piece)
+        # Checked first, so that a false index cannot ask for any amount of memory.
+        pieces, filled = [self._checked(entry, piece) for piece in entry.pieces_with(region)], 0
         values, step = np.zeros(region.size, dtype), self.chunk_bytes // dtype.itemsize
         for piece in pieces:
             reader, buffer = self.reader(piece.file), np.empty(min(step, piece.region.size), dtype)
@@ -67,11 +66,17 @@ class Source(NamedTuple):
                     raise damaged(reader.path, f"the values of {leaf} have changed since the save")
                 for source, target in moves:
                     target.of(values)[...] = source.of(buffer)
+                    filled += target.of(values).size
+        if filled != region.size:
+            raise damaged(Path(index.NAME), f"it lacks some of {tree.show(entry.path, 'tree')}")
         return values
 
-    def _check(self, entry: Entry, piece: Piece) -> None:
+    def _checked(self, entry: Entry, piece: Piece) -> Piece:
         reader = self.reader(piece.file)
         tensor = reader.tensors.get(piece.tensor)
+        if piece.checksums == ():
+            text = str(reader.metadata.get(index.CHECKSUMS + piece.tensor, ""))
+            piece = piece._replace(checksums=tuple(text.split()))
         if (
             tensor is None
             or (tensor.dtype.name, math.prod(tensor.shape)) != (entry.dtype, piece.region.size)
@@ -82,6 +87,7 @@ class Source(NamedTuple):
         ):
             leaf = tree.show(entry.path, "tree")
             raise damaged(reader.path, f"it does not hold {leaf} as {index.NAME} says")
+        return piece
 
 
 def _is_absent(path: Path) -> bool:

@@ -10,11 +10,11 @@ import xxhash
 
 from pxmap.backends.types import Shape
 from pxmap.mesh.layout import Layout, Split
-from pxmap.transport.base import even_bounds
 
 Span: TypeAlias = tuple[int, int]  # a start, and a stop that is left out
 Spans: TypeAlias = tuple[Span, ...]
 Grid: TypeAlias = tuple[Spans, ...]  # the indices to keep along each dimension
+Cuts: TypeAlias = tuple[tuple[Split, int], ...]  # each with the number of parts that it makes
 
 
 class Region(NamedTuple):
@@ -54,23 +54,54 @@ def own_region(layout: Layout) -> Region:
     return region
 
 
-def cut(region: Region, split: Split, index: int, ranks: int) -> Region:
-    """The elements that `split.cut` keeps. No cut by dimension ever follows a flat one."""
+def cut(region: Region, split: Split, index: int, ranks: int, count: int = 1) -> Region:
+    """The elements that `split.cut` keeps at `count` positions, from `index` on.
+
+    No cut by dimension ever follows a flat one.
+    """
+
+    def bounds(length: int) -> Iterator[int]:  # two of `even_bounds`, without a list of them all
+        return (i * (length // ranks) + min(i, length % ranks) for i in (index, index + count))
+
     if not region.size or (split.kind == "stage" and index != split.owner):
         return Region(region.grid, (0, 0))
     if split.kind == "stage":
         return region
     if split.kind == "flat":
-        start, stop = even_bounds(region.size, ranks)[index : index + 2]
+        start, stop = bounds(region.size)
         return Region(region.grid, (region.run[0] + start, region.run[0] + stop))
     grid = list(region.grid)
     block = grid_shape(region.grid)[split.dim] // split.blocks
-    start, stop = even_bounds(block, ranks)[index : index + 2]
+    start, stop = bounds(block)
     kept = [
         _select(grid[split.dim], b * block + start, b * block + stop) for b in range(split.blocks)
     ]
     grid[split.dim] = tuple(itertools.chain(*kept))
     return Region(tuple(grid), (0, math.prod(grid_shape(tuple(grid)))))
+
+
+def parts(region: Region, cuts: Cuts, wanted: Region, at: int = 0) -> Iterator[tuple[int, Region]]:
+    """The parts of `region` that hold some of `wanted`, numbered with the last cut running fastest.
+
+    They are found by bisection, so a rank that needs a few of many parts looks at only a few.
+
+    >>> halves = ((Split("flat", ()), 2),)
+    >>> [(n, x.run) for n, x in parts(whole((5,)), halves, Region((((0, 5),),), (4, 5)))]
+    [(1, (3, 5))]
+    """
+    (split, ranks), *later = cuts or [(Split("flat", ()), 1)]
+    runs = [(0, ranks)]
+    while runs:
+        first, count = runs.pop()
+        part = cut(region, split, first, ranks, count)
+        if not (part.size and any(overlaps(part, wanted))):
+            continue
+        if half := count // 2:
+            runs += [(first + half, count - half), (first, half)]
+        elif later:
+            yield from parts(part, tuple(later), wanted, at * ranks + first)
+        else:
+            yield at * ranks + first, part
 
 
 def _placed(spans: Spans) -> Iterator[tuple[int, int, int]]:

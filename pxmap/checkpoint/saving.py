@@ -2,9 +2,10 @@
 
 import collections
 import functools
+import heapq
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -16,8 +17,8 @@ from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.checkpoint import disk, index, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
 from pxmap.checkpoint.flattening import Node, arrays_outside_modules, walk
-from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, VALUES, Entry, Index, Piece
-from pxmap.checkpoint.regions import Region
+from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, VALUES, Entry, Index
+from pxmap.checkpoint.regions import Cuts, Region
 from pxmap.checkpoint.tensorfile import Stamp, Tensor
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import direct
@@ -27,6 +28,7 @@ from pxmap.tree import Tree
 
 T = TypeVar("T")
 Values: TypeAlias = Iterator[np.ndarray]  # flat arrays, made one at a time
+Stamps: TypeAlias = dict[str, Stamp]  # by file
 
 
 @eager
@@ -46,9 +48,9 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
     coordinator = Coordinator("save", str(target), tree)
     nodes = coordinator.on_all(lambda: _nodes(tree))
     coordinator.handshake({trees.show(node.entry.path, "tree"): _describe(node) for node in nodes})
-    pieces = _find_pieces(coordinator, nodes)
+    arrays = coordinator.on_all(lambda: list(map(_Array.of, _arrays(nodes))))
     write = _save_file if target.suffix == tensorfile.SUFFIX else _save_folder
-    write(coordinator, target, nodes, pieces)
+    write(coordinator, target, nodes, arrays, _find_holders(coordinator, arrays))
 
 
 def _nodes(tree: Tree) -> list[Node]:
@@ -85,67 +87,99 @@ def _describe(node: Node) -> str:
         long = node.entry.kind == "int" and node.value.bit_length() > 64  # repr refuses the longest
         text = hex(node.value) if long else repr(node.value)
         return text if len(text) < 80 else f"{text:.40}... ({tensorfile.checksum(text.encode())})"
-    split = f", split {node.value._layout}" if isinstance(node.value, Sharded) else ""
-    return f"{node.entry}{split}"
+    if not isinstance(node.value, Sharded):
+        return str(node.entry)
+    layout = node.value._layout
+    details = [(x.dim, x.blocks, x.owner, layout.group(x.axes).size) for x in layout.splits]
+    return f"{node.entry}, split {layout} with (dim, blocks, owner, ranks) {details}"
 
 
-class _Replicas(NamedTuple):
-    """A region of an array, and the ranks that have it. They are known to have the same bits."""
+class _Array(NamedTuple):
+    """An array, as this rank sees it."""
 
     node: Node
-    region: Region
-    checksums: tuple[str, ...]
-    ranks: list[int]
+    cuts: Cuts
+    #: Equal for the arrays whose parts lie on the same ranks. A tree has only a few.
+    layout: Hashable
+    #: The number of this rank's part, or None if the array is on another stage.
+    part: int | None
+    checksums: str
 
-    @property
-    def dtype(self) -> np.dtype:
-        return dtypes.by_name(self.node.entry.dtype)
+    @staticmethod
+    def of(node: Node) -> "_Array":
+        layout = node.value._layout if isinstance(node.value, Sharded) else None
+        groups = [(split, layout.group(split.axes)) for split in layout.splits] if layout else []
+        cuts = tuple([(split, group.size) for split, group in groups if split.kind != "stage"])
+        part = 0
+        for split, group in groups:
+            part = part if split.kind == "stage" else part * group.size + group.index
+        is_here = all(x.kind != "stage" or x.owner == group.index for x, group in groups)
+        mesh = tuple(layout.mesh.shape.items()) if layout and layout.mesh else ()
+        key = mesh, tuple([(x.axes, x.kind == "stage", x.owner) for x, _ in groups])
+        data, step = node.host().view(np.uint8), index.CHUNK_BYTES
+        chunks = (data[start : start + step].data for start in range(0, data.size, step))
+        checksums = " ".join(map(tensorfile.checksum, chunks))
+        return _Array(node, cuts, key, part if is_here else None, checksums)
+
+
+#: By `_Array.layout`, and by the number of a part: the ranks that have it, with the same bits.
+Holders: TypeAlias = dict[Hashable, list[list[int]]]
+
+
+def _dtype(node: Node) -> np.dtype:
+    return dtypes.by_name(node.entry.dtype)
 
 
 def _arrays(nodes: Sequence[Node]) -> list[Node]:
     """In an order that all ranks share, and in which every tensor of a file is aligned."""
     arrays = [node for node in nodes if node.entry.kind == "array"]
-    return sorted(
-        arrays, key=lambda x: (-dtypes.by_name(x.entry.dtype).itemsize, repr(x.entry.path))
+    return sorted(arrays, key=lambda x: (-_dtype(x).itemsize, repr(x.entry.path)))
+
+
+def _find_holders(coordinator: Coordinator, arrays: Sequence[_Array]) -> Holders:
+    """Ranks compare one digest for each layout, and each array's only to explain an error."""
+    own = collections.defaultdict(list)
+    for array in arrays:
+        if array.part is not None:
+            own[array.layout, array.part].append(array.checksums)
+    views = coordinator.all_gather(
+        {key: tensorfile.checksum(repr(x).encode()) for key, x in own.items()}
+    )
+    examples = {array.layout: array for array in arrays}
+    holders: Holders = {
+        layout: [[] for _ in range(math.prod(count for _, count in array.cuts))]
+        for layout, array in examples.items()
+    }
+    for rank, view in enumerate(views):
+        for (layout, part), digest in view.items():
+            (ranks := holders[layout][part]).append(rank)
+            if digest != views[ranks[0]][layout, part]:
+                alike = [array for array in arrays if array.layout == layout]
+                raise _difference(coordinator, alike, ranks[0], rank)
+    for layout, array in examples.items():
+        if not all(holders[layout]):
+            raise MismatchError(
+                f"save: the ranks' parts of {trees.show(array.node.entry.path, 'tree')} do not "
+                "make up the whole. Every rank must split it alike."
+            )
+    return holders
+
+
+def _difference(coordinator: Coordinator, arrays: list[_Array], a: int, b: int) -> MismatchError:
+    views = coordinator.all_gather([x.checksums for x in arrays if coordinator.rank in (a, b)])
+    node = next(x.node for x, p, q in zip(arrays, views[a], views[b], strict=True) if p != q)
+    return MismatchError(
+        f"save: {trees.show(node.entry.path, 'tree')} differs between rank {a} and rank {b}, and "
+        "only one would be saved. Choose one with px.broadcast, or keep all with px.all_gather."
     )
 
 
-def _find_pieces(coordinator: Coordinator, nodes: Sequence[Node]) -> list[_Replicas]:
-    """The distinct regions that the ranks hold. Ranks with the same region must have its bits."""
-
-    def own(node: Node) -> tuple[Region, tuple[str, ...]]:
-        data, step = node.host().view(np.uint8), index.CHUNK_BYTES
-        chunks = (data[start : start + step].data for start in range(0, data.size, step))
-        return node.region, tuple(map(tensorfile.checksum, chunks))
-
-    arrays, pieces = _arrays(nodes), []
-    views = coordinator.all_gather(coordinator.on_all(lambda: [own(node) for node in arrays]))
-    for k, node in enumerate(arrays):
-        found: dict[Region, _Replicas] = {}
-        for rank, (region, checksums) in enumerate(view[k] for view in views):
-            piece = found.setdefault(region, _Replicas(node, region, checksums, []))
-            piece.ranks.append(rank)
-            if checksums != piece.checksums:
-                raise MismatchError(
-                    f"save: {trees.show(node.entry.path, 'tree')} differs between rank "
-                    f"{piece.ranks[0]} and rank {rank}, and only one would be saved. Choose one "
-                    "with px.broadcast, or keep all with px.all_gather."
-                )
-        if sum(region.size for region in found) != math.prod(node.entry.shape):
-            raise MismatchError(
-                f"save: the ranks' parts of {trees.show(node.entry.path, 'tree')} do not make up "
-                "the whole. Every rank must split it alike."
-            )
-        pieces += [piece for piece in found.values() if piece.region.size]
-    return pieces
-
-
-def _fetch(coordinator: Coordinator, piece: _Replicas, holder: int) -> np.ndarray:
-    """On rank 0, the values of a piece that `holder` has. Every rank calls it."""
+def _fetch(coordinator: Coordinator, node: Node, region: Region, holder: int) -> np.ndarray:
+    """On rank 0, the values of the region that `holder` has. Every rank calls it."""
     if coordinator.rank == holder:
-        values = piece.node.host()
+        values = node.host()
     else:
-        values = np.empty(0 if coordinator.rank else piece.region.size, piece.dtype)
+        values = np.empty(0 if coordinator.rank else region.size, _dtype(node))
     if holder:
         coordinator.exchange(
             {0: values} if coordinator.rank else {}, {} if coordinator.rank else {holder: values}
@@ -168,7 +202,11 @@ def _stream_to_rank_0(
 
 
 def _save_folder(
-    coordinator: Coordinator, path: Path, nodes: Sequence[Node], pieces: Sequence[_Replicas]
+    coordinator: Coordinator,
+    path: Path,
+    nodes: Sequence[Node],
+    arrays: Sequence[_Array],
+    holders: Holders,
 ) -> None:
     with disk.Draft() as draft:
         destination = coordinator.broadcast(lambda: draft.begin(path, coordinator.lock_seconds))
@@ -176,46 +214,64 @@ def _save_folder(
         sees_disk = coordinator.all_gather(
             os.path.exists(destination.mark) and os.access(folder, os.W_OK)
         )
-        shares, names = _assign_writers(pieces, sees_disk), _tensor_names(nodes)
+        file_names = [disk.part_name(token, rank) for rank in range(len(sees_disk))]
+        placed = _assign_files(arrays, holders, sees_disk, file_names)
+        used = set().union(*{id(files): files for files in placed}.values())
+        names, own_name = _tensor_names(nodes), file_names[coordinator.rank]
+        own = [
+            (k, x.node.region, x.checksums)
+            for k, x in enumerate(arrays)
+            if x.checksums and x.part is not None and placed[k][x.part] == own_name
+        ]
 
-        def write(rank: int, values: Values) -> dict[str, Stamp]:
-            tensors = [
-                Tensor(names[x.node.entry.path], x.dtype, x.region.shape) for x in shares[rank]
-            ]
-            name = disk.part_name(token, rank)
+        def write(name: str, share: list[tuple[int, Region, str]], values: Values) -> Stamps:
+            tensors, metadata = [], {"pxmap": "part"}
+            for k, region, checksums in share:
+                node = arrays[k].node
+                tensors.append(Tensor(names[node.entry.path], _dtype(node), region.shape))
+                metadata[index.CHECKSUMS + tensors[-1].name] = checksums
             with disk.created(folder / name, like) as file:
-                return {name: tensorfile.write(file, tensors, values, {"pxmap": "part"})}
+                return {name: tensorfile.write(file, tensors, values, metadata)}
 
-        own = (piece.node.host() for piece in shares.get(coordinator.rank, ()))
-        writes = sees_disk[coordinator.rank] and coordinator.rank in shares
+        values = (arrays[k].node.host() for k, _, _ in own)
+        writes = sees_disk[coordinator.rank] and own_name in used
         written = coordinator.all_gather(
-            coordinator.on_all(lambda: write(coordinator.rank, own) if writes else {})
+            coordinator.on_all(lambda: write(own_name, own, values) if writes else {})
         )
         files = {name: stamp for found in written for name, stamp in found.items()}
-        for rank in shares:
-            if not sees_disk[rank]:
-                sent = (_fetch(coordinator, piece, rank) for piece in shares[rank])
-                files |= _stream_to_rank_0(coordinator, functools.partial(write, rank), sent) or {}
+        for rank, name in enumerate(file_names):
+            if name in used and not sees_disk[rank]:
+                share = coordinator.all_gather(own if rank == coordinator.rank else [])[rank]
+                sent = (_fetch(coordinator, arrays[k].node, x, rank) for k, x, _ in share)
+                writer = functools.partial(write, name, share)
+                files |= _stream_to_rank_0(coordinator, writer, sent) or {}
 
-        stored = collections.defaultdict(list)
-        for rank, share in shares.items():
-            for node, region, checksums, _ in share:
-                at = node.entry.path
-                stored[at].append(Piece(disk.part_name(token, rank), names[at], region, checksums))
-        entries = [node.entry._replace(pieces=tuple(stored[node.entry.path])) for node in nodes]
-        coordinator.on_rank_0(lambda: draft.commit(Index(entries, files, index.CHUNK_BYTES)))
+        entries = {node.entry.path: node.entry for node in nodes}
+        for array, where in zip(arrays, placed, strict=True):
+            at = array.node.entry.path
+            entries[at] = entries[at]._replace(cuts=array.cuts, files=where, tensor=names[at])
+        contents = Index(list(entries.values()), files, index.CHUNK_BYTES)
+        coordinator.on_rank_0(lambda: draft.commit(contents))
 
 
-def _assign_writers(
-    pieces: Sequence[_Replicas], sees_disk: Sequence[bool]
-) -> dict[int, list[_Replicas]]:
-    """Each piece goes to the least busy of the ranks that hold it, preferring those at the disk."""
-    shares, load = collections.defaultdict(list), [0] * len(sees_disk)
-    for piece in pieces:
-        rank = min(piece.ranks, key=lambda r: (not sees_disk[r], load[r]))
-        shares[rank].append(piece)
-        load[rank] += piece.region.size * piece.dtype.itemsize
-    return dict(sorted(shares.items()))
+def _assign_files(
+    arrays: Sequence[_Array], holders: Holders, sees_disk: Sequence[bool], names: Sequence[str]
+) -> list[tuple[str, ...]]:
+    """For each array, the file of each part. The least busy replica writes, if it sees the disk."""
+    replicas, placed = {}, []
+    for layout, parts in holders.items():
+        parts = [[r for r in ranks if sees_disk[r]] or ranks for ranks in parts]
+        count = max(map(len, parts))
+        # A heap of the bytes so far, the replica's number, and its files.
+        replicas[layout] = [
+            (0, n, tuple(names[x[n % len(x)]] for x in parts)) for n in range(count)
+        ]
+    for array in arrays:
+        load, number, files = replicas[array.layout][0]
+        load += math.prod(array.node.entry.shape) * _dtype(array.node).itemsize
+        heapq.heapreplace(replicas[array.layout], (load, number, files))
+        placed.append(files)
+    return placed
 
 
 def _tensor_names(nodes: Sequence[Node]) -> dict[trees.Path, str]:
@@ -231,9 +287,13 @@ def _tensor_names(nodes: Sequence[Node]) -> dict[trees.Path, str]:
 
 
 def _save_file(
-    coordinator: Coordinator, path: Path, nodes: Sequence[Node], pieces: Sequence[_Replicas]
+    coordinator: Coordinator,
+    path: Path,
+    nodes: Sequence[Node],
+    arrays: Sequence[_Array],
+    holders: Holders,
 ) -> None:
-    arrays, names = _arrays(nodes), _tensor_names(nodes)
+    names = _tensor_names(nodes)
     for entry in (node.entry for node in nodes):
         where = trees.show(entry.path, "tree")
         if entry.kind not in (*CONTAINERS, "none", "array"):
@@ -246,23 +306,20 @@ def _save_file(
                 f"save: {where} would be named {trees.dotted(entry.path)!r} in {path}, but that "
                 "name is taken or cannot be written. Rename it."
             )
-    by_path = collections.defaultdict(list)
-    for piece in pieces:
-        by_path[piece.node.entry.path].append(piece)
-    tensors = [Tensor(names[e.path], dtypes.by_name(e.dtype), e.shape) for e, *_ in arrays]
+    tensors = [Tensor(names[x.entry.path], _dtype(x), x.entry.shape) for x, *_ in arrays]
 
-    def assemble(node: Node) -> np.ndarray:  # on rank 0 only
-        whole = regions.whole(node.entry.shape)
-        values = np.empty(0 if coordinator.rank else whole.size, dtypes.by_name(node.entry.dtype))
-        for piece in by_path[node.entry.path]:
-            part = _fetch(coordinator, piece, piece.ranks[0])
+    def assemble(array: _Array) -> np.ndarray:  # on rank 0 only
+        whole = regions.whole(array.node.entry.shape)
+        values = np.empty(0 if coordinator.rank else whole.size, _dtype(array.node))
+        for number, region in regions.parts(whole, array.cuts, whole):
+            part = _fetch(coordinator, array.node, region, holders[array.layout][number][0])
             if coordinator.rank == 0:
-                for source, target in regions.overlaps(piece.region, whole):
+                for source, target in regions.overlaps(region, whole):
                     target.of(values)[...] = source.of(part)
         return values
 
     def write(values: Values) -> None:
-        framework = arrays[0].entry.framework if arrays else "numpy"
+        framework = arrays[0].node.entry.framework if arrays else "numpy"
         with disk.replaced(path, coordinator.lock_seconds) as file:
             tensorfile.write(file, tensors, values, {"format": tensorfile.FORMATS[framework]})
 

@@ -35,7 +35,7 @@ FORMATS = {"torch": "pt", "mlx": "mlx", "numpy": "np"}
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError)
 
 _NAMES = {code: name for name, code in CODES.items()}
-#: Of a header. The library allows about this size, and a tensor takes about 8 values.
+#: Of a header. The library allows about this size, and a tensor takes about 10 values.
 LIMITS = Limits(mib=96, values=4_000_000)
 
 

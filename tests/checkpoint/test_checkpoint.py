@@ -4,24 +4,24 @@ import collections
 import dataclasses
 import math
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from checkpoints import assert_loads, blank, chunks_of, format_1_tree, on_own_disk, split
+from checkpoints import FIXTURES, assert_loads, blank, chunks_of, fixture_tree, on_own_disk, split
 from frameworks import FRAMEWORKS, assert_close, assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import llama, mlp, module_state
 
 import pxmap as px
-from pxmap.checkpoint import regions
+from pxmap.checkpoint import index, regions
 from pxmap.mesh.layout import Split
 
 Pair = collections.namedtuple("Pair", "first second")
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_format_1"
 DTYPES = [*"?bhilBHILefdF", ml_dtypes.bfloat16]
 
 
@@ -31,8 +31,9 @@ class State:
     step: int
 
 
-def test_format_1_stays_readable():
-    loaded, expected = px.load(FIXTURE), format_1_tree()
+@pytest.mark.parametrize("version", FIXTURES)
+def test_every_format_stays_readable(version):
+    loaded, expected = px.load(FIXTURES[version]), fixture_tree()
     assert repr(loaded.pop("notes")) == repr(expected.pop("notes"))
     assert {k: x.tolist() for k, x in loaded.pop("model").items()} == {"bias": [1.0, 2.0]}
     assert_same(loaded, expected)
@@ -146,6 +147,31 @@ def test_any_layout_fills_any_other(data, shape):
                 target.of(found)[...] += source.of(values)
                 assert set(source.of(values).flat) <= set(values[slice(*source.extent())])
         assert found.tolist() == expected.ravel().tolist()
+
+
+def test_a_part_is_found_among_many_by_bisection(monkeypatch):
+    cuts, whole = ((Split("dim", (), 1, 3), 64), (Split("flat", ()), 64)), regions.whole((99, 600))
+    wanted = regions.cut(regions.cut(whole, cuts[0][0], 41, 64), cuts[1][0], 7, 64)
+    monkeypatch.setattr(regions, "cut", counted := mock.Mock(wraps=regions.cut))
+    assert list(regions.parts(whole, cuts, wanted)) == [(41 * 64 + 7, wanted)]
+    assert counted.call_count == 2 * 13
+
+
+def index_bytes(folder, arrays):
+    with px.Mesh(dp=-1) as mesh:
+        tree = px.scatter([np.ones(100)] * arrays), [np.ones(100)] * arrays
+        mesh.stats(reset=True)
+        px.save(folder, tree)
+        sent = sum(counts["bytes"] for counts in mesh.stats()["dp"].values())
+    return np.array([(folder / index.NAME).stat().st_size, sent])
+
+
+@pytest.mark.ranks(2, 4)
+def test_one_more_array_costs_the_index_one_short_line_and_the_ranks_no_message(tmp_path):
+    few, many = (index_bytes(tmp_path / str(arrays), arrays) for arrays in (100, 200))
+    in_index, sent = (many - few) / 200
+    assert in_index < 160
+    assert sent < 1
 
 
 def layouts(mesh):

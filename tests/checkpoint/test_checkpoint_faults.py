@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoints import assert_loads, copied, on_own_disk
+from checkpoints import FIXTURES, assert_loads, copied, on_own_disk
 from frameworks import assert_same
 from jobs import run_job
 
@@ -217,8 +217,8 @@ def test_an_unknown_dtype_or_kind_asks_for_an_upgrade(saved, old, new):
 
 
 def test_a_newer_version_asks_for_an_upgrade(saved):
-    (saved / "index.json").write_text('{"format": "pxmap checkpoint", "version": 2}')
-    with pytest.raises(px.PxmapError, match=r"index\.json has format version 2.*Upgrade pxmap"):
+    (saved / "index.json").write_text('{"format": "pxmap checkpoint", "version": 3}')
+    with pytest.raises(px.PxmapError, match=r"index\.json has format version 3.*Upgrade pxmap"):
         px.load(saved)
 
 
@@ -226,16 +226,21 @@ def test_a_newer_version_asks_for_an_upgrade(saved):
     ("old", "new"),
     [
         ('"part-', '"../part-'),
-        ('"file": "part-', '"file": "/part-'),
+        ('[["part-', '[["/part-'),
         ('"dtype": "float32"', '"dtype": "float64"'),
         ('"shape": [3]', '"shape": [4]'),
         ('"shape": [3]', '"shape": [-3]'),
         ("3]", "3000000000000]"),
-        ('"run": [0, 3]', '"run": [1, 4]'),
-        ("[[[0, 3]]]", "[[[0, 2], [1, 2]]]"),
+        ('"placement": 0', '"placement": 1'),
+        ('"placement": 0', '"placement": -1'),
+        ('"cuts": []', '"cuts": [{"parts": 2}]'),
+        ('"cuts": []', '"cuts": [{"parts": 1, "dim": 1, "blocks": 1}]'),
+        ('"cuts": []', '"cuts": [{"parts": 1, "dim": 0, "blocks": 2}]'),
+        ('"cuts": []', '"cuts": [{"parts": 1, "dim": 0, "blocks": 0}]'),
+        ('"cuts": []', '"cuts": [{"parts": 1}, {"parts": 1, "dim": 0, "blocks": 1}]'),
+        ('"cuts": []', '"cuts": [3]'),
         ('"kind": "int"', '"kind": "int", "kind": "bool"'),
         ('"tensor": "w"', '"tensor": "v"'),
-        ('"checksums": [', '"checksums": ["0", '),
         ('"path": ["step"]', '"path": ["w"]'),
         ('"path": ["step"]', '"path": ["a", "b"]'),
         ('"chunk_bytes": 4194304', '"chunk_bytes": 0'),
@@ -246,6 +251,24 @@ def test_an_index_is_checked_even_if_its_checksum_is_right(saved, old, new):
     rewrite_index(saved, old, new)
     with pytest.raises(px.PxmapError, match="is damaged"):
         px.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"file": "part-', '"file": "/part-', "not one of its files"),
+        ('"run": [0, 3]', '"run": [1, 7]', "not a range"),
+        ("[[[0, 3]]]", "[[[0, 2], [1, 2]]]", "do not hold each element once"),
+        ('"run": [4, 8]', '"run": [3, 7]', "do not hold each element once"),
+        ('"checksums": [', '"checksums": ["0", ', "does not hold"),
+        ('["aed946681f85b77a"]', "[]", "does not hold"),
+    ],
+)
+def test_the_pieces_of_format_1_are_checked(tmp_path, old, new, message):
+    folder = copied(FIXTURES[1], tmp_path)
+    rewrite_index(folder, old, new)
+    with pytest.raises(px.PxmapError, match=f"is damaged.*{message}"):
+        px.load(folder)
 
 
 @pytest.mark.parametrize("pattern", ["index.json", "*.safetensors"])
@@ -419,16 +442,6 @@ def test_integers_of_any_length(tmp_path):
     tree = [10**5000, -(2**2048), 2**2048 - 1]
     px.save(tmp_path, tree)
     assert px.load(tmp_path, like=[0, 0, 0]) == tree
-
-
-@pytest.mark.ranks(2)
-def test_pieces_that_overlap_are_damage(tmp_path):
-    with px.Mesh(dp=2) as mesh:
-        px.save(tmp_path, px.scatter(np.ones((2, 4))))
-        if mesh.rank == 0:
-            rewrite_index(tmp_path, '"run": [4, 8]', '"run": [3, 7]')
-        with pytest.raises(px.PxmapError, match="do not hold each element once"):
-            px.load(tmp_path)
 
 
 @pytest.mark.parametrize(
