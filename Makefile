@@ -20,7 +20,6 @@ GPU_NEEDS = hypothesis pytest safetensors $(shell $(PYTHON) -c 'import shlex, to
 	print(shlex.join(tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]))')
 NEEDS_GPU = @[ $(DEVICE) != cuda ] || $(GPU_PYTHON) -c 'import sys, torch; \
 	torch.cuda.is_available() or sys.exit("This needs a GPU, and a PYTHON whose torch has CUDA.")'
-GPU_TESTS = tests/backends -k 'not (mlx or 3ranks or 4ranks or compile or gibibytes)'
 
 .PHONY: demo test test-gpu bench bench-gpu wheels
 
@@ -37,7 +36,7 @@ test: $(VENV)/.test
 
 test-gpu: $(GPU_VENV)/.ready
 	$(NEEDS_GPU)
-	PXMAP_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest $(GPU_TESTS) $(FLAGS)
+	PXMAP_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest $(FLAGS)
 
 bench-gpu: $(GPU_VENV)/.ready
 	$(NEEDS_GPU)

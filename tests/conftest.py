@@ -22,6 +22,20 @@ from ranks import TEST_FOLDERS, Job
 from benchmarks.hosts import Unavailable, two_hosts
 
 CORE = ("collectives", "collective_calls", "reducer", "mesh", "gradients", "sharded")
+#: What `make test-gpu` runs, on one rank and on two, unless it is given files.
+ON_A_GPU = (
+    *("gpu", "accelerator", "transports", "reducer", "collectives", "collective_calls"),
+    *("collective_gradients", "pmap", "shard", "shard_layers", "accumulate", "randomness"),
+    *("distributed", "pipeline", "tensor_parallel", "checkpoint"),
+)
+#: Tests with these words in their names are slow, or are not about torch's devices.
+NOT_ON_A_GPU = ("mlx", "compile", "gibibytes", "torchrun", "without_a_gpu", "meta_device")
+#: These need what the simulated device lacks: conjugate views, torch.func, an exception on
+#: autograd's thread, copies of a storage, or the device in processes that the test starts.
+NOT_SIMULATED = (
+    *("strides", "torch_func", "failed_backward", "bad_arguments", "batch_in_place"),
+    *("direct_call", "on_the_pool", "must_stay_alike", "out_of_step", "learning_rate_that_differs"),
+)
 
 _jobs, _settings = {}, {}
 sys.path += TEST_FOLDERS  # a test may use the helpers of one in another folder
@@ -37,6 +51,9 @@ def _only_core(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    by_default = config.args_source is not config.ArgsSource.ARGS
+    if DEVICE != "cpu" and by_default and collection_path.suffix == ".py":
+        return collection_path.stem.removeprefix("test_") not in ON_A_GPU
     if _only_core(config) and collection_path.suffix == ".py":
         return collection_path.stem.removeprefix("test_") not in CORE
     return None
@@ -44,7 +61,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     launcher = _settings["launcher"]
-    if launcher == "pxmap":
+    if launcher == "pxmap" and DEVICE == "cpu":
         return
     # Under torchrun every transport is Gloo, and Gloo is the same under every MPI.
     repeats = {"torchrun": ("shm", "gloo")}.get(launcher, ("gloo",))
@@ -52,6 +69,9 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         options = item.callspec.params if item.get_closest_marker("ranks") else {}
         size, slow = options.get("ranks", 1), "compile" in item.name or "gibibytes" in item.name
+        if DEVICE != "cpu":
+            words = NOT_ON_A_GPU + NOT_SIMULATED * (DEVICE == "sim")
+            return size <= 2 and not any(word in item.name for word in words)
         chosen = size == 2 and not slow if _only_core(config) else size > 1
         return chosen and options.get("transport") not in repeats
 
@@ -75,7 +95,7 @@ def pytest_generate_tests(metafunc):
 def pytest_pyfunc_call(pyfuncitem):
     mark = pyfuncitem.get_closest_marker("ranks")
     size = pyfuncitem.callspec.params["ranks"] if mark else 1
-    simulated = DEVICE == "cpu" and bool(mark) and mark.kwargs.get("simulated", False)
+    simulated = bool(mark) and mark.kwargs.get("simulated", False)
     if size == 1 and not simulated:
         return None  # pytest runs it here
     test = pyfuncitem.function
@@ -101,13 +121,14 @@ def _skip_if_lacking(report, path):
 
 
 def run_on(size, test, timeout=60, simulated=False, /, **arguments):
-    job = _jobs.pop((size, simulated), None) or Job(size, _settings["launcher"], simulated)
+    key = size, simulated and DEVICE == "cpu"
+    job = _jobs.pop(key, None) or Job(size, _settings["launcher"], key[1])
     try:
-        skipped = job.run(test.__module__, test.__name__, arguments, timeout)
+        skipped = job.run(test.__module__, test.__name__, arguments, timeout, simulated)
     except BaseException:
         job.close()
         raise
-    _jobs[size, simulated] = job
+    _jobs[key] = job
     if skipped:
         pytest.skip(skipped)
 

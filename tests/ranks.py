@@ -46,11 +46,14 @@ class Job:
                     self.ranks[connection] = connection.recv()
             self.close = stack.pop_all().close
 
-    def run(self, module, name, arguments, timeout):
-        """Return the reason if the ranks skipped the test, which all of them must do alike."""
+    def run(self, module, name, arguments, timeout, names_devices=False):
+        """Return the reason if the ranks skipped the test, which all of them must do alike.
+
+        A test that `names_devices` makes its other tensors on the CPU, whatever the default is.
+        """
         self.log.truncate(0)
         for connection in self.ranks:
-            connection.send((module, name, arguments))
+            connection.send((module, name, arguments, names_devices))
         busy, deadline, skipped = list(self.ranks), time.monotonic() + timeout, None
         while busy:
             ready = wait(busy, max(0, deadline - time.monotonic()))
@@ -81,15 +84,20 @@ class Server:
         for module in self.imports:  # slow imports belong to no test's time limit
             importlib.import_module(module)
 
+        import torch
+        from frameworks import DEVICE
+
         import pxmap as px
 
         sys.path += TEST_FOLDERS
         with Client(self.address) as connection, contextlib.suppress(EOFError):
             connection.send(px.Mesh(all=-1).rank)
             while True:
-                module, name, arguments = connection.recv()
+                module, name, arguments, names_devices = connection.recv()
+                on_cpu = names_devices and DEVICE != "cpu"
                 try:
-                    getattr(importlib.import_module(module), name)(**arguments)
+                    with torch.device("cpu") if on_cpu else contextlib.nullcontext():
+                        getattr(importlib.import_module(module), name)(**arguments)
                     connection.send((None, None))
                 except pytest.skip.Exception as skip:
                     connection.send((None, skip.msg))

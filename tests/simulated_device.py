@@ -16,6 +16,7 @@ import types
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.utils import _pytree, backend_registration
 
 if os.environ.get("PXMAP_TEST_DEVICE") == "cuda":
@@ -47,12 +48,19 @@ class _Module(backend_registration._DummyBackendModule):
 
     manual_seed_all = manual_seed
 
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16, torch.float16]
+
     def get_device_properties(self, device=None):
-        return types.SimpleNamespace(uuid=os.getpid())  # each rank has a card of its own
+        """Each rank has a card of its own, except under `make test-gpu`, where they share one."""
+        return types.SimpleNamespace(uuid=0 if "NCCL_HOSTID" in os.environ else os.getpid())
 
 
 backend_registration._setup_privateuseone_for_python_backend("sim", _Module())
 DEVICE = torch.device("sim:0")
+# An exception on autograd's thread aborts the process, and checkpointing stops early with one.
+_whole_recomputation = torch.utils.checkpoint.set_checkpoint_early_stop(False)
+_whole_recomputation.__enter__()
 
 
 def reset():
@@ -111,6 +119,12 @@ def _reads_values(op):
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
 
 
+def _rewrapped(value, argument):
+    """A number that stood for a tensor, as in `x % 3`, has been unwrapped on its way here."""
+    is_tensor = isinstance(argument.type, torch.TensorType) and isinstance(value, int)
+    return torch.tensor(value, device="cpu") if is_tensor else value
+
+
 def _run(op, *args, **kwargs):
     leaves, spec = _pytree.tree_flatten((args, kwargs))
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
@@ -121,10 +135,7 @@ def _run(op, *args, **kwargs):
     cpu_args, cpu_kwargs = spec.unflatten(
         ["cpu" if isinstance(x, torch.device) else views.get(id(x), x) for x in leaves]
     )
-    cpu_args = [  # a number that stood for a tensor has been unwrapped on its way here
-        torch.tensor(x, device="cpu") if isinstance(x, int) and "bitwise" in op.name() else x
-        for x in cpu_args
-    ]
+    cpu_args = list(map(_rewrapped, cpu_args, op._schema.arguments))
     call = functools.partial(op, *cpu_args, **cpu_kwargs)
     if reads := _reads_values(op):
         _note_read()

@@ -10,15 +10,17 @@ from test_accelerator import Model, Trainer, batch, each_transform, mesh, on_one
 import pxmap as px
 from benchmarks import gpus
 
-pytestmark = [pytest.mark.ranks(2), pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")]
+pytestmark = [
+    pytest.mark.ranks(2, simulated=True),
+    pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU"),
+]
 
 
 @each_transform
 @pytest.mark.parametrize(("rows", "routed"), [((8, 5, 1), False), ((6, 6, 6), True)])
 def test_training_over_nccl_matches_the_cpu(transform, rows, routed):
-    with torch.device("cpu"):
-        model, batches = Model(routed), list(map(batch, rows))
-        expected = on_one_device(copy.deepcopy(model), batches)
+    model, batches = Model(routed), list(map(batch, rows))
+    expected = on_one_device(copy.deepcopy(model), batches)
     with mesh() as entered:
         trainer = Trainer(transform, model)
         loss = list(map(trainer, batches))[-1]
@@ -30,7 +32,7 @@ def test_training_over_nccl_matches_the_cpu(transform, rows, routed):
 @each_transform
 def test_the_host_does_not_wait_for_cuda_in_a_steady_step(transform):
     with mesh():
-        trainer, x = Trainer(transform, Model(False)), torch.ones(8, 4)
+        trainer, x = Trainer(transform, Model(False)), batch(8).to(DEVICE)
         for _ in range(7):
             trainer(x)
         torch.cuda.set_sync_debug_mode("error")

@@ -269,7 +269,10 @@ def test_pmean_of_sharded_values(fw):
 @pytest.mark.ranks(2)
 def test_a_small_sum_takes_one_round_however_each_rank_makes_it():
     with on("shm") as mesh:
-        link, x = group_of(mesh, ("dp",)).transport, torch.full((256,), mesh.rank + 1.0)
+        link, x = (
+            group_of(mesh, ("dp",)).transport,
+            torch.full((256,), mesh.rank + 1.0, device="cpu"),
+        )
         before = getattr(link, "round", None)
         assert px.psum(x.requires_grad_(mesh.rank == 1), "dp").tolist() == [3] * 256
         assert before is None or link.round == before + 1

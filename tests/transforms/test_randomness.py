@@ -13,7 +13,10 @@ from pxmap.backends import generators
 from pxmap.transforms.randomness import Streams, same_random
 
 OBJECTS = {
-    "torch": (lambda: torch.Generator().manual_seed(0), lambda g: torch.rand(1, generator=g)),
+    "torch": (
+        lambda: torch.Generator().manual_seed(0),
+        lambda g: torch.rand(1, generator=g, device="cpu"),
+    ),
     "Generator": (lambda: np.random.default_rng(0), lambda g: g.random()),
     "Philox": (lambda: np.random.Generator(np.random.Philox(0)), lambda g: g.random()),
     "RandomState": (lambda: np.random.RandomState(0), lambda g: g.normal()),
