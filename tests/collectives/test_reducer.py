@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
+from frameworks import DEVICE, FRAMEWORKS, assert_close, assert_same, to_numpy
 from meshes import ON_DEVICE, device_transport, every_transport
 
 import pxmap as px
@@ -164,6 +164,8 @@ def test_on_a_device_buckets_wait_for_the_loss_s_own_collectives():
         with watching.watched(Order()):
             step(params, torch.ones(4, WIDTH))
         moved = [name for name in order if name != "agree"]
+        if DEVICE != "cpu" and moved[-1] == "px.Mean":  # the loss's weight stays on a GPU too
+            moved.pop()
         assert moved == ["psum"] * LAYERS + ["psum's gradient"] * LAYERS + ["gradient"] * LAYERS
 
 
