@@ -228,6 +228,10 @@ class Backend(ABC):
     @abstractmethod
     def all_finite(self, xs: Sequence[Array]) -> Array: ...
 
+    def where_close(self, xs: list[Array], ys: list[Array], tolerance: float) -> list[Array]:
+        """On a GPU: each of `xs` that is within this share of its `ys`, or else that one."""
+        return ys
+
     def rebind(self, x: Array, values: Array) -> None:
         """Make the object `x` stand for `values`, of any shape, if the library allows that."""
         return None

@@ -101,6 +101,8 @@ class Tape:
     #: Whether the gradient wants the swap check.
     check: bool = True
 
+    #: Makes the finished loss, aux and gradient equal on ranks that have each computed them.
+    equalize: Callable[[Tree], Tree] | None = None
     #: The bindings that the backward pass has entered.
     bound: list[Context] = dataclasses.field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""Keeping replicas bit-identical along an axis whose devices round differently."""
+"""Keeping replicas bit-identical on devices that round differently, or not repeatably."""
 
 import weakref
 from typing import Any
@@ -9,7 +9,8 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, devices, dtypes
 from pxmap.collectives import ops
-from pxmap.collectives.flat_tree import FlatTree
+from pxmap.collectives.consistency import Replicated
+from pxmap.collectives.flat_tree import FlatTree, Signature, picker, placed
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
 from pxmap.tree import Tree
@@ -33,12 +34,14 @@ def device_kinds(group: Group) -> list[str]:
     return _kinds[group]
 
 
-def _replicated_floats(flat: FlatTree, group: Group) -> list[int]:
-    pairs = enumerate(zip(flat.signature.specs, flat.layouts, strict=True))
+def _replicated_floats(
+    signature: Signature, axes: tuple[str, ...], on_gpu: bool = False
+) -> list[int]:
     return [
         k
-        for k, (spec, layout) in pairs
-        if dtypes.is_inexact(spec.dtype) and not (layout and set(layout.axes) & set(group.axes))
+        for k, (spec, layout) in enumerate(zip(signature.specs, signature.layouts, strict=True))
+        if dtypes.is_inexact(spec.dtype) and not (layout and set(layout.axes) & set(axes))
+        if not on_gpu or devices.is_async(spec.device)
     ]
 
 
@@ -56,18 +59,35 @@ def _received(
 def taken_from(group: Group, root: int, value: Tree) -> Tree:
     """The tree with the float arrays of position `root`, except those split over the group."""
     flat = FlatTree.of(value)
-    at = _replicated_floats(flat, group)
+    at = flat.signature.derived(_replicated_floats, group.axes)
     return flat.rebuild(_received(group, "an update", flat, at, root)) if at else value
 
 
-def reconciled(
-    group: Group, operation: str, leaves: list[Any], treedef: tree.TreeDef, remedy: str
-) -> list[Any]:
-    """The leaves of position 0, where those of the other ranks differ only by rounding."""
+def equalized(group: Group, value: Tree, least: float = 0) -> Tree:
+    """The tree with position 0's floats on a GPU, wherever this rank's differ only by rounding.
+
+    Some of a GPU's kernels add in any order, so ranks that repeat a computation get other last
+    bits. The GPU decides what is close, so the host does not wait. An array that differs by more
+    than its dtype's tolerance, and more than the share `least`, stays for a check to find.
+    """
+    flat = FlatTree.of(value)
+    specs, at = flat.signature.specs, flat.signature.derived(_replicated_floats, group.axes, True)
+    if group.size == 1 or not at:
+        return value
+    tolerance = max(least, _TOLERANCES.get(min(specs[k].dtype.itemsize for k in at), _TOLERANCE))
+    pick = picker(at)
+    theirs = pick(_received(group, "making replicas equal", flat, at, 0))
+    chosen = specs[at[0]].backend.where_close(theirs, pick(flat.arrays), tolerance)
+    return flat.rebuild(placed(flat.arrays, at, chosen))
+
+
+def reconciled(group: Group, operation: str, claim: Replicated) -> FlatTree:
+    """The tree of position 0, where those of the other ranks differ only by rounding."""
+    leaves, treedef = claim.flat.leaves, claim.flat.treedef
     flat = FlatTree([np.float64(x) if type(x) is float else x for x in leaves], treedef)
-    floats = _replicated_floats(flat, group)
+    floats = flat.signature.derived(_replicated_floats, group.axes)
     hosts = {k: backends.of(flat.arrays[k]).host(flat.arrays[k]).reshape(-1) for k in floats}
-    names = {k: tree.show(flat.signature.specs[k].path, "result") for k in floats}
+    names = {k: tree.show(flat.signature.specs[k].path, claim.name) for k in floats}
     shapes = {names[k]: str(flat.signature.specs[k]) for k in floats}
     own = [xxhash.xxh3_64_intdigest(hosts[k].view(np.uint8).data) for k in floats]
     shared = group.handshake(
@@ -75,7 +95,7 @@ def reconciled(
     )
     differing = [k for k, *hashes in zip(floats, *shared, strict=True) if len(set(hashes)) > 1]
     if not differing:
-        return leaves
+        return claim.flat
     arrays = _received(group, operation, flat, differing, 0)
     far = [
         names[k] for k in differing if not _close(hosts[k], backends.of(arrays[k]).host(arrays[k]))
@@ -84,10 +104,11 @@ def reconciled(
         if found:
             raise MismatchError(
                 f'{operation}: along "{group.name}", {found[0]} differs between rank '
-                f"{group.ranks[0]} and rank {rank} by more than rounding. {remedy}"
+                f"{group.ranks[0]} and rank {rank} by more than rounding. {claim.remedy}"
             )
     result: list[Any] = treedef.flatten_up_to(flat.rebuild(arrays))
-    return [float(x) if type(old) is float else x for x, old in zip(result, leaves, strict=True)]
+    pairs = zip(result, leaves, strict=True)
+    return FlatTree([float(x) if type(old) is float else x for x, old in pairs], treedef)
 
 
 def _close(a: np.ndarray, b: np.ndarray) -> bool:

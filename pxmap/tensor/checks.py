@@ -24,7 +24,7 @@ from pxmap.backends import Array, dtypes, eager, generators
 from pxmap.backends.linears import Overrides, TrialLog
 from pxmap.backends.modules import Binding
 from pxmap.backends.types import Shape
-from pxmap.collectives.consistency import Replicated, check_replicated
+from pxmap.collectives.consistency import Replicated
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import MismatchError, PxmapError, RankError
 from pxmap.mesh import scope
@@ -261,9 +261,7 @@ class BlockCheck:
                     )
                 raise
             name = f"the result of {model.outline.cls}"
-            check_replicated(
-                self.group, "tensor_parallel", [Replicated(name, result, _DIRECT)], True, None
-            )
+            wide.ops.check_whole(Replicated(name, result, _DIRECT))
 
     def _record(self, path: str, method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if path not in self.inputs:

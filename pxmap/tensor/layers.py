@@ -18,6 +18,7 @@ from pxmap.collectives.ops import all_gather, all_reduce
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Split
+from pxmap.sharding.heterogeneous import equalized
 from pxmap.tensor import rng
 from pxmap.tensor.plan import ModulePlan, Outline, Role
 from pxmap.transport.base import even_bounds
@@ -79,13 +80,18 @@ class ParallelOps:
     def _adding(self, operation: str) -> Op:
         return lambda flat: all_reduce(self.group, operation, flat)[0]
 
+    def check_whole(self, claim: Replicated) -> None:
+        """Raise unless every rank has computed the same, but for a GPU's rounding."""
+        value = equalized(self.group, claim.flat.treedef.unflatten(claim.flat.leaves))
+        claim = claim._replace(flat=FlatTree.of(value))
+        check_replicated(self.group, "tensor_parallel", [claim], True, None)
+
     def _of_whole(self, backward: Op) -> Op:
         """`backward`, checking that its cotangent is whole: nothing else would show that fault."""
 
         def checked(flat: FlatTree) -> list[Array]:
             if self.full_check:
-                claim = Replicated("the gradient of a split layer's result", flat, _MIXED)
-                check_replicated(self.group, "tensor_parallel", [claim], True, None)
+                self.check_whole(Replicated("the gradient of a split layer's result", flat, _MIXED))
             return backward(flat)
 
         return checked

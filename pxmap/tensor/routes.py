@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 from pxmap import backends, tree
 from pxmap.backends import Array, eager
 from pxmap.backends.linears import Overrides
-from pxmap.collectives.consistency import Replicated, check_replicated, fingerprint
+from pxmap.collectives.consistency import Replicated, fingerprint
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
+from pxmap.sharding.heterogeneous import equalized
 from pxmap.tensor.checks import BlockCheck, check_function
 from pxmap.tensor.hook import CallArgs, CheckedModules, Coverage, Named, TensorHook
 from pxmap.tensor.layers import ParallelOps, SplitLayer
@@ -35,6 +36,8 @@ _LOSS = (
     'It may use an activation from between "column" and "row", of which each rank has only some '
     'features, as through a hook. Give the layer that makes it the role "column_gather".'
 )
+# How far a gradient may differ from rank to rank by rounding, which autocast may have made coarse.
+_GRADIENT_NOISE = 0.02
 
 
 def unwrapped(x: Any) -> Any:
@@ -139,6 +142,8 @@ class CheckingHook(TensorHook):
 
     def __init__(self, arguments: ArgumentPlan, group: Group) -> None:
         super().__init__(arguments, ParallelOps(group))
+        #: Whether a gradient has been taken in this call.
+        self.differentiated = False
         #: The losses of this call, which its last exchange compares between the ranks.
         self.losses: list[Replicated] = []
         #: The functions that have run, and whether the running one is new.
@@ -152,6 +157,7 @@ class CheckingHook(TensorHook):
 
     def forget_call(self) -> None:
         self.applied.clear()
+        self.differentiated = False
         self.losses.clear()
         self.traced = ()
         self.ops.latest = None
@@ -164,6 +170,9 @@ class CheckingHook(TensorHook):
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, label: Hashable = None) -> Any:
         """Call a step, a pipeline's layer, or a loss, which has no `label` or the label "loss"."""
         self.note_arguments(args)
+        if tape := scope.current().tape:
+            tape.equalize = functools.partial(equalized, self.group, least=_GRADIENT_NOISE)
+            self.differentiated = True
         result = self._checking(fn, args, kwargs, label)
         if self.pending:
             with contextlib.ExitStack() as stack:
@@ -193,7 +202,7 @@ class CheckingHook(TensorHook):
         name = f"loss number {len(self.losses) + 1}" if self.losses else "the loss"
         claim = Replicated(name, FlatTree.of(values[0] if len(values) == 1 else values), _LOSS)
         if self.ops.full_check:  # before any weight has changed
-            check_replicated(self.group, "tensor_parallel", [claim], True, None)
+            self.ops.check_whole(claim)
         else:
             self.losses.append(claim)
 

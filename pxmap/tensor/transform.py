@@ -20,7 +20,7 @@ from pxmap.mesh.scope import Scope
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.converting import on_device
-from pxmap.sharding.heterogeneous import device_kinds
+from pxmap.sharding.heterogeneous import device_kinds, equalized
 from pxmap.sharding.trees import gather, relayout
 from pxmap.tensor import rng
 from pxmap.tensor.plan import ArgumentPlan, TensorPlan
@@ -144,6 +144,9 @@ class TensorParallel(Transformed):
             try:
                 with rng.in_step(shared):
                     result = hook.run(self.fn, args, kwargs, label=self.kind)
+                    # What follows from an equal gradient is equal, and may be very large.
+                    if not outer.tape and (full_check or not hook.differentiated):
+                        result = equalized(group, result)
                     flat = FlatTree.of(result)
                     self._finish(hook, _opened(flat), full_check)
             finally:
@@ -213,6 +216,8 @@ class TensorParallel(Transformed):
 
     def _finish(self, hook: CheckingHook, flat: FlatTree, full_check: bool) -> None:
         flat.evaluate()
+        if full_check:  # marks, and results under a gradient, are as they were computed
+            flat = FlatTree.of(equalized(hook.group, flat.treedef.unflatten(flat.leaves)))
         claims = [*hook.losses, Replicated("result", flat, _RESULT)]
         for apply in hook.applied.values():
             claims.append(Replicated(apply.name, apply.state(), _MODULE, optional=True))

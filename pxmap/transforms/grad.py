@@ -286,20 +286,21 @@ class GradientCall:
             grads = [self.framework.cast(x, spec.dtype) for x, spec in pairs]
         if self.checks:
             self.checks.gradients.append(self.weighing)
+        params = params.without(signature.others) if signature.others else params
+        values = [marks.plain(x) if isinstance(x, Mark) else x for x in report]
+        if self.equalize:
+            values, found = self.equalize((values, params.rebuild(grads)))
+            grads = FlatTree.of(found).arrays
         if self.unused:
             provenance.note_unused([grads[k] for k in self.unused])
-        reduced = self.group.size > 1 and here.call
-        if reduced:
+        if self.group.size > 1 and here.call:
             provenance.note_reduced(here, grads, "sum" if type(report[0]) is Sum else "mean")
-        for i, x in enumerate(report):
-            if isinstance(x, Mark):
-                report[i] = value = marks.plain(x)
-                if reduced and backends.is_array(value):
-                    provenance.note_reduced(here, [value], "sum" if type(x) is Sum else "mean")
-            elif reduced and self.report.signature.names[i] in self.weighing.aux_totals:
-                reduced.partial_sums.append(x)
-        params = params.without(signature.others) if signature.others else params
-        return self.report.treedef.unflatten(report), params.rebuild(grads)
+            for mark, x, name in zip(report, values, self.report.signature.names, strict=True):
+                if isinstance(mark, Mark) and backends.is_array(x):
+                    provenance.note_reduced(here, [x], "sum" if type(mark) is Sum else "mean")
+                elif name in self.weighing.aux_totals:
+                    here.call.partial_sums.append(x)
+        return self.report.treedef.unflatten(values), params.rebuild(grads)
 
     def _whole_arrays(self) -> list[Array]:
         """The arrays to differentiate. Microbatches share one gather."""
@@ -356,6 +357,7 @@ class GradientCall:
                 tape.end_backward()
         if framework.is_lazy:
             self._evaluate([] if overlapping else grads)
+        self.equalize = tape.equalize
         tape.token, tape.modules, tape.constants = None, {}, None  # they lead to the graph
         if weighing.aux_undecided:
             self.note = weighing.with_undecided(self.note, self.report)

@@ -321,9 +321,8 @@ class Step:
             same = flat.without(list(rules)) if rules else flat
             if self.kinds:
                 end = f"the end of {transform.kind}"
-                agreed = reconciled(group, end, same.leaves, same.treedef, _RESULT)
-                same = FlatTree(agreed, same.treedef)
-                leaves = [leaves[i] if i in rules else x for i, x in enumerate(agreed)]
+                same = reconciled(group, end, Replicated("result", same, _RESULT))
+                leaves = [leaves[i] if i in rules else x for i, x in enumerate(same.leaves)]
             own = [leaves[i] for i in marked]
             description = results.describe_rules(flat, rules, "result")
             tallies = self._compare_results(same, description, results.tally(own, here.placeholder))

@@ -193,6 +193,14 @@ class TorchBackend(Backend):
     def all_finite(self, xs: Sequence[Array]) -> Array:
         return torch.stack([x.isfinite().all().to(xs[0].device) for x in xs]).all()
 
+    @torch.no_grad()
+    def where_close(self, xs: list[Array], ys: list[Array], tolerance: float) -> list[Array]:
+        norms = functools.partial(map, torch.linalg.vector_norm)
+        gaps, sizes = torch.stack([*norms(map(torch.sub, xs, ys))]), torch.stack([*norms(xs)])
+        # Some arrays are zero but for rounding, such as the gradient of a bias before a norm.
+        close = gaps <= tolerance * torch.maximum(sizes, 1e-4 * sizes.max())
+        return list(map(torch.where, close.unbind(), xs, ys))
+
     def rebind(self, x: Array, values: Array) -> None:
         x.data = values
 
