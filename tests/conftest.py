@@ -29,7 +29,15 @@ ON_A_GPU = (
     *("distributed", "pipeline", "tensor_parallel", "checkpoint"),
 )
 #: Tests with these words in their names are slow, or are not about torch's devices.
-NOT_ON_A_GPU = ("mlx", "compile", "gibibytes", "torchrun", "without_a_gpu", "meta_device")
+NOT_ON_A_GPU = (
+    "mlx",
+    "compile",
+    "gibibytes",
+    "torchrun",
+    "without_a_gpu",
+    "meta_device",
+    "example",
+)
 #: These need what the simulated device lacks: conjugate views, torch.func, an exception on
 #: autograd's thread, copies of a storage, or the device in processes that the test starts.
 NOT_SIMULATED = (
@@ -114,6 +122,11 @@ def pytest_runtest_makereport(item):
     return _skip_if_lacking((yield), item.path)
 
 
+def pytest_runtest_setup(item):
+    if "mlx" in ABSENT and "mlx" in item.name:
+        pytest.skip("needs mlx")
+
+
 def _skip_if_lacking(report, path):
     if report.failed and (package := lacked_in(str(report.longrepr))):
         report.outcome, report.longrepr = "skipped", (str(path), 0, f"needs {package}")
@@ -157,6 +170,4 @@ def pytest_sessionfinish():
 @pytest.fixture(params=list(FRAMEWORKS), scope="session")
 def fw(request):
     """torch, then MLX, behind the few names in `frameworks.py`."""
-    if request.param in ABSENT:
-        pytest.skip(f"needs {request.param}")
     return FRAMEWORKS[request.param]

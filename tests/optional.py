@@ -10,6 +10,8 @@ import pytest
 
 PACKAGES = "mlx", "mlx_lm", "transformers", "nbformat", "hatchling"
 ABSENT = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
+#: For a test whose job uses MLX, and whose failure would not show that.
+needs_mlx = pytest.mark.skipif("mlx" in ABSENT, reason="needs mlx")
 
 
 def lacked_in(output):
@@ -46,4 +48,4 @@ else:
     import mlx.optimizers
     import mlx.utils
 
-__all__ = ["ABSENT", "lacked_in", "mlx", "mx"]
+__all__ = ["ABSENT", "lacked_in", "mlx", "mx", "needs_mlx"]

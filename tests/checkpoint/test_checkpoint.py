@@ -16,6 +16,7 @@ from frameworks import FRAMEWORKS, assert_close, assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import llama, mlp, module_state
+from optional import ABSENT
 
 import pxmap as px
 from pxmap.checkpoint import index, regions
@@ -203,12 +204,13 @@ def cut_every_way(mesh, make, turn):
 @pytest.mark.parametrize("hosts", [1, 2, 4])
 def test_every_layout_loads_as_every_other(ranks, tmp_path, name, hosts):
     mesh, other = px.Mesh(a=-1, b=2 if ranks == 4 else 1), px.Mesh(a=1, b=ranks)
-    makers = [np.asarray, *(fw.exact for fw in FRAMEWORKS.values())]
+    makers = [np.asarray, *(fw.exact for fw in FRAMEWORKS.values() if fw.name not in ABSENT)]
     with on_own_disk(tmp_path, mesh.rank % hosts), chunks_of(64):
-        px.save(name, cut_every_way(mesh, makers[mesh.rank % 3], 0))
+        px.save(name, cut_every_way(mesh, makers[mesh.rank % len(makers)], 0))
         assert Path(name).exists() == (mesh.rank % hosts == 0)
         for turn in range(8):
-            assert_loads(name, cut_every_way([mesh, other][turn % 2], makers[turn % 3], turn))
+            make = makers[turn % len(makers)]
+            assert_loads(name, cut_every_way([mesh, other][turn % 2], make, turn))
         wholes = px.gather(cut_every_way(mesh, np.asarray, 0))
         assert_same(px.tree.leaves(px.load(name)), px.tree.leaves(wholes))
 

@@ -53,7 +53,9 @@ def wait_until_gone(pids, timeout=20):
 def test_more_ranks_than_cores_form_one_job_without_an_active_environment(script):
     ranks = min(os.cpu_count() + 1, 5)
     path = script(f"{JOIN}\nprint(rank, MPI.COMM_WORLD.allreduce(1))")
-    command = [Path(sys.executable).with_name("pxmap"), "run", "-n", str(ranks), path]
+    if not (program := Path(sys.executable).with_name("pxmap")).exists():
+        pytest.skip("needs pxmap to be installed")
+    command = [program, "run", "-n", str(ranks), path]
     result = run_command(command, env={"PATH": os.defpath}, check=True)
     assert lines(result) == [f"{rank} {ranks}" for rank in range(ranks)]
     assert result.stderr == ""

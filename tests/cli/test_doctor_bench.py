@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from jobs import run_command
+from optional import needs_mlx
 
 from pxmap.cli import bench, doctor, main, probes
 
@@ -15,6 +16,7 @@ TORCH = {"version": "2.13.0+cpu", "devices": ["cpu"], "gpus": 0, "gloo": True, "
 MLX = {"version": "0.32.5", "devices": ["mlx:cpu"], "blas": None, "needs_blas": False}
 
 
+@needs_mlx
 def test_doctor_finds_this_installation_healthy():
     command = [*PXMAP, "doctor", "--json", "--hostfile", "/dev/stdin"]  # it can be read only once
     job = run_command(command, input="localhost:2", timeout=150, check=True)

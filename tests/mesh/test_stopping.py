@@ -11,6 +11,7 @@ import time
 import pytest
 from faults import left_behind, state, wait_for
 from jobs import job_command, side_by_side, started
+from optional import needs_mlx
 from scripts import EXAMPLES, TEXT, TINY
 
 import pxmap as px
@@ -222,12 +223,14 @@ def test_a_stopwatch_leaves_out_a_suspension(monkeypatch):
         assert [seconds() for _ in range(3)] == [0.5, 1.5, 1.75]
 
 
+@needs_mlx
 @side_by_side(("pmap",), ("shard",))
 def test_interrupted_runs_end_with_the_unbroken_runs_bits(folder, transform):
     counts = preemption.torture(("mlx", transform), 1, random.Random(transform), folder)
     assert counts["ended in a save"] == counts["SIGKILL"] == 1
 
 
+@needs_mlx
 def test_the_gpt_example_saves_when_it_is_asked_to_stop(tmp_path):
     options = [TEXT, *TINY, "--framework=mlx", "--steps=100000", "--save-every=100000"]
     command = job_command(EXAMPLES / "train_gpt.py", *options, "--checkpoint=run")

@@ -1,5 +1,7 @@
 """`pipeline` with the other transforms, optimizers, checkpoints and unlike devices."""
 
+import importlib
+
 import numpy as np
 import pytest
 from frameworks import FRAMEWORKS, assert_close
@@ -8,7 +10,6 @@ from stacks import batch, dense, in_order, squared_error, stages, weights
 
 import pxmap as px
 from benchmarks.suites import pipeline as memory
-from examples import gpt_mlx, gpt_torch
 
 WRAPPERS = {
     "pmap": px.pmap,
@@ -107,7 +108,7 @@ def test_checkpoints_pass_between_pmap_and_a_pipeline(fw, tmp_path):
 
 @pytest.mark.ranks(8, timeout=120)
 def test_data_pipeline_and_tensor_parallelism_together(fw):
-    gpt = {"torch": gpt_torch, "mlx": gpt_mlx}[fw.name]
+    gpt = importlib.import_module(f"examples.gpt_{fw.name}")
     fw.seed(0)
     model = gpt.GPT(width=8, depth=2, num_heads=2, context=4, dropout=0.0)
     x, y = map(fw.array, np.random.default_rng(0).integers(256, size=(2, 7, 4)))
