@@ -50,7 +50,7 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
     coordinator.handshake({trees.show(node.entry.path, "tree"): _describe(node) for node in nodes})
     arrays = coordinator.on_all(lambda: list(map(_Array.of, _arrays(nodes))))
     write = _save_file if target.suffix == tensorfile.SUFFIX else _save_folder
-    write(coordinator, target, nodes, arrays, _find_holders(coordinator, arrays))
+    write(coordinator, target, nodes, arrays)
 
 
 def _nodes(tree: Tree) -> list[Node]:
@@ -202,12 +202,9 @@ def _stream_to_rank_0(
 
 
 def _save_folder(
-    coordinator: Coordinator,
-    path: Path,
-    nodes: Sequence[Node],
-    arrays: Sequence[_Array],
-    holders: Holders,
+    coordinator: Coordinator, path: Path, nodes: Sequence[Node], arrays: Sequence[_Array]
 ) -> None:
+    holders = _find_holders(coordinator, arrays)
     with disk.Draft() as draft:
         destination = coordinator.broadcast(lambda: draft.begin(path, coordinator.lock_seconds))
         folder, token, like = destination
@@ -287,12 +284,9 @@ def _tensor_names(nodes: Sequence[Node]) -> dict[trees.Path, str]:
 
 
 def _save_file(
-    coordinator: Coordinator,
-    path: Path,
-    nodes: Sequence[Node],
-    arrays: Sequence[_Array],
-    holders: Holders,
+    coordinator: Coordinator, path: Path, nodes: Sequence[Node], arrays: Sequence[_Array]
 ) -> None:
+    holders = _find_holders(coordinator, arrays)
     names = _tensor_names(nodes)
     for entry in (node.entry for node in nodes):
         where = trees.show(entry.path, "tree")
