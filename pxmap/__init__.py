@@ -30,9 +30,9 @@ from pxmap.pool.parallel_map import parallel_map
 from pxmap.profiling.explain import explain
 from pxmap.profiling.tracing import trace
 from pxmap.sharding.array import Sharded
-from pxmap.sharding.converting import convert, dispatch
+from pxmap.sharding.gathering import gather, scatter
+from pxmap.sharding.heterogeneous import convert, dispatch
 from pxmap.sharding.layers import gathered
-from pxmap.sharding.trees import gather, scatter
 from pxmap.tensor.hook import linear
 from pxmap.tensor.transform import tensor_parallel
 from pxmap.train.distributed import distributed

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 from numpy import ndarray
 
-from pxmap.backends.absent import Absent
 from pxmap.backends.base import Backend, named
+from pxmap.backends.modules import Absent
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 

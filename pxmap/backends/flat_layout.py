@@ -1,8 +1,12 @@
-"""`FlatLayout`: many arrays as one flat buffer, so that they cost one call instead of one each."""
+"""Flat buffers: many arrays as one, so that they cost one call, and recycled memory for them."""
 
+import collections
 import functools
 import itertools
 import math
+import threading
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -10,7 +14,6 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
-from pxmap.backends.buffer_pool import BufferPool
 from pxmap.backends.types import Shape
 
 
@@ -93,7 +96,7 @@ class FlatLayout:
         flat = self.view(arrays)
         return self.pack(arrays) if flat is None else flat
 
-    def empty(self, pool: BufferPool | None = None) -> tuple[Array, Callable[[], list[Array]]]:
+    def empty(self, pool: "BufferPool | None" = None) -> tuple[Array, Callable[[], list[Array]]]:
         """A buffer to fill, and a function that then gives its arrays. `pool` has host memory."""
         (backend, device), shape = self.places[0], self.shapes[0]
         if len(self.shapes) > 1:
@@ -108,3 +111,62 @@ class FlatLayout:
             return values.reshape(-1), lambda: [finish()]
         values = pool.empty(shape, self.dtype)
         return values.reshape(-1), lambda: [backend.from_host(values, device)]
+
+
+# Work that repeats less often than this would hardly notice new pages.
+_KEPT_SECONDS = 2
+
+
+class _Idle(collections.defaultdict[int, list[np.ndarray]]):
+    """Blocks by their size. Unlike a plain dict, it can be referred to weakly."""
+
+
+class BufferPool:
+    """Recycles blocks of at least `smallest` bytes, for work that repeats.
+
+    malloc gives large blocks back to the system, so each step would get new pages, and the kernel
+    takes about half as long to clear them as a collective takes to fill them.
+
+    The idle blocks are freed when the requests stop, or when one comes that none of them fits. So
+    the pool never holds more than was in use at one time.
+
+    >>> pool, dtype = BufferPool(smallest=8), np.dtype("f4")
+    >>> address = pool.empty((4,), dtype).ctypes.data
+    >>> (kept := pool.empty((2, 2), dtype)[1:]).ctypes.data - address
+    8
+    >>> np.shares_memory(pool.empty((4,), dtype), kept)
+    False
+    """
+
+    def __init__(self, smallest: int = 2**17) -> None:
+        self.smallest, self._wanted = smallest, False
+        self._idle: _Idle | None = None
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < self.smallest:
+            return np.empty(shape, dtype)
+        self._wanted, idle = True, self._idle
+        if idle is None:
+            self._idle = idle = _Idle(list)
+            threading.Thread(target=self._expire, name="pxmap-pool", daemon=True).start()
+        try:
+            block = idle[nbytes].pop()
+        except IndexError:
+            idle.clear()
+            block = np.empty(nbytes, np.uint8)
+        # Through a memoryview, so that every later view keeps `lent` alive, and not just `block`.
+        lent = np.frombuffer(block.data, np.uint8)
+        weakref.finalize(lent, _give_back, weakref.ref(idle), block).atexit = False
+        return lent.view(dtype).reshape(shape)
+
+    def _expire(self) -> None:
+        while self._wanted:
+            self._wanted = False
+            time.sleep(_KEPT_SECONDS)
+        self._idle = None
+
+
+def _give_back(reference: weakref.ref[_Idle], block: np.ndarray) -> None:
+    if (idle := reference()) is not None:
+        idle[block.size].append(block)

@@ -13,8 +13,7 @@ import xxhash
 
 from pxmap import backends
 from pxmap.backends import Array, devices, dtypes
-from pxmap.backends.buffer_pool import BufferPool
-from pxmap.backends.flat_layout import FlatLayout
+from pxmap.backends.flat_layout import BufferPool, FlatLayout
 from pxmap.backends.optimizers import FUSED_BELOW_BYTES
 from pxmap.backends.types import Shape
 from pxmap.collectives.flat_tree import Signature, Spec, picker

@@ -16,7 +16,7 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, captures, dtypes, edits, generators
-from pxmap.backends.absent import is_absent
+from pxmap.backends.modules import is_absent
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of

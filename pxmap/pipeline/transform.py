@@ -28,9 +28,8 @@ from pxmap.pipeline import batches, checks, schedules
 from pxmap.pipeline.layers import Layers, StageAssignment, floats, pick
 from pxmap.pipeline.mailbox import find_home
 from pxmap.pipeline.stage import Outcome, Task, Wanted, execute
-from pxmap.sharding.converting import on_device
-from pxmap.sharding.gathering import gathering_of
-from pxmap.sharding.trees import gather_parts, split_tree
+from pxmap.sharding.gathering import gather_parts, gathering_of, split_tree
+from pxmap.sharding.heterogeneous import on_device
 from pxmap.transforms.base import Function, checked_group_size
 from pxmap.transforms.marks import Mean
 from pxmap.transforms.swap_check import Record, Records

@@ -22,7 +22,7 @@ from pxmap.mesh.options import is_integer
 from pxmap.pool import calls
 from pxmap.pool.messages import Failure
 from pxmap.pool.pickling import Deferred, Entry, Packer, Reference, Unpacker
-from pxmap.sharding.converting import on_device
+from pxmap.sharding.heterogeneous import on_device
 from pxmap.transforms.randomness import Streams
 
 T = TypeVar("T")

@@ -22,7 +22,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, captures, generators, serialization
-from pxmap.backends.absent import is_absent
+from pxmap.backends.modules import is_absent
 from pxmap.errors import RankError, UsageError
 from pxmap.pool import user_code
 from pxmap.pool.memory import copy_all

@@ -18,7 +18,7 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, captures, edits, generators
-from pxmap.backends.absent import is_absent
+from pxmap.backends.modules import is_absent
 from pxmap.errors import UsageError
 from pxmap.pool import pickling
 from pxmap.pool.pickling import Packer, Reference, Unpacker

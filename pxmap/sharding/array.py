@@ -11,10 +11,14 @@ import numpy as np
 from pxmap import backends
 from pxmap.backends import Array, dtypes
 from pxmap.backends.types import Shape
+from pxmap.collectives import ops
+from pxmap.collectives.autodiff import differentiable
+from pxmap.collectives.consistency import Replicated, check_replicated
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
+from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Layout, Part
-from pxmap.sharding import scalars
 
 # Methods and functions of torch, MLX and numpy that work element by element, and so on parts.
 _ELEMENTWISE = frozenset(
@@ -86,15 +90,15 @@ class Sharded(Part):
         dtype = backend.dtype(x)
         if name in ("any", "all"):
             hits = backend.cast((x != 0) if name == "any" else (x == 0), np.dtype(np.int32))
-            found = scalars.total(self._layout, hits.sum())
+            found = sum_over_parts(self._layout, hits.sum())
             return found > 0 if name == "any" else found == 0
         if name in ("max", "min"):
-            return scalars.extreme(self._layout, x, name)
+            return _extreme(self._layout, x, name)
         wide = backend.cast(x, dtypes.wide(dtype))
         if name == "norm":
-            result = scalars.total(self._layout, (abs(wide) ** 2).sum()) ** 0.5
+            result = sum_over_parts(self._layout, (abs(wide) ** 2).sum()) ** 0.5
         else:
-            result = scalars.total(self._layout, wide.sum())
+            result = sum_over_parts(self._layout, wide.sum())
             result = result / math.prod(self.shape) if name == "mean" else result
         return backend.cast(result, dtype) if dtypes.wide(dtype) != dtype else result
 
@@ -189,17 +193,17 @@ def elementwise(fn: Callable[..., Array], args: Sequence[Any], kwargs: dict[str,
                 _refuse(f"combining {x} with one of shape {list(layout.shape)}, split {layout},")
             return x.local
         if not backends.is_array(x) or isinstance(x, numbers.Number):
-            return scalars.compared_later(layout, _python(x))
+            return _compared_later(layout, _python(x))
         if (
             x.shape
             and tuple(x.shape) == layout.shape
             and scope.current().call
             and not scope.current().tape
         ):
-            return layout.cut(scalars.compared_later(layout, x))  # a whole array, such as noise
+            return layout.cut(_compared_later(layout, x))  # a whole array, such as noise
         if x.shape:
             _refuse(f"arithmetic with a plain array of shape {list(x.shape)}")
-        return scalars.replicated(layout, x)
+        return _replicated(layout, x)
 
     return Sharded(fn(*map(part, args), **{k: part(x) for k, x in kwargs.items()}), layout)
 
@@ -269,3 +273,84 @@ def _define_operators() -> None:
 
 
 _define_operators()
+
+
+_OPERATION = "a reduction of a px.Sharded"
+_REMEDY = (
+    "A scalar in arithmetic with a px.Sharded must be the same on every rank. Reduce one that "
+    "comes from this rank's rows, such as their count, with px.psum, or call px.gather first."
+)
+
+
+# Scalars that are taken from, or applied to, all parts. Along a data axis each rank has its own
+# loss, and gradients add up. Along any other, a scalar's cotangent is already whole on each rank.
+
+
+def _groups(layout: Layout) -> list[tuple[Group, bool]]:
+    """The groups that hold the parts, and whether each lies along data axes."""
+    data_axes = set(scope.current().roles.data)
+    groups = [layout.group(split.axes) for split in layout.splits]
+    return [(group, data_axes.issuperset(group.axes)) for group in groups if group.size > 1]
+
+
+def _linear(group: Group, x: Array, sum_forward: bool, sum_backward: bool) -> Array:
+    def add(flat: FlatTree) -> list[Array]:
+        return ops.all_reduce(group, _OPERATION, flat)[0]
+
+    def keep(flat: FlatTree) -> list[Array]:
+        return [backends.of(x).copy(x) for x in flat.arrays]
+
+    forward, backward = (add if summed else keep for summed in (sum_forward, sum_backward))
+    return differentiable(group, _OPERATION, FlatTree.of(x), forward, backward)[0]
+
+
+def sum_over_parts(layout: Layout, x: Array) -> Array:
+    """The sum of a scalar over the ranks that hold the parts."""
+    for group, along_data in _groups(layout):
+        x = _linear(group, x, sum_forward=True, sum_backward=along_data)
+    return x
+
+
+def _compared_later(layout: Layout, x: Any) -> Any:
+    """Have the ranks compare a scalar when the call ends, which costs no collective of its own."""
+    if call := scope.current().call:
+        if backends.is_array(x):
+            call.scalars[layout.axes, "array", id(x)] = x
+        elif isinstance(x, int | float | complex):
+            call.scalars[layout.axes, "number", x] = x
+    return x
+
+
+def scalar_claims(call: scope.Call, group: Group) -> list[Replicated]:
+    """The scalars that `_compared_later` has collected, which must be equal on the ranks."""
+    found = [x for (axes, *_), x in call.scalars.items() if set(axes).issuperset(group.axes)]
+    return [Replicated("scalars", FlatTree.of(found), _REMEDY)] if found else []
+
+
+def _replicated(layout: Layout, x: Array) -> Array:
+    """A plain scalar that is about to be applied to every part. Its gradient sums over them."""
+    if not scope.current().tape:
+        return _compared_later(layout, x)
+    for group, along_data in _groups(layout):
+        check_replicated(
+            group, "arithmetic", [Replicated("the scalar", FlatTree.of(x), _REMEDY)], True, None
+        )
+        x = x if along_data else _linear(group, x, sum_forward=False, sum_backward=True)
+    return x
+
+
+def _extreme(layout: Layout, part: Array, op: str) -> Array:
+    """The "max" or "min" of all parts. Tied elements share its gradient."""
+    backend = backends.of(part)
+    fixed, held = backend.detach(part), 0 not in part.shape
+    best = getattr(fixed, op)() if held else backend.zeros((), part)
+    for group, _ in _groups(layout):
+        [best], _share = ops.all_reduce(group, _OPERATION, FlatTree.of(best), op, held)
+        held = any(group.all_gather_object(_OPERATION, held))
+    if not scope.current().tape:
+        return best
+    hits = backend.cast(fixed == best, np.dtype(np.float32))
+    change = sum_over_parts(layout, ((part - fixed) * hits).sum()) / sum_over_parts(
+        layout, hits.sum()
+    )
+    return best + backend.cast(change, backend.dtype(part))

@@ -16,11 +16,11 @@ from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
 from pxmap.mesh.scope import Tape
 from pxmap.sharding.array import Sharded, wrap
-from pxmap.sharding.gathering import gathering_of
-from pxmap.sharding.trees import (
+from pxmap.sharding.gathering import (
     INNER_BACKWARD,
     gather_parts,
     gathered_arrays,
+    gathering_of,
     refuse_mlx_checkpoint,
 )
 from pxmap.tree import Tree

@@ -12,8 +12,7 @@ from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array, devices
-from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import WeightRef
+from pxmap.backends.modules import WeightRef, is_absent
 from pxmap.errors import UsageError
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded

@@ -15,7 +15,7 @@ from pxmap.mesh import direct, scope
 from pxmap.mesh.layout import Split, check_mesh
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
-from pxmap.sharding.trees import gather, gather_parts
+from pxmap.sharding.gathering import gather, gather_parts
 from pxmap.tensor.layers import ParallelOps, SplitLayer, SplitModule, unnamed
 from pxmap.tensor.plan import ArgumentPlan, ModulePlan, TensorPlan, same_cut
 from pxmap.train.functional import Apply

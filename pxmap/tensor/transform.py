@@ -19,9 +19,8 @@ from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Scope
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
-from pxmap.sharding.converting import on_device
-from pxmap.sharding.heterogeneous import device_kinds, equalized
-from pxmap.sharding.trees import gather, relayout
+from pxmap.sharding.gathering import gather, relayout
+from pxmap.sharding.heterogeneous import device_kinds, equalized, on_device
 from pxmap.tensor import rng
 from pxmap.tensor.plan import ArgumentPlan, TensorPlan
 from pxmap.tensor.routes import CheckingHook, unwrapped

@@ -8,8 +8,7 @@ from typing import Any, TypeAlias, cast
 
 from pxmap import backends
 from pxmap.backends import Array, Backend, devices, dtypes, eager
-from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import Binding, Lookup, Named, Places, Weights
+from pxmap.backends.modules import Binding, Lookup, Named, Places, Weights, is_absent
 from pxmap.backends.types import Shape
 from pxmap.collectives.api import psum
 from pxmap.collectives.flat_tree import FlatTree
@@ -19,11 +18,10 @@ from pxmap.mesh.scope import Scope
 from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
+from pxmap.sharding.gathering import gather
 from pxmap.sharding.layers import gathering_binding
 from pxmap.sharding.origins import local
-from pxmap.sharding.trees import gather
-from pxmap.train.effects import Effects, checksum
-from pxmap.train.ownership import Ownership
+from pxmap.train.guards import Effects, Ownership, checksum
 
 #: How to watch a forward pass: whether to compare its weights' values too, whether it sees one of
 #: several microbatches, and whether its weights are copies of `params`.

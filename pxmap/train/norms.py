@@ -13,8 +13,7 @@ from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct
 from pxmap.mesh.layout import Layout
-from pxmap.sharding import scalars
-from pxmap.sharding.array import Sharded
+from pxmap.sharding.array import Sharded, sum_over_parts
 from pxmap.transforms import marks
 from pxmap.tree import Tree
 from pxmap.tree import map as map_tree
@@ -33,7 +32,7 @@ def _total(tree: Tree, measure: Callable[[Backend, list[Array]], Array]) -> Arra
     terms = []
     for (backend, _), (layout, xs) in arrays.items():
         term = measure(backend, xs)
-        terms.append(scalars.total(layout, term) if layout else term)
+        terms.append(sum_over_parts(layout, term) if layout else term)
     if not terms:
         return None
     first, *others = sorted(terms, key=lambda x: backends.framework_of(x) is None)

@@ -25,10 +25,9 @@ from pxmap.mesh.layout import Layout
 from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
-from pxmap.sharding.converting import moved
-from pxmap.sharding.heterogeneous import device_kinds, taken_from
+from pxmap.sharding.gathering import gather, relayout
+from pxmap.sharding.heterogeneous import device_kinds, moved, taken_from
 from pxmap.sharding.origins import local
-from pxmap.sharding.trees import gather, relayout
 from pxmap.tree import Tree
 
 _PLANS_KEPT = 8

@@ -20,7 +20,7 @@ from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Tape
 from pxmap.sharding import origins
 from pxmap.sharding.array import wrap
-from pxmap.sharding.gradients import TreeReducer
+from pxmap.sharding.gathering import TreeReducer
 from pxmap.sharding.heterogeneous import device_kinds
 from pxmap.transforms import marks, results, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Transformed

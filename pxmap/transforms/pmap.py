@@ -17,8 +17,8 @@ from pxmap.mesh.finder import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Roles, Scope
+from pxmap.sharding.array import scalar_claims
 from pxmap.sharding.heterogeneous import device_kinds, reconciled
-from pxmap.sharding.scalars import claims as scalar_claims
 from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams

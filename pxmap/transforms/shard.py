@@ -3,7 +3,7 @@
 import functools
 
 from pxmap.backends import Array
-from pxmap.backends.absent import is_absent
+from pxmap.backends.modules import is_absent
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
@@ -12,8 +12,8 @@ from pxmap.mesh.mesh import AxisName, Mesh
 from pxmap.mesh.scope import Scope
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, was_written
+from pxmap.sharding.gathering import flat_split, gather, split_tree
 from pxmap.sharding.layers import SHARDED_STEP
-from pxmap.sharding.trees import flat_split, gather, split_tree
 from pxmap.transforms.base import Function
 from pxmap.transforms.pmap import DataParallel, Step
 from pxmap.transforms.samples import Column

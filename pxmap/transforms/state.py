@@ -15,7 +15,7 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, captures, dtypes, generators
-from pxmap.backends.absent import is_absent
+from pxmap.backends.modules import is_absent
 from pxmap.collectives.consistency import is_full_check
 from pxmap.collectives.flat_tree import PLAIN_VALUES
 from pxmap.errors import MismatchError

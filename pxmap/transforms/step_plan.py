@@ -15,12 +15,12 @@ import numpy as np
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.backends.absent import is_absent
+from pxmap.backends.modules import is_absent
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec, TreeReader
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh.layout import resized, take
 from pxmap.mesh.options import is_integer
-from pxmap.sharding.converting import is_on, moved, moved_arrays
+from pxmap.sharding.heterogeneous import is_on, moved, moved_arrays
 from pxmap.transforms import lists, state
 from pxmap.transforms.marks import Local
 from pxmap.transforms.samples import Column

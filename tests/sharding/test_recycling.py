@@ -9,7 +9,7 @@ import torch
 from frameworks import DEVICE, assert_close, assert_same
 
 import pxmap as px
-from pxmap.backends import buffer_pool
+from pxmap.backends import flat_layout
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="only host memory is recycled")
 STEPS = 8
@@ -167,8 +167,8 @@ def test_memory_is_used_again_unless_a_gradient_is_kept():
 
 
 def test_idle_memory_is_freed(monkeypatch):
-    monkeypatch.setattr(buffer_pool, "_KEPT_SECONDS", 0.01)
-    pool, dtype = buffer_pool.BufferPool(smallest=1), np.dtype("u1")
+    monkeypatch.setattr(flat_layout, "_KEPT_SECONDS", 0.01)
+    pool, dtype = flat_layout.BufferPool(smallest=1), np.dtype("u1")
     kept = pool.empty((8,), dtype)
     block = weakref.ref(pool.empty((8,), dtype).base.base.obj)
     deadline = time.monotonic() + 30

@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from pxmap.backends.absent import Absent
+from pxmap.backends.modules import Absent
 from pxmap.backends.types import Array, Shape
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul"

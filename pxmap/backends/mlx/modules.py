@@ -12,9 +12,17 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from pxmap.backends import modules
-from pxmap.backends.absent import is_absent
 from pxmap.backends.mlx import absent
-from pxmap.backends.modules import BatchStatistics, Binding, Lookup, Named, Place, Places, label
+from pxmap.backends.modules import (
+    BatchStatistics,
+    Binding,
+    Lookup,
+    Named,
+    Place,
+    Places,
+    is_absent,
+    label,
+)
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 

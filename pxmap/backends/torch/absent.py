@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pxmap.backends.absent import Absent
+from pxmap.backends.modules import Absent
 from pxmap.backends.torch import private
 from pxmap.backends.types import Array, Shape
 

@@ -12,8 +12,16 @@ from torch.nn import functional as F
 
 from pxmap import tree
 from pxmap.backends import eager, modules
-from pxmap.backends.absent import is_absent
-from pxmap.backends.modules import BatchStatistics, Binding, Marks, Named, Override, Places, label
+from pxmap.backends.modules import (
+    BatchStatistics,
+    Binding,
+    Marks,
+    Named,
+    Override,
+    Places,
+    is_absent,
+    label,
+)
 from pxmap.backends.torch import absent, private
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from pxmap.backends.buffer_pool import BufferPool
-from pxmap.backends.flat_layout import FlatLayout
+from pxmap.backends.flat_layout import BufferPool, FlatLayout
 from pxmap.backends.optimizers import (
     FUSED_BELOW_BYTES,
     Arrays,
