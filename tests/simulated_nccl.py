@@ -46,10 +46,30 @@ def _queued(name, source):
     return method
 
 
+def _between_two(name):
+    """A pair has a communicator of its own, and its first call holds the host until both are in it.
+
+    Gloo's send ends only once the receive has begun, and so holds up the rest of the queue.
+    """
+
+    def method(self, tensors, peer, tag):
+        [x], pair = tensors, sorted([self.index, peer])
+        if x.device.type != "sim" or not x.is_contiguous():
+            raise ValueError(f"{name}: the tensor must be contiguous, and on the device")
+        if peer not in self.pairs:
+            store = dist.PrefixStore(str(pair), self.store)
+            self.pairs[peer] = gloo.gloo_group(store, pair.index(self.index), 2, True)
+        calls.append((self.number, f"{name} {pair}", x.nbytes))
+        call, cpu = getattr(self.pairs[peer], name), simulated_device.values(x)
+        return Work(simulated_device.enqueue(lambda: call([cpu], pair.index(peer), 0).wait(), [x]))
+
+    return method
+
+
 class ProcessGroup:
     def __init__(self, store, rank, size, timeout):
         self.store, self.index, self.count, self.used = store, rank, size, False
-        self.number = len(_groups)
+        self.number, self.pairs = len(_groups), {}
         _groups.append(self)
 
     allreduce = _queued("allreduce", 0)
@@ -59,8 +79,8 @@ class ProcessGroup:
     reduce_scatter = _queued("reduce_scatter", 1)
     _reduce_scatter_base = _queued("_reduce_scatter_base", 1)
     alltoall_base = _queued("alltoall_base", 1)
-    send = _queued("send", 0)
-    recv = _queued("recv", 0)
+    send = _between_two("send")
+    recv = _between_two("recv")
 
     def shutdown(self):
         if self.used:

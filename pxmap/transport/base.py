@@ -71,6 +71,10 @@ class Transport:
         """Send `sends[r]` to each rank `r`, and fill `recvs[r]` from it."""
         raise NotImplementedError
 
+    def transfer(self, peer: int, buffers: Buffers, sending: bool) -> None:
+        """Send to one rank or receive from it, if `is_async`. It must be making the other call."""
+        raise NotImplementedError
+
     def all_gather(self, own: Buffer, recvs: Buffers) -> None:
         """Fill `recvs[r]` with rank `r`'s `own`, which may already be in its place."""
         self.exchange([own] * self.size, recvs)

@@ -116,6 +116,10 @@ class TensorTransport(Layered):
         for target, values in zip(recvs, arrived, strict=True):
             _bytes(target).copy_(values)
 
+    def transfer(self, peer: int, buffers: Buffers, sending: bool) -> None:
+        call = self.group.send if sending else self.group.recv
+        self._wait(*[call([_bytes(x)], peer, 0) for x in buffers if len(x)])
+
     def all_gather(self, own: Buffer, recvs: Buffers) -> None:
         if len(set(map(len, recvs))) > 1:  # each part is broadcast straight into its place
             recvs[self.index].copy_(own)
