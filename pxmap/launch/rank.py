@@ -21,7 +21,7 @@ from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 from pxmap.launch.reports import Reporter
 from pxmap.mesh.launchers import Stage
 from pxmap.runtime import runtime
-from pxmap.transport import tracebacks
+from pxmap.transport import diagnostics
 
 
 class BeforeImport:
@@ -74,7 +74,7 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
         has_status = isinstance(stop.code, int | None)
         status = (stop.code or 0) % 256 if isinstance(stop.code, int | None) else 1
         if status and os.getpid() == report.pid:
-            line = tracebacks.user_line(traceback.extract_tb(stop.__traceback__))
+            line = diagnostics.user_line(traceback.extract_tb(stop.__traceback__))
             said = "" if has_status else f"{stop.code}\n"
             text = f"{said}pxmap: rank {rank} exited with status {status}, at {line}.\n"
             fail(status, text, "exit" if has_status else "error")
@@ -83,9 +83,9 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
     except KeyboardInterrupt:
         fail(128 + signal.SIGINT, f"pxmap: rank {rank} was interrupted.\n", "exit")
     except BaseException as error:
-        text = tracebacks.headline(rank, size, error)
+        text = diagnostics.headline(rank, size, error)
         if sys.excepthook is sys.__excepthook__:
-            text += tracebacks.traceback_text(error)
+            text += diagnostics.traceback_text(error)
         else:
             sys.excepthook(type(error), error, error.__traceback__)
         fail(1, text, "waited" if isinstance(error, RankError) else "error")

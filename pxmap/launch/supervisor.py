@@ -17,8 +17,7 @@ from pxmap.launch.reports import Reader, ending, readable
 from pxmap.launch.starting import Job, fill_standard_streams
 from pxmap.launch.watchdog import JOB_SIGNALS
 from pxmap.mesh.launchers import SLOW_START, Stage, start_timeout
-from pxmap.transport.tracebacks import say
-from pxmap.transport.waiting import Stopwatch, name_ranks
+from pxmap.transport.diagnostics import Stopwatch, name_ranks, say
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)

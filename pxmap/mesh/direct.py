@@ -9,7 +9,8 @@ from typing import Any, TypeGuard, TypeVar, cast
 
 from pxmap import backends
 from pxmap.errors import UsageError
-from pxmap.mesh import job, scope, watching
+from pxmap.mesh import job, scope
+from pxmap.mesh.group import watched_call
 from pxmap.mesh.mesh import Mesh
 from pxmap.runtime import runtime
 
@@ -65,7 +66,7 @@ def entry(fn: F) -> F:
         if not runtime.watchers:
             return fn(*args, **kwargs)
         name = getattr(args[0], "where", type(args[0]).__name__.lower()) if is_call else fn.__name__
-        return watching.compute(name, lambda: fn(*args, **kwargs))
+        return watched_call(name, lambda: fn(*args, **kwargs))
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,23 +1,24 @@
-"""The ranks along an axis: their transport, their counters, and their handshake."""
+"""The ranks along an axis: their transport, their handshake, and what counts and watches them."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import operator
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 from pxmap.errors import MismatchError, RankError, UsageError
 from pxmap.mesh import background, job
-from pxmap.mesh.counters import Counter
 from pxmap.mesh.links import Links, open_links, open_messages, preferred
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Config
 from pxmap.runtime import runtime
-from pxmap.transport import tracebacks, waiting
+from pxmap.transport import diagnostics
 from pxmap.transport.base import ONE_ROUND_BYTES, Channel, Transport
 
 T = TypeVar("T")
@@ -25,6 +26,28 @@ Describe: TypeAlias = Callable[[], dict[str, str]]
 
 # The options that decide what a later call sends, which every handshake therefore compares.
 _SETTINGS = ("bucket_mb", "compression", "strategy", "overlap")
+
+
+@dataclasses.dataclass(slots=True)
+class Counter:
+    """What `Mesh.stats` reports of one operation of one group."""
+
+    calls: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    #: The part of `seconds` during which this rank went on with other work.
+    hidden: float = 0.0
+    #: The part of `bytes` that compression took away.
+    saved: float = 0
+
+    def report(self) -> dict[str, float]:
+        return {
+            "calls": self.calls,
+            "bytes": self.bytes,
+            "seconds": self.seconds,
+            "waiting": max(self.seconds - self.hidden, 0.0),
+            "compression": self.bytes / (self.bytes - self.saved) if self.saved else 1.0,
+        }
 
 
 class Group:
@@ -97,7 +120,7 @@ class Group:
                     watcher.communicate, self, operation, counter, nbytes, call
                 )
             return call()
-        except waiting.Stalled as stall:
+        except diagnostics.Stalled as stall:
             raise _rank_error(stall) from stall.__cause__
         finally:
             if describe:  # it keeps arrays alive
@@ -121,7 +144,7 @@ class Group:
             if places and self.links.device_types and all(places):
                 transport = self.links.on_device(lane, tuple(map(str, places))) or transport
             transport = transport or self.links.host(lane)
-        except waiting.Stalled as stall:
+        except diagnostics.Stalled as stall:
             raise _rank_error(stall) from None
         transport.timeout = self.config.timeout  # other meshes use it too
         return transport
@@ -162,7 +185,7 @@ class Group:
     def _mismatch(self, operation: str, describe: Describe) -> MismatchError:
         settings = {f"Config.{name}": repr(getattr(self.config, name)) for name in _SETTINGS}
         settings["Config.bucket_mb"] = f"{self.config.bucket_mb:g}"
-        own = operation, describe() | settings, tracebacks.user_line()
+        own = operation, describe() | settings, diagnostics.user_line()
         return MismatchError(self._difference(self.all_gather_object(operation, own)))
 
     def _difference(self, views: Sequence[tuple[str, dict[str, str], str]]) -> str:
@@ -185,7 +208,7 @@ class Group:
         return f'{operation} along "{self.name}": the ranks passed different trees'
 
 
-def _rank_error(stall: waiting.Stalled) -> RankError:
+def _rank_error(stall: diagnostics.Stalled) -> RankError:
     runtime.stall = runtime.stall or str(stall)
     return RankError(str(stall))
 
@@ -219,3 +242,32 @@ def _subgroup(whole: Group, index_groups: Sequence[Sequence[int]]) -> Group:
 @functools.cache
 def _alone(axes: tuple[str, ...]) -> Group:
     return Group(None, axes, (0,))
+
+
+class Watcher:
+    """Looks on while a rank works, as `px.trace` does. It must do the work by calling `call`."""
+
+    def communicate(
+        self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
+    ) -> T:
+        """One call of a transport. `counter` is its name in `mesh.stats()`."""
+        return call()
+
+    def compute(self, name: str, call: Callable[[], T]) -> T:
+        """One call of a transform, or of another of pxmap's functions."""
+        return call()
+
+
+@contextlib.contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    runtime.watchers.append(watcher)
+    try:
+        yield
+    finally:
+        runtime.watchers.remove(watcher)
+
+
+def watched_call(name: str, call: Callable[[], T]) -> T:
+    for watcher in runtime.watchers:
+        call = functools.partial(watcher.compute, name, call)
+    return call()

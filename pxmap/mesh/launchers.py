@@ -22,9 +22,9 @@ from pathlib import Path
 
 from pxmap.errors import UsageError
 from pxmap.runtime import runtime
-from pxmap.transport import shared_files, tracebacks
+from pxmap.transport import diagnostics, shared_files
 from pxmap.transport.base_world import BaseWorld
-from pxmap.transport.waiting import Stopwatch, name_ranks
+from pxmap.transport.diagnostics import Stopwatch, name_ranks
 
 START_VARIABLE = "PXMAP_START_TIMEOUT"
 SLOW_START = f"If that is only slow, set {START_VARIABLE} to more seconds."
@@ -273,8 +273,8 @@ def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
 
     def give_up(reason: str) -> None:
         if not joined.is_set():
-            where = f"Rank {rank} was waiting at {tracebacks.user_line()}."
-            tracebacks.say(f"pxmap: {reason} {where}\n")
+            where = f"Rank {rank} was waiting at {diagnostics.user_line()}."
+            diagnostics.say(f"pxmap: {reason} {where}\n")
             time.sleep(0.1)  # the launcher drops output that it has not yet read
             shared_files.unlink(shared_files.mapped_by(os.getpid()))
             os._exit(1)

@@ -124,8 +124,7 @@ class Links:
         return self._with_windows(lane)
 
     def _with_windows(self, lane: str) -> Transport:
-        from pxmap.transport.hosts import HostsTransport
-        from pxmap.transport.window import open_window
+        from pxmap.transport.window import HostsTransport, open_window
 
         everyone = self._mpi(self.ranks, lane)
         host = next(host for host in self.hosts if everyone.index in host)

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 
 from pxmap.backends import devices
 from pxmap.errors import UsageError
-from pxmap.mesh import counters, job, options
+from pxmap.mesh import job, options
 from pxmap.mesh.options import Axis, Config
 from pxmap.runtime import runtime
 
@@ -128,7 +128,13 @@ class Mesh:
         Each holds `calls`, `bytes`, `seconds`, `waiting` (the seconds for which it kept this rank
         from other work) and `compression` (`bytes` over their compressed size).
         """
-        return counters.summary(self._groups.values(), reset)
+        found: dict[str, dict[str, dict[str, float]]] = {}
+        for group in self._groups.values():
+            for operation, counter in list(group.counters.items()):  # another thread may add one
+                found.setdefault(group.name, {})[operation] = counter.report()
+            if reset:
+                group.counters.clear()
+        return found
 
     def to_dict(self) -> dict[str, Any]:
         """A description that JSON can hold."""

@@ -13,7 +13,8 @@ from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.modules import label
 from pxmap.backends.stages import Backward, Gradients, Trace
 from pxmap.collectives.flat_tree import FlatTree, placed
-from pxmap.mesh import scope, watching
+from pxmap.mesh import scope
+from pxmap.mesh.group import watched_call
 from pxmap.mesh.scope import Scope, Tape
 from pxmap.pipeline import batches, schedules
 from pxmap.pipeline.layers import StageAssignment, floats, pick
@@ -184,7 +185,7 @@ class Stage:
             for kind, run, m in row:
                 step = self._forward if kind == "F" else self._backward
                 if runtime.watchers:
-                    watching.compute(f"{kind}{m}", functools.partial(step, run, m))
+                    watched_call(f"{kind}{m}", functools.partial(step, run, m))
                 else:
                     step(run, m)
                 if kind != "F":

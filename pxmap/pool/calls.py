@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, dtypes
 from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
-from pxmap.mesh import direct, scope, watching
-from pxmap.mesh.counters import Counter
+from pxmap.mesh import direct, scope
 from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.group import Counter, watched_call
 from pxmap.mesh.mesh import Mesh
 from pxmap.pool import pickling, side_effects
 from pxmap.pool.messages import ENDED, Kind, RankWatcher, Reply, Request
@@ -70,7 +70,7 @@ def call(
     with runtime.state(Pools).borrowed(mesh.size) as pool:
         patches = pool.patches = pool.patches or Patches(functools.partial(_outlines, pool, mesh))
         work = fn, args, kwargs
-        return watching.compute(name, lambda: _Call(kind, pool, mesh, name, work, patches).run())
+        return watched_call(name, lambda: _Call(kind, pool, mesh, name, work, patches).run())
 
 
 def _outlines(pool: Pool, mesh: Mesh, names: list[str]) -> list[Outline]:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from pxmap.errors import RankError
-from pxmap.mesh.counters import Counter
-from pxmap.mesh.watching import Watcher
+from pxmap.mesh.group import Counter, Watcher
 from pxmap.pool.pickling import Entry
 from pxmap.pool.process_state import Environment
 from pxmap.pool.side_effects import Effects

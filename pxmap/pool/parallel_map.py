@@ -14,9 +14,9 @@ import numpy as np
 from pxmap.backends import generators
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
-from pxmap.mesh import background, direct, scope, watching
+from pxmap.mesh import background, direct, scope
 from pxmap.mesh.finder import MeshFinder
-from pxmap.mesh.group import Group, group_of
+from pxmap.mesh.group import Group, Watcher, group_of, watched, watched_call
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
 from pxmap.pool import calls
@@ -106,7 +106,7 @@ def _work(
     drawn = set[str]()
 
     def run(index: int) -> T:
-        with Streams(f"item {index}", captured) as streams, watching.watched(_NoCollectives()):
+        with Streams(f"item {index}", captured) as streams, watched(_NoCollectives()):
             result = fn(on_device(mesh, items[index]()))
             FlatTree.of(result).evaluate()  # or a lazy result would be computed by whoever reads it
         drawn.update(streams.drawn)
@@ -115,7 +115,7 @@ def _work(
     dealer = _Dealer(group, len(items), places)
     for index in dealer:
         try:
-            results[index] = watching.compute(f"item {index}", functools.partial(run, index))
+            results[index] = watched_call(f"item {index}", functools.partial(run, index))
         except BaseException as error:
             error.add_note(f"parallel_map was at item {index}.")
             dealer.give_up(Failure.of(error, group.index, _dumps_whole))
@@ -133,7 +133,7 @@ def _one_for_each(count: int, x: Any) -> bool:
     return listed and all(generators.is_generator(type(each)) for each in x)
 
 
-class _NoCollectives(watching.Watcher):
+class _NoCollectives(Watcher):
     def communicate(
         self, group: Group, operation: str, counter: str, nbytes: int, call: Callable[[], T]
     ) -> T:

@@ -13,8 +13,8 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.errors import UsageError
-from pxmap.mesh import background, direct, scope, watching
-from pxmap.mesh.group import Group
+from pxmap.mesh import background, direct, scope
+from pxmap.mesh.group import Group, Watcher, watched
 from pxmap.pool import calls, pickling
 from pxmap.pool.remote import mesh_holding
 from pxmap.sharding.array import Sharded
@@ -143,7 +143,7 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     )
 
 
-class _Observer(watching.Watcher):
+class _Observer(Watcher):
     def __init__(self, step: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.step, self.args, self.kwargs = step, args, kwargs
         self.scope = scope.Scope()
@@ -156,7 +156,7 @@ class _Observer(watching.Watcher):
             innermost, inner = inner if hasattr(inner, "finder") else innermost, inner.fn
         if innermost is not None:
             innermost.fn = self._spy(innermost.fn)
-        with watching.watched(self):
+        with watched(self):
             self.step(*self.args, **self.kwargs)
             background.drain()
 

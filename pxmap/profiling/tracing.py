@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pxmap.errors import UsageError
-from pxmap.mesh import job, watching
-from pxmap.mesh.group import Group, group_of
+from pxmap.mesh import job
+from pxmap.mesh.group import Group, group_of, watched
 from pxmap.mesh.mesh import Mesh
 from pxmap.pool.messages import RankWatcher
 from pxmap.pool.parallel_map import DEALER_THREAD
@@ -68,7 +68,7 @@ class Recorder(RankWatcher):
     def recording(self) -> Iterator[None]:
         start, thread = time.perf_counter(), threading.current_thread().name
         try:
-            with watching.watched(self):
+            with watched(self):
                 yield
         finally:
             self.events.append(Event("traced", "traced", start, time.perf_counter(), thread, {}))

@@ -22,8 +22,8 @@ import numpy as np
 from pxmap import backends, tree
 from pxmap.backends import Array, captures
 from pxmap.errors import PxmapError, UsageError
-from pxmap.mesh import direct, scope, watching
-from pxmap.mesh.group import Group, group_of
+from pxmap.mesh import direct, scope
+from pxmap.mesh.group import Group, Watcher, group_of, watched
 from pxmap.mesh.layout import Part
 from pxmap.mesh.mesh import Mesh
 from pxmap.transforms import marks, samples, trials
@@ -130,7 +130,7 @@ def uncounted() -> Iterator[None]:
             group.counters.update(before.get(key, {}))
 
 
-class _Ranks(watching.Watcher):
+class _Ranks(Watcher):
     """The ranks that a trial communicates with. They must all take the same course."""
 
     def __init__(self, inside: scope.Scope) -> None:
@@ -321,7 +321,7 @@ class _Check:
         self.ranks.collectives, found = set(), None
         try:
             # A warning about rows that the user never put together would only confuse.
-            with watching.watched(self.ranks), warnings.catch_warnings(action="ignore"):
+            with watched(self.ranks), warnings.catch_warnings(action="ignore"):
                 found = observe(
                     inside, lambda: self.cut.run(arrays), observation, draws, self.snapshots
                 )

@@ -43,7 +43,7 @@ class Transport:
     """Connects `size` ranks, of which this one is number `index`.
 
     All of them make the same calls in the same order, with sizes that match. A call that waits
-    for more than `timeout` seconds raises `waiting.Stalled`.
+    for more than `timeout` seconds raises `Stalled`.
     """
 
     name: str

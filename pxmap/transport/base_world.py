@@ -21,9 +21,9 @@ from types import TracebackType
 from typing import NoReturn, TypeVar
 
 from pxmap.runtime import runtime
-from pxmap.transport import tracebacks, waiting
+from pxmap.transport import diagnostics
 from pxmap.transport.base import Channel
-from pxmap.transport.waiting import Answer, Stalled, Wait
+from pxmap.transport.diagnostics import Answer, Stalled, Wait
 
 T = TypeVar("T")
 
@@ -153,12 +153,12 @@ class BaseWorld(abc.ABC):
                 time.sleep(_LONGEST_SLEEP)
         except StopIteration as done:
             silent = [rank for rank in ranks if rank not in done.value] or ranks
-        raise waiting.departure(self.rank, wait, silent, "died or lost its link")
+        raise diagnostics.departure(self.rank, wait, silent, "died or lost its link")
 
     def _supervise(self, wait: Wait, timeout: float) -> Generator[None, None, None]:
         """Yield between looks for as long as the wait should go on, and then raise."""
         yield from self._until(wait, min(timeout, _LONG_WAIT_SECONDS))
-        self.tell("waiting", list(wait.late), f"in {wait.call}, at {tracebacks.user_line()}")
+        self.tell("waiting", list(wait.late), f"in {wait.call}, at {diagnostics.user_line()}")
         try:
             # The last rank to enter a deadlock finds it at the first check. The later checks are
             # for a rank whose answer came too late for that one.
@@ -169,7 +169,7 @@ class BaseWorld(abc.ABC):
                 check *= 3
             yield from self._until(wait, timeout)
             answers = yield from self._survey(wait)
-            raise Stalled(waiting.explain_stall(self.rank, wait, answers, timeout))
+            raise Stalled(diagnostics.explain_stall(self.rank, wait, answers, timeout))
         finally:
             self.tell("waiting", [], "")
 
@@ -185,7 +185,7 @@ class BaseWorld(abc.ABC):
         while gone := [r for r in wait.late if r in self._left or r in runtime.absent_ranks()]:
             if wait.seconds() > give_up:
                 fate = self._left.get(gone[0], "left the call")
-                raise waiting.departure(self.rank, wait, gone, fate)
+                raise diagnostics.departure(self.rank, wait, gone, fate)
             yield
 
     def _survey(self, wait: Wait) -> Generator[None, None, dict[int, Answer]]:
@@ -203,21 +203,21 @@ class BaseWorld(abc.ABC):
 
     def _check_deadlock(self, wait: Wait) -> Iterator[None]:
         first = yield from self._survey(wait)
-        if not (cycle := waiting.find_cycle(first, self.rank)):
+        if not (cycle := diagnostics.find_cycle(first, self.rank)):
             return
         # Answers are from different moments, and notes take time. In a deadlock, every rank is
         # still in the same wait later on, although it has looked again.
         yield from self._until(wait, wait.seconds() + 0.5)
         second = yield from self._survey(wait)
-        if waiting.find_cycle(second, self.rank) == cycle and all(
+        if diagnostics.find_cycle(second, self.rank) == cycle and all(
             second[r].stuck_in == first[r].stuck_in and second[r].looks > first[r].looks + 3
             for r in cycle
         ):
-            raise Stalled(waiting.explain_cycle(second, cycle))
+            raise Stalled(diagnostics.explain_cycle(second, cycle))
 
     def _answer(self) -> Answer:
         waits = self._waits.copy()
-        answer = Answer(tracebacks.user_line(), tracebacks.stack_text())
+        answer = Answer(diagnostics.user_line(), diagnostics.stack_text())
         wait = waits.get(threading.main_thread().ident or 0)
         if wait is None and waits and _awaits_a_thread():
             wait = next(iter(waits.values()))
@@ -297,10 +297,10 @@ class BaseWorld(abc.ABC):
             if (reporter := self._choose_reporter()) != self.rank:
                 self._follow(reporter)
             elif self._earlier_hook is sys.__excepthook__:
-                headline = tracebacks.headline(self.rank, self.size, error)
-                sys.stderr.write(headline + tracebacks.traceback_text(error))
+                headline = diagnostics.headline(self.rank, self.size, error)
+                sys.stderr.write(headline + diagnostics.traceback_text(error))
             else:
-                sys.stderr.write(tracebacks.headline(self.rank, self.size, error))
+                sys.stderr.write(diagnostics.headline(self.rank, self.size, error))
                 self._earlier_hook(kind, error, trace)
             sys.stderr.flush()
             time.sleep(0.1)  # the launcher drops output that it has not yet read
@@ -311,7 +311,7 @@ class BaseWorld(abc.ABC):
         """End this rank after another's failure, in case the launcher does not."""
         time.sleep(2.5)
         with self._ending:
-            tracebacks.say(f"pxmap: rank {self.rank} ends too; see rank {reporter}'s log.\n")
+            diagnostics.say(f"pxmap: rank {self.rank} ends too; see rank {reporter}'s log.\n")
             self.abort(1)
 
     def _choose_reporter(self) -> int:
@@ -332,10 +332,10 @@ class BaseWorld(abc.ABC):
 
 def _awaits_a_thread() -> bool:
     """Whether the main thread is blocked inside pxmap until another thread finishes."""
-    frame = tracebacks.main_frame()
+    frame = diagnostics.main_frame()
     files = [f.f_code.co_filename for f, _ in traceback.walk_stack(frame)] if frame else [""]
-    caller = next((file for file in files if not tracebacks.is_standard(file)), "")
-    return files[0] == threading.__file__ and tracebacks.is_ours(caller)
+    caller = next((file for file in files if not diagnostics.is_standard(file)), "")
+    return files[0] == threading.__file__ and diagnostics.is_ours(caller)
 
 
 def _communicating_threads() -> set[int]:
@@ -346,5 +346,5 @@ def _communicating_threads() -> set[int]:
         for thread in threading.enumerate()
         if thread.name.startswith("pxmap-communication") and thread.ident in frames
         for frame, _ in traceback.walk_stack(frames[thread.ident])
-        if tracebacks.is_ours(frame.f_code.co_filename)
+        if diagnostics.is_ours(frame.f_code.co_filename)
     }

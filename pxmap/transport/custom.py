@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from pxmap.transport import base
-from pxmap.transport.waiting import Stalled, current_call
+from pxmap.transport.diagnostics import Stalled, current_call
 
 Exchange: TypeAlias = Callable[[Sequence[memoryview], Sequence[memoryview], float], None]
 

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from pxmap.transport.base import Buffers, Channel, messages_of
 from pxmap.transport.base_world import BaseWorld
-from pxmap.transport.tensor_math import as_tensor
+from pxmap.transport.reduction import as_tensor
 
 Future: TypeAlias = concurrent.futures.Future[None]
 _Jobs: TypeAlias = queue.SimpleQueue[tuple[Sequence[dist.Work], Future] | None]

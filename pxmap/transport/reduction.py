@@ -1,12 +1,13 @@
 """The arithmetic of a reduction."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_FUNCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}  # in numpy and in torch
 _FLOAT32 = np.dtype(np.float32)
 # numpy converts half types one number at a time. From this many on, torch is worth a call.
 _TORCH_FROM = 4096
@@ -14,6 +15,16 @@ _TORCH_FROM = 4096
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
     return _FLOAT32 if dtype.itemsize < 4 and dtype.kind not in "biu" else dtype
+
+
+def as_tensor(x: Any) -> Any:
+    """A torch tensor on the same memory, or on a copy if that is read-only."""
+    if not isinstance(x, np.ndarray):
+        return x
+    torch, x = sys.modules["torch"], x if x.flags.writeable else x.copy()
+    if x.dtype.isbuiltin == 2:  # bfloat16, which torch cannot take from numpy
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
 
 
 class Reduction(NamedTuple):
@@ -42,9 +53,7 @@ class Reduction(NamedTuple):
             and out.dtype.kind not in "iu"
             and "torch" in sys.modules
         ):
-            from pxmap.transport import tensor_math
-
-            tensor_math.reduce(out, parts, self.op, self.weights, self.divisor)
+            self._with_torch(as_tensor(out), list(map(as_tensor, parts)))
         else:
             self._with_numpy(out, parts)
 
@@ -58,7 +67,7 @@ class Reduction(NamedTuple):
                 for part, weight in zip(parts, weights, strict=True)
                 if weight
             ]
-        ufunc, total = _UFUNCS[op], parts[0]
+        ufunc, total = getattr(np, _FUNCTIONS[op]), parts[0]
         for n, part in enumerate(parts[1:], 2):
             last = n == len(parts) and work is out.dtype
             total = ufunc(total, part, out=out if last else None, dtype=work)
@@ -66,3 +75,16 @@ class Reduction(NamedTuple):
             np.divide(total, divisor, out=out, dtype=work, casting="unsafe")
         elif total is not out:
             np.copyto(out, total, casting="unsafe")
+
+    def _with_torch(self, out: Any, parts: Sequence[Any]) -> None:
+        """The same steps as with numpy, and so the same roundings."""
+        torch, (op, weights, divisor, _) = sys.modules["torch"], self
+        combine = getattr(torch, _FUNCTIONS[op])
+        if len(parts) == 2 and weights is None and divisor == 1:
+            return combine(*parts, out=out)  # torch adds halves in float32 too
+        work = torch.float32 if out.itemsize < 4 and out.is_floating_point() else out.dtype
+        weighted = zip(parts, weights or [1] * len(parts), strict=True)
+        terms = (part.to(work) if w == 1 else part.to(work) * w for part, w in weighted if w)
+        total = functools.reduce(combine, terms)
+        # By a tensor: a GPU turns division by a number into a product, which rounds differently.
+        out.copy_(total if divisor == 1 else total / total.new_full((), divisor))

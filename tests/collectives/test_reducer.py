@@ -10,8 +10,7 @@ from meshes import ON_DEVICE, device_transport, every_transport
 
 import pxmap as px
 from pxmap.backends.flat_layout import FlatLayout
-from pxmap.mesh import watching
-from pxmap.mesh.group import group_of
+from pxmap.mesh.group import Watcher, group_of, watched
 
 LAYERS, WIDTH = 4, 16
 ONE_LEAF = WIDTH * WIDTH * 4 / 2**20
@@ -42,7 +41,7 @@ def assert_equal_on_all_ranks(mesh, value):
         assert_same(px.broadcast(value, "dp"), value)
 
 
-class Buckets(watching.Watcher):
+class Buckets(Watcher):
     """Records each gradient bucket's size, and the threads that carried them."""
 
     def __init__(self):
@@ -83,7 +82,7 @@ def test_buckets_follow_the_backward_pass_on_another_thread(fw, transport):
     mesh = mesh_with(transport, 1e-6)
     step = px.pmap(px.grad(network(fw)[1]), mesh=mesh)
     step(params, fw.normal(0, 4, 4))  # the first call learns the order
-    with watching.watched(seen := Buckets()):
+    with watched(seen := Buckets()):
         step(params, fw.normal(0, 4, 4))
     assert seen.sizes == [4 * a * b for a, b in reversed(shapes.values())]
     assert transport == "nccl" or threading.main_thread() not in seen.threads
@@ -109,7 +108,7 @@ def test_a_bucket_arrives_before_the_backward_pass_ends(transport, steps):
     step = px.pmap(px.accumulate(px.grad(loss, check=False), steps), mesh=mesh_with(transport))
     params, x = [torch.ones(WIDTH, WIDTH) for _ in range(2)], torch.ones(4, WIDTH)
     step(params, x)
-    with watching.watched(seen):
+    with watched(seen):
         step(params, x)
     assert waited[-1] is True
 
@@ -121,7 +120,7 @@ def test_a_window_overlaps_only_with_a_spare_core(fw):
     if links.device_types:
         pytest.skip("this job has no shared window")
     for spare in False, True:
-        with pytest.MonkeyPatch.context() as patch, watching.watched(seen := Buckets()):
+        with pytest.MonkeyPatch.context() as patch, watched(seen := Buckets()):
             patch.setattr(links, "spare_core", spare)
             assert_close(px.pmap(px.grad(loss), mesh=mesh)(params, x), fw.grad(loss, params, x))
         assert (threading.main_thread() in seen.threads) is not spare
@@ -150,7 +149,7 @@ def test_a_loss_with_collectives_and_branches(ranks, fw, transport):
 def test_on_a_device_buckets_wait_for_the_loss_s_own_collectives():
     (params, plain), order = network(FRAMEWORKS["torch"]), []
 
-    class Order(watching.Watcher):
+    class Order(Watcher):
         def communicate(self, group, operation, counter, nbytes, call):
             order.append(counter)
             return call()
@@ -161,7 +160,7 @@ def test_on_a_device_buckets_wait_for_the_loss_s_own_collectives():
     step = px.pmap(px.grad(loss, check=False), mesh=mesh_with(device_transport()))
     for _ in range(2):
         order.clear()
-        with watching.watched(Order()):
+        with watched(Order()):
             step(params, torch.ones(4, WIDTH))
         moved = [name for name in order if name != "agree"]
         if DEVICE != "cpu" and moved[-1] == "px.Mean":  # the loss's weight stays on a GPU too

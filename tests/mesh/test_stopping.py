@@ -16,7 +16,7 @@ from scripts import EXAMPLES, TEXT, TINY
 
 import pxmap as px
 from benchmarks import preemption
-from pxmap.transport import waiting
+from pxmap.transport import diagnostics
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these look into /proc")
 
@@ -218,8 +218,8 @@ def test_a_paused_job_goes_on_and_the_pause_is_no_stall(tmp_path):
 def test_a_stopwatch_leaves_out_a_suspension(monkeypatch):
     with monkeypatch.context() as patch:
         clock = type("Clock", (), {"monotonic": iter([10, 10.5, 5000, 5000.25]).__next__})
-        patch.setattr(waiting, "time", clock)
-        seconds = waiting.Stopwatch()
+        patch.setattr(diagnostics, "time", clock)
+        seconds = diagnostics.Stopwatch()
         assert [seconds() for _ in range(3)] == [0.5, 1.5, 1.75]
 
 

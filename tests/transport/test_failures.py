@@ -24,7 +24,7 @@ from jobs import (
 )
 
 from pxmap.launch.environment import rank_environment
-from pxmap.transport.waiting import Answer, Wait, explain_stall, find_cycle
+from pxmap.transport.diagnostics import Answer, Wait, explain_stall, find_cycle
 
 IN_PSUM = 'in psum along "dp"'
 LEAF = 'tree["w"] (float64[3])'
