@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
 from pxmap import backends
 from pxmap.backends import captures
@@ -175,6 +176,10 @@ def among(objects: Iterable[Any]) -> list[Source]:
 
 def state_bytes(source: Source) -> bytes:
     return source.random_bytes(source.random_state())
+
+
+def digest(source: Source) -> int:
+    return xxhash.xxh3_64_intdigest(state_bytes(source))
 
 
 def in_use() -> list[Source]:

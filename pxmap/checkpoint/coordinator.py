@@ -14,7 +14,7 @@ from pxmap.checkpoint.errors import DiskError
 from pxmap.checkpoint.tensorfile import checksum
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import group_of
 from pxmap.sharding.array import Sharded
 from pxmap.tree import Tree

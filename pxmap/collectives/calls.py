@@ -14,7 +14,7 @@ from pxmap.collectives.consistency import fingerprint
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, Spec, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import background, job, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.layout import Part
 from pxmap.mesh.mesh import AxisName, names

@@ -11,7 +11,7 @@ from types import FrameType
 from pxmap.backends import eager
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import group_of
 from pxmap.runtime import runtime
 from pxmap.transport.base_world import BaseWorld

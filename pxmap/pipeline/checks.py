@@ -29,8 +29,8 @@ from pxmap.train.functional import Apply
 from pxmap.transforms import swap_check, trials
 from pxmap.transforms.marks import Mark
 from pxmap.transforms.microbatches import Leave
-from pxmap.transforms.observation import Observation
 from pxmap.transforms.samples import Column
+from pxmap.transforms.trials import Observation
 from pxmap.tree import Tree
 
 _CAPTURED = (

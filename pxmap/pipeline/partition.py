@@ -19,7 +19,7 @@ from pxmap.backends import Array, costs, dtypes
 from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.mesh import Mesh
 from pxmap.pipeline import batches
 from pxmap.pipeline.layers import Layers, floats, pick

@@ -24,8 +24,8 @@ from pxmap.sharding.origins import differ
 from pxmap.transforms import marks, weighing
 from pxmap.transforms.marks import Mark, Mean, RowMean
 from pxmap.transforms.microbatches import Microbatches
-from pxmap.transforms.observation import Observation
 from pxmap.transforms.randomness import Streams
+from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import Note, Weighing
 from pxmap.tree import Tree
 

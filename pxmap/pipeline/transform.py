@@ -19,7 +19,7 @@ from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.layout import Split
 from pxmap.mesh.mesh import Mesh

@@ -13,7 +13,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, Backend, dtypes
 from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Counter, watched_call
 from pxmap.mesh.mesh import Mesh
 from pxmap.pool import pickling, side_effects

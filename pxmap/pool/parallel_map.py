@@ -15,7 +15,7 @@ from pxmap.backends import generators
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, Watcher, group_of, watched, watched_call
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer

@@ -14,7 +14,7 @@ from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec, merg
 from pxmap.collectives.reducer import GradReducer, has_none
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.layout import Layout, Split, check_mesh, with_split
 from pxmap.mesh.mesh import AxisName, Mesh, names

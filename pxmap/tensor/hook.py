@@ -38,7 +38,7 @@ class Coverage:
         self.blocks, self.gradients = dict.fromkeys(blocks), gradients
         #: By name: a scalar with the dtype and the device of each of a module's float weights.
         self.examples: dict[str, Array] = {}
-        #: The facts of the routes that have been checked. See `routes.py`.
+        #: The facts of the routes that have been checked. See `checks.py`.
         self.facts: set[Hashable] = set()
         #: The blocks that were checked on the input which they are about to get.
         self.fresh: set[str] = set()
@@ -88,7 +88,7 @@ class _Fit(NamedTuple):
 
 
 class TensorHook(scope.Hook):
-    """For arguments of one structure. `checks.py` and `routes.py` add the checks of the plan."""
+    """For arguments of one structure. `checks.py` adds the checks of the plan."""
 
     def __init__(self, arguments: ArgumentPlan, ops: ParallelOps) -> None:
         self.arguments, self.plan, self.ops, self.group = arguments, arguments.plan, ops, ops.group

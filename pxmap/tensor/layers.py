@@ -7,8 +7,10 @@ cotangent is that part of it. Hence a sum has a copy as its backward, and a gath
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import xxhash
+
 from pxmap import backends
-from pxmap.backends import Array, eager
+from pxmap.backends import Array, Backend, eager, generators
 from pxmap.backends.linears import Overrides, TrialLog
 from pxmap.backends.types import Shape
 from pxmap.collectives.autodiff import Op, differentiable
@@ -19,7 +21,6 @@ from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Split
 from pxmap.sharding.heterogeneous import equalized
-from pxmap.tensor import rng
 from pxmap.tensor.plan import ModulePlan, Outline, Role
 from pxmap.transport.base import even_bounds
 
@@ -51,7 +52,7 @@ class ParallelOps:
 
     def __init__(self, group: Group, wide: bool = False, seen: TrialLog | None = None) -> None:
         self.group, self.wide, self.seen = group, wide, seen
-        self.rng = rng.RngTracker(group.index)
+        self.rng = RngTracker(group.index)
         #: By layer name: whether the random numbers drawn after it are for a split activation. It
         #: holds only the exceptions to the rule, which is yes after "column" and no after "row".
         self.split_draws: dict[Hashable, bool] = {}
@@ -243,3 +244,59 @@ class SplitModule:
 
 def _input(args: Any, kwargs: Any) -> Array:
     return args[0] if args else next(iter(kwargs.values()))  # it is called `input` or `x`
+
+
+class RngTracker:
+    """A stream for each rank between "column" and "row", so that each part has its own dropout.
+
+    Activation checkpointing runs any stretch of a block again, with the generator as it was then.
+    So each move is remembered by the state that it started from, and repeats from there.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index, self.backward = index, False
+        #: While the ranks are apart: the generator, and the digest of their last common state.
+        self.apart: tuple[Backend, int] | None = None
+        #: By the digest of a state: the state that a fork or a join moved it to. A fork also
+        #: has the digest of the common state.
+        self.forks: dict[int, tuple[Any, int]] = {}
+        self.joins: dict[int, Any] = {}
+
+    def note_pass(self, backward: bool) -> None:
+        """A stretch that ran again in a backward pass may have ended before its "row"."""
+        if self.backward and not backward:
+            self.apart = None
+        self.backward = backward
+
+    def fork(self, source: Backend) -> None:
+        """Move the generator to this rank's own stream."""
+        state = source.random_state()
+        now = xxhash.xxh3_64_intdigest(source.random_bytes(state))
+        if now not in self.forks:
+            source.seed(xxhash.xxh3_64_intdigest(now.to_bytes(8), self.index))
+            common, own = self.apart[1] if self.apart else now, generators.digest(source)
+            self.forks[now] = self.forks[own] = source.random_state(), common
+            if not self.apart:  # if nothing is drawn, the generator goes on as one device's
+                self.joins[own] = self.joins[now] = state
+        state, common = self.forks[now]
+        source.set_random_state(state)
+        self.apart = source, common
+
+    def join(self, source: Backend) -> None:
+        """Move the generator back to a stream that all ranks share."""
+        if not self.forks:
+            return
+        if (now := generators.digest(source)) not in self.joins:
+            if self.apart:  # the count keeps two joins from giving one stream
+                source.seed(xxhash.xxh3_64_intdigest(b"%d %d" % (self.apart[1], len(self.joins))))
+            self.joins[now] = source.random_state()
+        source.set_random_state(self.joins[now])
+        self.apart = None
+
+    def close(self) -> bool:
+        """End a call, in which a "column" may have had no "row". True if ranks may be apart."""
+        apart, joins = self.apart, self.joins
+        self.apart, self.forks, self.joins = None, {}, {}
+        if apart and (now := generators.digest(apart[0])) in joins:
+            apart[0].set_random_state(joins[now])
+        return apart is not None

@@ -12,7 +12,7 @@ from pxmap.collectives.consistency import Replicated, check_replicated, is_full_
 from pxmap.collectives.flat_tree import FlatTree, Layouts
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.layout import with_split
 from pxmap.mesh.mesh import AxisName, Mesh, names
@@ -21,10 +21,9 @@ from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.gathering import gather, relayout
 from pxmap.sharding.heterogeneous import device_kinds, equalized, on_device
-from pxmap.tensor import rng
+from pxmap.tensor.checks import CheckingHook, unwrapped
 from pxmap.tensor.plan import ArgumentPlan, TensorPlan
-from pxmap.tensor.routes import CheckingHook, unwrapped
-from pxmap.transforms import marks
+from pxmap.transforms import marks, randomness
 from pxmap.transforms.base import Function, Transformed
 from pxmap.transforms.marks import Local, Mark
 from pxmap.transforms.step_plan import argument_name
@@ -132,7 +131,7 @@ class TensorParallel(Transformed):
                 self.kind,
                 [Replicated("arguments", _opened(flat), _ARGUMENT)],
                 full_check,
-                rng.digests(),
+                randomness.digests(),
                 setup.digest,
                 lambda: setup.description,
             )
@@ -141,7 +140,7 @@ class TensorParallel(Transformed):
             args = tuple(split.get(name, x) for name, x in named.items())
             kwargs = {name: split.get(name, x) for name, x in kwargs.items()}
             try:
-                with rng.in_step(shared):
+                with randomness.in_step(shared):
                     result = hook.run(self.fn, args, kwargs, label=self.kind)
                     # What follows from an equal gradient is equal, and may be very large.
                     if not outer.tape and (full_check or not hook.differentiated):
@@ -220,8 +219,10 @@ class TensorParallel(Transformed):
         claims = [*hook.losses, Replicated("result", flat, _RESULT)]
         for apply in hook.applied.values():
             claims.append(Replicated(apply.name, apply.state(), _MODULE, optional=True))
-        own = rng.digests() if hook.ops.rng.close() else {}
-        rng.rejoin(check_replicated(hook.group, f"the end of {self.kind}", claims, full_check, own))
+        own = randomness.digests() if hook.ops.rng.close() else {}
+        randomness.rejoin(
+            check_replicated(hook.group, f"the end of {self.kind}", claims, full_check, own)
+        )
         for pattern, role in self.plan.roles.items():
             if pattern not in hook.arguments.matched:
                 known = [x for m in hook.modules.values() for x in m.outline.paths(role)]

@@ -14,7 +14,7 @@ from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.options import is_integer

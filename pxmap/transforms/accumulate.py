@@ -17,11 +17,11 @@ from pxmap.mesh.scope import Call, Scope
 from pxmap.transforms import lists, marks, results, state, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Unstated, grouped
 from pxmap.transforms.microbatches import Leave, Microbatches, microbatches_in
-from pxmap.transforms.observation import Observation
 from pxmap.transforms.pmap import DataParallel
 from pxmap.transforms.samples import Column
 from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes
 from pxmap.transforms.swap_check import Checks, Cut, checks_in
+from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import Restart
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pxmap.transforms.observation import Observation
+from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import FROM_DATA, Kinds, Rule, Weighing
 
 

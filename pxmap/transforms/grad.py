@@ -26,9 +26,9 @@ from pxmap.transforms import marks, results, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Transformed
 from pxmap.transforms.marks import Mark, Mean, Sum, Weight
 from pxmap.transforms.microbatches import Leave, Microbatches, microbatches_in
-from pxmap.transforms.observation import Observation
 from pxmap.transforms.step_plan import argument_name
 from pxmap.transforms.swap_check import source_of
+from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import FROM_DATA, Note, Restart, Weighing, is_counted, is_even, seeds
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree

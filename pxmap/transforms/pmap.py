@@ -13,7 +13,7 @@ from pxmap.collectives.consistency import Replicated, check_replicated, is_full_
 from pxmap.collectives.flat_tree import FlatTree, Signature, TreeReader, placed
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Roles, Scope

@@ -10,7 +10,7 @@ from pxmap import backends
 from pxmap.backends import generators
 from pxmap.backends.generators import Source, state_bytes
 from pxmap.mesh import direct, scope
-from pxmap.mesh.finder import MeshFinder
+from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
 from pxmap.runtime import runtime
 
@@ -84,6 +84,41 @@ class Streams:
                 _move_on(source)
 
 
+def digests() -> dict[str, int]:
+    """What the ranks exchange for `in_step` and `rejoin`."""
+    return {source.name: generators.digest(source) for source in generators.in_use()}
+
+
+def _seeds(shared: Sequence[dict[str, int]]) -> list[tuple[Source, int]]:
+    """A common seed for each of this rank's generators on which the ranks differ."""
+    found = [(s, [each[s.name] for each in shared if s.name in each]) for s in generators.in_use()]
+    return [(source, each[0]) for source, each in found if len(set(each)) > 1]
+
+
+def rejoin(shared: Sequence[dict[str, int]]) -> None:
+    """Bring the generators into step for good, if the ranks' `digests` show them apart."""
+    for source, seed in _seeds(shared):
+        source.seed(seed)
+
+
+@contextlib.contextmanager
+def in_step(shared: Sequence[dict[str, int]]) -> Iterator[None]:
+    """Inside, the ranks with these `digests` draw alike. If they agree already, nothing changes."""
+    saved = []
+    for source, seed in _seeds(shared):
+        state = source.random_state()
+        source.seed(seed)
+        saved.append((source, state, state_bytes(source)))
+    try:
+        yield
+    finally:
+        for source, state, start in reversed(saved):  # one generator may be listed twice
+            drew = state_bytes(source) != start
+            source.set_random_state(state)
+            if drew:
+                _move_on(source)
+
+
 def _ranks_here() -> Group:
     """The ranks that run this line together, and whose generators may differ."""
     here = scope.current()
@@ -108,20 +143,7 @@ def same_random() -> Iterator[None]:
     ...     noise = random.gauss(0, 1)
     """
     group = _ranks_here()
-    if group.size == 1:
+    with in_step(
+        group.handshake("px.same_random", None, dict, digests()) if group.size > 1 else ()
+    ):
         yield
-        return
-    saved = [(source, source.random_state()) for source in generators.in_use()]
-    own = {s.name: _derived_seed(s.random_bytes(state), "same") for s, state in saved}
-    shared = group.handshake("px.same_random", None, dict, own)
-    for source, _ in saved:
-        source.seed(next(seeds[source.name] for seeds in shared if source.name in seeds))
-    starts = [state_bytes(source) for source, _ in saved]
-    try:
-        yield
-    finally:
-        drawn = [s for (s, _), start in zip(saved, starts, strict=True) if state_bytes(s) != start]
-        for source, state in saved:
-            source.set_random_state(state)
-        for source in drawn:
-            _move_on(source)

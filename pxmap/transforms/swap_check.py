@@ -36,8 +36,8 @@ from pxmap.transforms.experiment import (
     loss_fault,
 )
 from pxmap.transforms.microbatches import Leave
-from pxmap.transforms.observation import Observation
 from pxmap.transforms.samples import Column, Sample
+from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import DIVIDED, Kinds, Rule, Weighing
 
 T = TypeVar("T")

@@ -380,7 +380,7 @@ def test_a_sweep_is_refused(fw):
 
 
 def test_a_large_model_runs_two_rows_without_a_backward_pass(fw, monkeypatch):
-    monkeypatch.setattr("pxmap.transforms.observation._SHORT_OF_MEMORY_BYTES", 0)
+    monkeypatch.setattr("pxmap.transforms.trials._SHORT_OF_MEMORY_BYTES", 0)
     params, batch = params_for(fw), batch_for(fw, [4, 1, 2])
 
     def step(name):

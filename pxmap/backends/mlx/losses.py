@@ -46,7 +46,7 @@ def label(loss: Array, count: float) -> None:
 
 
 def divides_by(loss: Array, batch: Sequence[Array]) -> list[int]:
-    # The text is for drawing the graph. `tests/test_private_api.py` pins what is read from it.
+    # The text is for drawing the graph. `test_private_api.py` pins what is read from it.
     named = {f"batch_{k}": x for k, x in enumerate(batch) if isinstance(x, mx.array)}
     mx.export_to_dot(file := io.StringIO(), loss, the_loss=loss, **named)
     text = file.getvalue()

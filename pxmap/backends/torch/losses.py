@@ -1,7 +1,7 @@
 """Reading a loss's counts from the scalar end of its autograd graph. See `backends/losses.py`.
 
 The names of autograd's nodes and of what they save are private API, which
-`tests/test_private_api.py` pins. A node that is not known here is a term with no count, and the
+`test_private_api.py` pins. A node that is not known here is a term with no count, and the
 swap check then decides whether it may be weighed by rows.
 """
 

@@ -1,4 +1,4 @@
-"""Every use of torch's private API. `tests/test_private_api.py` pins each one."""
+"""Every use of torch's private API. `tests/backends/test_private_api.py` pins each one."""
 
 import operator
 from collections.abc import Callable, Sequence
