@@ -69,3 +69,10 @@ def test_there_is_no_import_circle():
 def test_only_backends_and_the_transport_import_a_framework():
     users = {layer(m) for m in IMPORTS for x in IMPORTS[m] if x.split(".")[0] in ("torch", "mlx")}
     assert users == {"backends", "transport"}
+
+
+def test_the_architecture_page_names_files_that_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    paths = [path.as_posix() for path in (*SOURCES.values(), *ROOT.glob("tests/*.py"))]
+    assert len(names) > 12
+    assert [name for name in names if not any(x.endswith(f"/{name}") for x in paths)] == []
