@@ -135,7 +135,7 @@ class Signature(_Structure):
         self.by_backend: dict[Backend, list[int]] = {}
         for k, spec in enumerate(self.specs):
             self.by_backend.setdefault(spec.backend, []).append(k)
-        self.lazy = {b: picker(at) for b, at in self.by_backend.items() if b.name == "mlx"}
+        self.lazy = {b: picker(at) for b, at in self.by_backend.items() if b.is_lazy}
         #: A hash of `describe()`, for ranks to compare.
         self.digest = xxhash.xxh3_64_intdigest(repr(self.describe()).encode())
         self._derived: dict[Hashable, Any] = {}
