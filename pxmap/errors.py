@@ -15,3 +15,11 @@ class MismatchError(UsageError):
 
 class RankError(PxmapError, RuntimeError):
     """Another rank is late or gone. The job cannot go on."""
+
+
+class NoCheckpointError(UsageError, FileNotFoundError):
+    """No checkpoint is there. A damaged one is another error, so that nobody starts anew."""
+
+
+class DiskError(PxmapError, OSError):
+    """The system refused to read or write a checkpoint."""

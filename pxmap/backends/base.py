@@ -236,20 +236,13 @@ class Backend(ABC):
         """Make the object `x` stand for `values`, of any shape, if the library allows that."""
         return None
 
-    # The global random generator.
+    # A framework's global random generator, as a `generators.Source`.
 
-    @abstractmethod
-    def random_state(self) -> Any: ...
-
-    @abstractmethod
-    def set_random_state(self, state: Any) -> None: ...
-
-    @abstractmethod
-    def random_bytes(self, state: Any) -> bytes:
-        """A state as bytes, to hash and to compare."""
-
-    @abstractmethod
-    def seed(self, seed: int) -> None: ...
+    random_state: Callable[[], Any]
+    set_random_state: Callable[[Any], None]
+    #: A state as bytes, to hash and to compare.
+    random_bytes: Callable[[Any], bytes]
+    seed: Callable[[int], None]
 
     def is_random_key(self, shape: Shape, dtype: np.dtype) -> bool:
         """Whether the library's explicit random keys are arrays like this."""

@@ -1,7 +1,6 @@
 """numpy arrays: collectives and data parallelism, without autodiff."""
 
 import operator
-import pickle
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -68,18 +67,6 @@ class NumpyBackend(Backend):
 
     def all_finite(self, xs: Sequence[Array]) -> Array:
         return np.all([np.isfinite(x).all() for x in xs])
-
-    def random_state(self) -> Any:
-        return np.random.get_state(legacy=False)
-
-    def set_random_state(self, state: Any) -> None:
-        np.random.set_state(state)
-
-    def random_bytes(self, state: Any) -> bytes:
-        return pickle.dumps(state)
-
-    def seed(self, seed: int) -> None:
-        np.random.seed(seed % 2**32)
 
 
 backend = NumpyBackend()

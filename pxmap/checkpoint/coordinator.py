@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pxmap import tree
-from pxmap.checkpoint.errors import DiskError
 from pxmap.checkpoint.tensorfile import checksum
-from pxmap.errors import UsageError
+from pxmap.errors import DiskError, UsageError
 from pxmap.mesh import job, scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import group_of

@@ -18,8 +18,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from pxmap.checkpoint import index, tensorfile
-from pxmap.checkpoint.errors import DiskError
-from pxmap.errors import UsageError
+from pxmap.errors import DiskError, UsageError
 
 # A "saving" mark is the file that becomes the index, so the rename that commits a save also
 # removes its mark. A "replaced" mark gives up the parts of the save before.

@@ -10,9 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pxmap import tree
 from pxmap.backends.types import Shape
-from pxmap.checkpoint.errors import damaged
 from pxmap.checkpoint.regions import Cuts, Region, Span, grid_shape, overlaps, parts, tile, whole
-from pxmap.checkpoint.tensorfile import CODES, MALFORMED, Stamp, checksum, counts, shape_of
+from pxmap.checkpoint.tensorfile import CODES, MALFORMED, Stamp, checksum, counts, damaged, shape_of
 from pxmap.errors import UsageError
 from pxmap.limited_json import Limits
 from pxmap.mesh.layout import Split

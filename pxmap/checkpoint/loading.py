@@ -15,12 +15,11 @@ from pxmap import backends, tree
 from pxmap.backends import Array, devices, dtypes, eager
 from pxmap.checkpoint import disk, flattening, index, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
-from pxmap.checkpoint.errors import NoCheckpointError, damaged
 from pxmap.checkpoint.flattening import Node
 from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, Entry, Piece
 from pxmap.checkpoint.regions import Region
-from pxmap.checkpoint.tensorfile import Reader, checksum
-from pxmap.errors import UsageError
+from pxmap.checkpoint.tensorfile import Reader, checksum, damaged
+from pxmap.errors import NoCheckpointError, UsageError
 from pxmap.mesh import direct
 from pxmap.sharding.array import Sharded
 from pxmap.tree import Tree

@@ -13,7 +13,6 @@ import xxhash
 
 from pxmap.backends import dtypes
 from pxmap.backends.types import Shape
-from pxmap.checkpoint.errors import damaged
 from pxmap.errors import UsageError
 from pxmap.limited_json import Limits
 
@@ -172,3 +171,7 @@ class Reader:
                 left = left[count:]
             if left or _version(file) != self.version:
                 raise UsageError(f"load: {self.path} changed while it was being read")
+
+
+def damaged(file: Path, problem: str) -> UsageError:
+    return UsageError(f"load: {file} is damaged: {problem}. Restore it, or load an earlier save.")
