@@ -204,3 +204,4 @@ for _op in (
     aten.set_.source_Storage_storage_offset,
 ):
     _kernels.impl(_op, functools.partial(_op.redispatch, _CPU), "PrivateUse1")
+_kernels.impl("record_stream", lambda x, stream: None, "PrivateUse1")

@@ -16,7 +16,7 @@ class Trace(NamedTuple):
     #: The float arrays of the output.
     outputs: list[Array]
     #: If the output is a loss: its weight in the gradient.
-    seed: float | None
+    seed: float | Array | None
     #: The end of the chain of collectives, if there were any.
     token: Array | None
     #: Gives the context in which the backward pass must run.
@@ -36,6 +36,9 @@ class Recorder(Protocol):
         self, forward: Forward, used: list[int], xs: list[Array]
     ) -> tuple[list[bool], Backward]:
         """Run `forward` on the parameters at `used`. Also says which outputs have gradients."""
+
+    def unless_zero(self, seed: Array) -> AbstractContextManager[None]:
+        """On an accelerator: a context in which backward passes add nothing if `seed` is 0."""
 
     def gradients(self) -> Gradients:
         """The sums, in at least float32. The caller may overwrite them."""

@@ -3,6 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes
 from pxmap.collectives.autodiff import Op, differentiable
+from pxmap.collectives.buckets import BucketPlan
 from pxmap.collectives.consistency import fingerprint
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, Spec, placed
 from pxmap.errors import UsageError
@@ -217,15 +219,12 @@ class Call:
         elif wait or self.scope.tape or not background.available() or _hidden(flat):
             result = finish(forward)
         else:
-            # A copy, so that the caller may go on to change its arrays.
-            copy = flat.replace([backends.of(x).host(x).copy() for x in flat.arrays])
-            future = background.submit(lambda: forward(copy))
+            future, fetch = _in_background(flat, forward)
             unread = [future]
 
             def collect(given: FlatTree) -> list[Array]:
-                if not unread:  # autodiff calls again, with tangents
-                    return forward(given)
-                return list(map(backends.like, flat.arrays, unread.pop().result()))
+                # Autodiff may call again, with tangents.
+                return fetch(unread.pop().result()) if unread else forward(given)
 
             def complete() -> Tree:
                 future.result()  # a failure is raised by every wait, not only by the first
@@ -251,6 +250,23 @@ class Call:
         for i, x in self.sharded.items():
             leaves[i] = type(x)(leaves[i], x._layout)
         return flat.treedef.unflatten(leaves)
+
+
+def _in_background(flat: FlatTree, forward: Op) -> tuple[Future[list[Array]], Callable]:
+    """Start `forward` on a copy. The function hands its results to the calling thread."""
+    if not flat.signature.derived(BucketPlan.of).is_async:
+        copy = flat.replace([backends.of(x).host(x).copy() for x in flat.arrays])
+        future = background.submit(lambda: forward(copy))
+        return future, lambda results: list(map(backends.like, flat.arrays, results))
+    on_device = flat.signature.specs[0].backend.on_device
+    arrays, stream = on_device.fork(flat.arrays)
+    copy = flat.replace(arrays)
+
+    def on_stream() -> list[Array]:
+        with stream:
+            return forward(copy)
+
+    return background.submit(on_stream), functools.partial(on_device.join, stream)
 
 
 def _rows_covered(

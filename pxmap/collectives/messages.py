@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from pxmap import backends
 from pxmap import tree as trees
 from pxmap.backends import Array, Backend, eager
 from pxmap.collectives.autodiff import differentiable
@@ -27,12 +28,14 @@ from pxmap.tree import Tree
 class _Slot:
     """An array's place in a tree. `apart` is "numpy" or "cpu" if it is off its sender's device."""
 
-    #: The array's values, once `Messenger.fill` has received them.
-    buffer: np.ndarray
+    #: The array's values, once they have been received.
+    buffer: Array
 
-    def __init__(self, spec: Spec, device: str) -> None:
+    def __init__(self, spec: Spec, device: str, direct: bool) -> None:
         self.shape, self.dtype, self.nbytes = spec.shape, spec.dtype, spec.nbytes
         self.apart = spec.device if spec.device in {"numpy", "cpu"} - {device} else None
+        #: Whether it goes from device to device, and so is not among the message's bytes.
+        self.direct = direct and spec.device == device
 
 
 class Message(NamedTuple):
@@ -46,8 +49,8 @@ class Message(NamedTuple):
         leaves, treedef = trees.flatten(self.skeleton)
         for i, x in enumerate(leaves):
             if type(x) is _Slot:
-                on_host = x.apart == "numpy"
-                leaves[i] = x.buffer if on_host else backend.from_host(x.buffer, x.apart or device)
+                as_is = x.direct or x.apart == "numpy"
+                leaves[i] = x.buffer if as_is else backend.from_host(x.buffer, x.apart or device)
         return FlatTree(leaves, treedef)
 
 
@@ -61,25 +64,22 @@ class Messenger:
         self.group, self.channel = group, group.messages(purpose)
         self.sending, self.receiving, self.waiting = f"{prefix}send", f"{prefix}recv", waiting
 
-    def post(
-        self, peer: int, flat: FlatTree, extra: Any, device: str = "", copy: bool = False
-    ) -> None:
-        """Start sending a tree of arrays, numbers and strings. It never waits.
+    def post(self, peer: int, flat: FlatTree, extra: Any, device: str, direct: bool) -> None:
+        """Start sending a tree of numbers, strings and arrays that will not change. It never waits.
 
-        Without `copy`, the arrays must not change until they have left.
+        With `direct`, the arrays on `device` are only announced, and the caller must send them.
         """
         flat.evaluate()
-        pairs = zip(flat.signature.specs, flat.arrays, strict=True)
-        flatten = np.ndarray.flatten if copy else np.ndarray.ravel
-        buffers = [flatten(spec.backend.host(x)) for spec, x in pairs]
-        slots = [_Slot(spec, device) for spec in flat.signature.specs]
+        slots = [_Slot(spec, device, direct) for spec in flat.signature.specs]
+        leaves = zip(flat.signature.specs, flat.arrays, slots, strict=True)
+        buffers = [spec.backend.host(x).ravel() for spec, x, slot in leaves if not slot.direct]
         message = flat.unflatten(slots), slots, extra
         try:  # by name where possible, so that the other rank gets its own classes
             note = pickle.dumps(message)
         except (pickle.PicklingError, AttributeError):
             note = cloudpickle.dumps(message)
         post = functools.partial(self.channel.post, peer, note, buffers)
-        self.group.run(self.sending, flat.signature.nbytes, post)
+        self.group.run(self.sending, sum(x.nbytes for x in buffers), post)
         self.channel.unfinished()  # lets go of the arrays that have left
 
     def next(self, peer: int) -> Message:
@@ -89,7 +89,7 @@ class Messenger:
 
     def fill(self, peer: int, message: Message, buffers: list[np.ndarray] | None = None) -> None:
         """Receive the message's arrays, into these contiguous buffers or into new ones."""
-        for k, slot in enumerate(slots := message.slots):
+        for k, slot in enumerate(slots := [x for x in message.slots if not x.direct]):
             slot.buffer = buffers[k] if buffers else np.empty(slot.shape, slot.dtype)
         take = functools.partial(self.channel.take, peer, [x.buffer.ravel() for x in slots])
         self.group.run(self.receiving, sum(x.nbytes for x in slots), take)
@@ -110,7 +110,9 @@ def _messenger(group: Group) -> Messenger:
 def _post(group: Group, peer: int, flat: FlatTree) -> list[Array]:
     texts = [flat.leaves[i] for i in flat.signature.values]
     # A copy, so that send returns at once: two ranks may each send before they receive.
-    _messenger(group).post(peer, flat, (flat.signature.describe(), texts), copy=True)
+    flat.evaluate()
+    copy = flat.replace([backends.of(x).host(x).copy() for x in flat.arrays])
+    _messenger(group).post(peer, copy, (flat.signature.describe(), texts), "", False)
     pairs = zip(flat.signature.specs, flat.arrays, strict=True)
     return [spec.backend.zeros(spec.shape, x) for spec, x in pairs]
 

@@ -13,7 +13,7 @@ from pxmap.pipeline.layers import Layers
 from pxmap.pipeline.schedules import ranges
 from pxmap.transforms import lists, marks
 from pxmap.transforms.accumulate import microbatch_sizes
-from pxmap.transforms.marks import Mark
+from pxmap.transforms.marks import Mark, Sum
 from pxmap.transforms.microbatches import combine
 from pxmap.transforms.weighing import is_float_scalar
 from pxmap.tree import Tree
@@ -126,27 +126,23 @@ def loss_and_aux(layers: Layers, result: Tree, rows: int) -> tuple[Any, Tree]:
     return loss, aux
 
 
-def join(layers: Layers, parts: list[tuple[FlatTree, int]]) -> tuple[Tree, list[Mark | None]]:
+def join(layers: Layers, parts: list[tuple[FlatTree, int]]) -> tuple[Tree, list[Tree]]:
     """One result from the microbatches' results and row counts, ready to be sent.
 
     Marks such as `px.Mean` cannot be sent, so the result has their plain values. The second list
-    has each leaf's mark, if any, from which `marked` restores it on every stage.
+    has each leaf's terms, if any, from which `marked` restores it on every stage.
     """
     for result, rows in parts if len(parts) > 1 else ():
         _check_rows(layers, result, rows)
     whole = combine(layers.where, "result", parts)
+    values = [marks.plain(x) if isinstance(x, Mark) else x for x in whole.leaves]
     forms = [
-        marks.mapped(x, _on_host if len(x.terms) > 1 else lambda _: 0)
+        [(type(t).__name__, t.value if t is not x else 0, marks.weight_of(t)) for t in x.terms]
         if isinstance(x, Mark)
         else None
         for x in whole.leaves
     ]
-    values = [marks.plain(x) if isinstance(x, Mark) else x for x in whole.leaves]
     return whole.treedef.unflatten(values), forms
-
-
-def _on_host(x: Any) -> Any:
-    return backends.of(x).host(x) if backends.is_array(x) else x
 
 
 def _check_rows(layers: Layers, result: FlatTree, rows: int) -> None:
@@ -160,8 +156,7 @@ def _check_rows(layers: Layers, result: FlatTree, rows: int) -> None:
             )
 
 
-def marked(value: Any, form: Mark) -> Mark:
+def marked(value: Any, form: Tree) -> Mark:
     """A leaf of what `join` gave, as it was before."""
-    if len(form.terms) == 1:
-        return marks.mapped(form, lambda _: value)
-    return marks.mapped(form, lambda x: backends.like(value, x) if backends.is_array(x) else x)
+    terms = [Sum(x) if kind == "Sum" else getattr(marks, kind)(x, n) for kind, x, n in form]
+    return marks.joined(terms) if len(terms) > 1 else marks.holding(terms[0], value)

@@ -285,18 +285,16 @@ class StageAssignment:
 
     def lend(self, mail: Mailbox, arrays: list[Array]) -> list[Array]:
         """The arrays, with those that this stage borrows filled in."""
-        for peer, numbers in self.lent.items():
-            mail.put(peer, "weights", FlatTree.of(pick(arrays, numbers)))
-        for peer, numbers in self.borrowed.items():
-            arrays = placed(arrays, numbers, mail.get(peer, "weights")[0].leaves)
+        lent = {peer: FlatTree.of(pick(arrays, numbers)) for peer, numbers in self.lent.items()}
+        for peer, (weights, _) in mail.exchange("weights", lent, self.borrowed).items():
+            arrays = placed(arrays, self.borrowed[peer], weights.leaves)
         return arrays
 
     def repay(self, mail: Mailbox, grads: dict[int, Array]) -> None:
         """Move the gradients of borrowed arrays to their owners."""
-        for peer, numbers in self.borrowed.items():
-            mail.put(peer, "gradients", FlatTree.of({k: grads.pop(k, None) for k in numbers}))
-        for peer in self.lent:
-            repaid = mail.get(peer, "gradients")[0]
+        borrowed = self.borrowed.items()
+        owed = {peer: FlatTree.of({k: grads.pop(k, None) for k in ks}) for peer, ks in borrowed}
+        for repaid, _ in mail.exchange("gradients", owed, self.lent).values():
             for spec, x in zip(repaid.signature.specs, repaid.arrays, strict=True):
                 [k] = spec.path
                 grads[k] = x if grads.get(k) is None else grads[k] + x

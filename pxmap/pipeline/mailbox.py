@@ -1,29 +1,36 @@
-"""The messages between the stages during one call. Sending never waits.
+"""The messages between the stages during one call.
 
 Each stage's last message, to every other, says that it has ended or why it failed. So all of
 them return or all of them raise, and the channel is left empty.
+
+Through the host, sending never waits. On an accelerator only the shapes go that way, and the arrays
+follow by the device's library. NCCL's send blocks until its receive is reached, and nothing may
+overtake it. So the sender waits for the receiver to say that it is ready, which leaves no transfer
+without its other half when a stage fails. And all stages make their transfers in one order.
 """
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 import traceback
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from pxmap import backends
-from pxmap.backends import Backend
+from pxmap.backends import Array, Backend
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.collectives.messages import Message, Messenger
 from pxmap.errors import RankError, UsageError
 from pxmap.mesh import background
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
+from pxmap.transport.base import Transport
 from pxmap.tree import Tree
 
-_END, _FAILED = "end", "failed"
+_END, _FAILED, _READY = "end", "failed", "ready"
 _POLL_SECONDS = 0.0005
 # A stage that has failed waits only briefly: the others may be held up by a third rank.
 _FAREWELL_SECONDS = 5
@@ -50,10 +57,10 @@ def find_home(flats: Sequence[FlatTree]) -> Home:
 
 
 class Mailbox:
-    """A context for one call. Messages have keys, and may be collected in any order."""
+    """A context for one call. Messages have keys. `link` joins the stages' accelerators, if any."""
 
-    def __init__(self, group: Group, home: Home) -> None:
-        self.group, self.home = group, home
+    def __init__(self, group: Group, home: Home, link: Transport | None = None) -> None:
+        self.group, self.home, self.link = group, home, link
         self.peers = [peer for peer in range(group.size) if peer != group.index]
         self.arrived: dict[tuple[int, Hashable], Message] = {}
         #: The stages, this one among them, that have sent their last message.
@@ -69,7 +76,7 @@ class Mailbox:
             calls = runtime.state(_Calls)
             self.call = calls[self.group.ranks] = calls[self.group.ranks] + 1
             # Within a host a transfer is one copy by the receiver, so a thread would gain nothing.
-            if self.group.transport.name != "shm" and background.available():
+            if self.group.transport.name != "shm" and not self.link and background.available():
                 self.closing = threading.Event()
                 self.courier = threading.Thread(target=self._deliver, daemon=True)
                 self.courier.start()
@@ -85,29 +92,61 @@ class Mailbox:
                     "arrays, numbers, strings and None, in dicts, lists, tuples and dataclasses."
                 )
         flat.evaluate()  # outside the lock, so that the courier goes on while MLX computes
+        device, direct = self.home.device, bool(self.link)
+        arrays = zip(flat.signature.specs, flat.arrays, strict=True) if direct else ()
+        staying = [spec.backend.on_device.host(x) for spec, x in arrays if spec.device == device]
         with self.sending:
-            self.messenger.post(peer, flat, (self.call, key, extra), self.home.device)
+            self.messenger.post(peer, flat, (self.call, key, extra), device, direct)
+        if staying:
+            self.get(peer, (_READY, key))
+            self._transfer(peer, staying, sending=True)
 
-    def get(self, peer: int, key: Hashable) -> tuple[FlatTree, Any]:
-        """Wait for what `peer` put under this key."""
+    def accept(self, peer: int, key: Hashable) -> None:
+        """Wait for what `peer` put under this key, and keep it for `get`."""
         while (peer, key) not in self.arrived:
             with self.receiving:
                 if self.failure:
                     raise (UsageError if self.failure[0] else RankError)(self.failure[1])
                 if (peer, key) not in self.arrived:
                     self._receive(peer)
+        slots, (backend, device) = self.arrived[peer, key].slots, self.home
+        if awaited := [x for x in slots if not hasattr(x, "buffer")]:
+            for x in awaited:
+                x.buffer = backend.on_device.output(x.shape, x.dtype, device).host
+            self.put(peer, (_READY, key), FlatTree.of(None))
+            self._transfer(peer, [x.buffer for x in awaited], sending=False)
+
+    def get(self, peer: int, key: Hashable) -> tuple[FlatTree, Any]:
+        """The tree and the value that `peer` put under this key."""
+        self.accept(peer, key)
         message = self.arrived.pop((peer, key))
         return message.unpack(*self.home), message.extra[-1]
+
+    def exchange(
+        self, key: str, outgoing: dict[int, FlatTree], senders: Iterable[int], extra: Any = None
+    ) -> dict[int, tuple[FlatTree, Any]]:
+        """Put and get, by peer. Where sending waits, the stages send in turn."""
+        for peer in senders if self.link else ():
+            if peer < self.group.index:
+                self.accept(peer, key)
+        for peer, flat in outgoing.items():
+            self.put(peer, key, flat, extra)
+        if key == _END:
+            self.ended.add(self.group.index)
+        return {peer: self.get(peer, key) for peer in senders}
 
     def finish(self, value: Tree, extra: Any) -> tuple[list[Tree], list[Any]]:
         """Give every stage this one's last tree and value, and return those of all."""
         flat = FlatTree.of(value)
-        for peer in self.peers:
-            self.put(peer, _END, flat, extra)
-        self.ended.add(self.group.index)
-        stages = range(self.group.size)
-        ends = [self.get(peer, _END) if peer in self.peers else (flat, extra) for peer in stages]
+        found = self.exchange(_END, dict.fromkeys(self.peers, flat), self.peers, extra)
+        ends = [found.get(stage, (flat, extra)) for stage in range(self.group.size)]
         return [x.treedef.unflatten(x.leaves) for x, _ in ends], [extra for _, extra in ends]
+
+    def _transfer(self, peer: int, arrays: list[Array], sending: bool) -> None:
+        assert self.link
+        call = functools.partial(self.link.transfer, peer, [x.view(-1) for x in arrays], sending)
+        operation = self.messenger.sending if sending else self.messenger.receiving
+        self.group.run(operation, sum(x.nbytes for x in arrays), call)
 
     def _receive(self, peer: int) -> None:
         message = self.messenger.next(peer)
@@ -154,7 +193,7 @@ class Mailbox:
                 self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        if self.group.index not in self.ended:
+        if self.link or self.group.index not in self.ended:  # a sender may be waiting for it
             text = "".join(traceback.format_exception(error)).rstrip()
             own = isinstance(error, UsageError), f"stage {self.group.index} failed:\n{text}"
             for peer in self.peers:

@@ -103,6 +103,30 @@ def _inputs(action: Action, last_run: int) -> list[Action]:
     return [Action("F", run, microbatch), *later]
 
 
+@functools.lru_cache(maxsize=64)
+def arrivals(schedule: Schedule, stage: int) -> dict[tuple[Action, bool], list[Action]]:
+    """Whose inputs a stage must receive before each action starts (False) and sends (True).
+
+    A transfer is due when the pass that makes it ends, and ties go by the sender. That is one order
+    for all stages in which no transfer precedes its causes, so sends may block without a deadlock.
+    """
+    starts, stages = start_times(schedule), len(schedule)
+    last_run = max(action.run for action in starts)
+    due = sorted(
+        ((starts[source] + _TICKS[source.kind], source.run % stages), action)
+        for action in schedule[stage]
+        for source in _inputs(action, last_run)
+        if source.run != action.run
+    )
+    queue, found = collections.deque(due), collections.defaultdict(list)
+    for action in schedule[stage]:
+        start, end = (starts[action], stages), (starts[action] + _TICKS[action.kind], stage)
+        while queue and queue[0][0] < end:
+            time, receiver = queue.popleft()
+            found[action, time > start].append(receiver)
+    return dict(found)
+
+
 def idle_share(schedule: Schedule) -> float:
     """The part of the stages' time that they spend waiting, if all runs cost the same."""
     starts = start_times(schedule)

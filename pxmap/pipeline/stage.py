@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pxmap import backends, tree
@@ -22,11 +22,12 @@ from pxmap.pipeline.mailbox import Home, Mailbox
 from pxmap.runtime import runtime
 from pxmap.sharding.origins import differ
 from pxmap.transforms import marks, weighing
-from pxmap.transforms.marks import Mark, Mean, RowMean
+from pxmap.transforms.marks import Mark, Mean, RowMean, Weight
 from pxmap.transforms.microbatches import Microbatches
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import Note, Weighing
+from pxmap.transport.base import Transport
 from pxmap.tree import Tree
 
 
@@ -54,6 +55,8 @@ class Task(NamedTuple):
     least: int
     #: Whether this call also compares the values of buffers.
     full_check: bool
+    #: What carries arrays between the stages' accelerators, if they all have one.
+    link: Transport | None
     #: The loss's counts and rows over all data ranks, where the seeds must be exact.
     totals: tuple[list[float], int] | None = None
     #: In a trial of the pipeline itself.
@@ -74,13 +77,13 @@ class Outcome:
 
     #: The names of the random generators that it used.
     drawn: list[str]
-    #: For each leaf of the result: its mark, and whether the user's function gave that.
-    forms: Sequence[Mark | None] = ()
+    #: For each leaf of the result: its mark's terms, and whether the user's function gave that.
+    forms: Sequence[Tree] = ()
     marked: Sequence[bool] = ()
     #: How each microbatch's loss was weighed.
     notes: list[Note] = dataclasses.field(default_factory=list)
     #: The total weight that the seeds assume, which the first loss with a weight decides.
-    assumed: float | None = None
+    assumed: Weight | None = None
     #: The loss has turned out to need `Task.totals`.
     needs_totals: bool = False
 
@@ -93,7 +96,7 @@ def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
     """
     assignment, group, training = task.assignment, task.assignment.group, task.training
     counts = group.size, len(assignment.runs), len(task.microbatches)
-    row = schedules.build(task.schedule, *counts, training)[group.index]
+    schedule = schedules.build(task.schedule, *counts, training)
     shares_buffers = group.size > 1 and not scope.current().trial
     applies = assignment.applies.items() if shares_buffers else ()
     watches = {
@@ -103,22 +106,22 @@ def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
     objects = [flat.leaves[i] for flat in flats for i in flat.signature.others]
     streams = Streams(f"{group.name} {group.index}", objects) if group.size > 1 else Streams()
     unrecorded = not training and task.home.backend.has_autodiff
-    with Mailbox(group, task.home) as mail:
+    with Mailbox(group, task.home, task.link) as mail:
         mode = task.home.backend.stages.unrecorded() if unrecorded else contextlib.nullcontext()
         with streams, mode:
             stage = Stage(task, mail, own := Outcome(streams.drawn))
-            stage.run(row)
+            stage.run(schedule)
         grads = stage.gradients() if training else {}
-        result = None
-        if stage.results:
-            result, own.forms = batches.join(assignment.layers, stage.results)
+        joined = batches.join(assignment.layers, stage.results) if stage.results else None
         changed = {key: found for key, watch in watches.items() if (found := watch())}
-        trees, outcomes = mail.finish((result, stage.batch_gradients(), changed), own)
+        shared = (joined, stage.assumed), stage.batch_gradients(), changed
+        trees, outcomes = mail.finish(shared, own)
     results, batch_grads, buffers = zip(*trees, strict=True)
+    (result, outcomes[-1].forms), outcomes[-1].assumed = results[-1]
     streams.advance({name for each in outcomes for name in each.drawn})
     if any(buffers):
         _share_buffers(assignment, buffers)
-    return results[-1], outcomes[-1], grads, list(itertools.chain(*batch_grads))
+    return result, outcomes[-1], grads, list(itertools.chain(*batch_grads))
 
 
 def _share_buffers(assignment: StageAssignment, changes: Sequence[dict[str, Tree]]) -> None:
@@ -170,6 +173,9 @@ class Stage:
         self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}
         self.modules: dict[int, Any] = {}
+        #: `Outcome.assumed`, and by microbatch the loss's seed where the host does not know it.
+        self.assumed: Weight | None = None
+        self.seeds: dict[int, Array] = {}
         #: On the last stage: each microbatch's result and row count.
         self.results: list[tuple[FlatTree, int]] = []
         #: The gradients of the input and of the target, by microbatch.
@@ -180,9 +186,12 @@ class Stage:
             params, sums = (pick(self.arrays, self.trained.own), Accumulator(self.framework))
             self.recorder = self.framework.stages.Recorder(params, sums, mail.home.device)
 
-    def run(self, row: Sequence[schedules.Action]) -> None:
+    def run(self, schedule: schedules.Schedule) -> None:
+        index = self.mail.group.index
+        self.arrivals = schedules.arrivals(schedule, index) if self.task.link else {}
         try:
-            for kind, run, m in row:
+            for kind, run, m in schedule[index]:
+                self._accept((kind, run, m), sending=False)
                 step = self._forward if kind == "F" else self._backward
                 if runtime.watchers:
                     watched_call(f"{kind}{m}", functools.partial(step, run, m))
@@ -193,6 +202,11 @@ class Stage:
         finally:
             while self.tapes:
                 _release(self.tapes.popitem()[1])
+
+    def _accept(self, action: Any, sending: bool) -> None:
+        """Receive all that comes before this point in the stages' one order of transfers."""
+        for key in self.arrivals.get((action, sending), ()):
+            self.mail.accept(self.previous if key.kind == "F" else self.next, key)
 
     def gradients(self) -> dict[int, Array]:
         """Those of the parameters that this stage computes with or has lent, by their numbers."""
@@ -228,6 +242,7 @@ class Stage:
             output, wanted = self._record(run, m, x, wanted, target)
         else:
             output = self._evaluate(run, m, x, target)
+        self._accept(("F", run, m), sending=True)
         if last:
             return self._keep_result(output, len(rows), weighed=bool(target))
         try:
@@ -278,6 +293,7 @@ class Stage:
             outputs.append(output := FlatTree.of(y))
             if target:
                 ys, seed = self._roots(loss, inner.rows or 0)
+                self.seeds[m] = seed if marks.on_device(seed) else None
             else:
                 ys, seed = pick(output.arrays, floats(output, self.framework)), None
             self.modules |= tape.modules
@@ -314,11 +330,15 @@ class Stage:
             if observation and scalars:
                 observation.add_graph(framework, given, rows, reading, scalars)
         self.report, self.note = task.weighing.report(loss, aux, note)
+        if not rows and type(loss) is Mean and marks.on_device(loss.weight):
+            # The data ranks add up counts in another way when they lie on a device, so all must.
+            self.report.leaves[0].weight = 0 * marks.weight_of(loss)
         return result, loss
 
-    def _roots(self, loss: Mark, rows: int) -> tuple[list[Array], float]:
+    def _roots(self, loss: Mark, rows: int) -> tuple[list[Array], Weight]:
         """What the backward pass starts from, unless it counts for nothing, and its seed."""
-        task, terms = self.task, _weighed_on_host(loss).terms
+        task = self.task
+        terms = (weighed_on_host(loss) if task.totals else loss).terms
         if task.observation:
             seeds = task.observation.seeds(loss, rows)
         elif task.totals:
@@ -327,34 +347,44 @@ class Stage:
             self.outcome.needs_totals, seeds = True, [0] * len(terms)
         else:
             # All microbatches add to one gradient, so all must assume the same total.
-            known = None if self.outcome.assumed is None else [self.outcome.assumed]
-            seeds, assumed = weighing.seeds(terms, rows, task.rows, known)
-            if self.outcome.assumed is None and weighing.is_counted(terms[0]) and assumed:
-                self.outcome.assumed = assumed
-        roots = [(x.value, seed) for x, seed in zip(terms, seeds, strict=True) if seed]
+            seeds, assumed = weighing.seeds(terms, rows, task.rows)
+            if weighing.is_counted(terms[0]):
+                if self.assumed is not None:
+                    assumed = self.assumed + (self.assumed == 0) * assumed
+                    seeds, _ = weighing.seeds(terms, rows, task.rows, [assumed])
+                self.assumed = assumed
+        pairs = zip(terms, seeds, strict=True)
+        roots = [(x.value, seed) for x, seed in pairs if not marks.is_zero(seed)]
         if len(terms) > 1 and roots:
             return [sum(value * seed for value, seed in roots)], 1
         return [value for value, _ in roots], seeds[0]
 
     def _backward(self, run: int, m: int) -> None:
         (backward, flags), rows = self.pending.pop((run, m)), self.task.microbatches[m]
-        cotangents = []
+        cotangents, seed = [], self.seeds.pop(m, None)
         if run < self.last_run:
             received = self.mail.get(self.next, ("B", run, m))[0]
-            given = iter(received.treedef.unflatten(received.leaves))
-            cotangents = [next(given) if flag else None for flag in flags]
+            seed, *given = received.treedef.unflatten(received.leaves)
+            cotangents = placed([None] * len(flags), [k for k, x in enumerate(flags) if x], given)
+            if seed is not None and not marks.on_device(seed):  # only the last stage has a GPU
+                cotangents, seed = cotangents if marks.read(seed) else [None] * len(flags), None
 
         def send(grads: Gradients) -> None:
+            if seed is not None:
+                grads = [x if x is None else marks.counted(x, seed) for x in grads]
+            self._accept(("B", run, m), sending=True)
             if run == self.last_run:
                 end = len(grads) - len(self.task.wanted.target)
                 grads, self.target_grads[rows] = grads[:end], list(map(kept, grads[end:]))
             if run:
-                self.mail.put(self.previous, ("B", run - 1, m), FlatTree.of(grads))
+                self.mail.put(self.previous, ("B", run - 1, m), FlatTree.of([seed, *grads]))
             else:
                 self.x_grads[rows] = list(map(kept, grads))
 
         try:
-            backward(cotangents, send)
+            # A microbatch of weight 0 counts for nothing, even if its gradient is NaN.
+            with contextlib.nullcontext() if seed is None else self.recorder.unless_zero(seed):
+                backward(cotangents, send)
         except Exception as error:
             layers = self.assignment.runs[run]
             place = f"in the backward pass of layers {layers[0]} to {layers[-1]}"
@@ -366,12 +396,13 @@ class Stage:
         return next_microbatch(self.scope)._replace(rows=rows, tape=tape)
 
 
-def _weighed_on_host(mark: Mark) -> Mark:
-    """The same with weights on the host, through which a pipeline's messages go anyway."""
-    terms = [
-        type(x)(x.value, backends.number(x.weight)) if isinstance(x, Mean) else x
-        for x in mark.terms
-    ]
+def weighed_on_host(mark: Mark) -> Mark:
+    """For a loss of several terms: the host has waited for their counting pass anyway."""
+    return _with_weights(mark, backends.number)
+
+
+def _with_weights(mark: Mark, change: Callable[[Weight], Weight]) -> Mark:
+    terms = [type(x)(x.value, change(x.weight)) if isinstance(x, Mean) else x for x in mark.terms]
     return marks.joined(terms)
 
 
@@ -383,7 +414,7 @@ def _release(tape: Tape) -> None:
 def kept(x: Any) -> Any:
     """A copy of a leaf that does not hold on to its microbatch's activations."""
     if isinstance(x, Mark):
-        return marks.mapped(_weighed_on_host(x), kept)
+        return marks.mapped(_with_weights(x, lambda n: kept(marks.read(n))), kept)
     framework = backends.framework_of(x)
     return framework.stages.constant(x) if framework else x
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from pxmap import backends, tree
-from pxmap.backends import Array, dtypes, eager, generators
+from pxmap.backends import Array, devices, dtypes, eager, generators
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.collectives.reducer import GradReducer
@@ -27,13 +27,15 @@ from pxmap.mesh.scope import Tape
 from pxmap.pipeline import batches, checks, schedules
 from pxmap.pipeline.layers import Layers, StageAssignment, floats, pick
 from pxmap.pipeline.mailbox import find_home
-from pxmap.pipeline.stage import Outcome, Task, Wanted, execute
+from pxmap.pipeline.stage import Outcome, Task, Wanted, execute, weighed_on_host
 from pxmap.sharding.gathering import gather_parts, gathering_of, split_tree
 from pxmap.sharding.heterogeneous import on_device
+from pxmap.transforms import marks
 from pxmap.transforms.base import Function, checked_group_size
-from pxmap.transforms.marks import Mean
+from pxmap.transforms.marks import Mean, Weight
 from pxmap.transforms.swap_check import Record, Records
 from pxmap.transforms.weighing import Restart, Weighing, seeds
+from pxmap.transport.base import Transport
 from pxmap.tree import Tree
 
 _ASSIGNMENTS_KEPT = 8
@@ -209,6 +211,7 @@ class PipelineCall:
         self.home, self.outer = find_home(self.given), scope.current()
         self.framework = self.home.backend
         self.data_group = group_of(self.outer.mesh, self.outer.roles.data)
+        self.link: Transport | None = None
 
     def run(self, first: bool, full_check: bool) -> Tree:
         wanted, record = self._handshake(self._record(first), full_check)
@@ -257,11 +260,14 @@ class PipelineCall:
             "group_size": str(pipeline.group_size or 1),
             "loss": "given" if self.layers.loss else "None",
         }
-        own = wanted, _progress(record)
+        device = self.home.device
+        own = wanted, _progress(record), device if devices.is_async(device) else None
         shared = check_replicated(
             self.group, self.layers.where, claims, full_check, own, options, lambda: options
         )
-        all_wanted, progress = zip(*shared, strict=True)
+        all_wanted, progress, places = zip(*shared, strict=True)
+        if all(places) and (transport := self.group.ready(places)).is_async:
+            self.link = transport
         if len(set(progress)) > 1:
             record = pipeline.records.forget(self.group.mesh)
         return Wanted(*[sorted(set().union(*x)) for x in zip(*all_wanted, strict=True)]), record
@@ -280,7 +286,7 @@ class PipelineCall:
         record.weighings[training] = weighing
         return Task(
             *(self.assignment, pipeline.schedule, self.home, params, x, target),
-            *(wanted, microbatches, weighing, least, full_check),
+            *(wanted, microbatches, weighing, least, full_check, self.link),
         )
 
     def _isolated(self, flat: FlatTree) -> FlatTree:
@@ -340,17 +346,16 @@ class PipelineCall:
         self, task: Task, outcome: Outcome, loss: Any, inputs: list[Array], grads: list[Array]
     ) -> Any:
         """The loss, such that an enclosing gradient that weighs it as usual is right."""
-        form = outcome.forms[0]
-        assert form is not None
+        form = batches.marked(loss, outcome.forms[0])
         weight = getattr(form, "weight", 0)
         if task.totals:  # this rank's share of the whole batch's loss, as a mean over its rows
-            (totals, all_rows), terms = task.totals, batches.marked(loss, form).terms
+            (totals, all_rows), terms = task.totals, weighed_on_host(form).terms
             shares, _ = seeds(terms, 0 if self.outer.placeholder else task.rows, all_rows, totals)
             correction = all_rows / task.rows
             pairs = zip(terms, shares, strict=True)
             loss = sum((x.value * (share * correction) for x, share in pairs), 0 * loss)
         else:
-            correction = outcome.assumed / weight if outcome.assumed and weight else 1
+            correction = 1 if outcome.assumed is None else marks.share(outcome.assumed, weight)
         if backends.is_array(loss) and inputs and self.outer.tape:
             pull = functools.partial(_pull, self.outer.tape, inputs, grads, correction)
             value = [loss]
@@ -396,20 +401,21 @@ def _differentiated(tape: Tape, flat: FlatTree) -> list[int]:
 
 
 def _pull(
-    tape: Tape, inputs: list[Array], grads: list[Array], correction: float, seeds: list[Array]
+    tape: Tape, inputs: list[Array], grads: list[Array], correction: Weight, seeds: list[Array]
 ) -> list[Array]:
     """The enclosing backward pass's rule: `grads`, which it empties, times the loss's seed."""
     if not tape.backward or not grads:
         raise UsageError(_NATIVE)
-    framework, factor = tape.framework, backends.number(seeds[0]) * correction
+    framework, factor = tape.framework, marks.read(seeds[0]) * correction
+    is_one = not marks.on_device(factor) and factor == 1
     pulled, grads[:] = grads.copy(), []
     found = map(getattr, pulled, itertools.repeat("dtype"), itertools.repeat(None))
-    if factor == 1 and all(map(operator.is_, found, map(operator.attrgetter("dtype"), inputs))):
+    if is_one and all(map(operator.is_, found, map(operator.attrgetter("dtype"), inputs))):
         return pulled
     for k, x in enumerate(inputs):  # one at a time, so that the gradient is never held twice
-        if pulled[k] is None or not factor:  # a loss of weight 0 is cut, even if it is NaN
+        if pulled[k] is None or marks.is_zero(factor):  # a loss of weight 0 is cut, even if NaN
             pulled[k] = framework.zeros(x.shape, x)
-        elif factor != 1:
-            pulled[k] = pulled[k] * factor
+        elif not is_one:
+            pulled[k] = marks.counted(pulled[k] * factor, factor)
         pulled[k] = framework.cast(pulled[k], framework.dtype(x))
     return pulled

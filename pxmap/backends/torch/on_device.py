@@ -18,6 +18,24 @@ def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
     return Output(values, lambda: values)
 
 
+def fork(xs: Sequence[Array]) -> tuple[list[Array], torch.Stream]:
+    """Copies, and a new stream that may use them while the current one goes on."""
+    copies, stream = [x.detach().clone() for x in xs], torch.Stream(xs[0].device)
+    return _hand_over(copies, torch.accelerator.current_stream(stream.device), stream), stream
+
+
+def join(stream: torch.Stream, xs: list[Array]) -> list[Array]:
+    """The results of that stream, for the current one."""
+    return _hand_over(xs, stream, torch.accelerator.current_stream(stream.device))
+
+
+def _hand_over(xs: list[Array], source: torch.Stream, target: torch.Stream) -> list[Array]:
+    target.wait_stream(source)
+    for x in xs:
+        x.record_stream(target)  # or the allocator could reuse its memory too soon
+    return xs
+
+
 def pack(xs: Sequence[Array]) -> Array:
     if len(xs) == 1:  # flatten would return a view
         return host(xs[0]).flatten().clone()

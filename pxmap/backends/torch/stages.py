@@ -95,7 +95,7 @@ class Recorder:
 
         def backward(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
             if trace.seed is not None:
-                cotangents = [torch.full_like(y, trace.seed) for y in trace.outputs]
+                cotangents = [torch.empty_like(y).fill_(trace.seed) for y in trace.outputs]
             pairs = zip(trace.outputs, cotangents, strict=True)
             roots = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
             if roots:
@@ -109,6 +109,20 @@ class Recorder:
             self._add_up(last=False)
 
         return [y.requires_grad for y in trace.outputs], backward
+
+    @contextlib.contextmanager
+    def unless_zero(self, seed: Array) -> Iterator[None]:
+        zero = seed == 0
+
+        def masked(grad: Array) -> Array:
+            if grad is not None and grad.is_sparse:
+                grad._values().masked_fill_(zero, 0)
+            return grad if grad is None or grad.is_sparse else grad.masked_fill(zero, 0)
+
+        with contextlib.ExitStack() as hooks:
+            for leaf in self.leaves:
+                hooks.enter_context(leaf.register_hook(masked))
+            yield
 
     def _add_up(self, last: bool) -> None:
         if self.products.held:
