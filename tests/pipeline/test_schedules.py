@@ -31,6 +31,25 @@ def replay(schedule, runs):
     return finished
 
 
+def replay_transfers(schedule, runs):
+    """Step the stages' transfers, each of which ends only while both of its stages are in it."""
+    queues = []
+    for stage, row in enumerate(schedule):
+        arrivals, queue = schedules.arrivals(schedule, stage), []
+        for action in row:
+            kind, run, m = action
+            queue += arrivals.get((action, False), [])
+            assert action in queue or (kind, run) in {("F", 0), ("B", runs - 1)}
+            queue += arrivals.get((action, True), [])
+            if 0 <= (to := run + 1 if kind == "F" else run - 1) < runs:
+                queue.append((kind, to, m))
+        queues.append(queue)
+    while any(queues):
+        heads = [queue[0] for queue in queues if queue]
+        assert len(set(heads)) < len(heads), "deadlock"
+        queues = [queue[heads.count(queue[0]) - 1 :] for queue in queues if queue]
+
+
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(schedules.NAMES), st.integers(1, 9), st.integers(1, 4), st.integers(1, 40))
 def test_schedules_are_complete_and_never_deadlock(name, stages, each, microbatches):
@@ -50,6 +69,9 @@ def test_schedules_are_complete_and_never_deadlock(name, stages, each, microbatc
         assert schedules.idle_share(schedule) == pytest.approx(bubble)
     forwards = schedules.build(name, stages, stages * each, microbatches, training=False)
     assert forwards == tuple(tuple(a for a in row if a.kind == "F") for row in schedule)
+    if stages > 1:
+        replay_transfers(schedule, stages * each)
+        replay_transfers(forwards, stages * each)
 
 
 @pytest.mark.parametrize(
