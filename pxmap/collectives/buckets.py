@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 import xxhash
@@ -24,6 +24,7 @@ from pxmap.transport.base import Buffer, Transport, empty
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import show
 
+T = TypeVar("T")
 #: One flat buffer: what this rank gives, where the result goes, and what then gives its arrays.
 Load: TypeAlias = tuple[Buffer, Buffer, Callable[[], list[Array]]]
 
@@ -189,6 +190,10 @@ class BucketPlan:
     def of(cls, signature: Signature) -> Self:
         """Use it as `signature.derived(BucketPlan.of)`."""
         return cls(signature.specs)
+
+    def beside(self, work: Callable[[], T]) -> Callable[[], T]:
+        """If `is_async`: queue `work` beside the computation. Call the result before its use."""
+        return self.specs[0].backend.on_device.beside(self.device, work)
 
     @functools.cached_property
     def wide(self) -> "BucketPlan":

@@ -2,11 +2,10 @@
 
 Buckets that overlap the backward pass have a transport and a thread of their own, so the loss's
 collectives cannot come between them. NCCL needs one order over all its communicators instead.
-There, a loss that has communicated holds the buckets back until its backward pass is over, and
-`flush` starts them all before anything else is communicated.
+There, a loss that has communicated holds the buckets back. They leave only where all ranks are
+known to be, in `catch_up`, and `flush` starts the rest before anything else is communicated.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
 import itertools
@@ -144,15 +143,16 @@ class GradReducer:
         if () in orders or len(set(orders)) > 1:
             # A rank that had no rows, or took another branch, has seen less of the order.
             history.order = max(group.all_gather_object(_OPERATION, history.seen), key=len)
-        limit = self._limit(_SMALLEST_ON_GPU if self._transport.is_async else _SMALLEST_BYTES)
+        self.on_accelerator = self._transport.is_async
+        limit = self._limit(_SMALLEST_ON_GPU if self.on_accelerator else _SMALLEST_BYTES)
         self._buckets = plan.buckets(limit, self._transport, history.order)
         self._arrays: list[Array | None] = [None] * len(plan.specs)
         self._seen: list[int] = []
         self._missing = [set(bucket.members) for bucket in self._buckets]
         self._missing_with = {k: missing for missing in self._missing for k in missing}
-        #: For the buckets that have left: their buffers, and the thread's work.
+        #: For the buckets that have left: their buffers, and a function that waits for each.
         self._loads: list[list[Load]] = []
-        self._futures: list[concurrent.futures.Future[float]] = []
+        self._waits: list[Callable[[], float]] = []
         self._activity, self._held = runtime.activity, False
         running[group.ranks] = self
 
@@ -262,6 +262,11 @@ class GradReducer:
                 break
             self._start_until(self._started + 1)
 
+    def catch_up(self) -> None:
+        """Start the held buckets that are full on every rank. All ranks call it at one point."""
+        full = next((n for n, x in enumerate(self._missing) if x), len(self._buckets))
+        self._start_until(min(self.group.handshake("a gradient's buckets", None, dict, full)))
+
     def flush(self, grads: Sequence[Array | None]) -> None:
         """Start every bucket that has not left, with `grads` as for `finish`.
 
@@ -283,31 +288,30 @@ class GradReducer:
             for k in bucket.members:
                 self._arrays[k] = None
             self._started += 1
-            if self._transport.is_async:
-                self._reduce_beside(bucket, loads)
+            work = functools.partial(self._reduce_beside, bucket, loads)
+            if self.on_accelerator:
+                self._waits.append(self.plan.beside(work))
             else:
-                lane = background.lane(self.group.ranks)
-                self._futures.append(lane.submit(self._reduce_beside, bucket, loads))
+                self._waits.append(background.lane(self.group.ranks).submit(work).result)
 
     def _reduce_beside(self, bucket: Bucket, loads: list[Load]) -> float:
-        """Reduce a bucket beside the computation, and return the seconds that it took."""
+        """Reduce a bucket beside the computation, and return the seconds that a thread spent."""
         start, reduction = time.perf_counter(), self.reduction._replace(any_order=True)
         runtime.thread.relaxed = lambda: self._started < len(self._buckets)
         try:
-            with self._transport.side_stream():
-                reduce = functools.partial(self._reduce, bucket, loads, reduction)
-                self.group.run(_OPERATION, bucket.nbytes, reduce)
+            reduce = functools.partial(self._reduce, bucket, loads, reduction)
+            self.group.run(_OPERATION, bucket.nbytes, reduce)
         finally:
             del runtime.thread.relaxed
-        if not self._transport.is_async:  # or the device may not have read the sources yet
-            loads[:] = [(out, out, finish) for _, out, finish in loads]
+        if self.on_accelerator:  # the device may not have read the sources yet
+            return 0
+        loads[:] = [(out, out, finish) for _, out, finish in loads]
         return time.perf_counter() - start
 
     def _wait(self) -> None:
         """Wait for the buckets that have been started, and give the thread back."""
         start, self._started = time.perf_counter(), len(self._buckets)  # no more will start
-        seconds = sum(future.result() for future in self._futures)
-        self._transport.wait_stream()
+        seconds = sum(map(operator.call, self._waits))
         self.group.counters[_OPERATION].hidden += max(seconds - (time.perf_counter() - start), 0)
         del runtime.state(_Reducers).overlapping[self.group.ranks]
 
@@ -320,7 +324,7 @@ class GradReducer:
             for _, out, _ in loads if divisor != 1 else ():
                 Reduction(divisor=divisor)(out, [out])
             bucket.unload(loads, results)
-        self._loads.clear()
+        self._loads, self._waits = [], []
         return results
 
     def abandon(self) -> None:

@@ -103,6 +103,8 @@ class Tape:
 
     #: Makes the finished loss, aux and gradient equal on ranks that have each computed them.
     equalize: Callable[[Tree], Tree] | None = None
+    #: Lets full buckets of the gradient leave. Call it only where all data ranks are in step.
+    catch_up: Callable[[], None] | None = None
     #: The bindings that the backward pass has entered.
     bound: list[Context] = dataclasses.field(default_factory=list)
 

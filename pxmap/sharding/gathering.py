@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives.autodiff import differentiable
 from pxmap.collectives.buckets import BucketPlan, Pools, SplitBucket
 from pxmap.collectives.consistency import Replicated, check_replicated
-from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec, merger, picker
+from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec, merger, picker, placed
 from pxmap.collectives.reducer import GradReducer, has_none
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
@@ -26,6 +26,22 @@ from pxmap.sharding.heterogeneous import on_device
 from pxmap.transport.base import Transport
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Tree
+
+Axes: TypeAlias = tuple[str, ...]
+#: Communication that has begun. Call it to get the arrays.
+Started: TypeAlias = Callable[[], list[Array]]
+
+_SAME = "Every rank must start from the same whole: build it from one seed, or use px.broadcast."
+INNER_BACKWARD = (
+    "a layer calls backward() inside the backward pass, as reversible blocks do, and that cannot "
+    'reach a px.Sharded weight. Use gather="step", or recompute the layer with '
+    "torch.utils.checkpoint and use_reentrant=False."
+)
+
+
+def has_accelerators(group: Group) -> bool:
+    """All ranks give the same answer, which they might not about where their arrays lie."""
+    return group.size > 1 and bool(group.links.device_types - {"cpu"})
 
 
 class Transfer:
@@ -46,16 +62,15 @@ class Transfer:
     def group(self) -> Group:
         return self.layouts[0].group(self.axes)
 
-    def gather(
-        self, arrays: list[Array], ahead: bool = False, recycle: bool = False
-    ) -> Callable[[], list[Array]]:
+    def gather(self, arrays: list[Array], ahead: bool = False, recycle: bool = False) -> Started:
         """Gather, or with `ahead` only start to. Call the result to get the arrays.
 
         With `recycle`, their memory is kept for the next step once they have been dropped.
         """
+        if ahead and self.plan.is_async:
+            return self.plan.beside(lambda: self.gather(arrays)())
         group, parts = self.group, self.pick(arrays)
         self.backend.evaluate(parts)
-        ahead = ahead and not self.plan.is_async  # there, the host only queues the work
         transport = None if ahead else self._meet(group, self.plan.device)
         buckets = self.plan.buckets(group.bucket_bytes, transport)
         pool = runtime.state(Pools).weights if recycle and group.size > 1 else None
@@ -146,6 +161,10 @@ class Gathering:
                 break
             self.steps += [Transfer(specs, list(x), list(x.values())) for x in alike.values()]
         self.layouts: Layouts = tuple(left)
+        #: Whether all of the arrays lie on one accelerator.
+        self.is_async = len({x.device for x in specs}) == 1 and all(
+            x.plan.is_async for x in self.steps
+        )
         #: Whether every array is gathered, and so every gradient copied.
         self.covers_all = all(map(operator.is_not, layouts, left))
 
@@ -156,7 +175,7 @@ class Gathering:
             arrays = transfer.gather(arrays, recycle=recycle)()
         return arrays
 
-    def start(self, parts: Sequence[Array]) -> Callable[[], list[Array]]:
+    def start(self, parts: Sequence[Array]) -> Started:
         """Start the first transfer in the background. Call the result to finish all of them."""
         first = self.steps[0].gather(list(parts), ahead=True)
         return lambda: self.gather(first(), done=1)
@@ -193,9 +212,6 @@ def _gathering(signature: Signature, only_flat: bool, kept: tuple[str, ...]) -> 
     return Gathering(signature.specs, signature.layouts, only_flat, kept)
 
 
-Axes = tuple[str, ...]
-
-
 class _Replicas:
     """The arrays at some positions, which are the same on all ranks along some data `axes`."""
 
@@ -224,11 +240,16 @@ class _TreePlan:
                     )
             left = tuple(name for name in data_axes if not layout or name not in layout.axes)
             by_axes.setdefault(left, []).append(k)
-        #: Whether one all-reduce over all the data axes is all that it takes.
-        self.replicated = not gathers and list(by_axes) == [data_axes]
+        replicated = not gathers and list(by_axes) == [data_axes]
         if gathers and data_axes:
             by_axes.pop((), None)  # the reduce-scatter leaves nothing to do for these
         self.replicas = [_Replicas(signature, axes, at) for axes, at in by_axes.items()]
+        #: The plan of one reduction that does all the work, and so may overlap the backward pass.
+        self.single = self.replicas[0].plan if replicated else None
+        if self.gathering and len(self.gathering.steps) == 1 and not self.replicas:
+            [only] = self.gathering.steps
+            if only.axes == data_axes and self.gathering.covers_all:
+                self.single = only.plan if has_accelerators(only.group) else None
 
 
 class TreeReducer:
@@ -263,12 +284,15 @@ class TreeReducer:
     def gather(self) -> list[Array]:
         """The arrays to differentiate."""
         arrays = self.params.arrays
-        return self.gathering.gather(arrays, recycle=True) if self.gathering else arrays
+        if self.gathering:
+            arrays = self.gathering.gather(arrays, recycle=True)
+            if self.overlapping:
+                self.overlapping.release()
+        return arrays
 
     def begin(self) -> None:
         """Call it on all ranks before the backward pass that `finish` is to follow."""
-        if self._plan.replicated and (group := group_of(self.mesh, self.data_axes)).size > 1:
-            plan = self._plan.replicas[0].plan
+        if (plan := self._plan.single) and (group := group_of(self.mesh, self.data_axes)).size > 1:
             self._reducer = GradReducer(group, plan, self.owner, wide=self.wide)
             self.overlapping = self._reducer if self._reducer.overlapping else None
 
@@ -276,7 +300,7 @@ class TreeReducer:
     def only_copies(self) -> bool:
         """Whether `finish` copies every gradient, so that they may share memory."""
         if self.gathering:
-            return self.gathering.covers_all
+            return self.gathering.covers_all and not self.overlapping
         return bool(self._reducer and self._reducer.only_copies)
 
     def finish(self, grads: list[Array], divisor: float) -> list[Array]:
@@ -319,14 +343,6 @@ class TreeReducer:
             self._reducer.abandon()
 
 
-_SAME = "Every rank must start from the same whole: build it from one seed, or use px.broadcast."
-INNER_BACKWARD = (
-    "a layer calls backward() inside the backward pass, as reversible blocks do, and that cannot "
-    'reach a px.Sharded weight. Use gather="step", or recompute the layer with '
-    "torch.utils.checkpoint and use_reentrant=False."
-)
-
-
 @eager
 @direct.entry
 def gather(tree: Tree) -> Tree:
@@ -348,9 +364,16 @@ def gather_parts(flat: FlatTree, *, only_flat: bool = False, kept: tuple[str, ..
 
 
 def gathered_arrays(
-    flat: FlatTree, gathering: Gathering, started: Callable[[], list[Array]] | None = None
+    flat: FlatTree,
+    gathering: Gathering,
+    started: Started | None = None,
+    deferred: list[Started] | None = None,
 ) -> list[Array]:
-    """`gathering.gather`, or the end of one that has `started`, with its gradient."""
+    """`gathering.gather`, or the end of one that has `started`, with its gradient.
+
+    With `deferred`, the backward pass only starts the reduction, and appends it there. The caller
+    must then give its result to autodiff as the gradient of the parts.
+    """
     here, signature, first = scope.current(), flat.signature, gathering.steps[0]
     if here.tape:
         check_mesh(first.layouts[0], here.mesh)
@@ -368,12 +391,17 @@ def gathered_arrays(
             raise UsageError(INNER_BACKWARD)
         if any(getattr(x, "is_sparse", False) for x in grads.arrays):
             grads = grads.replace([x.to_dense() for x in grads.arrays])
-        if len(grads.arrays) == len(signature.specs):
-            return gathering.scatter_gradient(grads.arrays, here.roles.data)
-        # Frozen weights have no cotangents.
-        paths = {spec.path for spec in grads.signature.specs}
-        chosen = tuple(k for k, spec in enumerate(signature.specs) if spec.path in paths)
-        return gathering.of_some(chosen).scatter_gradient(grads.arrays, here.roles.data)
+        some, count = gathering, len(signature.specs)
+        chosen = tuple(range(count))
+        if len(grads.arrays) < count:  # frozen weights have no cotangents
+            paths = {spec.path for spec in grads.signature.specs}
+            chosen = tuple(k for k, spec in enumerate(signature.specs) if spec.path in paths)
+            some = gathering.of_some(chosen)
+        reduce = functools.partial(some.scatter_gradient, grads.arrays, here.roles.data)
+        if deferred is None or not (here.tape and here.tape.backward):
+            return reduce()
+        deferred.append(first.plan.beside(lambda: placed([None] * count, chosen, reduce())))
+        return [None] * len(chosen)
 
     group = first.group
     tape, token = here.tape, here.tape and here.tape.token

@@ -18,9 +18,11 @@ from pxmap.mesh.scope import Tape
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.gathering import (
     INNER_BACKWARD,
+    Started,
     gather_parts,
     gathered_arrays,
     gathering_of,
+    has_accelerators,
     refuse_mlx_checkpoint,
 )
 from pxmap.tree import Tree
@@ -115,15 +117,27 @@ class _Layer:
         self.before: _Layer | None = None
         self.after: Callable[[], _Layer | None] = lambda: None
         #: A gather that has begun, and the arrays while the backward pass is in this layer.
-        self.started: Callable[[], list[Array]] | None = None
+        self.started: Started | None = None
         self.wholes: list[Array] | None = None
+        #: Where the next call may leave the reduction of its gradient, to be waited for later.
+        self.deferred: list[Started] | None = None
 
     def prefetch(self) -> None:
         group = self.gathering.steps[0].group
         # Through a shared window a gather is a copy, which a second thread would only slow.
-        slow = group.size > 1 and group.config.overlap and group.transport.name != "shm"
-        if slow and background.available() and not self.started:
+        slow = has_accelerators(group) or (group.size > 1 and group.transport.name != "shm")
+        if slow and group.config.overlap and background.available() and not self.started:
             self.started = self.gathering.start(self.parts.arrays)
+
+    def defer_reduction(self, tape: Tape) -> None:
+        """Let this layer's reduction run beside the backward pass of all that comes before it,
+        back to this point. Only then does autograd get the gradient of the parts."""
+        if self.gathering.is_async and self.gathering.steps[0].group.config.overlap:
+            nothing, deferred = [None] * len(self.parts.arrays), list[Started]()
+            self.deferred, saving = deferred, tape.framework.saving
+            tape.token = saving.collect(
+                tape.token, self.parts.arrays, lambda: deferred.pop()() if deferred else nothing
+            )
 
     def fetch(self, then: "_Layer | None") -> list[Array]:
         started, self.started = self.started, None
@@ -184,7 +198,12 @@ class _Layer:
                 raise UsageError(INNER_BACKWARD)
 
         tape.token = saving.signal(tape.token, leave)
-        wholes = gathered_arrays(self.parts, self.gathering, lambda: self.fetch(self.after()))
+        deferred, self.deferred = self.deferred, None
+        wholes = gathered_arrays(
+            self.parts, self.gathering, lambda: self.fetch(self.after()), deferred
+        )
+        if after := self.after():
+            after.defer_reduction(tape)
         tracked = [x.requires_grad for x in wholes]
         with saving.unsaved(wholes, again):
             result = run(wholes, *args, **kwargs)

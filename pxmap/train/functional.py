@@ -14,6 +14,7 @@ from pxmap.collectives.api import psum
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
+from pxmap.mesh.group import group_of
 from pxmap.mesh.scope import Scope
 from pxmap.runtime import runtime
 from pxmap.sharding import origins
@@ -344,9 +345,14 @@ def _statistics(sync: bool, path: str, x: Array, axes: Shape) -> tuple[Array, Ar
     if not shared:  # a placeholder row: any finite result will do, and no statistic may move
         mean = total(x) / count
         return mean, total((x - mean) ** 2) / count, 0
-    sums, count = psum((total(x), count), here.roles.data)
+    # The counts come from shapes, so they stay on the host while the sums stay on their device.
+    group, tape = group_of(here.mesh, here.roles.data), here.tape
+    count = sum(group.handshake("BatchNorm", None, dict, 0 if here.placeholder else count))
     if count < 2:
         raise UsageError(f'the BatchNorm layer "{path}" needs more than one value per channel')
-    mean = sums / count
+    recorded = backend.recording() and not backend.inside_function_transform()
+    if tape and tape.catch_up and recorded and not tape.backward:
+        tape.token = backend.saving.signal(tape.token, tape.catch_up)
+    mean = psum(total(x), here.roles.data) / count
     # A second pass, because the mean of squares minus the squared mean cancels badly.
     return mean, psum(total((x - mean) ** 2), here.roles.data) / count, count

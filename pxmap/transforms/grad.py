@@ -325,6 +325,7 @@ class GradientCall:
             tape.token = start = leaves[-1]
             leaves = leaves[:-1]
             if overlapping:
+                tape.catch_up = overlapping.catch_up if overlapping.on_accelerator else None
                 leaves = overlapping.watch(
                     leaves, self._with_earlier if self.microbatches else None
                 )
@@ -554,7 +555,9 @@ class Seeding:
         return totals
 
     def _over_ranks(self, terms: Sequence[Mean]) -> list[Weight]:
-        own, placeholder = [Mean(0.0, term.weight) for term in terms], self.scope.placeholder
+        # Any value will do, but copying a number to a device would make the host wait.
+        own = [Mean(count, count) for count in map(marks.weight_of, terms)]
+        placeholder = self.scope.placeholder
         with scope.entered(self.scope):  # outside the gradient's tape
             tallies = results.tally(own, placeholder)
             shared = self.group.handshake("value_and_grad of a px.Mean", len(own), dict, tallies)

@@ -1,10 +1,8 @@
 """What a transport is, and the collectives that follow from its one way of moving bytes."""
 
 import abc
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -117,13 +115,6 @@ class Transport:
             results = split(out[piece], self.size)
             reduction(results[self.index], self.swap(split(source[piece], self.size)))
             self.all_gather(results[self.index], results)
-
-    def side_stream(self) -> AbstractContextManager[None]:
-        """A context whose work follows what the device has been given, but delays nothing later."""
-        return contextlib.nullcontext()
-
-    def wait_stream(self) -> None:
-        """Make the device's later work follow the work done on the `side_stream`."""
 
     def reduce_by(
         self, method: "Method", source: Buffer, out: Buffer, reduction: Reduction

@@ -5,11 +5,9 @@ order, so dtypes that the library lacks need no special case. On an accelerator,
 queues work on the current stream: nothing here waits for the device.
 """
 
-import contextlib
 import datetime
 import functools
 import os
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -69,7 +67,7 @@ class TensorTransport(Layered):
         if self.device.type != "cpu":
             self.name, self.piece_bytes = "nccl", 2**28 // self.size // 4096 * 4096
             self.group = process_group(store, self.index, self.size, device, self.timeout)
-            self.is_async, self._side = True, torch.Stream(self.device)
+            self.is_async = True
             world.before_exit.append(self.group.shutdown)
         else:
             self.name, self.piece_bytes = "gloo", 2**22
@@ -84,17 +82,6 @@ class TensorTransport(Layered):
         else:
             peers = [self.messages.ranks[r] for r in self.messages.peers]
             gloo.wait(self.world, self._waiter.submit(works), peers, self.timeout)
-
-    @contextlib.contextmanager
-    def side_stream(self) -> Iterator[None]:
-        if self.is_async:
-            self._side.wait_stream(torch.accelerator.current_stream(self.device))
-        with self._side if self.is_async else contextlib.nullcontext():
-            yield
-
-    def wait_stream(self) -> None:
-        if self.is_async:
-            torch.accelerator.current_stream(self.device).wait_stream(self._side)
 
     def _all_to_all(self, sends: Buffers, sizes: list[int]) -> list[torch.Tensor]:
         """The bytes from each rank, of which there are `sizes`. This rank's own do not travel."""

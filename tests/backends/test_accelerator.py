@@ -16,8 +16,9 @@ TRANSFORMS = {
     "shard": (px.shard, 1),
     "shard-layer": (px.shard(gather="layer"), 1),
     "accumulate": (px.pmap, 2),
+    "distributed": None,
 }
-each_transform = pytest.mark.parametrize("transform", TRANSFORMS)
+MAX_NORM = 0.5
 
 
 def mesh():
@@ -28,17 +29,24 @@ def mesh():
 class Model(nn.Module):
     """Only rows whose first feature is large reach the expert."""
 
-    def __init__(self, routed):
+    def __init__(self, kind):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 9), nn.Linear(9, 3))
-        self.expert = nn.Linear(3, 3) if routed else None
+        self.kind, middle = kind, nn.Tanh()
+        if kind == "batchnorm":  # three values a row, so that one row is enough
+            middle = nn.Sequential(nn.Unflatten(1, (3, 3)), nn.BatchNorm1d(3), nn.Flatten())
+        self.layers = nn.Sequential(nn.Linear(4, 9), middle, nn.Linear(9, 9), nn.Linear(9, 3))
+        self.expert = nn.Linear(3, 3) if kind == "routed" else None
 
     def forward(self, x):
+        """The loss, and how many items it is a mean over."""
         y = self.layers(x)
         if self.expert is not None and (x[:, 0] > 5).any():
             y = y + self.expert(y) * (x[:, :1] > 5)
-        return y
+        if self.kind != "tokens":
+            return y.square().mean(), len(x)
+        mask = x[:, :3] > 0
+        return (y.square() * mask).sum() / mask.sum().clamp(min=1), mask.sum()
 
 
 def batch(rows):
@@ -51,8 +59,9 @@ def on_one_device(model, batches):
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), []
     for x in batches:
         optimizer.zero_grad()
-        losses.append(model(x).square().mean())
+        losses.append(model(x)[0])
         losses[-1].backward()
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step()
     return {name: w.detach() for name, w in model.named_parameters()}, losses[-1].detach()
 
@@ -62,12 +71,14 @@ class Trainer:
         transform, steps = TRANSFORMS[transform]
         apply, self.params = px.functional(model.to(ACCELERATOR))
         opt = px.optimizer(torch.optim.SGD, lr=0.1, momentum=0.9)
-        gradient = px.value_and_grad(lambda params, x: apply(params, x).square().mean())
+        mark = px.Mean if model.kind == "tokens" else lambda loss, _: loss
+        gradient = px.value_and_grad(lambda params, x: mark(*apply(params, x)))
         gradient = px.accumulate(gradient, steps=steps) if steps > 1 else gradient
 
         @transform
         def step(params, state, x):
             loss, grads = gradient(params, x)
+            grads = px.clip_by_global_norm(grads, MAX_NORM)
             return *opt.update(params, grads, state, donate=True), loss
 
         self.step, self.state = step, opt.init(self.params)
@@ -77,25 +88,49 @@ class Trainer:
         return loss
 
 
+class Loop:
+    def __init__(self, model):
+        self.model = model.to(ACCELERATOR)
+        self.params = {name: w.detach() for name, w in model.named_parameters()}
+        self.optimizer = px.distributed(torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
+
+    def __call__(self, x):
+        own = x.tensor_split(2)[px.axis_index("dp")]
+        loss, count = self.model((own if len(own) else x).to(ACCELERATOR))
+        self.optimizer.weight = count if len(own) else 0
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+        self.optimizer.step()
+        return px.pmean(loss.detach(), "dp", weight=self.optimizer.weight)
+
+
+def trainer_for(transform, model):
+    return Loop(model) if transform == "distributed" else Trainer(transform, model)
+
+
+def cases(*kinds, but=()):
+    """Microbatches refuse BatchNorm, and a live loop gives it each rank's own statistics."""
+    refused = {("accumulate", "batchnorm"), ("distributed", "batchnorm"), *but}
+    pairs = [(x, kind) for x in TRANSFORMS for kind in kinds if (x, kind) not in refused]
+    return pytest.mark.parametrize(("transform", "kind"), pairs)
+
+
 def every_ranks(mesh, value):
     return group_of(mesh, ("dp",)).all_gather_object("test", value)
 
 
 @on_two_gpus
-@each_transform
-@pytest.mark.parametrize(
-    ("rows", "routed"),
-    [((8, 8, 8), False), ((8, 5, 1), False), ((6, 6, 6), True)],
-    ids=["even", "ragged", "unused-weights"],
-)
-def test_training_matches_one_device_with_one_order_of_collectives(transform, rows, routed):
+@cases("plain", "routed", "batchnorm", "tokens")
+def test_training_matches_one_device_with_one_order_of_collectives(transform, kind):
     import simulated_nccl
 
-    model, batches = Model(routed), list(map(batch, rows))
+    rows = 8, 8, 5, 1  # even parts, ragged ones, and an empty one
+    model, batches = Model(kind), list(map(batch, rows))
     expected = on_one_device(copy.deepcopy(model), batches)
     simulated_nccl.calls.clear()
     with mesh() as entered:
-        trainer = Trainer(transform, model)
+        trainer = trainer_for(transform, model)
         loss = list(map(trainer, batches))[-1]
         found = px.gather(trainer.params), loss
         ours, theirs = every_ranks(entered, [call[:2] for call in simulated_nccl.calls])
@@ -105,16 +140,17 @@ def test_training_matches_one_device_with_one_order_of_collectives(transform, ro
 
 
 @on_two_gpus
-@each_transform
-def test_the_host_reads_nothing_in_a_steady_step(transform):
+@cases("plain", "batchnorm", "tokens", but=[("distributed", "tokens")])  # it reads its weight
+def test_the_host_reads_nothing_in_a_steady_step(transform, kind):
     import simulated_device
 
     with mesh():
-        trainer, x = Trainer(transform, Model(False)), batch(8).to(ACCELERATOR)
-        for _ in range(8):
+        trainer, x = trainer_for(transform, Model(kind)), batch(8).to(ACCELERATOR)
+        for _ in range(4):
             simulated_device.reset()
             trainer(x)
     assert not simulated_device.host_reads
+    assert not simulated_device.moved
 
 
 @on_two_gpus

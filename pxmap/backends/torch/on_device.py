@@ -1,12 +1,38 @@
 """torch's buffers for a transport that takes tensors: they never leave their device."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from pxmap.backends.torch import private
 from pxmap.backends.types import Array, Output, Shape
+
+T = TypeVar("T")
+_side_stream = functools.cache(torch.Stream)
+
+
+def beside(device: str, work: Callable[[], T]) -> Callable[[], T]:
+    """Queue `work` on the side stream, after all that the accelerator has been given so far.
+
+    The function that is returned gives the result, and makes the current stream wait for it. The
+    host waits for nothing. torch reuses freed memory at once, but only on the stream that took it.
+    So `work` is held until the wait, with the tensors that it reads, and what it allocates is
+    reused only by later work here, which in turn follows every use of it.
+    """
+    side = _side_stream(device)
+    side.wait_stream(torch.accelerator.current_stream(device))
+    with side:
+        result = work()
+    done = side.record_event()
+
+    def wait(_held: object = work) -> T:
+        torch.accelerator.current_stream(device).wait_event(done)
+        return result
+
+    return wait
 
 
 def host(x: Array) -> Array:

@@ -18,6 +18,22 @@ def signal(token: Array, callback: Callable[[], None]) -> Array:
     return token
 
 
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: Callable[[], list[Array]], token: Array, *_: Array) -> Array:
+        ctx.gradients = gradients  # no tensor is saved, so a checkpoint's second run may omit this
+        return token.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> tuple[Array, ...]:
+        return None, cotangent, *ctx.gradients()
+
+
+def collect(token: Array, xs: Sequence[Array], gradients: Callable[[], list[Array]]) -> Array:
+    """A `signal` whose callback gives a gradient, or None, for each of `xs`."""
+    return _Collect.apply(gradients, token, *xs)
+
+
 def unsaved(
     weights: Sequence[Array], fetch: Callable[[], Sequence[Array]]
 ) -> contextlib.AbstractContextManager[Any]:
