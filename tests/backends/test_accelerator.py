@@ -16,6 +16,7 @@ TRANSFORMS = {
     "shard": (px.shard, 1),
     "shard-layer": (px.shard(gather="layer"), 1),
     "accumulate": (px.pmap, 2),
+    "shard-accumulate": (px.shard, 2),
     "distributed": None,
 }
 MAX_NORM = 0.5
@@ -111,9 +112,14 @@ def trainer_for(transform, model):
 
 def cases(*kinds, but=()):
     """Microbatches refuse BatchNorm, and a live loop gives it each rank's own statistics."""
-    refused = {("accumulate", "batchnorm"), ("distributed", "batchnorm"), *but}
+    refused = {(x, "batchnorm") for x in TRANSFORMS if x.endswith(("accumulate", "distributed"))}
+    refused.update(but)
     pairs = [(x, kind) for x in TRANSFORMS for kind in kinds if (x, kind) not in refused]
     return pytest.mark.parametrize(("transform", "kind"), pairs)
+
+
+# A live loop reads its weight, which for tokens lies on the device.
+steady_cases = cases("plain", "batchnorm", "tokens", but=[("distributed", "tokens")])
 
 
 def every_ranks(mesh, value):
@@ -121,7 +127,7 @@ def every_ranks(mesh, value):
 
 
 @on_two_gpus
-@cases("plain", "routed", "batchnorm", "tokens")
+@cases("routed", "batchnorm", "tokens")
 def test_training_matches_one_device_with_one_order_of_collectives(transform, kind):
     import simulated_nccl
 
@@ -140,7 +146,7 @@ def test_training_matches_one_device_with_one_order_of_collectives(transform, ki
 
 
 @on_two_gpus
-@cases("plain", "batchnorm", "tokens", but=[("distributed", "tokens")])  # it reads its weight
+@steady_cases
 def test_the_host_reads_nothing_in_a_steady_step(transform, kind):
     import simulated_device
 

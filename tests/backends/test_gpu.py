@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from frameworks import DEVICE, assert_close
-from test_accelerator import Model, Trainer, batch, each_transform, mesh, on_one_device
+from test_accelerator import Model, batch, cases, mesh, on_one_device, steady_cases, trainer_for
 
 import pxmap as px
 from benchmarks import gpus
@@ -16,23 +16,22 @@ pytestmark = [
 ]
 
 
-@each_transform
-@pytest.mark.parametrize(("rows", "routed"), [((8, 5, 1), False), ((6, 6, 6), True)])
-def test_training_over_nccl_matches_the_cpu(transform, rows, routed):
-    model, batches = Model(routed), list(map(batch, rows))
+@cases("routed", "batchnorm", "tokens")
+def test_training_over_nccl_matches_the_cpu(transform, kind):
+    model, batches = Model(kind), list(map(batch, (8, 5, 1)))
     expected = on_one_device(copy.deepcopy(model), batches)
     with mesh() as entered:
-        trainer = Trainer(transform, model)
+        trainer = trainer_for(transform, model)
         loss = list(map(trainer, batches))[-1]
         assert_close((px.gather(trainer.params), loss), expected)
         gpus.assert_nccl(entered, DEVICE)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
-@each_transform
-def test_the_host_does_not_wait_for_cuda_in_a_steady_step(transform):
+@steady_cases
+def test_the_host_does_not_wait_for_cuda_in_a_steady_step(transform, kind):
     with mesh():
-        trainer, x = Trainer(transform, Model(False)), batch(8).to(DEVICE)
+        trainer, x = trainer_for(transform, Model(kind)), batch(8).to(DEVICE)
         for _ in range(7):
             trainer(x)
         torch.cuda.set_sync_debug_mode("error")
