@@ -84,6 +84,16 @@ def enqueue(job, tensors):
     return future
 
 
+class _Event(torch.Event):
+    """It is reached once the jobs that were queued before it are done."""
+
+    def record(self, stream=None):
+        self.query = _stream.submit(int).done
+
+
+torch.Event = _Event
+
+
 def _point_at(x, cpu):
     memory = cpu.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(

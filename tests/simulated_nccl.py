@@ -5,7 +5,9 @@ the host until all of its ranks have come. All groups share one queue, so ranks 
 collectives in different orders deadlock, as they may on GPUs.
 """
 
+import concurrent.futures
 import functools
+import os
 
 import simulated_device
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch.utils import _pytree
 
 from pxmap.transport import gloo
+from pxmap.transport.base_world import Worker
 
 #: This rank's calls in all groups, as (the group's number, the method, the bytes of its input).
 calls = []
@@ -58,7 +61,7 @@ def _between_two(name):
             raise ValueError(f"{name}: the tensor must be contiguous, and on the device")
         if peer not in self.pairs:
             store = dist.PrefixStore(str(pair), self.store)
-            self.pairs[peer] = gloo.gloo_group(store, pair.index(self.index), 2, True)
+            self.pairs[peer] = gloo.gloo_group(store, pair.index(self.index), 2, gloo.LOOPBACK)
         calls.append((self.number, f"{name} {pair}", x.nbytes))
         call, cpu = getattr(self.pairs[peer], name), simulated_device.values(x)
         return Work(simulated_device.enqueue(lambda: call([cpu], pair.index(peer), 0).wait(), [x]))
@@ -70,6 +73,8 @@ class ProcessGroup:
     def __init__(self, store, rank, size, timeout):
         self.store, self.index, self.count, self.used = store, rank, size, False
         self.number, self.pairs = len(_groups), {}
+        self.timeout, self.on_error = timeout, os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        self._worker, self._aborted = Worker(), concurrent.futures.Future()
         _groups.append(self)
 
     allreduce = _queued("allreduce", 0)
@@ -87,7 +92,10 @@ class ProcessGroup:
             self._meet("shutdown")
 
     def abort(self):
+        """Queued calls end at once, and leave their tensors as they are."""
         self.used = False
+        if not self._aborted.done():
+            self._aborted.set_result(None)
 
     def _meet(self, occasion):
         self.store.set(f"{occasion} {self.index}", "")
@@ -95,10 +103,13 @@ class ProcessGroup:
 
     @functools.cached_property
     def _gloo(self):
-        return gloo.gloo_group(self.store, self.index, self.count, True)
+        return gloo.gloo_group(self.store, self.index, self.count, gloo.LOOPBACK)
 
     def _gloo_call(self, name, *args):
-        getattr(self._gloo, name)(*args).wait()
+        if not self._aborted.done():
+            done = self._worker.submit(getattr(self._gloo, name)(*args).wait)
+            concurrent.futures.wait([done, self._aborted], return_when="FIRST_COMPLETED")
+            self._aborted.done() or done.result()
 
     # Gloo's own reduce-scatter is missing from some releases of torch.
 

@@ -120,8 +120,6 @@ class Group:
                     watcher.communicate, self, operation, counter, nbytes, call
                 )
             return call()
-        except diagnostics.Stalled as stall:
-            raise _rank_error(stall) from stall.__cause__
         finally:
             if describe:  # it keeps arrays alive
                 thread.call = operation, self.name, None
@@ -139,13 +137,10 @@ class Group:
         """
         if runtime.background:
             background.drain()
-        try:
-            transport = self.transport if lane == "collectives" else None
-            if places and self.links.device_types and all(places):
-                transport = self.links.on_device(lane, tuple(map(str, places))) or transport
-            transport = transport or self.links.host(lane)
-        except diagnostics.Stalled as stall:
-            raise _rank_error(stall) from None
+        transport = self.transport if lane == "collectives" else None
+        if places and self.links.device_types and all(places):
+            transport = self.links.on_device(lane, tuple(map(str, places))) or transport
+        transport = transport or self.links.host(lane)
         transport.timeout = self.config.timeout  # other meshes use it too
         return transport
 
@@ -206,11 +201,6 @@ class Group:
                         f"Every rank must pass the same keys, shapes, dtypes and options. {where}"
                     )
         return f'{operation} along "{self.name}": the ranks passed different trees'
-
-
-def _rank_error(stall: diagnostics.Stalled) -> RankError:
-    runtime.stall = runtime.stall or str(stall)
-    return RankError(str(stall))
 
 
 def group_of(

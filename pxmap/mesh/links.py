@@ -1,6 +1,7 @@
 """Choosing and opening the transports between a set of ranks. Most are opened once and kept."""
 
 import functools
+import os
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -111,8 +112,8 @@ class Links:
             from pxmap.transport import gloo
 
             world, ranks = job.world(), self.ranks
-            store = gloo.open_store(world, self.control, lane, self.one_host)
-            connect = functools.partial(gloo.Connection, store, ranks, world.rank, self.one_host)
+            where = gloo.open_store(world, self.control, lane, self.one_host)
+            connect = functools.partial(gloo.Connection, *where, ranks, world.rank)
             connection = world.with_deadline(connect, ranks, self.control.timeout)
             channel = gloo.GlooChannel(world, connection, ranks, lane)
             world.before_exit.append(channel.flush)
@@ -154,6 +155,8 @@ class Links:
             if len(set(gpus)) < len(gpus):
                 self._warn("host memory", "ranks share a GPU, which NCCL does not allow")
             elif len(gpus) in (0, len(places)):
+                if gpus and job.on_one_host():  # NCCL reads this once, for all of its groups
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 opened = TensorTransport(job.world(), self.control, name, own, self.one_host)
             self.on_devices[lane, places] = opened
         return self.on_devices.get((lane, places))

@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import pickle
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ Buffers: TypeAlias = Sequence[Buffer]
 
 # Below this, every rank reduces the whole buffer: one round costs less than two.
 ONE_ROUND_BYTES = 32 * 1024
+_RADIX = 4  # up to this many ranks share their notes in one round
 
 
 def even_bounds(count: int, parts: int) -> list[int]:
@@ -41,7 +43,7 @@ class Transport:
     """Connects `size` ranks, of which this one is number `index`.
 
     All of them make the same calls in the same order, with sizes that match. A call that waits
-    for more than `timeout` seconds raises `Stalled`.
+    for more than `timeout` seconds raises `RankError`.
     """
 
     name: str
@@ -102,10 +104,7 @@ class Transport:
 
     def in_one_round(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
         """Every rank receives every source, and reduces all of it."""
-        step = self.piece_bytes // source.itemsize
-        for start in range(0, len(source), step):
-            piece = slice(start, start + step)
-            reduction(out[piece], self.swap([source[piece]] * self.size))
+        Transport.reduce_scatter(self, [source] * self.size, out, reduction)
 
     def in_two_rounds(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
         """Each rank reduces one slice of a piece, and the others copy it while it is in cache."""
@@ -182,11 +181,17 @@ class Channel(Transport, abc.ABC):
         """Wait until all that was posted has left."""
 
     def share(self, note: bytes) -> list[bytes]:
-        for peer in self.peers:
-            self.post(peer, note)
-        notes = [note if r == self.index else self.take_note(r) for r in range(self.size)]
+        """Bruck's all-gather: each round multiplies the notes that a rank has by `_RADIX`."""
+        me, size, notes = self.index, self.size, [note]  # notes[k] is that of position me + k
+        while (known := len(notes)) < size:
+            distances = range(known, min(known * _RADIX, size), known)
+            same = dict(zip(notes, notes, strict=True))  # pickle writes one object only once
+            for d in distances:
+                self.post((me - d) % size, pickle.dumps([same[x] for x in notes[: size - d]]))
+            for d in distances:
+                notes += pickle.loads(self.take_note((me + d) % size))
         self.flush()
-        return notes
+        return notes[size - me :] + notes[: size - me]
 
 
 def messages_of(buffers: Buffers) -> list[np.ndarray]:

@@ -7,32 +7,60 @@ and answers about where a rank is. A watcher thread handles them, so a busy rank
 import abc
 import atexit
 import collections
-import concurrent.futures
 import contextlib
 import itertools
 import json
 import os
+import queue
 import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from types import TracebackType
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pxmap.runtime import runtime
 from pxmap.transport import diagnostics
 from pxmap.transport.base import Channel
-from pxmap.transport.diagnostics import Answer, Stalled, Wait
+from pxmap.transport.diagnostics import Answer, Wait, stalled
 
 T = TypeVar("T")
 
-_WATCH_SECONDS = 0.2
+_WATCH_SECONDS, _LOOK_SECONDS = 0.2, 0.05
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.00015, 0.005
 _LONG_WAIT_SECONDS = 0.3
 _ANSWER_SECONDS = 1.5
 # A rank's last messages may arrive after the news that it has left.
 _GRACE_SECONDS = 1.0
+#: The name of a thread that waits in a GPU's stead, for the collectives that are queued on it.
+DEVICE_THREAD = "pxmap-device"
+# "Dummy-" starts Python's name for a native thread, such as the one of a GPU's backward pass.
+_COMPUTING = ("Dummy-", DEVICE_THREAD)
+
+
+class Worker:
+    """A daemon thread for calls that can neither be polled nor interrupted. They run in order."""
+
+    def __init__(self) -> None:
+        self._jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
+        threading.Thread(target=_serve, args=[self._jobs], name="pxmap-worker", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        self._jobs.put((call, future := Future[T]()))
+        return future
+
+
+def _serve(jobs: queue.SimpleQueue[Any]) -> None:
+    for call, future in iter(jobs.get, None):
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+        del call, future  # they hold buffers
 
 
 class BaseWorld(abc.ABC):
@@ -42,7 +70,9 @@ class BaseWorld(abc.ABC):
         self.rank, self.size, self.threaded = rank, size, threaded
         #: How long a wait polls before it sleeps. A rank with a core of its own raises it.
         self.spin_seconds = 0.0005
+        #: What runs before this rank says that it has left, and once all ranks have left.
         self.before_exit: list[Callable[[], None]] = []
+        self.after_exit: list[Callable[[], None]] = []
         self._left: dict[int, str] = {}  # "exited" or "failed"
         self._answers: dict[int, tuple[int, Answer]] = {}  # with the question's serial
         self._waits: dict[int, Wait] = {}  # by thread
@@ -55,7 +85,7 @@ class BaseWorld(abc.ABC):
             self._watcher.start()
         self._earlier_hook = sys.excepthook
         if runtime.supervisor is None:
-            sys.excepthook = self._fail
+            sys.excepthook = self.fail
         atexit.register(self._exit)
 
     @staticmethod
@@ -90,7 +120,7 @@ class BaseWorld(abc.ABC):
     def wait(
         self, late: Callable[[], Sequence[int]], timeout: float, arrival: bool = False
     ) -> None:
-        """Return once `late()`, the ranks still awaited, is empty; or raise `Stalled`.
+        """Return once `late()`, the ranks still awaited, is empty; or raise `RankError`.
 
         `arrival` says that only a small note is awaited. Ranks that wait for each other's notes
         are deadlocked, whereas ranks that wait for each other's data may just have a slow link.
@@ -99,14 +129,16 @@ class BaseWorld(abc.ABC):
             return
         start = time.monotonic()
         # On another thread, spinning would hold the GIL against the thread that computes.
-        shortest = _SHORTEST_SLEEP
-        if threading.current_thread() is threading.main_thread():
-            shortest = 0
-            while time.monotonic() - start < self.spin_seconds:
-                os.sched_yield()
-                if not (ranks := late()):
-                    return
-        wait = self._waits[threading.get_ident()] = Wait(next(self._serials), ranks, arrival)
+        thread = threading.current_thread()
+        computes = thread is threading.main_thread() or thread.name.startswith(_COMPUTING)
+        shortest = 0 if computes else _SHORTEST_SLEEP
+        while computes and time.monotonic() - start < self.spin_seconds:
+            os.sched_yield()
+            if not (ranks := late()):
+                return
+        wait = self._waits[threading.get_ident()] = Wait(
+            next(self._serials), ranks, arrival, computes
+        )
         checks = self._supervise(wait, timeout)
         try:
             for _ in checks:
@@ -119,40 +151,33 @@ class BaseWorld(abc.ABC):
             del self._waits[threading.get_ident()]
             checks.close()
 
+    def wait_for(
+        self, future: Future[T], ranks: Sequence[int], timeout: float, arrival: bool = False
+    ) -> None:
+        """Wait until a `Worker`'s call, which needs these ranks, has returned or raised."""
+
+        def late() -> Sequence[int]:
+            with contextlib.suppress(TimeoutError):
+                future.exception(_LOOK_SECONDS)
+            return () if future.done() else ranks
+
+        self.wait(late, timeout, arrival)
+
     def with_deadline(self, call: Callable[[], T], ranks: Sequence[int], timeout: float) -> T:
         """`call()`, which blocks until all of `ranks` make it, and has no deadline of its own."""
         if not self.threaded:
             return call()
-        future = concurrent.futures.Future[T]()
-        others = [rank for rank in ranks if rank != self.rank]
-
-        def work() -> None:
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-
-        thread = threading.Thread(target=work, name="pxmap-connecting", daemon=True)
-        thread.start()
-
-        def late() -> Sequence[int]:
-            thread.join(_LONGEST_SLEEP)
-            return others if thread.is_alive() else ()
-
-        self.wait(late, timeout)
+        future = Worker().submit(call)
+        self.wait_for(future, [rank for rank in ranks if rank != self.rank], timeout)
         return future.result()
 
     def lost(self, ranks: Sequence[int]) -> NoReturn:
-        """Raise `Stalled`, because the connection to one of `ranks` broke."""
-        wait = Wait(next(self._serials), ranks, False)
+        """Raise `RankError`, because the connection to one of `ranks` broke."""
+        wait, answers = Wait(next(self._serials), ranks, False), dict[int, Answer]()
         # Ask them all: one that answers is alive, and one that failed may still report that.
-        survey = self._survey(wait)
-        try:
-            while True:
-                next(survey)
-                time.sleep(_LONGEST_SLEEP)
-        except StopIteration as done:
-            silent = [rank for rank in ranks if rank not in done.value] or ranks
+        for _ in self._survey(wait, answers):
+            time.sleep(_LONGEST_SLEEP)
+        silent = [rank for rank in ranks if rank not in answers] or ranks
         raise diagnostics.departure(self.rank, wait, silent, "died or lost its link")
 
     def _supervise(self, wait: Wait, timeout: float) -> Generator[None, None, None]:
@@ -168,8 +193,8 @@ class BaseWorld(abc.ABC):
                 yield from self._check_deadlock(wait)
                 check *= 3
             yield from self._until(wait, timeout)
-            answers = yield from self._survey(wait)
-            raise Stalled(diagnostics.explain_stall(self.rank, wait, answers, timeout))
+            yield from self._survey(wait, answers := dict[int, Answer]())
+            raise stalled(diagnostics.explain_stall(self.rank, wait, answers, timeout))
         finally:
             self.tell("waiting", [], "")
 
@@ -179,18 +204,19 @@ class BaseWorld(abc.ABC):
 
     def _look(self, wait: Wait) -> Iterator[None]:
         yield
-        if not self.threaded:
-            self._handle_notices()
+        self._pause(0)
         give_up = wait.seconds() + _GRACE_SECONDS
-        while gone := [r for r in wait.late if r in self._left or r in runtime.absent_ranks()]:
+        # A rank of the pool may leave a call while its GPU still has to do its part.
+        absent = () if threading.current_thread().name == DEVICE_THREAD else runtime.absent_ranks()
+        while gone := [r for r in wait.late if r in self._left or r in absent]:
             if wait.seconds() > give_up:
                 fate = self._left.get(gone[0], "left the call")
                 raise diagnostics.departure(self.rank, wait, gone, fate)
             yield
 
-    def _survey(self, wait: Wait) -> Generator[None, None, dict[int, Answer]]:
+    def _survey(self, wait: Wait, answers: dict[int, Answer]) -> Iterator[None]:
         """Ask the late ranks where they are, then the ranks that those wait for, and so on."""
-        serial, asked, answers = next(self._serials), {self.rank}, dict[int, Answer]()
+        serial, asked = next(self._serials), {self.rank}
         while ranks := {*wait.late, *(r for a in answers.values() for r in a.late)} - asked:
             asked |= ranks
             for rank in ranks:
@@ -198,27 +224,27 @@ class BaseWorld(abc.ABC):
             deadline = wait.seconds() + _ANSWER_SECONDS
             while not ranks <= answers.keys() and wait.seconds() < deadline:
                 yield from self._look(wait)
-                answers = {r: a for r, (n, a) in self._answers.copy().items() if n >= serial}
-        return answers | {self.rank: self._answer()}
+                answers |= {r: a for r, (n, a) in self._answers.copy().items() if n >= serial}
+        answers[self.rank] = self._answer()
 
     def _check_deadlock(self, wait: Wait) -> Iterator[None]:
-        first = yield from self._survey(wait)
+        yield from self._survey(wait, first := dict[int, Answer]())
         if not (cycle := diagnostics.find_cycle(first, self.rank)):
             return
         # Answers are from different moments, and notes take time. In a deadlock, every rank is
         # still in the same wait later on, although it has looked again.
         yield from self._until(wait, wait.seconds() + 0.5)
-        second = yield from self._survey(wait)
+        yield from self._survey(wait, second := dict[int, Answer]())
         if diagnostics.find_cycle(second, self.rank) == cycle and all(
             second[r].stuck_in == first[r].stuck_in and second[r].looks > first[r].looks + 3
             for r in cycle
         ):
-            raise Stalled(diagnostics.explain_cycle(second, cycle))
+            raise stalled(diagnostics.explain_cycle(second, cycle))
 
     def _answer(self) -> Answer:
         waits = self._waits.copy()
         answer = Answer(diagnostics.user_line(), diagnostics.stack_text())
-        wait = waits.get(threading.main_thread().ident or 0)
+        wait = next((wait for wait in waits.values() if wait.computes), None)
         if wait is None and waits and _awaits_a_thread():
             wait = next(iter(waits.values()))
         if wait is None:
@@ -265,7 +291,7 @@ class BaseWorld(abc.ABC):
                 self._send(rank, "left", fate)
 
     def _pause(self, seconds: float) -> None:
-        if not self.threaded:
+        if not self.threaded and threading.current_thread() is threading.main_thread():
             self._handle_notices()
         time.sleep(seconds)
 
@@ -278,14 +304,16 @@ class BaseWorld(abc.ABC):
             for finish in self.before_exit:
                 finish()
         except Exception as error:
-            self._fail(type(error), error, None)
+            self.fail(type(error), error, None)
         self._leave("exited")
         # MPI_Finalize would wait for the others too, but spinning.
         while (len(self._left) < self.size or self._outbox or self._waits) and not self._closed:
             self._pause(0.01)
+        for finish in self.after_exit:
+            finish()
         self.close()
 
-    def _fail(
+    def fail(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         """End the whole job, with one report even when several ranks raise together."""

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from pxmap.transport import base
-from pxmap.transport.diagnostics import Stalled, current_call
+from pxmap.transport.diagnostics import current_call, stalled
 
 Exchange: TypeAlias = Callable[[Sequence[memoryview], Sequence[memoryview], float], None]
 
@@ -48,5 +48,5 @@ class CustomTransport(base.Layered):
         try:
             self._exchange([x.toreadonly() for x in outgoing], incoming, self.timeout)
         except Exception as error:  # the ranks are now out of step, whatever the cause
-            raise Stalled(f"{self.name} failed in {current_call()}: {error!r}") from error
+            raise stalled(f"{self.name} failed in {current_call()}: {error!r}") from error
         recvs[self.index][:] = sends[self.index]

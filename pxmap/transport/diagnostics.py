@@ -38,8 +38,15 @@ class Stopwatch:
         return self._seconds
 
 
-class Stalled(Exception):
-    """A wait for other ranks has ended without them. The message is fit for the user."""
+def stalled(message: str) -> RankError:
+    """The error of a wait that ends without the other ranks. No later call can be trusted."""
+    runtime.stall = runtime.stall or message
+    return RankError(message)
+
+
+def current_call() -> str:
+    operation, axis, _ = runtime.thread.call
+    return f'{operation} along "{axis}"' if operation else "a transfer"
 
 
 @dataclasses.dataclass
@@ -50,7 +57,9 @@ class Wait:
     late: Sequence[int]
     #: Whether only a small note is awaited, so that no slow transfer can be the cause.
     arrival: bool
-    call: str = dataclasses.field(default_factory=lambda: current_call())
+    #: Whether the rank's own work is held up, and not just a transfer in the background.
+    computes: bool = False
+    call: str = dataclasses.field(default_factory=current_call)
     looks: int = 0
     seconds: Stopwatch = dataclasses.field(default_factory=Stopwatch)
 
@@ -65,11 +74,6 @@ class Answer(NamedTuple):
     #: Set only if nothing but another rank's arrival can move this rank on.
     stuck_in: int | None = None
     looks: int = 0
-
-
-def current_call() -> str:
-    operation, axis, _ = runtime.thread.call
-    return f'{operation} along "{axis}"' if operation else "a transfer"
 
 
 def current_leaves() -> str:
@@ -90,9 +94,9 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:5]))}{more}"
 
 
-def departure(own: int, wait: Wait, ranks: Sequence[int], fate: str) -> Stalled:
+def departure(own: int, wait: Wait, ranks: Sequence[int], fate: str) -> RankError:
     waited = f"while rank {own} was waiting for {'them' if ranks[1:] else 'it'} in {wait.call}"
-    return Stalled(f"{name_ranks(ranks)} {fate} {waited}.{current_leaves()}")
+    return stalled(f"{name_ranks(ranks)} {fate} {waited}.{current_leaves()}")
 
 
 def find_cycle(answers: Mapping[int, Answer], start: int) -> list[int]:

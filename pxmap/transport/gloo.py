@@ -4,139 +4,155 @@ pxmap makes process groups of its own, so torch's default group stays the user's
 """
 
 import atexit
+import collections
 import concurrent.futures
 import contextlib
 import datetime
+import functools
+import ipaddress
 import os
-import queue
 import socket
-import sys
-import threading
-import weakref
+import time
 import zlib
-from collections.abc import Hashable, Sequence
-from typing import TypeAlias
+from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from pxmap.transport.base import Buffers, Channel, messages_of
-from pxmap.transport.base_world import BaseWorld
+from pxmap.transport.base_world import BaseWorld, Worker
 from pxmap.transport.reduction import as_tensor
 
-Future: TypeAlias = concurrent.futures.Future[None]
-_Jobs: TypeAlias = queue.SimpleQueue[tuple[Sequence[dist.Work], Future] | None]
-
-_NEVER = datetime.timedelta(days=365)  # pxmap's own deadline must come first: it can explain
-_START = datetime.timedelta(seconds=600)
+NEVER = datetime.timedelta(days=365)  # pxmap's own deadline must come first: it can explain
+LOOPBACK = "127.0.0.1"
 _HEADER_BYTES = 512  # a note's length and its start: most notes need no second message
-_LOOK_SECONDS = 0.05
 
 
 class GlooWorld(BaseWorld):
     def __init__(self, rank: int, size: int, one_host: bool, seconds: float) -> None:
         # The caller's own deadline comes first: it can explain.
-        timeout = datetime.timedelta(seconds=min(seconds, _NEVER.total_seconds()) + 30)
+        timeout = datetime.timedelta(seconds=min(seconds, NEVER.total_seconds()) + 30)
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive its job
+        attempt = _attempt(dist.PrefixStore("pxmap", store), rank, size)
         self.store = dist.PrefixStore(f"pxmap/{attempt}", store)
-        self.connection = Connection(self.store, range(size), rank, one_host)
+        self.address = LOOPBACK if one_host else _address_under_torchrun(self.store, rank, size)
+        self.connection = Connection(self.store, self.address, range(size), rank)
         self._notices = self.store.clone()  # a client of its own, so that no wait holds it up
+        self._collected = 0
         super().__init__(rank, size, threaded=True)
 
     def post(self, rank: int, notice: bytes) -> None:
-        self._notices.queue_push(f"to/{rank}", notice)
+        # Numbered keys, since the store's older server has no queues.
+        self._notices.set(f"to/{rank}/{self._notices.add(f'to/{rank}', 1)}", notice.decode())
 
     def collect(self) -> list[bytes]:
-        key = f"to/{self.rank}"
-        return [self._notices.queue_pop(key) for _ in range(self._notices.queue_len(key))]
+        notices = []
+        while self._notices.check([key := f"to/{self.rank}/{self._collected + 1}"]):
+            notices.append(self._notices.get(key))
+            self._notices.delete_key(key)
+            self._collected += 1
+        return notices
 
     def channel(self, ranks: Sequence[int], purpose: str) -> Channel:
         return GlooChannel(self, self.connection, ranks, purpose)
 
 
-def open_store(world: BaseWorld, messages: Channel, name: str, one_host: bool) -> dist.Store:
-    """Where these ranks can meet to make a process group. All of them call it."""
+def _attempt(store: dist.Store, rank: int, size: int) -> int:
+    """A number for this start of the job: a store outlives restarts, which each node counts apart.
+
+    Every rank draws a ticket, and rank 0 answers all tickets with its own.
+    """
+    ticket, answered = store.add("tickets", 1), 0
+    if rank:
+        ticket = int(store.get(f"ticket/{ticket}"))
+    store.add(f"joined/{ticket}", 1)
+    while not rank and store.add(f"joined/{ticket}", 0) < size:
+        if answered < store.add("tickets", 0):
+            store.set(f"ticket/{(answered := answered + 1)}", str(ticket))
+        else:
+            time.sleep(0.005)
+    return ticket
+
+
+def _own_address(hosts: Iterable[str]) -> str | None:
+    """This host's address on the way to the first of `hosts` that is reached off loopback."""
+    for host in hosts:
+        with contextlib.suppress(OSError):
+            family, kind, *_, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)  # UDP: nothing is sent
+                if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
+                    return own
+    return None
+
+
+def _address_under_torchrun(store: dist.Store, rank: int, size: int) -> str | None:
+    """The master's own host may know its name as 127.0.1.1. It then asks how others reach it."""
+    store.set(f"address/{rank}", (own := _own_address([os.environ["MASTER_ADDR"]])) or LOOPBACK)
+    return own or _own_address(store.get(f"address/{r}").decode() for r in range(size))
+
+
+def open_store(
+    world: BaseWorld, messages: Channel, name: str, one_host: bool
+) -> tuple[dist.Store, str | None]:
+    """Where these ranks meet to make a process group, and this one's address. All call it."""
     if isinstance(world, GlooWorld):
-        return dist.PrefixStore(f"{messages.ranks}/{name}", world.store)
+        return dist.PrefixStore(f"{messages.ranks}/{name}", world.store), world.address
+    # MPICH's launcher tells a rank by which name or address it reached the rank's host.
+    own = os.environ.get("PMI_HOSTNAME") or socket.gethostname()
+    others = [x.decode() for x in dict.fromkeys(messages.share(own.encode())) if x != own.encode()]
+    address = LOOPBACK if one_host else _own_address(others)
     if messages.index:
         host, port = messages.share(b"")[0].decode().split()
-        return world.with_deadline(
-            lambda: dist.TCPStore(host, int(port), timeout=_START),
-            messages.ranks[:1],
-            messages.timeout,
-        )
+        connect = functools.partial(dist.TCPStore, host, int(port), timeout=NEVER)
+        return world.with_deadline(connect, messages.ranks[:1], messages.timeout), address
     # Given no socket, the store would listen on every interface.
-    listener = socket.create_server(("127.0.0.1" if one_host else "", 0))
-    host, port = "127.0.0.1" if one_host else socket.gethostname(), listener.getsockname()[1]
+    family = socket.AF_INET6 if ":" in (address or "") else socket.AF_INET
+    listener = socket.create_server((address or "", 0), family=family)
+    host, port = address or own, listener.getsockname()[1]
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-    store = dist.TCPStore(host, port, timeout=_START, **options)
+    store = dist.TCPStore(host, port, timeout=NEVER, **options)
     messages.share(f"{host} {port}".encode())
-    return store
+    return store, address
 
 
-def gloo_group(store: dist.Store, index: int, size: int, one_host: bool) -> dist.ProcessGroupGloo:
-    """A new process group. On one host it stays on loopback, unless the user chose an interface."""
-    with contextlib.ExitStack() as undo:
-        if one_host and "GLOO_SOCKET_IFNAME" not in os.environ:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-            undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
-        return dist.ProcessGroupGloo(store, index, size, _NEVER)
+def gloo_group(store: dist.Store, index: int, size: int, address: str | None) -> dist.ProcessGroup:
+    """A new process group, which listens at `address` unless the user chose an interface."""
+    if address is None or "GLOO_SOCKET_IFNAME" in os.environ:
+        return dist.ProcessGroupGloo(store, index, size, NEVER)
+    options = dist.ProcessGroupGloo._Options()
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(address)], NEVER
+    return dist.ProcessGroupGloo(store, index, size, options)
 
 
-class Waiter:
-    """A thread that waits for Gloo's work, which can neither be polled nor interrupted."""
-
-    def __init__(self) -> None:
-        self._jobs: _Jobs = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=[self._jobs], name="pxmap-gloo", daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None).atexit = False
-
-    def submit(self, works: Sequence[dist.Work]) -> Future:
-        self._jobs.put((works, future := Future()))
-        return future
-
-
-def _serve(jobs: _Jobs) -> None:
-    while job := jobs.get():
-        _complete(*job)
-        del job  # it holds the buffers
-
-
-def _complete(works: Sequence[dist.Work], future: Future) -> None:
-    try:
-        for work in works:
-            work.wait()
-    except RuntimeError as error:
-        future.set_exception(error)
-    else:
-        future.set_result(None)
+def wait_all(works: Sequence[dist.Work]) -> None:
+    for work in works:
+        work.wait()
 
 
 def wait(
-    world: BaseWorld, future: Future, ranks: Sequence[int], timeout: float, arrival: bool = False
+    world: BaseWorld,
+    done: Future[None],
+    ranks: Sequence[int],
+    timeout: float,
+    arrival: bool = False,
 ) -> None:
-    """Wait for a `Waiter`'s job, which needs these ranks."""
-
-    def late() -> Sequence[int]:
-        try:
-            broken = future.exception(_LOOK_SECONDS)
-        except TimeoutError:
-            return ranks
-        return world.lost(ranks) if broken else ()
-
-    world.wait(late, timeout, arrival)
+    """Wait for a `Worker` that waits for Gloo, which raises only if a connection breaks."""
+    world.wait_for(done, ranks, timeout, arrival)
+    if done.exception():
+        world.lost(ranks)
 
 
 class Connection:
     """One process group, which all channels among its `ranks` share: making one takes them all."""
 
-    def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int, one_host: bool) -> None:
+    def __init__(self, store: dist.Store, address: str | None, ranks: Sequence[int], rank: int):
         self.ranks, self.rank = ranks, rank
-        self.group = gloo_group(store, ranks.index(rank), len(ranks), one_host)
+        self.group = gloo_group(store, ranks.index(rank), len(ranks), address)
         #: Notes that were looked for, and have not been taken.
-        self.expected: set[Future] = set()
+        self.expected: set[Future[None]] = set()
         atexit.register(self._close)
 
     def _close(self) -> None:
@@ -161,9 +177,9 @@ class GlooChannel(Channel):
         super().__init__(ranks, world.rank)
         self.world, self.connection = world, connection
         self.tag = 1 + zlib.crc32(repr((ranks, purpose)).encode()) % 2**30
-        self._waiters: dict[Hashable, Waiter] = {}
-        self._sending: list[tuple[int, Future]] = []
-        self._headers: dict[int, tuple[np.ndarray, Future]] = {}
+        self._workers: dict[Hashable, Worker] = collections.defaultdict(Worker)
+        self._sending: list[tuple[int, Future[None]]] = []
+        self._headers: dict[int, tuple[np.ndarray, Future[None]]] = {}
 
     def _start(self, verb: str, peer: int, buffers: Buffers) -> list[dist.Work]:
         start, rank = getattr(self.connection.group, verb), self.ranks[peer]
@@ -173,24 +189,23 @@ class GlooChannel(Channel):
         except RuntimeError:
             self.world.lost([rank])
 
-    def _submit(self, lane: Hashable, works: Sequence[dist.Work]) -> Future:
+    def _submit(self, lane: Hashable, works: Sequence[dist.Work]) -> Future[None]:
         """Work that may outlast the call needs a lane of its own, or it would hold up the rest."""
-        if lane not in self._waiters:
-            self._waiters[lane] = Waiter()
-        return self._waiters[lane].submit(works)
+        return self._workers[lane].submit(functools.partial(wait_all, works))
 
-    def _finish(
-        self, peers: Sequence[int], works: Sequence[dist.Work], arrival: bool = False
-    ) -> None:
+    def _finish(self, peers: Sequence[int], works: Sequence[dist.Work]) -> None:
         if works:
             ranks = [self.ranks[peer] for peer in peers]
-            wait(self.world, self._submit("now", works), ranks, self.timeout, arrival)
+            wait(self.world, self._submit("now", works), ranks, self.timeout)
 
     def post(self, peer: int, note: bytes | None, buffers: Buffers = ()) -> None:
-        works = self._start("send", peer, buffers if note is None else [*_framed(note), *buffers])
+        if note is not None:  # a header and the rest: Gloo must know a message's length beforehand
+            framed = bytearray(len(note).to_bytes(8) + note).ljust(_HEADER_BYTES, b"\0")
+            buffers = [*np.split(np.frombuffer(framed, np.uint8), [_HEADER_BYTES]), *buffers]
+        works = self._start("send", peer, buffers)
         self._sending.append((self.ranks[peer], self._submit(("send", peer), works)))
 
-    def _header(self, peer: int) -> tuple[np.ndarray, Future]:
+    def _header(self, peer: int) -> tuple[np.ndarray, Future[None]]:
         if peer not in self._headers:
             header = np.empty(_HEADER_BYTES, np.uint8)
             future = self._submit(("recv", peer), self._start("recv", peer, [header]))
@@ -205,8 +220,9 @@ class GlooChannel(Channel):
         header, future = self._header(peer)
         wait(self.world, future, [self.ranks[peer]], self.timeout, arrival=True)
         self.connection.expected.remove(self._headers.pop(peer)[1])
-        self.take(peer, [rest := _room_for_rest(header)])
-        return _unframed(header, rest)
+        end = 8 + int.from_bytes(header[:8].data)
+        self.take(peer, [rest := np.empty(max(end - _HEADER_BYTES, 0), np.uint8)])
+        return header[8:end].tobytes() + rest.tobytes()
 
     def take(self, peer: int, buffers: Buffers) -> None:
         self._finish([peer], self._start("recv", peer, buffers))
@@ -221,34 +237,9 @@ class GlooChannel(Channel):
             rank, future = self._sending.pop(0)
             wait(self.world, future, [rank], self.timeout)
 
-    def share(self, note: bytes) -> list[bytes]:
-        header, rest = _framed(note)
-        headers = [np.empty_like(header) for _ in range(self.size)]
-        self._exchange([header] * self.size, headers, arrival=True)
-        rests = list(map(_room_for_rest, headers))
-        self._exchange([rest] * self.size, rests)
-        return list(map(_unframed, headers, rests))
-
     def exchange(self, sends: Buffers, recvs: Buffers) -> None:
-        self._exchange(sends, recvs)
-
-    def _exchange(self, sends: Buffers, recvs: Buffers, arrival: bool = False) -> None:
         works = [work for r in self.peers for work in self._start("recv", r, [recvs[r]])]
         works += [work for r in self.peers for work in self._start("send", r, [sends[r]])]
         if recvs[self.index] is not sends[self.index]:
             recvs[self.index][:] = sends[self.index]
-        self._finish(self.peers, works, arrival)
-
-
-def _framed(note: bytes) -> list[np.ndarray]:
-    """A header of fixed length, and the rest: Gloo must know a message's length beforehand."""
-    framed = bytearray(len(note).to_bytes(8) + note).ljust(_HEADER_BYTES, b"\0")
-    return np.split(np.frombuffer(framed, np.uint8), [_HEADER_BYTES])
-
-
-def _room_for_rest(header: np.ndarray) -> np.ndarray:
-    return np.empty(max(int.from_bytes(header[:8].data) + 8 - _HEADER_BYTES, 0), np.uint8)
-
-
-def _unframed(header: np.ndarray, rest: np.ndarray) -> bytes:
-    return header[8 : 8 + int.from_bytes(header[:8].data)].tobytes() + rest.tobytes()
+        self._finish(self.peers, works)

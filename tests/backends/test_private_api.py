@@ -193,7 +193,7 @@ def test_what_mlx_s_drawing_of_a_graph_shows():
 
 def test_a_process_group_gathers_into_and_scatters_from_one_flat_tensor():
     """NCCL's group has these methods from the same base class as Gloo's."""
-    group = gloo_group(torch.distributed.HashStore(), 0, 1, one_host=True)
+    group = gloo_group(torch.distributed.HashStore(), 0, 1, "127.0.0.1")
     for method in group._allgather_base, group._reduce_scatter_base:
         method(out := torch.zeros(3), torch.arange(3.0)).wait()
         assert out.tolist() == [0, 1, 2]

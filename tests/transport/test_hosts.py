@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jobs import run_command
@@ -34,3 +35,31 @@ def test_hosts_may_have_different_numbers_of_ranks(hosts):
     assert all(1 <= sent < 1.08 for sent in report["psum"])
     # An activation goes one way, and its gradient the other.
     assert all(1 <= sent < 1.08 for sent in report["pipeline"])
+
+
+def on_a_host_with_an_unknown_name(*command):
+    """Nobody can resolve the name, so Gloo would fall back to loopback."""
+    return ["unshare", "--uts", "sh", "-c", 'hostname unknown-$$ && exec "$@"', "sh", *command]
+
+
+SUM = """
+import pxmap as px
+with px.Mesh(dp=2, config=px.Config(transport="gloo", timeout=20)):
+    print("sum", px.psum(1, "dp"))
+"""
+
+
+def test_gloo_connects_hosts_that_are_given_by_address(hosts):
+    command = hosts.mpiexec((1, 1), *on_a_host_with_an_unknown_name(sys.executable, "-c", SUM))
+    env = rank_environment(2, os.environ) | hosts.env | {"GLOO_SOCKET_IFNAME": None}
+    assert run_command(command, env=env, check=True, timeout=100).stdout.count("2") == 2
+
+
+def test_without_mpi_gloo_takes_the_way_to_the_master_even_on_the_masters_host(hosts):
+    def rank(number, master):
+        env = {"RANK": number, "WORLD_SIZE": 2, "MASTER_ADDR": master, "MASTER_PORT": 29500}
+        command = hosts.on(number, *on_a_host_with_an_unknown_name(sys.executable, "-c", SUM))
+        return run_command(command, env=env, check=True, timeout=100).stdout
+
+    with ThreadPoolExecutor(2) as threads:  # Debian maps a host's own name to 127.0.1.1
+        assert list(threads.map(rank, [0, 1], ["127.0.1.1", hosts.addresses[0]])) == ["sum 2\n"] * 2
