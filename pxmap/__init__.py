@@ -37,8 +37,7 @@ from pxmap.tensor.hook import linear
 from pxmap.tensor.transform import tensor_parallel
 from pxmap.train.distributed import distributed
 from pxmap.train.functional import assign, functional
-from pxmap.train.norms import all_finite, clip_by_global_norm, global_norm
-from pxmap.train.optimizer import optimizer
+from pxmap.train.optimizer import all_finite, clip_by_global_norm, global_norm, optimizer
 from pxmap.transforms.accumulate import accumulate
 from pxmap.transforms.grad import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local

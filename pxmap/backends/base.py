@@ -15,7 +15,7 @@ from pxmap.backends.costs import Costs
 from pxmap.backends.linears import Linears
 from pxmap.backends.losses import Losses
 from pxmap.backends.modules import BatchStatistics, Weights
-from pxmap.backends.optimizers import Distributed, Groups, Reach, Stepper
+from pxmap.backends.optimizers import Groups, Reach, Stepper
 from pxmap.backends.serialization import Serializer
 from pxmap.backends.stages import Stages
 from pxmap.backends.types import Array, Objective, Output, Rule, Shape
@@ -81,7 +81,7 @@ class Backend(ABC):
 
     # What the features need, which most programs never import.
     costs = Part[Costs]()
-    distributed = Part[Distributed]()
+    distributed = Part[ModuleType]()
     linears = Part[Linears]()
     losses = Part[Losses]()
     stages = Part[Stages]()

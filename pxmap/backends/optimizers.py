@@ -45,13 +45,3 @@ class Stepper(Protocol):
 
     def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
         """A list or a slot comes back as the same object only if it holds the same arrays."""
-
-
-class Distributed(Protocol):
-    """A framework's part in `px.distributed`."""
-
-    #: The base class of its optimizers.
-    Optimizer: type
-
-    def attach(self, optimizer: Any, grad_sync: Any) -> None:
-        """Make the optimizer average its gradients before each update."""

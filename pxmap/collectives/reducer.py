@@ -6,21 +6,24 @@ There, a loss that has communicated holds the buckets back. They leave only wher
 known to be, in `catch_up`, and `flush` starts the rest before anything else is communicated.
 """
 
+import abc
 import dataclasses
 import functools
 import itertools
 import operator
 import time
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 
-from pxmap.backends import Array, devices
+import numpy as np
+
+from pxmap.backends import Array, devices, dtypes
 from pxmap.collectives.buckets import Bucket, BucketPlan, Load, Pools, SplitBucket
-from pxmap.collectives.compression import Codec, Compressed, codec_for
 from pxmap.collectives.flat_tree import Signature
 from pxmap.mesh import background
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
-from pxmap.transport.base import Buffer, Transport
+from pxmap.transport.base import Buffer, Buffers, Transport, empty
 from pxmap.transport.reduction import Reduction
 
 _OPERATION = "gradient"
@@ -28,6 +31,118 @@ _OPERATION = "gradient"
 _WANTED_BUCKETS, _SMALLEST_BYTES, _SMALLEST_ON_GPU = 16, 2**20, 2**22
 # The error that compression feeds back is as large as the gradient, so only a few are kept.
 _MOST_HISTORIES = 8
+_BLOCK = 128  # values that share a scale
+_SMALLEST_SCALE = 1e-37
+
+
+class Codec(abc.ABC):
+    """Compresses one buffer's sums, step after step. All ranks decode the same bytes, so agree."""
+
+    @abc.abstractmethod
+    def wire_bytes(self, count: int) -> int: ...
+
+    @abc.abstractmethod
+    def encode(self, xp: ModuleType, values: Buffer, place: int) -> Buffer:
+        """Bytes. `place` names these values from one step to the next."""
+
+    @abc.abstractmethod
+    def decode(self, xp: ModuleType, wire: Buffer, count: int) -> Buffer: ...
+
+
+class Compressed(Transport):
+    """`link`, with all that it moves encoded. It serves one sum, of the codec's own buffer."""
+
+    def __init__(self, link: Transport, codec: Codec) -> None:
+        self.link, self.codec, self._places = link, codec, itertools.count()
+        self.index, self.size, self.xp = link.index, link.size, link.xp
+        self.piece_bytes = link.piece_bytes
+
+    def _encode(self, values: Buffer) -> Buffer:
+        # Every step makes the same calls, so their order names the values.
+        return self.codec.encode(self.xp, values, next(self._places))
+
+    def swap(self, sends: Buffers) -> list[Buffer]:
+        own = sends[self.index]
+        same = all(x is own for x in sends)
+        wires = [self._encode(own)] * self.size if same else list(map(self._encode, sends))
+        return [self.codec.decode(self.xp, wire, len(own)) for wire in self.link.swap(wires)]
+
+    def all_gather(self, own: Buffer, recvs: Buffers) -> None:
+        wire = self._encode(own)
+        wires = [empty(wire, self.codec.wire_bytes(len(x))) for x in recvs]
+        self.link.all_gather(wire, wires)
+        for target, wire in zip(recvs, wires, strict=True):
+            target[...] = self.codec.decode(self.xp, wire, len(target))
+
+
+class Bfloat16(Codec):
+    def wire_bytes(self, count: int) -> int:
+        return 2 * count
+
+    def _dtype(self, xp: ModuleType) -> object:
+        return dtypes.by_name("bfloat16") if xp is np else xp.bfloat16
+
+    def encode(self, xp: ModuleType, values: Buffer, place: int) -> Buffer:
+        narrow = xp.empty(len(values), dtype=self._dtype(xp), device=values.device)
+        with np.errstate(all="ignore"):
+            narrow[...] = values
+        return narrow.view(xp.uint8)
+
+    def decode(self, xp: ModuleType, wire: Buffer, count: int) -> Buffer:
+        return xp.asarray(wire.view(self._dtype(xp)), dtype=xp.float32)
+
+
+class Int8(Codec):
+    """Each block is rounded to 255 levels. What the rounding loses is added to the next step's."""
+
+    def __init__(self) -> None:
+        self._residuals: dict[int, Buffer] = {}
+
+    def wire_bytes(self, count: int) -> int:
+        return -(-count // _BLOCK) * (_BLOCK + 4)
+
+    def _views(self, xp: ModuleType, wire: Buffer) -> tuple[Buffer, Buffer]:
+        blocks = len(wire) // (_BLOCK + 4)
+        scales, levels = wire[: 4 * blocks].view(xp.float32), wire[4 * blocks :].view(xp.int8)
+        return scales.reshape(blocks, 1), levels.reshape(blocks, _BLOCK)
+
+    @np.errstate(all="ignore")
+    def encode(self, xp: ModuleType, values: Buffer, place: int) -> Buffer:
+        wire = xp.empty(self.wire_bytes(len(values)), dtype=xp.uint8, device=values.device)
+        if not len(values):
+            return wire
+        scales, levels = self._views(xp, wire)
+        if place not in self._residuals:
+            self._residuals[place] = xp.zeros(levels.shape, dtype=xp.float32, device=wire.device)
+        x = self._residuals[place]
+        head = x.reshape(-1)[: len(values)]
+        head += values
+        work = xp.abs(x)
+        # Sizes are ordered as their bits are, with NaN last, and integers compare faster.
+        largest = xp.amax(work.view(xp.int32), 1).view(xp.float32)
+        scales[:, 0] = xp.clip(largest / 127, _SMALLEST_SCALE, None)
+        xp.divide(x, scales, out=work)
+        levels[...] = xp.round(work, out=work)
+        work *= scales
+        x -= work
+        # The scale of a block with inf or NaN tells every rank. Later steps must not inherit it.
+        x[~xp.isfinite(largest)] = 0
+        return wire
+
+    @np.errstate(all="ignore")
+    def decode(self, xp: ModuleType, wire: Buffer, count: int) -> Buffer:
+        if not count:
+            return xp.empty(0, dtype=xp.float32, device=wire.device)
+        scales, levels = self._views(xp, wire)
+        return (levels * scales).reshape(-1)[:count]
+
+
+def codec_for(compression: str | None, dtype: np.dtype) -> Codec | None:
+    """A new codec, unless it would save nothing. Complex numbers travel as they are."""
+    if dtype.kind == "c" or not compression:
+        return None
+    codec = Int8() if compression == "int8" else Bfloat16()
+    return codec if codec.wire_bytes(_BLOCK) < _BLOCK * dtype.itemsize else None
 
 
 def has_none(grads: Sequence[Array | None]) -> bool:
@@ -147,7 +262,8 @@ class GradReducer:
         limit = self._limit(_SMALLEST_ON_GPU if self.on_accelerator else _SMALLEST_BYTES)
         self._buckets = plan.buckets(limit, self._transport, history.order)
         self._arrays: list[Array | None] = [None] * len(plan.specs)
-        self._seen: list[int] = []
+        #: The positions of the arrays that the backward pass has given so far.
+        self.given: list[int] = []
         self._missing = [set(bucket.members) for bucket in self._buckets]
         self._missing_with = {k: missing for missing in self._missing for k in missing}
         #: For the buckets that have left: their buffers, and a function that waits for each.
@@ -225,11 +341,6 @@ class GradReducer:
 
     # The rest is for a reducer that is `overlapping`.
 
-    @property
-    def given(self) -> set[int]:
-        """The arrays that the backward pass has added so far."""
-        return set(self._seen)
-
     def release(self) -> None:
         """Say that the backward pass will not communicate, although the forward pass has."""
         self._activity = runtime.activity
@@ -244,7 +355,7 @@ class GradReducer:
 
         def arrived(k: int, gradient: Array | None) -> None:
             if gradient is None:  # it is lazy, and only its turn is known
-                self._seen.append(k)
+                self.given.append(k)
             elif (x := change(k, gradient) if change else gradient) is not None:
                 self.add(k, x)
 
@@ -252,9 +363,9 @@ class GradReducer:
 
     def add(self, k: int, gradient: Array) -> None:
         """Give array `k` of the plan, once. It is only read, and must not change until `finish`."""
-        if not self._seen:
+        if not self.given:
             self._held = self._transport.on_device and runtime.activity != self._activity
-        self._seen.append(k)
+        self.given.append(k)
         self._arrays[k] = gradient
         self._missing_with[k].remove(k)
         while not self._held and self._started < len(self._buckets):
@@ -316,7 +427,7 @@ class GradReducer:
         del runtime.state(_Reducers).overlapping[self.group.ranks]
 
     def _finish_overlapped(self, grads: Sequence[Array | None], divisor: float) -> list[Array]:
-        self._history.seen = tuple(dict.fromkeys(self._seen))
+        self._history.seen = tuple(dict.fromkeys(self.given))
         self.flush(grads)
         self._wait()
         results: list[Array] = [None] * len(grads)

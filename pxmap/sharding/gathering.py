@@ -130,9 +130,7 @@ class Transfer:
 class Gathering:
     """The transfers that undo some cuts of a tree's arrays. `layouts` is what then remains."""
 
-    def __init__(
-        self, specs: list[Spec], layouts: Layouts, only_flat: bool, kept: tuple[str, ...]
-    ) -> None:
+    def __init__(self, specs: list[Spec], layouts: Layouts, only_flat: bool, kept: Axes) -> None:
         #: The same for the arrays at some positions.
         self.of_some = functools.cache(
             lambda at: Gathering(
@@ -162,9 +160,8 @@ class Gathering:
             self.steps += [Transfer(specs, list(x), list(x.values())) for x in alike.values()]
         self.layouts: Layouts = tuple(left)
         #: Whether all of the arrays lie on one accelerator.
-        self.is_async = len({x.device for x in specs}) == 1 and all(
-            x.plan.is_async for x in self.steps
-        )
+        places = {(spec.backend, spec.device) for spec in specs}
+        self.is_async = len(places) == 1 and bool(self.steps) and self.steps[0].plan.is_async
         #: Whether every array is gathered, and so every gradient copied.
         self.covers_all = all(map(operator.is_not, layouts, left))
 
@@ -176,14 +173,14 @@ class Gathering:
         return arrays
 
     def start(self, parts: Sequence[Array]) -> Started:
-        """Start the first transfer in the background. Call the result to finish all of them."""
+        """Start the first transfer ahead of its use. Call the result to finish all of them."""
         first = self.steps[0].gather(list(parts), ahead=True)
         return lambda: self.gather(first(), done=1)
 
     def scatter_gradient(
         self,
         grads: Sequence[Array],
-        data_axes: tuple[str, ...],
+        data_axes: Axes,
         divisor: float = 1,
         owner: Hashable = None,
         in_step: bool = False,
@@ -201,24 +198,13 @@ class Gathering:
         return grads
 
 
-def gathering_of(
-    flat: FlatTree, *, only_flat: bool = False, kept: tuple[str, ...] = ()
-) -> Gathering:
+def gathering_of(flat: FlatTree, *, only_flat: bool = False, kept: Axes = ()) -> Gathering:
     """How to undo the cuts: all of them or only the flat ones, but none along `kept` axes."""
     return flat.signature.derived(_gathering, only_flat, kept)
 
 
-def _gathering(signature: Signature, only_flat: bool, kept: tuple[str, ...]) -> Gathering:
+def _gathering(signature: Signature, only_flat: bool, kept: Axes) -> Gathering:
     return Gathering(signature.specs, signature.layouts, only_flat, kept)
-
-
-class _Replicas:
-    """The arrays at some positions, which are the same on all ranks along some data `axes`."""
-
-    def __init__(self, signature: Signature, axes: Axes, positions: list[int]) -> None:
-        self.axes, self.pick = axes, picker(positions)
-        self.merge = merger(positions, len(signature.specs))
-        self.plan = BucketPlan(self.pick(signature.specs))
 
 
 class _TreePlan:
@@ -243,9 +229,14 @@ class _TreePlan:
         replicated = not gathers and list(by_axes) == [data_axes]
         if gathers and data_axes:
             by_axes.pop((), None)  # the reduce-scatter leaves nothing to do for these
-        self.replicas = [_Replicas(signature, axes, at) for axes, at in by_axes.items()]
+        #: For the arrays that are the same on all ranks along some data axes: those axes, their
+        #: plan, and the functions that pick them from all arrays and merge them back.
+        self.replicas = [
+            (axes, BucketPlan([specs[k] for k in at]), picker(at), merger(at, len(specs)))
+            for axes, at in by_axes.items()
+        ]
         #: The plan of one reduction that does all the work, and so may overlap the backward pass.
-        self.single = self.replicas[0].plan if replicated else None
+        self.single = self.replicas[0][1] if replicated else None
         if self.gathering and len(self.gathering.steps) == 1 and not self.replicas:
             [only] = self.gathering.steps
             if only.axes == data_axes and self.gathering.covers_all:
@@ -316,18 +307,18 @@ class TreeReducer:
         if self.gathering:
             where = self.data_axes, divisor, self.owner
             grads = self.gathering.scatter_gradient(grads, *where, in_step=True)
-        for replicas in self._plan.replicas:
-            group, own = group_of(self.mesh, replicas.axes), replicas.pick(grads)
-            scattered = self.gathering is not None and replicas.axes != self.data_axes
+        for axes, plan, pick, merge in self._plan.replicas:
+            group, own = group_of(self.mesh, axes), pick(grads)
+            scattered = self.gathering is not None and axes != self.data_axes
             left = 1 if scattered else divisor
             if group.size > 1:
-                reducer = GradReducer(group, replicas.plan, self.owner, False, wide=self.wide)
+                reducer = GradReducer(group, plan, self.owner, False, wide=self.wide)
                 own = reducer.finish(own, left)
             elif left != 1:
                 own = [x / left for x in own]
             elif not scattered:
-                own = replicas.plan.specs[0].backend.unshared(own)
-            grads = replicas.merge([*grads, *own])
+                own = plan.specs[0].backend.unshared(own)
+            grads = merge([*grads, *own])
         return grads
 
     def _zeros(self, k: int) -> Array:
@@ -350,7 +341,7 @@ def gather(tree: Tree) -> Tree:
     return gather_parts(FlatTree.of(tree))
 
 
-def gather_parts(flat: FlatTree, *, only_flat: bool = False, kept: tuple[str, ...] = ()) -> Tree:
+def gather_parts(flat: FlatTree, *, only_flat: bool = False, kept: Axes = ()) -> Tree:
     """Undo the cuts that `gathering_of` chooses, so that autodiff can follow."""
     gathering = gathering_of(flat, only_flat=only_flat, kept=kept)
     if not gathering.steps:
@@ -375,9 +366,9 @@ def gathered_arrays(
     must then give its result to autodiff as the gradient of the parts.
     """
     here, signature, first = scope.current(), flat.signature, gathering.steps[0]
-    if here.tape:
+    if tape := here.tape:
         check_mesh(first.layouts[0], here.mesh)
-        refuse_mlx_checkpoint(here.tape)
+        refuse_mlx_checkpoint(tape)
     pending = [started] if started else []
     # It holds an item until the enclosing gradient's backward pass has reached this gather. A call
     # of `backward` before that comes from another backward pass, inside a layer.
@@ -387,7 +378,7 @@ def gathered_arrays(
         return pending.pop()() if pending else gathering.gather(parts.arrays)
 
     def backward(grads: FlatTree) -> list[Array]:
-        if expected and here.tape and here.tape.backward:
+        if expected and tape and tape.backward:
             raise UsageError(INNER_BACKWARD)
         if any(getattr(x, "is_sparse", False) for x in grads.arrays):
             grads = grads.replace([x.to_dense() for x in grads.arrays])
@@ -398,14 +389,13 @@ def gathered_arrays(
             chosen = tuple(k for k, spec in enumerate(signature.specs) if spec.path in paths)
             some = gathering.of_some(chosen)
         reduce = functools.partial(some.scatter_gradient, grads.arrays, here.roles.data)
-        if deferred is None or not (here.tape and here.tape.backward):
+        if deferred is None or not (tape and tape.backward):
             return reduce()
         deferred.append(first.plan.beside(lambda: placed([None] * count, chosen, reduce())))
         return [None] * len(chosen)
 
-    group = first.group
-    tape, token = here.tape, here.tape and here.tape.token
-    wholes = differentiable(group, "gather", flat, forward, backward, collective=None)
+    token = tape and tape.token
+    wholes = differentiable(first.group, "gather", flat, forward, backward, collective=None)
     if tape and tape.token is not token and tape.framework.tracked(tape.token):
         expected.append(None)
         tape.token = tape.framework.saving.signal(tape.token, expected.clear)
@@ -456,7 +446,7 @@ def split_tree(
     return flat.unflatten(wrap(arrays, tuple(layouts)))
 
 
-def flat_split(axes: tuple[str, ...]) -> Callable[[Spec], Split | None]:
+def flat_split(axes: Axes) -> Callable[[Spec], Split | None]:
     """The choice of `shard`: every float array but scalars."""
     split = Split("flat", axes)
     return lambda spec: split if spec.shape and dtypes.is_inexact(spec.dtype) else None

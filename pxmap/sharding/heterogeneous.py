@@ -54,11 +54,8 @@ def _received(
     group: Group, operation: str, flat: FlatTree, at: list[int], root: int
 ) -> list[Array]:
     """The tree's arrays, with those at the indices `at` broadcast from position `root`."""
-    arrays, chosen = list(flat.arrays), set(at)
-    sent = flat.replace([x if k in chosen else None for k, x in enumerate(arrays)])
-    for k, x in zip(at, ops.broadcast(group, operation, sent, root), strict=True):
-        arrays[k] = x
-    return arrays
+    sent = flat.replace(placed([None] * len(flat.arrays), at, picker(at)(flat.arrays)))
+    return placed(flat.arrays, at, ops.broadcast(group, operation, sent, root))
 
 
 def taken_from(group: Group, root: int, value: Tree) -> Tree:

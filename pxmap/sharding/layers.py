@@ -130,14 +130,15 @@ class _Layer:
             self.started = self.gathering.start(self.parts.arrays)
 
     def defer_reduction(self, tape: Tape) -> None:
-        """Let this layer's reduction run beside the backward pass of all that comes before it,
-        back to this point. Only then does autograd get the gradient of the parts."""
+        """Have autograd wait for this layer's reduction only once it is back at this point."""
         if self.gathering.is_async and self.gathering.steps[0].group.config.overlap:
-            nothing, deferred = [None] * len(self.parts.arrays), list[Started]()
-            self.deferred, saving = deferred, tape.framework.saving
-            tape.token = saving.collect(
-                tape.token, self.parts.arrays, lambda: deferred.pop()() if deferred else nothing
-            )
+            parts, deferred = self.parts.arrays, list[Started]()
+
+            def reduced() -> list[Array]:
+                return deferred.pop()() if deferred else [None] * len(parts)  # it may not have run
+
+            tape.token = tape.framework.saving.Collect.apply(reduced, tape.token, *parts)
+            self.deferred = deferred
 
     def fetch(self, then: "_Layer | None") -> list[Array]:
         started, self.started = self.started, None

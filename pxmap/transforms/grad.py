@@ -424,8 +424,8 @@ class GradientCall:
         if not self.framework.records_graph or type(None) not in map(type, grads):
             return set()
         found = {k for k, x in enumerate(grads) if x is None}
-        found -= self.reducer.overlapping.given if self.reducer.overlapping else set()
-        return found - self.params.signature.derived(_on_stages)
+        given = self.reducer.overlapping.given if self.reducer.overlapping else ()
+        return found.difference(given, self.params.signature.derived(_on_stages))
 
     def _settle(self, notes: list[Note], unused: set[int]) -> tuple[list[Any], list[Note]]:
         """The leaves of the loss and aux over all ranks, and the notes of all parts, reviewed.

@@ -118,15 +118,12 @@ def _new_guarded(usual: type) -> Any:
 
 
 def usual_class(layer: nn.Module) -> type:
-    return vars(type(layer)).get("usual", type(layer)) if _is_guarded(layer) else type(layer)
-
-
-def _is_guarded(layer: nn.Module) -> bool:
-    return isinstance(layer, _Guarded)
+    cls = type(layer)
+    return vars(cls).get("usual", cls) if isinstance(layer, _Guarded) else cls
 
 
 def guard(layer: nn.Module) -> None:
-    if not _is_guarded(layer):
+    if not isinstance(layer, _Guarded):
         object.__setattr__(layer, "__class__", _guarded_class(usual_class(layer)))
 
 

@@ -1,7 +1,7 @@
 """Keeping a layer's gathered weights out of what autograd saves for the backward pass."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ def signal(token: Array, callback: Callable[[], None]) -> Array:
     return token
 
 
-class _Collect(torch.autograd.Function):
+class Collect(torch.autograd.Function):
+    """A `signal` whose callback gives a gradient, or None, for each array after the token."""
+
     @staticmethod
     def forward(ctx: Any, gradients: Callable[[], list[Array]], token: Array, *_: Array) -> Array:
         ctx.gradients = gradients  # no tensor is saved, so a checkpoint's second run may omit this
@@ -29,17 +31,12 @@ class _Collect(torch.autograd.Function):
         return None, cotangent, *ctx.gradients()
 
 
-def collect(token: Array, xs: Sequence[Array], gradients: Callable[[], list[Array]]) -> Array:
-    """A `signal` whose callback gives a gradient, or None, for each of `xs`."""
-    return _Collect.apply(gradients, token, *xs)
-
-
-def unsaved(
-    weights: Sequence[Array], fetch: Callable[[], Sequence[Array]]
-) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def unsaved(weights: Sequence[Array], fetch: Callable[[], Sequence[Array]]) -> Iterator[None]:
     """A context in which autograd saves none of `weights`, but calls `fetch` to have them again."""
     if private.has_saved_tensor_hooks():  # a checkpoint or an offload, which keeps no tensor
-        return contextlib.nullcontext()
+        yield
+        return
     by_id = {id(x): k for k, x in enumerate(weights)}
     by_edge = {(id(x.grad_fn), x.output_nr): k for k, x in enumerate(weights) if x.grad_fn}
     nodes = [x.grad_fn for x in weights]  # alive, so that their ids stay theirs
@@ -61,13 +58,9 @@ def unsaved(
 
         return again
 
-    @contextlib.contextmanager
-    def hooked() -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda get: get()):
-            yield
-        nodes.clear()
-
-    return hooked()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda get: get()):
+        yield
+    nodes.clear()
 
 
 def _kept(x: Array) -> Callable[[], Array]:
