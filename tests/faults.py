@@ -58,7 +58,7 @@ def run_rank(fault, transport):
 
 def fork_gloo_jobs(faults):
     """Return in each rank, with its fault. The parent writes down how rank 0 ended, and exits."""
-    import pxmap.transport.gloo  # noqa: F401
+    import pxmap.transport.process_groups  # noqa: F401
 
     firsts, others = {}, []
     # Bound but not listening: a job's store can take its port, but no other socket is given it.

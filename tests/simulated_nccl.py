@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree
 
-from pxmap.transport import gloo
 from pxmap.transport.base_world import Worker
+from pxmap.transport.process_groups import LOOPBACK, gloo_group
 
 #: This rank's calls in all groups, as (the group's number, the method, the bytes of its input).
 calls = []
@@ -61,7 +61,7 @@ def _between_two(name):
             raise ValueError(f"{name}: the tensor must be contiguous, and on the device")
         if peer not in self.pairs:
             store = dist.PrefixStore(str(pair), self.store)
-            self.pairs[peer] = gloo.gloo_group(store, pair.index(self.index), 2, gloo.LOOPBACK)
+            self.pairs[peer] = gloo_group(store, pair.index(self.index), 2, LOOPBACK)
         calls.append((self.number, f"{name} {pair}", x.nbytes))
         call, cpu = getattr(self.pairs[peer], name), simulated_device.values(x)
         return Work(simulated_device.enqueue(lambda: call([cpu], pair.index(peer), 0).wait(), [x]))
@@ -103,7 +103,7 @@ class ProcessGroup:
 
     @functools.cached_property
     def _gloo(self):
-        return gloo.gloo_group(self.store, self.index, self.count, gloo.LOOPBACK)
+        return gloo_group(self.store, self.index, self.count, LOOPBACK)
 
     def _gloo_call(self, name, *args):
         if not self._aborted.done():

@@ -1,4 +1,4 @@
-"""The ranks along an axis: their transport, their handshake, and what counts and watches them."""
+"""The ranks along an axis: their transports, their handshake, and what counts and watches calls."""
 
 import collections
 import contextlib
@@ -7,25 +7,168 @@ import functools
 import itertools
 import math
 import operator
+import os
 import pickle
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from pxmap.backends import devices
 from pxmap.errors import MismatchError, RankError, UsageError
 from pxmap.mesh import background, job
-from pxmap.mesh.links import Links, open_links, open_messages, preferred
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Config
 from pxmap.runtime import runtime
-from pxmap.transport import diagnostics
+from pxmap.transport import custom, diagnostics
 from pxmap.transport.base import ONE_ROUND_BYTES, Channel, Transport
 
 T = TypeVar("T")
 Describe: TypeAlias = Callable[[], dict[str, str]]
+#: What `Config.transport` holds.
+Kind: TypeAlias = str | custom.Transport
 
 # The options that decide what a later call sends, which every handshake therefore compares.
 _SETTINGS = ("bucket_mb", "compression", "strategy", "overlap")
+# Along several axes at once, the first of these that any of them asks for, after a user's own.
+_PRIORITY = ("mpi", "gloo", "nccl", "shm", "auto")
+# Windows and process groups are never closed, since that would need all of their ranks at once.
+_MOST_SUBGROUPS = 4
+
+
+class _Opened:
+    """What this process has opened. All meshes share it."""
+
+    def __init__(self) -> None:
+        self.channels: dict[tuple[tuple[int, ...], str], Channel] = {}
+        self.links: dict[tuple[tuple[int, ...], Kind], Links] = {}
+        #: How many of the links are those of a subgroup.
+        self.subgroups = 0
+
+
+def open_messages(ranks: Sequence[int], purpose: str, timeout: float) -> Any:
+    """A lasting channel on the job's own connection. Opening it involves no other rank."""
+    channels, ranks = runtime.state(_Opened).channels, tuple(ranks)
+    if (ranks, purpose) not in channels:
+        channels[ranks, purpose] = channel = job.world().channel(ranks, purpose)
+        job.world().before_exit.append(channel.flush)
+    channels[ranks, purpose].timeout = timeout
+    return channels[ranks, purpose]
+
+
+class Links:
+    """The transports of one `kind` among `ranks`. All of the ranks must open them together.
+
+    Each `lane` is apart from the others, so that threads on different lanes need no common order.
+    """
+
+    def __init__(self, ranks: tuple[int, ...], kind: Kind, axis: str, timeout: float) -> None:
+        self.ranks, self.kind, self.axis = ranks, kind, axis
+        self.control: Channel = open_messages(ranks, "collectives", timeout)
+        self._on_host: dict[str, Transport] = {}
+        #: By lane, and by the device of each rank.
+        self.on_devices: dict[tuple[str, tuple[str, ...]], Transport | None] = {}
+        self._warned: set[str] = set()
+        notes = self.control.share(bytes([job.has_spare_core()]) + (job.gpu_type() or "").encode())
+        self.spare_core, gpus = all(x[0] for x in notes), [x[1:].decode() for x in notes]
+        if kind == "nccl" and "" in gpus:
+            lacking = ranks[gpus.index("")]
+            raise UsageError(
+                f'transport="nccl" along "{axis}" needs a CUDA GPU on every rank, and a torch that '
+                f'has NCCL and is imported, but rank {lacking} lacks them. Use "auto".'
+            )
+        #: The types of device whose tensors can travel where they lie.
+        self.device_types: set[str] = set()
+        if isinstance(kind, str) and (kind == "gloo" or not job.has_mpi()):
+            self.device_types.add("cpu")
+        if kind in ("auto", "nccl") and gpus[0] and len(set(gpus)) == 1:
+            self.device_types.add(gpus[0])
+        if job.has_mpi():
+            from pxmap.transport.mpi import find_hosts
+
+            self.hosts = find_hosts(open_messages(ranks, "collectives", timeout))
+            self.one_host = len(self.hosts) == 1
+        else:
+            self.one_host = job.on_one_host()
+
+    def _warn(self, choice: str, reason: str) -> None:
+        if self.control.index == 0 and reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f'pxmap uses {choice} along "{self.axis}": {reason}', stacklevel=2)
+
+    def host(self, lane: str) -> Transport:
+        """The transport for host memory."""
+        if lane not in self._on_host:
+            self._on_host[lane] = self._open(lane)
+        return self._on_host[lane]
+
+    def _open(self, lane: str) -> Transport:
+        ranks, timeout = self.ranks, self.control.timeout
+        if not isinstance(self.kind, str):
+            return custom.CustomTransport(self.kind, self.control)
+        if not job.has_mpi():
+            if self.kind in ("shm", "mpi"):
+                self._warn("Gloo", f'"{self.kind}" needs MPI, which torchrun does not start')
+            return open_messages(ranks, lane, timeout)
+        if self.kind == "gloo":
+            from pxmap.transport.process_groups import Connection, GlooChannel, open_store
+
+            where = open_store(world := job.world(), self.control, lane, self.one_host)
+            connect = functools.partial(Connection, *where, ranks, world.rank)
+            channel = GlooChannel(world, world.with_deadline(connect, ranks, timeout), ranks, lane)
+            world.before_exit.append(channel.flush)
+            return channel
+        if self.kind == "shm" and not self.one_host:
+            self._warn("MPI between hosts", "the ranks are on several hosts")
+        everyone = open_messages(ranks, lane, timeout)
+        if self.kind == "mpi" or len(self.hosts) == len(ranks):
+            return everyone
+        return self._with_windows(everyone, f"{lane} in {ranks}")
+
+    def _with_windows(self, everyone: Channel, purpose: str) -> Transport:
+        from pxmap.transport.mpi import HostsTransport, open_window
+
+        host = next(host for host in self.hosts if everyone.index in host)
+        near: Transport | None = None
+        if len(host) > 1:
+            neighbours = open_messages([self.ranks[r] for r in host], purpose, everyone.timeout)
+            if not (near := open_window(neighbours)):
+                self._warn("plain MPI", "shared memory has no room for a window")
+                near = neighbours
+        if near and self.one_host:
+            return near
+        row = host.index(everyone.index)
+        across = [self.ranks[host[row]] for host in self.hosts if row < len(host)]
+        whole_row = len(across) == len(self.hosts)
+        far = open_messages(across, purpose, everyone.timeout) if whole_row else None
+        return HostsTransport(everyone, self.hosts, near, far)
+
+    def on_device(self, lane: str, places: tuple[str, ...]) -> Transport | None:
+        """The transport for tensors that lie on the device `places[r]` of each rank, if any."""
+        usable = self.device_types.issuperset(map(devices.kind, places))
+        if usable and (lane, places) not in self.on_devices:
+            from pxmap.transport.process_groups import TensorTransport, identity
+
+            own, name, opened = places[self.control.index], f"{self.kind}/{lane}/{places}", None
+            gpus = [gpu for gpu in self.control.share(identity(own)) if gpu]
+            if len(set(gpus)) < len(gpus):
+                self._warn("host memory", "ranks share a GPU, which NCCL does not allow")
+            elif len(gpus) in (0, len(places)):
+                if gpus and job.on_one_host():  # NCCL reads this once, for all of its groups
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+                opened = TensorTransport(job.world(), self.control, name, own, self.one_host)
+            self.on_devices[lane, places] = opened
+        return self.on_devices.get((lane, places))
+
+
+class MessagesOnly(Links):
+    """Links that leave nothing behind: all data goes through one channel of the job's own."""
+
+    def __init__(self, control: Channel) -> None:
+        self.control, self.device_types, self.on_devices = control, set(), {}
+
+    def host(self, lane: str) -> Transport:
+        return self.control
 
 
 @dataclasses.dataclass(slots=True)
@@ -81,9 +224,20 @@ class Group:
     def links(self) -> Links:
         """The transports between these ranks. The first use waits for all of them."""
         axes = dict(self.mesh.axes) if self.mesh else {}
-        kind = preferred([axes[name].transport or self.config.transport for name in self.axes])
+        kinds = [axes[name].transport or self.config.transport for name in self.axes]
+        kind = min(kinds, key=lambda kind: _PRIORITY.index(kind) if isinstance(kind, str) else -1)
         background.drain()
-        return open_links(self.ranks, kind, self.name, self.config.timeout, self.is_subgroup)
+        opened = runtime.state(_Opened)
+        if (self.ranks, kind) not in opened.links:
+            if self.is_subgroup:
+                control = job.world().channel(self.ranks, "collectives")
+                control.timeout = self.config.timeout
+                # Each rank has been in other subgroups, so they must agree whether this is kept.
+                if not all(control.share(b"room" if opened.subgroups < _MOST_SUBGROUPS else b"")):
+                    return MessagesOnly(control)
+                opened.subgroups += 1
+            opened.links[self.ranks, kind] = Links(self.ranks, kind, self.name, self.config.timeout)
+        return opened.links[self.ranks, kind]
 
     @functools.cached_property
     def transport(self) -> Transport:
@@ -94,9 +248,7 @@ class Group:
 
     def messages(self, purpose: str) -> Channel:
         """A channel for messages between these ranks, apart from all others."""
-        channel = open_messages(self.ranks, purpose)
-        channel.timeout = self.config.timeout
-        return channel
+        return open_messages(self.ranks, purpose, self.config.timeout)
 
     def run(
         self,

@@ -142,7 +142,7 @@ def join_mpi(launch: Launch) -> BaseWorld:
 def join_gloo(launch: Launch, one_host: bool) -> BaseWorld:
     """Connect ranks that were started as torchrun does it. It waits for every rank."""
     try:
-        from pxmap.transport.gloo import GlooWorld
+        from pxmap.transport.process_groups import GlooWorld
     except ImportError as error:
         raise UsageError(
             f"these {launch.size} ranks were started as torchrun does it, so only torch can "

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pxmap.backends.torch import private
-from pxmap.transport.gloo import gloo_group
+from pxmap.transport.process_groups import gloo_group
 
 
 def test_flatten_copies_in_logical_order():

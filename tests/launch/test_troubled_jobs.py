@@ -48,9 +48,9 @@ NOT_JOINED, NOT_THERE = "rank 1 did not join the job", 'rank 1 did not reach psu
 @side_by_side(
     ("mesh.launchers", "_start_mpi", STOP, NOT_JOINED),
     ("transport.base_world", "BaseWorld.__init__", STOP, NOT_THERE),
-    ("transport.window", "_communicator", STOP, NOT_THERE),
+    ("transport.mpi", "_communicator", STOP, NOT_THERE),
     ("transport.mpi", "World.__init__", "sys.exit()", "rank 1 ended before joining the job"),
-    ("transport.window", "_communicator", "sys.exit()", "rank 1 exited while rank 0 was waiting"),
+    ("transport.mpi", "_communicator", "sys.exit()", "rank 1 exited while rank 0 was waiting"),
 )
 def test_a_rank_that_stops_or_exits_while_it_connects_is_named(
     folder, module, function, action, message

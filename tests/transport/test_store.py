@@ -8,7 +8,7 @@ from jobs import loopback_only, run_command
 AGENT = """
 import os, socket, sys
 import torch.distributed as dist
-import pxmap as px, pxmap.transport.gloo
+import pxmap as px, pxmap.transport.process_groups
 
 listener = socket.create_server(("127.0.0.1", 0))
 port = listener.getsockname()[1]

@@ -20,9 +20,8 @@ from test_reducer import WIDTH, network
 import pxmap as px
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.collectives.reducer import GradReducer
-from pxmap.mesh import links
-from pxmap.mesh.group import group_of
-from pxmap.transport import tensors
+from pxmap.mesh.group import Links, group_of
+from pxmap.transport import process_groups
 
 
 @functools.cache
@@ -169,8 +168,8 @@ def test_tensors_never_visit_numpy():
 def test_ranks_that_share_a_gpu_say_so_and_use_host_memory():
     with pytest.MonkeyPatch.context() as patch, on("gloo") as mesh:
         group = group_of(mesh, ("dp",))
-        patch.setattr(group, "links", links.Links(group.ranks, "gloo", "dp", 50))
-        patch.setattr(tensors, "identity", lambda device: b"the only GPU")
+        patch.setattr(group, "links", Links(group.ranks, "gloo", "dp", 50))
+        patch.setattr(process_groups, "identity", lambda device: b"the only GPU")
         x = torch.ones(3, device="cpu")
         if mesh.rank == 0:
             with pytest.warns(UserWarning, match='host memory along "dp": ranks share a GPU'):
