@@ -16,8 +16,9 @@ from pxmap.collectives.api import (
     ppermute,
     psum,
     psum_scatter,
+    recv,
+    send,
 )
-from pxmap.collectives.messages import recv, send
 from pxmap.errors import PxmapError
 from pxmap.launch.blas import load_fast_blas
 from pxmap.mesh.mesh import Mesh

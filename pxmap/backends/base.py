@@ -11,7 +11,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from pxmap.backends.costs import Costs
 from pxmap.backends.linears import Linears
 from pxmap.backends.losses import Losses
 from pxmap.backends.modules import BatchStatistics, Weights
@@ -80,7 +79,6 @@ class Backend(ABC):
     has_device_buffers = False
 
     # What the features need, which most programs never import.
-    costs = Part[Costs]()
     distributed = Part[ModuleType]()
     linears = Part[Linears]()
     losses = Part[Losses]()

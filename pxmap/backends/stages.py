@@ -1,4 +1,4 @@
-"""What a pipeline needs from a framework: forward passes whose backward passes come later."""
+"""What a pipeline needs from a framework: backward passes that come later, and their costs."""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -23,10 +23,22 @@ class Trace(NamedTuple):
     replaying: Callable[[], AbstractContextManager[Any]]
 
 
+#: Takes the float parameters and the float inputs, and gives the output's float arrays.
+Layer: TypeAlias = Callable[[list[Array], list[Array]], list[Array]]
 #: Takes the differentiated parameters, the differentiated inputs, and a token.
 Forward: TypeAlias = Callable[[list[Array], list[Array], Array], Trace]
 #: Takes the outputs' cotangents, and a function to call with the inputs' as soon as it has them.
 Backward: TypeAlias = Callable[[Gradients, Callable[[Gradients], None]], None]
+
+
+class Usage(NamedTuple):
+    """Of one forward and backward pass. The parameters and their gradients are not counted."""
+
+    #: Bytes that are held from the forward pass to the backward pass, the output among them.
+    activations: float
+    #: The most that is needed beyond those.
+    temporary: float
+    flops: float
 
 
 class Recorder(Protocol):
@@ -47,6 +59,10 @@ class Recorder(Protocol):
 class Stages(Protocol):
     #: Takes the parameters, what is to add up their gradients by position, and their device.
     Recorder: Callable[[list[Array], Accumulator, str], Recorder]
+    #: Copies of the parameters and the optimizer's state that an update holds besides the old.
+    UPDATE_COPIES: int
+    #: Copies of the gradient that a backward pass holds besides the sum.
+    GRADIENT_COPIES: int
 
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context in which no backward pass is prepared."""
@@ -65,3 +81,6 @@ class Stages(Protocol):
 
     def constant(self, x: Array) -> Array:
         """A copy of `x`, with nothing that leads back to how it was computed."""
+
+    def measure(self, layer: Layer, params: list[Array], xs: list[Array]) -> Usage:
+        """Run the layer, for `px.plan`. The answer depends on shapes only."""

@@ -6,19 +6,19 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pxmap import tree
-from pxmap.backends import Array, Backend, captures, dtypes
-from pxmap.collectives.flat_tree import FlatTree, Signature, placed
+from pxmap import backends, tree
+from pxmap.backends import Array, Backend, captures, dtypes, generators
+from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Layout, check_mesh, layout_of
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
-from pxmap.pipeline.mailbox import Mailbox
 from pxmap.pipeline.schedules import ranges
 from pxmap.sharding.array import wrap
 from pxmap.train.functional import Apply
+from pxmap.transforms import lists
 from pxmap.transforms.base import Function
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree, TreeDef
@@ -119,6 +119,59 @@ class Layers:
             )
         return entries[key]
 
+    def unpair(self, batch: Tree) -> tuple[FlatTree, FlatTree, int]:
+        """The input, the target, and the length that their arrays have along dimension 0."""
+        if self.loss and not (isinstance(batch, tuple | list) and len(batch) == 2):
+            self.refuse(
+                "with a loss, the batch is a pair, as in f(params, (x, target)), but it is "
+                f"a {type(batch).__name__}"
+            )
+        x, target = map(FlatTree.of, batch if self.loss else (batch, None))
+        lengths = {
+            spec.shape[0]: (name, spec.path)
+            for name, flat in (("x", x), ("target", target))
+            for spec in flat.signature.specs
+            if spec.shape
+        }
+        if len(lengths) > 1:
+            found = [f"{tree.show(path, name)} has {n} rows" for n, (name, path) in lengths.items()]
+            self.refuse(
+                f"{' but '.join(found[:2])}, so they cannot be cut into microbatches together. "
+                "Let a layer make what is not per-row, or keep it among the parameters."
+            )
+        if not lengths:
+            self.refuse("the batch has no arrays with rows to cut into microbatches")
+        if 0 in lengths:
+            self.refuse("the batch has no rows, so skip this call.")
+        return x, target, next(iter(lengths))
+
+    def check_cuttable(self, name: str, flat: FlatTree, rows: int) -> None:
+        """Only arrays in a tree are cut, so any other rows would reach every microbatch whole."""
+        if not flat.signature.others:
+            return
+        finder = lists.Finder(self.where, None)
+        finder.rows[False] = rows
+        root = lists.Node(name, (), flat.rebuild(flat.arrays), 0, False)
+        finder.add(root, {(): 0}, lambda _: False)
+        finder.stated = {node.name for node in finder.plain}
+        with scope.entered(scope.current()._replace(rows=rows)):  # so that it remembers nothing
+            finder.decide()
+        for node in finder.split:
+            self.refuse(
+                f"{node.name} has an entry for each of the {rows} rows, but only "
+                "arrays are cut into microbatches. Pass an array of numbers, such as positions in "
+                "a list that the layer captures. If it is not per-row, let the layer capture it."
+            )
+        for node in finder.objects:
+            inside = captures.reachable(
+                node.value, lambda cls: bool(backends.of_type(cls)), _is_no_data
+            )
+            if any(tuple(y.shape[:1]) == (rows,) for y in inside):
+                self.refuse(
+                    f"{node.name} is a {type(node.value).__name__} that holds rows, which "
+                    "cannot be cut into microbatches. Make it a dict or a dataclass."
+                )
+
     def check_count(self, option: str, value: Any) -> int:
         if not is_integer(value) or value < 1:
             self.refuse(f"{option} must be a positive integer, not {value!r}")
@@ -158,6 +211,10 @@ class Layers:
         if interleaved and len(counts) == stages and min(counts) > 1:
             counts = [n - n // 2 for n in counts] + [n // 2 for n in counts]
         return ranges(itertools.accumulate(counts, initial=0))
+
+
+def _is_no_data(x: Any) -> bool:
+    return callable(x) or generators.is_generator(type(x))
 
 
 def floats(flat: FlatTree, framework: Backend) -> list[int]:
@@ -282,19 +339,3 @@ class StageAssignment:
     def annotate(self, error: Exception, place: str, m: int) -> None:
         stage = self.group.index
         error.add_note(f"This was on pipeline stage {stage}, {place}, in microbatch {m}.")
-
-    def lend(self, mail: Mailbox, arrays: list[Array]) -> list[Array]:
-        """The arrays, with those that this stage borrows filled in."""
-        lent = {peer: FlatTree.of(pick(arrays, numbers)) for peer, numbers in self.lent.items()}
-        for peer, (weights, _) in mail.exchange("weights", lent, self.borrowed).items():
-            arrays = placed(arrays, self.borrowed[peer], weights.leaves)
-        return arrays
-
-    def repay(self, mail: Mailbox, grads: dict[int, Array]) -> None:
-        """Move the gradients of borrowed arrays to their owners."""
-        borrowed = self.borrowed.items()
-        owed = {peer: FlatTree.of({k: grads.pop(k, None) for k in ks}) for peer, ks in borrowed}
-        for repaid, _ in mail.exchange("gradients", owed, self.lent).values():
-            for spec, x in zip(repaid.signature.specs, repaid.arrays, strict=True):
-                [k] = spec.path
-                grads[k] = x if grads.get(k) is None else grads[k] + x

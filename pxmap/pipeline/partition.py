@@ -15,16 +15,16 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, costs, dtypes
+from pxmap.backends import Array, dtypes
+from pxmap.backends.stages import Usage
 from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.mesh import Mesh
-from pxmap.pipeline import batches
 from pxmap.pipeline.layers import Layers, floats, pick
-from pxmap.pipeline.mailbox import Home, find_home
 from pxmap.pipeline.schedules import ranges
+from pxmap.pipeline.stage import Home, find_home
 from pxmap.transforms.base import Function
 from pxmap.transforms.marks import Mark
 from pxmap.transforms.pmap import row_bounds
@@ -142,7 +142,7 @@ def plan(
         found.check_count("microbatches", microbatches)
     if not isinstance(optimizer_slots, int | float) or not 0 <= optimizer_slots < math.inf:
         _refuse(f"optimizer_slots must be a number from 0 up, not {optimizer_slots!r}")
-    flat, (x, target, rows) = FlatTree.of(params), batches.unpair(found, batch)
+    flat, (x, target, rows) = FlatTree.of(params), found.unpair(batch)
     if any(flat.layouts):
         _refuse("params are split over ranks already. Plan first, or use px.gather.")
     home = find_home([flat, x, target])
@@ -223,7 +223,7 @@ class Estimates:
     ) -> None:
         self.layers, self.home, self.slots = layers, home, slots
         self.framework = home.backend
-        self.costs, self.params = self.framework.costs, params
+        self.costs, self.params = self.framework.stages, params
         self.selections = layers.select(params.treedef)
         # As on a placeholder row, no BatchNorm statistic moves. The generators are put back too.
         with scope.entered(scope.Scope(rows=0)), Streams("plan"):
@@ -254,7 +254,7 @@ class Estimates:
             found.append([*usage, given])
         return found
 
-    def _run(self, n: int, x: Tree, target: Tree) -> tuple[costs.Usage, Tree]:
+    def _run(self, n: int, x: Tree, target: Tree) -> tuple[Usage, Tree]:
         params, given = FlatTree.of(self.selections[n].of(self.params.leaves)), FlatTree.of(x)
         outputs = []
 
@@ -347,12 +347,10 @@ def best_cut(
     >>> best_cut(2, lambda stage: sums([4, 2, 1, 4]), np.maximum)
     (6.0, [range(0, 2), range(2, 4)])
     """
-    starts, best, empty = [], np.zeros(0), np.zeros(0)
+    starts, best = [], np.zeros(0)
     for stage in range(stages):
         table = cost(stage)
-        if not stage:
-            empty = np.where(np.tri(len(table), dtype=bool), np.inf, 0)
-        table = table + empty
+        table = np.where(np.tri(len(table), dtype=bool), np.inf, table)  # no run is empty
         # Transposed, so that the search runs along contiguous memory.
         totals = combine(table.T, best, order="C") if stage else table[:1].T
         starts.append(totals.argmin(axis=1))

@@ -38,7 +38,7 @@ def ranges(bounds: Iterable[int]) -> list[range]:
 
 @functools.lru_cache(maxsize=64)
 def build(name: str, stages: int, runs: int, microbatches: int, training: bool = True) -> Schedule:
-    """A checked schedule. The three differ in how far forward passes get ahead of backward ones.
+    """The three schedules differ in how far forward passes get ahead of backward ones.
 
     >>> " ".join(f"{a.kind}{a.microbatch}" for a in build("1f1b", 2, 2, 3)[0])
     'F0 F1 B0 F2 B1 B2'
@@ -58,22 +58,7 @@ def build(name: str, stages: int, runs: int, microbatches: int, training: bool =
         pairs = itertools.zip_longest(forwards[ahead:], backwards)
         row = forwards[:ahead] + [action for pair in pairs for action in pair if action]
         rows.append(tuple(row if training else forwards))
-    schedule = tuple(rows)
-    check(schedule, runs, microbatches, training)
-    return schedule
-
-
-def check(schedule: Schedule, runs: int, microbatches: int, training: bool = True) -> None:
-    """Raise unless every pass runs once, on its run's stage, and no stage waits for ever."""
-    kinds = "FB" if training else "F"
-    for stage, row in enumerate(schedule):
-        own = itertools.product(kinds, range(stage, runs, len(schedule)), range(microbatches))
-        expected, found = collections.Counter(map(Action._make, own)), collections.Counter(row)
-        for action in (expected - found) + (found - expected):
-            raise UsageError(
-                f"stage {stage} has {action} {found[action]} time(s), not {expected[action]}"
-            )
-    start_times(schedule)
+    return tuple(rows)
 
 
 def start_times(schedule: Schedule) -> dict[Action, int]:

@@ -1,34 +1,61 @@
-"""Running a schedule: one stage's forward and backward passes, and what the stages then share."""
+"""Running a schedule: one stage's forward and backward passes, and the messages between stages."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import threading
+import time
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, Self
 
 from pxmap import backends, tree
-from pxmap.backends import Array
+from pxmap.backends import Array, Backend
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.modules import label
 from pxmap.backends.stages import Backward, Gradients, Trace
-from pxmap.collectives.flat_tree import FlatTree, placed
-from pxmap.mesh import scope
-from pxmap.mesh.group import watched_call
+from pxmap.collectives.api import Message, Messenger
+from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
+from pxmap.errors import RankError, UsageError
+from pxmap.mesh import background, scope
+from pxmap.mesh.group import Group, watched_call
 from pxmap.mesh.scope import Scope, Tape
-from pxmap.pipeline import batches, schedules
-from pxmap.pipeline.layers import StageAssignment, floats, pick
-from pxmap.pipeline.mailbox import Home, Mailbox
+from pxmap.pipeline import schedules
+from pxmap.pipeline.layers import Layers, StageAssignment, floats, pick
 from pxmap.runtime import runtime
 from pxmap.sharding.origins import differ
 from pxmap.transforms import marks, weighing
-from pxmap.transforms.marks import Mark, Mean, RowMean, Weight
-from pxmap.transforms.microbatches import Microbatches
+from pxmap.transforms.marks import Mark, Mean, RowMean, Sum, Weight
+from pxmap.transforms.microbatches import Microbatches, combine
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.trials import Observation
-from pxmap.transforms.weighing import Note, Weighing
+from pxmap.transforms.weighing import Note, Weighing, is_float_scalar
 from pxmap.transport.base import Transport
 from pxmap.tree import Tree
+
+_END, _FAILED, _READY = "end", "failed", "ready"
+_POLL_SECONDS = 0.0005
+# A stage that has failed waits only briefly: the others may be held up by a third rank.
+_FAREWELL_SECONDS = 5
+
+
+class Home(NamedTuple):
+    """Where a stage computes."""
+
+    backend: Backend
+    device: str
+
+
+def find_home(flats: Sequence[FlatTree]) -> Home:
+    """Where the first array of a framework is, or else the host."""
+    for flat in flats:
+        for backend, (first, *_) in flat.signature.by_backend.items():
+            if backend.has_autodiff:
+                return Home(backend, flat.signature.specs[first].device)
+    return Home(backends.named("numpy"), "numpy")
 
 
 class Wanted(NamedTuple):
@@ -112,10 +139,12 @@ def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
             stage = Stage(task, mail, own := Outcome(streams.drawn))
             stage.run(schedule)
         grads = stage.gradients() if training else {}
-        joined = batches.join(assignment.layers, stage.results) if stage.results else None
+        joined = join_results(assignment.layers, stage.results) if stage.results else None
         changed = {key: found for key, watch in watches.items() if (found := watch())}
-        shared = (joined, stage.assumed), stage.batch_gradients(), changed
-        trees, outcomes = mail.finish(shared, own)
+        of_batch = join_gradients(pick(task.x.arrays, task.wanted.x), stage.x_grads)
+        of_batch += join_gradients(pick(task.target.arrays, task.wanted.target), stage.target_grads)
+        # Weights may lie on a device, so they travel in the tree, and not in the pickled outcome.
+        trees, outcomes = mail.finish(((joined, stage.assumed), of_batch, changed), own)
     results, batch_grads, buffers = zip(*trees, strict=True)
     (result, outcomes[-1].forms), outcomes[-1].assumed = results[-1]
     streams.advance({name for each in outcomes for name in each.drawn})
@@ -161,14 +190,14 @@ def next_microbatch(inside: Scope) -> Scope:
 class Stage:
     """One stage's state during a call. `run` numbers a run of layers, and `m` a microbatch."""
 
-    def __init__(self, task: Task, mail: Mailbox, outcome: Outcome) -> None:
+    def __init__(self, task: Task, mail: "Mailbox", outcome: Outcome) -> None:
         self.task, self.mail, self.assignment, self.outcome = task, mail, task.assignment, outcome
         self.layers, self.last_run = self.assignment.layers, len(self.assignment.runs) - 1
         self.scope, self.training = microbatch_scope(self.layers.where), task.training
         index, size = mail.group.index, mail.group.size
         self.previous, self.next = (index - 1) % size, (index + 1) % size
         self.framework = mail.home.backend
-        self.arrays = self.assignment.lend(mail, task.params.arrays)
+        self.arrays = mail.lend(self.assignment, task.params.arrays)
         #: By run and microbatch: the backward pass with which outputs have gradients; the tape.
         self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}
@@ -218,26 +247,16 @@ class Stage:
             specs = pick(self.task.params.signature.specs, own)
             observation.add_gradient("params", specs, pick(self.arrays, own), found)
         grads = dict(zip(own, found, strict=True))
-        self.assignment.repay(self.mail, grads)
+        self.mail.repay(self.assignment, grads)
         return grads
-
-    def batch_gradients(self) -> list[Array]:
-        """Those of the input on the first stage, and of the target on the last."""
-        task = self.task
-        return [
-            *batches.join_gradients(pick(task.x.arrays, task.wanted.x), self.x_grads),
-            *batches.join_gradients(
-                pick(task.target.arrays, task.wanted.target), self.target_grads
-            ),
-        ]
 
     def _forward(self, run: int, m: int) -> None:
         task, rows, last = self.task, self.task.microbatches[m], run == self.last_run
         if run:
             x, wanted = self.mail.get(self.previous, ("F", run, m))
         else:
-            x, wanted = batches.take(task.x, rows, task.least), task.wanted.x
-        target = batches.take(task.target, rows, task.least) if last and self.layers.loss else None
+            x, wanted = take_rows(task.x, rows, task.least), task.wanted.x
+        target = take_rows(task.target, rows, task.least) if last and self.layers.loss else None
         if self.training:
             output, wanted = self._record(run, m, x, wanted, target)
         else:
@@ -256,7 +275,7 @@ class Stage:
         self.outcome.marked = [isinstance(leaf, Mark) for leaf in output.leaves]
         leaves = list(map(kept, self.report.leaves if weighed else output.leaves))
         if not weighed:
-            leaves = [RowMean(x, rows) if weighing.is_float_scalar(x) else x for x in leaves]
+            leaves = [RowMean(x, rows) if is_float_scalar(x) else x for x in leaves]
         report = FlatTree(leaves, output.treedef)
         self.results.append((report, rows))
         if weighed:
@@ -268,10 +287,10 @@ class Stage:
     def _evaluate(self, run: int, m: int, x: FlatTree, target: FlatTree | None) -> FlatTree:
         """The run's output, with no backward pass to come."""
         with scope.entered(self._scope(m, None)):
-            given = x.rebuild(x.arrays) if run else batches.copied(x)
+            given = x.rebuild(x.arrays) if run else copied(x)
             y = self.assignment.forward(run, self.task.params, self.arrays, given, m)
             if target:
-                y, _ = self._loss(m, y, batches.copied(target), None)
+                y, _ = self._loss(m, y, copied(target), None)
         # The layer may write to the same memory again before this has been sent.
         return FlatTree.of(y if run == self.last_run else tree.map(kept, y))
 
@@ -285,10 +304,10 @@ class Stage:
             arrays = placed(self.arrays, pick(self.trained.own, used), params)
             tape = Tape(self.framework, token)
             with scope.entered(inner := self._scope(m, tape)):
-                given = batches.copied(x, wanted, xs)
+                given = copied(x, wanted, xs)
                 y = self.assignment.forward(run, task.params, arrays, given, m)
                 if target:
-                    given = batches.copied(target, task.wanted.target, xs[len(wanted) :])
+                    given = copied(target, task.wanted.target, xs[len(wanted) :])
                     y, loss = self._loss(m, y, given, tape)
             outputs.append(output := FlatTree.of(y))
             if target:
@@ -323,7 +342,7 @@ class Stage:
             except Exception as error:
                 self.assignment.annotate(error, "in the loss", m)
                 raise
-            given, aux = batches.loss_and_aux(self.layers, result, len(task.microbatches[m]))
+            given, aux = loss_and_aux(self.layers, result, len(task.microbatches[m]))
             if tape:  # a count may lie in a checkpointed region
                 stack.enter_context(tape.replaying())
             loss, note, reading = task.weighing.weigh(given, rows, scalars)
@@ -338,7 +357,8 @@ class Stage:
     def _roots(self, loss: Mark, rows: int) -> tuple[list[Array], Weight]:
         """What the backward pass starts from, unless it counts for nothing, and its seed."""
         task = self.task
-        terms = (weighed_on_host(loss) if task.totals else loss).terms
+        # The host has waited for the counting pass anyway, so it can cut a term of weight 0.
+        terms = (with_weights(loss, backends.number) if task.totals else loss).terms
         if task.observation:
             seeds = task.observation.seeds(loss, rows)
         elif task.totals:
@@ -396,13 +416,8 @@ class Stage:
         return next_microbatch(self.scope)._replace(rows=rows, tape=tape)
 
 
-def weighed_on_host(mark: Mark) -> Mark:
-    """For a loss of several terms: the host has waited for their counting pass anyway."""
-    return _with_weights(mark, backends.number)
-
-
-def _with_weights(mark: Mark, change: Callable[[Weight], Weight]) -> Mark:
-    terms = [type(x)(x.value, change(x.weight)) if isinstance(x, Mean) else x for x in mark.terms]
+def with_weights(mark: Mark, read: Callable[[Weight], Weight]) -> Mark:
+    terms = [type(x)(x.value, read(x.weight)) if isinstance(x, Mean) else x for x in mark.terms]
     return marks.joined(terms)
 
 
@@ -414,7 +429,7 @@ def _release(tape: Tape) -> None:
 def kept(x: Any) -> Any:
     """A copy of a leaf that does not hold on to its microbatch's activations."""
     if isinstance(x, Mark):
-        return marks.mapped(_with_weights(x, lambda n: kept(marks.read(n))), kept)
+        return marks.mapped(with_weights(x, lambda n: kept(marks.read(n))), kept)
     framework = backends.framework_of(x)
     return framework.stages.constant(x) if framework else x
 
@@ -424,3 +439,259 @@ def _replaying(inner: Scope) -> Iterator[None]:
     assert inner.tape is not None
     with scope.entered(inner), inner.tape.replaying():
         yield
+
+
+class _Calls(collections.Counter[tuple[int, ...]]):
+    """How many calls each set of ranks has begun. Every message carries its call's number."""
+
+
+class Mailbox:
+    """A context for the stages' messages during one call. Each has a key.
+
+    Each stage's last message, to every other, says that it has ended or why it failed. So all of
+    them return or all of them raise, and the channel is left empty.
+
+    Through the host, sending never waits. With a `link` between accelerators, only the shapes go
+    that way. NCCL's send blocks until its receive is reached, and nothing may overtake it, so all
+    stages must make their transfers in one order. A sender first waits for its receiver to say that
+    it is ready, so that a stage that fails leaves no transfer without its other half.
+    """
+
+    def __init__(self, group: Group, home: Home, link: Transport | None = None) -> None:
+        self.group, self.home, self.link = group, home, link
+        self.peers = [peer for peer in range(group.size) if peer != group.index]
+        self.arrived: dict[tuple[int, Hashable], Message] = {}
+        #: The stages, this one among them, that have sent their last message.
+        self.ended: set[int] = set()
+        #: The first failure that this stage heard of: whether it was the user's, and its text.
+        self.failure: tuple[bool, str] | None = None
+        self.sending, self.receiving = threading.Lock(), threading.Lock()
+        self.courier: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        if self.peers:
+            self.messenger = Messenger(self.group, "pipeline", "pipeline ", "pipeline wait")
+            calls = runtime.state(_Calls)
+            self.call = calls[self.group.ranks] = calls[self.group.ranks] + 1
+            # Within a host a transfer is one copy by the receiver, so a thread would gain nothing.
+            if self.group.transport.name != "shm" and not self.link and background.available():
+                self.closing = threading.Event()
+                self.courier = threading.Thread(target=self._deliver, daemon=True)
+                self.courier.start()
+        return self
+
+    def put(self, peer: int, key: Hashable, flat: FlatTree, extra: Any = None) -> None:
+        """Start sending a tree, whose arrays must not change, and a small Python value."""
+        for i in flat.signature.others + flat.signature.sharded:
+            if not isinstance(flat.leaves[i], PLAIN_VALUES):
+                raise UsageError(
+                    f"pipeline: output{flat.signature.names[i]} is a "
+                    f"{type(flat.leaves[i]).__name__}, which cannot pass to another stage. Use "
+                    "arrays, numbers, strings and None, in dicts, lists, tuples and dataclasses."
+                )
+        flat.evaluate()  # outside the lock, so that the courier goes on while MLX computes
+        device, direct = self.home.device, bool(self.link)
+        arrays = zip(flat.signature.specs, flat.arrays, strict=True) if direct else ()
+        staying = [spec.backend.on_device.host(x) for spec, x in arrays if spec.device == device]
+        with self.sending:
+            self.messenger.post(peer, flat, (self.call, key, extra), device, direct)
+        if staying:
+            self.get(peer, (_READY, key))
+            self._transfer(peer, staying, sending=True)
+
+    def accept(self, peer: int, key: Hashable) -> None:
+        """Wait for what `peer` put under this key, and keep it for `get`."""
+        while (peer, key) not in self.arrived:
+            with self.receiving:
+                if self.failure:
+                    raise (UsageError if self.failure[0] else RankError)(self.failure[1])
+                if (peer, key) not in self.arrived:
+                    self._receive(peer)
+        slots, (backend, device) = self.arrived[peer, key].slots, self.home
+        if awaited := [x for x in slots if not hasattr(x, "buffer")]:
+            for x in awaited:
+                x.buffer = backend.on_device.output(x.shape, x.dtype, device).host
+            self.put(peer, (_READY, key), FlatTree.of(None))
+            self._transfer(peer, [x.buffer for x in awaited], sending=False)
+
+    def get(self, peer: int, key: Hashable) -> tuple[FlatTree, Any]:
+        """The tree and the value that `peer` put under this key."""
+        self.accept(peer, key)
+        message = self.arrived.pop((peer, key))
+        return message.unpack(*self.home), message.extra[-1]
+
+    def exchange(
+        self, key: str, outgoing: dict[int, FlatTree], senders: Iterable[int], extra: Any = None
+    ) -> dict[int, tuple[FlatTree, Any]]:
+        """Put and get, by peer. Where sending waits, the stages send in turn."""
+        for peer in senders if self.link else ():
+            if peer < self.group.index:
+                self.accept(peer, key)
+        for peer, flat in outgoing.items():
+            self.put(peer, key, flat, extra)
+        if key == _END:
+            self.ended.add(self.group.index)
+        return {peer: self.get(peer, key) for peer in senders}
+
+    def finish(self, value: Tree, extra: Any) -> tuple[list[Tree], list[Any]]:
+        """Give every stage this one's last tree and value, and return those of all."""
+        flat = FlatTree.of(value)
+        found = self.exchange(_END, dict.fromkeys(self.peers, flat), self.peers, extra)
+        ends = [found.get(stage, (flat, extra)) for stage in range(self.group.size)]
+        return [x.treedef.unflatten(x.leaves) for x, _ in ends], [extra for _, extra in ends]
+
+    def lend(self, assignment: StageAssignment, arrays: list[Array]) -> list[Array]:
+        """The arrays, with those that this stage borrows filled in."""
+        lent = {peer: FlatTree.of(pick(arrays, ks)) for peer, ks in assignment.lent.items()}
+        for peer, (weights, _) in self.exchange("weights", lent, assignment.borrowed).items():
+            arrays = placed(arrays, assignment.borrowed[peer], weights.leaves)
+        return arrays
+
+    def repay(self, assignment: StageAssignment, grads: dict[int, Array]) -> None:
+        """Move the gradients of borrowed arrays to their owners."""
+        borrowed = assignment.borrowed.items()
+        owed = {peer: FlatTree.of({k: grads.pop(k, None) for k in ks}) for peer, ks in borrowed}
+        for repaid, _ in self.exchange("gradients", owed, assignment.lent).values():
+            for spec, x in zip(repaid.signature.specs, repaid.arrays, strict=True):
+                [k] = spec.path
+                grads[k] = x if grads.get(k) is None else grads[k] + x
+
+    def _transfer(self, peer: int, arrays: list[Array], sending: bool) -> None:
+        assert self.link
+        call = functools.partial(self.link.transfer, peer, [x.view(-1) for x in arrays], sending)
+        operation = self.messenger.sending if sending else self.messenger.receiving
+        self.group.run(operation, sum(x.nbytes for x in arrays), call)
+
+    def _receive(self, peer: int) -> None:
+        message = self.messenger.next(peer)
+        self.messenger.fill(peer, message)
+        call, key, extra = message.extra
+        if call != self.call:
+            return  # left over from a call that failed
+        if key in (_END, _FAILED):
+            self.ended.add(peer)
+        if key == _FAILED:
+            self.failure = self.failure or extra
+        self.arrived[peer, key] = message
+
+    def _poll(self) -> None:
+        """Move the sends along, and receive what is ready."""
+        channel = self.messenger.channel
+        for peer in self.peers:
+            with self.receiving:
+                with self.sending:
+                    channel.unfinished()
+                    ready = peer not in self.ended and channel.has_note(peer)
+                if ready:
+                    self._receive(peer)
+
+    def _deliver(self) -> None:
+        """Between hosts, MPI moves data only while it is being called, at both ends."""
+        try:
+            while not self.closing.wait(_POLL_SECONDS):
+                self._poll()
+        except Exception as error:
+            self.failure = self.failure or (False, f"a pipeline transfer failed: {error}")
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self.courier:
+            self.closing.set()
+            if error is None:
+                self.courier.join()
+        if self.peers and error is None:
+            self.messenger.flush()
+        elif self.peers and isinstance(error, Exception):
+            with contextlib.suppress(RankError):  # the first error says more
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self.link or self.group.index not in self.ended:  # a sender may be waiting for it
+            text = "".join(traceback.format_exception(error)).rstrip()
+            own = isinstance(error, UsageError), f"stage {self.group.index} failed:\n{text}"
+            for peer in self.peers:
+                self.put(peer, _FAILED, FlatTree.of(None), self.failure or own)
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while not self.ended.issuperset(self.peers) and time.monotonic() < deadline:
+            self._poll()
+            time.sleep(_POLL_SECONDS)
+
+
+def take_rows(flat: FlatTree, rows: range, least: int) -> FlatTree:
+    """These rows of each array, or for none `least` placeholder rows."""
+    run = slice(rows.start, rows.stop) if rows else slice(least)
+    return flat.replace([x[run] if x.shape else x for x in flat.arrays])
+
+
+def copied(flat: FlatTree, numbers: Sequence[int] = (), arrays: Sequence[Array] = ()) -> Tree:
+    """A copy of the tree that a layer may change in place, with other arrays at `numbers`."""
+    pairs = zip(flat.signature.specs, placed(flat.arrays, numbers, arrays), strict=True)
+    return flat.rebuild([spec.backend.copy(x) for spec, x in pairs])
+
+
+def join_gradients(arrays: Sequence[Array], grads: dict[range, Gradients]) -> list[Array]:
+    """The gradients of arrays of the batch, from those of the microbatches, if there are any."""
+    joined = []
+    for n, x in enumerate(arrays if grads else ()):
+        backend, parts = backends.of(x), list[Array]()
+        for rows in sorted(filter(None, grads), key=lambda rows: rows.start):
+            shape = (len(rows), *x.shape[1:]) if x.shape else ()
+            parts.append(backend.zeros(shape, x) if grads[rows][n] is None else grads[rows][n])
+        joined.append(backend.concatenate(parts, 0) if x.shape else sum(parts[1:], parts[0]))
+    return joined
+
+
+def loss_and_aux(layers: Layers, result: Tree, rows: int) -> tuple[Any, Tree]:
+    """What a loss function returned, checked."""
+    paired = isinstance(result, tuple | list) and len(result) == 2
+    loss, aux = result if paired else (result, None)
+    value = loss.terms[0].value if isinstance(loss, Mark) else loss
+    weight = marks.weight_of(loss.terms[0], not rows) if isinstance(loss, Mark) else rows
+    if not marks.is_zero(weight) and not (backends.is_array(value) and is_float_scalar(value)):
+        found = (
+            f"has shape {list(value.shape)} and dtype {value.dtype}"
+            if backends.is_array(value)
+            else f"is a {type(value).__name__}"
+        )
+        layers.refuse(
+            "loss must return a float scalar array, a px.Mean or px.Sum of one, or (loss, aux), "
+            f"but its result {found}"
+        )
+    return loss, aux
+
+
+def join_results(layers: Layers, parts: list[tuple[FlatTree, int]]) -> tuple[Tree, list[Tree]]:
+    """One result from the microbatches' results and row counts, ready to be sent.
+
+    Marks such as `px.Mean` cannot be sent, so the result has their plain values. The second list
+    has each leaf's terms, if any, from which `marked` restores it on every stage.
+    """
+    for result, rows in parts if len(parts) > 1 else ():
+        _check_rows(layers, result, rows)
+    whole = combine(layers.where, "result", parts)
+    values = [marks.plain(x) if isinstance(x, Mark) else x for x in whole.leaves]
+    forms = [
+        [(type(t).__name__, t.value if t is not x else 0, marks.weight_of(t)) for t in x.terms]
+        if isinstance(x, Mark)
+        else None
+        for x in whole.leaves
+    ]
+    return whole.treedef.unflatten(values), forms
+
+
+def _check_rows(layers: Layers, result: FlatTree, rows: int) -> None:
+    """Rows must lie along dimension 0: another one might have their number only by chance."""
+    for spec in result.signature.specs:
+        if rows and spec.shape and spec.shape[0] != rows:
+            layers.refuse(
+                f"{tree.show(spec.path, 'result')} is {spec} for a microbatch of {rows} row(s), so "
+                "the microbatches cannot be joined. Keep the rows along dimension 0, or if it is "
+                "not per-row, return it as a px.Mean or px.Sum."
+            )
+
+
+def marked(value: Any, form: Tree) -> Mark:
+    """A leaf of what `join_results` gave, as it was before."""
+    terms = [Sum(x) if kind == "Sum" else getattr(marks, kind)(x, n) for kind, x, n in form]
+    return marks.joined(terms) if len(terms) > 1 else marks.holding(terms[0], value)

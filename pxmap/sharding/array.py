@@ -12,7 +12,7 @@ from pxmap import backends
 from pxmap.backends import Array, dtypes
 from pxmap.backends.types import Shape
 from pxmap.collectives import ops
-from pxmap.collectives.autodiff import differentiable
+from pxmap.collectives.calls import differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError

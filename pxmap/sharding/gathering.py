@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, cast
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
-from pxmap.collectives.autodiff import differentiable
 from pxmap.collectives.buckets import BucketPlan, Pools, SplitBucket
+from pxmap.collectives.calls import differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature, Spec, merger, picker, placed
 from pxmap.collectives.reducer import GradReducer, has_none

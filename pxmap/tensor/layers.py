@@ -13,7 +13,7 @@ from pxmap import backends
 from pxmap.backends import Array, Backend, eager, generators
 from pxmap.backends.linears import Overrides, TrialLog
 from pxmap.backends.types import Shape
-from pxmap.collectives.autodiff import Op, differentiable
+from pxmap.collectives.calls import Op, differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.collectives.ops import all_gather, all_reduce

@@ -1,5 +1,7 @@
 """Schedules are data, so these tests need no process."""
 
+import collections
+import itertools
 from itertools import accumulate
 
 import pytest
@@ -10,6 +12,19 @@ import pxmap as px
 from pxmap.errors import UsageError
 from pxmap.pipeline import schedules
 from pxmap.pipeline.schedules import Action
+
+
+def check(schedule, runs, microbatches, training=True):
+    """Raise unless every pass runs once, on its run's stage, and no stage waits for ever."""
+    kinds = "FB" if training else "F"
+    for stage, row in enumerate(schedule):
+        own = itertools.product(kinds, range(stage, runs, len(schedule)), range(microbatches))
+        expected, found = collections.Counter(map(Action._make, own)), collections.Counter(row)
+        for action in (expected - found) + (found - expected):
+            raise UsageError(
+                f"stage {stage} has {action} {found[action]} time(s), not {expected[action]}"
+            )
+    schedules.start_times(schedule)
 
 
 def replay(schedule, runs):
@@ -69,6 +84,8 @@ def test_schedules_are_complete_and_never_deadlock(name, stages, each, microbatc
         assert schedules.idle_share(schedule) == pytest.approx(bubble)
     forwards = schedules.build(name, stages, stages * each, microbatches, training=False)
     assert forwards == tuple(tuple(a for a in row if a.kind == "F") for row in schedule)
+    check(schedule, stages * each, microbatches)
+    check(forwards, stages * each, microbatches, training=False)
     if stages > 1:
         replay_transfers(schedule, stages * each)
         replay_transfers(forwards, stages * each)
@@ -89,7 +106,7 @@ def test_the_checker_finds_faults(first, second, message):
         for run, row in enumerate((first, second))
     )
     with pytest.raises(UsageError, match=message):
-        schedules.check(schedule, runs=2, microbatches=2)
+        check(schedule, runs=2, microbatches=2)
 
 
 def test_pictures():

@@ -1,4 +1,4 @@
-"""A pipeline stage's forward and backward passes, through MLX's function transforms.
+"""A pipeline stage's forward and backward passes, through MLX's transforms, and their costs.
 
 MLX has no pullback to keep: it builds the backward graph at once, from cotangents that another
 stage has yet to compute. But the graph is lazy, so it is built on blank arrays, which are filled
@@ -9,7 +9,10 @@ cotangent as the graph is built, the forward pass runs a second time instead.
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
+import gc
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import mlx.core as mx
 
@@ -17,7 +20,7 @@ from pxmap import tree
 from pxmap.backends import generators
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.mlx.backend import backend
-from pxmap.backends.stages import Backward, Forward, Gradients, Trace
+from pxmap.backends.stages import Backward, Forward, Gradients, Layer, Trace, Usage
 from pxmap.backends.types import Array
 from pxmap.tree import Tree
 
@@ -188,3 +191,74 @@ class Recorder:
 
     def gradients(self) -> Gradients:
         return list(map(self.accumulator.take, range(len(self.params))))
+
+
+# MLX never writes to an array that the caller still holds.
+UPDATE_COPIES = GRADIENT_COPIES = 1
+
+_VIEWS = {"Broadcast", "ExpandDims", "Reshape", "Slice", "Split", "Squeeze", "Transpose"}
+
+
+def _flops(node: dict[str, Any]) -> int:
+    name, shapes = node["name"], [shape for _, shape, _ in node["inputs"]]
+    made = sum(math.prod(shape) for _, shape, _ in node["outputs"])
+    if "Matmul" in name or name.endswith("MM"):
+        return 2 * made * shapes[0][-1]
+    if name == "Convolution":
+        return 2 * made * math.prod(shapes[1][1:])
+    if name == "ScaledDotProductAttention":
+        return 4 * made * shapes[1][-2]
+    return 0 if name in _VIEWS else made
+
+
+def _forward_flops(layer: Layer, params: list[Array], xs: list[Array], ys: list[Array]) -> int:
+    nodes: list[dict[str, Any]] = []
+    try:
+        mx.export_function(
+            nodes.append,
+            lambda _, *given: layer(list(given[: len(params)]), list(given[len(params) :])),
+            mx.zeros(()),
+            *params,
+            *xs,
+        )
+    except (ValueError, RuntimeError):  # it reads its arrays: take each weight as one product's
+        positions = max([math.prod(y.shape[:-1]) for y in ys], default=1)
+        return 2 * positions * sum(p.size for p in params) + sum(y.size for y in ys)
+    return sum(_flops(node) for node in nodes if node["type"] == "primitive")
+
+
+@contextlib.contextmanager
+def _exact_counts() -> Iterator[None]:
+    """No larger buffer is reused, and no unrelated garbage is freed."""
+    limit, collecting = mx.set_cache_limit(0), gc.isenabled()
+    mx.clear_cache()
+    gc.disable()
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(limit)
+        if collecting:
+            gc.enable()
+
+
+def _in_use() -> int:
+    mx.synchronize()
+    return mx.get_active_memory()
+
+
+def measure(layer: Layer, params: list[Array], xs: list[Array]) -> Usage:
+    ys: list[Array] = []
+
+    def objective(leaves: list[Array]) -> Array:
+        ys.extend(layer(leaves[: len(params)], leaves[len(params) : -1]))
+        return sum([y.sum().real.astype(mx.float32) for y in ys], leaves[-1])
+
+    mx.eval(params, xs)
+    with _exact_counts():
+        before = _in_use()
+        grads = mx.grad(objective)([*params, *xs, mx.zeros(())])  # lazy: holds what it will need
+        mx.eval(ys)
+        held = _in_use() - before
+    del grads
+    # MLX runs ahead of its worker thread, so the true peak varies from run to run.
+    return Usage(held, held, 3 * _forward_flops(layer, params, xs, ys))
