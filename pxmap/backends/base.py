@@ -86,7 +86,7 @@ class Backend(ABC):
     trials = Part[Trials]()
     #: Buffers that stay on their device, for a transport that takes tensors.
     on_device = Part[Any]()
-    absent = Part[ModuleType]()
+    modules = Part[ModuleType]()
     saving = Part[ModuleType]()
 
     @functools.cached_property

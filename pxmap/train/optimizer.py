@@ -272,7 +272,7 @@ def _retire(framework: Backend, donated: dict[str, Tree], step: Step) -> Step:
 
     step = tree.map(renewed, step)
     for x, name in old.values():
-        framework.absent.retire(x, f"{name} {_DONATED}")
+        framework.modules.retire(x, f"{name} {_DONATED}")
     return step
 
 

@@ -1,7 +1,9 @@
-"""Calling an `mlx.nn.Module` with weights from outside."""
+"""Calling an `mlx.nn.Module` with weights from outside, and retiring its own."""
 
+import contextlib
 import functools
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,8 +14,8 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from pxmap.backends import modules
-from pxmap.backends.mlx import absent
 from pxmap.backends.modules import (
+    Absent,
     BatchStatistics,
     Binding,
     Lookup,
@@ -23,7 +25,7 @@ from pxmap.backends.modules import (
     is_absent,
     label,
 )
-from pxmap.backends.types import Array
+from pxmap.backends.types import Array, Shape
 from pxmap.errors import UsageError
 
 _NO_CHECKPOINT = "If checkpointing did that, leave it out: every layer is recomputed already."
@@ -84,7 +86,7 @@ class WeightRef:
 
     def retire(self, reason: str) -> None:
         weight: Array = self.weight()
-        self._put(absent.AbsentArray(weight.shape, weight.dtype, reason))
+        self._put(AbsentArray(weight.shape, weight.dtype, reason))
 
     def withhold(self, reason: str) -> Callable[[], None]:
         weight = self.weight()
@@ -105,7 +107,7 @@ class WeightRef:
             nodes[-1][path[-1]] = value
             for node in nodes:
                 if isinstance(node, nn.Module):
-                    absent.guard(node)
+                    guard(node)
 
     def attributes(self) -> dict[str, Any]:
         return {}
@@ -131,14 +133,14 @@ class Weights(modules.Weights):
         super().__init__(module, places)
         #: The arrays whose names start with "_", which is how MLX's layers keep buffers.
         self.private = {k: at for k, at in _walk(module, "", private=True) if k not in public}
-        with absent.unguarded(module):
+        with unguarded(module):
             trainable = dict(tree_flatten(module.trainable_parameters()))
         self.trainable = [name for name in self.places if name in trainable]
         self.frozen = self.in_snapshot = [name for name in self.places if name not in trainable]
         # Python finds __call__ on the class, so a BatchNorm layer changes class for the call.
         for path, layer in module.named_modules():
             if isinstance(layer, nn.BatchNorm):
-                cls = _class_with_statistics(absent.usual_class(layer), path, statistics)
+                cls = _class_with_statistics(usual_class(layer), path, statistics)
                 self.overrides.append(((_ClassOf(layer), None), cls))
         self.nodes = _nodes(module)
         self.tables = [node for node, _ in self.nodes.values()]
@@ -173,7 +175,7 @@ class Weights(modules.Weights):
 
     def _plain(self, weights: list[Array]) -> Iterable[Array]:
         # Copies, because `+=` on a shared handle would change the module's weight too.
-        return [copy(x) if type(x) is not absent.AbsentArray else absent.alike(x) for x in weights]
+        return [copy(x) if type(x) is not AbsentArray else alike(x) for x in weights]
 
     def buffers(self, batchnorm: bool) -> Named:
         found, places = {}, self.private | self.running if batchnorm else self.private
@@ -211,7 +213,7 @@ class Weights(modules.Weights):
             value = copy(value)
             for table, key in self.places[name]:
                 table[key] = value
-        absent.drop_guards(self.module)
+        drop_guards(self.module)
 
     def saved(self) -> list[tuple[list[str], Array]]:
         arrays: dict[int, tuple[list[str], Array]] = {}
@@ -320,3 +322,134 @@ def _batch_norm(layer: nn.BatchNorm, path: str, statistics: BatchStatistics, x: 
             layer[key] = (1 - layer.momentum) * layer[key] + layer.momentum * seen
     y = ((x - mean) * mx.rsqrt(var + layer.eps)).astype(x.dtype)
     return layer.weight * y + layer.bias if "weight" in layer else y
+
+
+# An `mx.array` always has values, so another object takes the place of a retired weight.
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul"
+_OTHER_USES = "neg abs lt le gt ge eq ne getitem setitem iter bool int float mlx_array"
+
+
+class AbsentArray(Absent):
+    library = "mlx"
+
+    def __init__(self, shape: Shape, dtype: mx.Dtype, reason: str) -> None:
+        self.shape, self.dtype, self.absent_reason = tuple(shape), dtype, reason
+        self.ndim, self.size, self.itemsize = len(shape), math.prod(shape), dtype.size
+        self.nbytes = self.size * self.itemsize
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # MLX's modules pass over whatever is not an array, and would save a file without it.
+        return mx.array
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(mx.array, name):
+            raise AttributeError(name)
+        self.refuse()
+
+    def reduced(self) -> tuple[Any, ...]:
+        return _new, (self.shape, self.dtype, self.absent_reason)
+
+
+for _name in [side + op for op in _ARITHMETIC.split() for side in ("", "r")] + _OTHER_USES.split():
+    setattr(AbsentArray, f"__{_name}__", Absent.refuse)
+# MLX's functions reject it with a TypeError that shows only the name of its class.
+AbsentArray.__name__ = "Absent (a weight with no values; see px.assign)"
+
+
+def _new(shape: Shape, dtype: mx.Dtype, reason: str) -> Array:
+    return AbsentArray(shape, dtype, reason)  # pickle could not find the class by that name
+
+
+def alike(x: AbsentArray) -> Array:
+    return AbsentArray(x.shape, x.dtype, x.absent_reason)
+
+
+def _require_values(xs: Any) -> None:
+    if AbsentArray in map(type, xs):
+        next(x for x in xs if type(x) is AbsentArray).refuse()
+
+
+class _CheckedCall:
+    """A `__call__` that looks at the layer's weights first. On the class it is the usual one."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.owner: Any = owner
+
+    def __get__(self, layer: Any, cls: Any) -> Any:
+        if layer is not None and AbsentArray in map(type, dict.values(layer)):
+            _require_values(dict.values(layer))
+        usual: Any = super(self.owner, cls if layer is None else layer)
+        return usual.__call__
+
+
+class _Guarded:
+    """Mixed into a module that holds absent weights, so that using them gives their own error."""
+
+    __slots__ = ()
+
+    usual: type
+
+    def parameters(self) -> Any:
+        return _with_values(super().parameters())  # type: ignore[misc]
+
+    def trainable_parameters(self) -> Any:
+        return _with_values(super().trainable_parameters())  # type: ignore[misc]
+
+    def load_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with unguarded(self):
+            self.load_weights(*args, **kwargs)
+        drop_guards(self)
+        return self
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _new_guarded, (self.usual,), vars(self), None, iter(dict.items(self))
+
+
+def _with_values(tree: Any) -> Any:
+    _require_values([x for _, x in tree_flatten(tree)])
+    return tree
+
+
+@functools.lru_cache(maxsize=256)
+def _guarded_class(usual: type) -> type:
+    members = {"usual": usual, "__module__": usual.__module__}
+    if any("__call__" in vars(base) for base in usual.__mro__):
+        members["__call__"] = _CheckedCall()
+    return type(usual.__name__, (_Guarded, usual), members)
+
+
+def _new_guarded(usual: type) -> Any:
+    return dict.__new__(_guarded_class(usual))
+
+
+def usual_class(layer: nn.Module) -> type:
+    cls = type(layer)
+    return vars(cls).get("usual", cls) if isinstance(layer, _Guarded) else cls
+
+
+def guard(layer: nn.Module) -> None:
+    if not isinstance(layer, _Guarded):
+        object.__setattr__(layer, "__class__", _guarded_class(usual_class(layer)))
+
+
+@contextlib.contextmanager
+def unguarded(module: nn.Module) -> Iterator[None]:
+    """A context in which the module lists its absent weights like any others."""
+    cls = type(module)
+    object.__setattr__(module, "__class__", usual_class(module))
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", cls)
+
+
+def drop_guards(module: nn.Module) -> None:
+    """Give the layers their own classes back, if all weights have values again."""
+    if not any(type(x) is AbsentArray for _, x in tree_flatten(module)):
+        for layer in module.modules():
+            object.__setattr__(layer, "__class__", usual_class(layer))

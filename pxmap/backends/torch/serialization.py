@@ -10,7 +10,7 @@ import torch
 
 from pxmap.backends import Array
 from pxmap.backends.serialization import Serializer
-from pxmap.backends.torch import absent
+from pxmap.backends.torch import modules
 from pxmap.backends.torch.backend import backend
 
 _DTYPES = {
@@ -132,7 +132,7 @@ class TorchSerializer(Serializer):
         return _without_values, (tuple(weight.shape), weight.dtype, weight.requires_grad)
 
     def mark_donated(self, x: Array, reason: str) -> None:
-        absent.forbid(x, reason)
+        modules.forbid(x, reason)
 
 
 def _without_values(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> Array:
