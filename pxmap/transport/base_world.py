@@ -137,7 +137,7 @@ class BaseWorld(abc.ABC):
             if not (ranks := late()):
                 return
         wait = self._waits[threading.get_ident()] = Wait(
-            next(self._serials), ranks, arrival, computes
+            next(self._serials), ranks, arrival, computes=computes
         )
         checks = self._supervise(wait, timeout)
         try:

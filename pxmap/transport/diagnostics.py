@@ -57,9 +57,9 @@ class Wait:
     late: Sequence[int]
     #: Whether only a small note is awaited, so that no slow transfer can be the cause.
     arrival: bool
+    call: str = dataclasses.field(default_factory=current_call)
     #: Whether the rank's own work is held up, and not just a transfer in the background.
     computes: bool = False
-    call: str = dataclasses.field(default_factory=current_call)
     looks: int = 0
     seconds: Stopwatch = dataclasses.field(default_factory=Stopwatch)
 
