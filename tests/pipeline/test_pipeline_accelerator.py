@@ -1,5 +1,7 @@
 """Pipelines on an accelerator, where a send holds up its queue until the receive is reached."""
 
+import concurrent.futures
+
 import pytest
 import torch
 from frameworks import ACCELERATOR, assert_close
@@ -158,3 +160,21 @@ def test_a_stage_that_fails_leaves_no_transfer_half_done():
         calls += [None] * 2
         found = px.gather(step(params, batch(7)))
     assert_close(px.convert(found, "cpu"), on_one_device(row_mean, batch(7)))
+
+
+@on_gpus(2)
+def test_the_stand_in_holds_a_send_and_all_behind_it_until_the_receive():
+    import simulated_device
+
+    with mesh(pp=2) as entered:
+        group, x = group_of(entered, ("pp",)), torch.full((2,), entered.rank, device=ACCELERATOR)
+        link, sends = group.ready([str(x.device)] * 2), entered.rank == 0
+        link.transfer(1 - entered.rank, [x], sends)  # makes the pair's communicator
+        if sends:
+            link.transfer(1, [x], sends)
+            behind = simulated_device.enqueue(lambda: None, [])
+            assert concurrent.futures.wait([behind], 0.2).not_done
+        px.barrier()
+        if not sends:
+            link.transfer(0, [x], sends)
+        assert x.tolist() == [0, 0]
