@@ -15,13 +15,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+import pxmap as px
+from pxmap import backends
 from pxmap.cli.run import add_placement, placement
 from pxmap.errors import UsageError
-from pxmap.launch.blas import NONE_FOUND
+from pxmap.launch.blas import NONE_FOUND, load_fast_blas, mlx_needs_blas
 from pxmap.launch.environment import THREAD_VARIABLES
 from pxmap.launch.hosts import is_here
 from pxmap.launch.starting import GFORKER, portless_command
 from pxmap.mesh.cores import usable_cores
+from pxmap.mesh.group import group_of
 from pxmap.transport import shared_files
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"
@@ -75,8 +80,11 @@ def _is_installed(name: str) -> bool:
 def probe(
     name: str, launcher: Sequence[str] = (), settings: dict[str, str] | None = None
 ) -> dict[str, Any] | str:
-    """The facts that a function of `probes.py` found, or what went wrong."""
-    command = [sys.executable, *launcher, "-m", "pxmap.cli.probes", name]
+    """The facts that `probe_<name>` found, or what went wrong.
+
+    It runs in a process of its own, since a broken library may crash or hang.
+    """
+    command = [sys.executable, *launcher, "-m", "pxmap.cli.doctor", name]
     try:
         done = subprocess.run(
             command,
@@ -265,3 +273,49 @@ def show(findings: Sequence[Finding]) -> None:
             console.print(
                 Text.assemble("\n", (topic, colours[status]), ": ", remedy), soft_wrap=True
             )
+
+
+def probe_torch() -> dict[str, Any]:
+    return backends.named("torch").about()
+
+
+def probe_mlx() -> dict[str, Any]:
+    blas = {"blas": load_fast_blas(), "needs_blas": mlx_needs_blas()}
+    return backends.named("mlx").about() | blas
+
+
+def probe_ranks() -> dict[str, Any] | None:
+    with px.Mesh(dp=-1, config=px.Config(timeout=30)) as mesh:
+        values = np.arange(2.0**17)
+        total = px.psum(values * (mesh.rank + 1), "dp")
+        right = np.array_equal(total, values * sum(range(mesh.size + 1)))
+        group = group_of(mesh, ("dp",))
+        shared = group.all_gather_object("doctor", (right, os.uname().nodename))
+    from mpi4py import MPI
+
+    name, version = MPI.get_vendor()
+    facts = {
+        "ranks": mesh.size,
+        "hosts": len({host for _, host in shared}),
+        "right": all(right for right, _ in shared),
+        "transport": group.transport.name if mesh.size > 1 else None,
+        "library": f"{name} {'.'.join(map(str, version))}",
+        "threads": MPI.Query_thread() == MPI.THREAD_MULTIPLE,
+    }
+    return None if mesh.rank else facts
+
+
+def probe_gpus() -> dict[str, Any] | None:
+    device = backends.named("torch").accelerator()
+    with px.Mesh(dp=-1, device=device, config=px.Config(timeout=60)) as mesh:
+        values = np.arange(2**17, dtype="float32")
+        total = px.psum(px.convert(values * (mesh.rank + 1), mesh.device or ""), "dp")
+        right = np.allclose(px.convert(total, "numpy"), values * sum(range(mesh.size + 1)))
+        group = group_of(mesh, ("dp",))
+        rights, places = zip(*group.all_gather_object("doctor", (right, mesh.device)), strict=True)
+        transport = group.ready(places).name if mesh.size > 1 else None
+    return None if mesh.rank else {"right": all(rights), "places": places, "transport": transport}
+
+
+if __name__ == "__main__" and (found := globals()[f"probe_{sys.argv[1]}"]()):
+    print(json.dumps(found))

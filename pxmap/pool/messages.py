@@ -1,15 +1,31 @@
-"""What the caller and the ranks say to each other. Fields of bytes come from a `Packer`."""
+"""What passes between the caller and the ranks. Fields of bytes come from a `Packer`.
 
+The arrays' bytes go through a `Mailbox`. A request also carries the state of the caller's process:
+its `Generators`, `Modes` and `Environment`.
+"""
+
+import collections
 import contextlib
 import dataclasses
+import importlib
+import linecache
+import mmap
+import os
+import re
+import sys
+import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
+import numpy as np
+
+from pxmap import backends
+from pxmap.backends import generators
 from pxmap.errors import RankError
 from pxmap.mesh.group import Counter, Watcher
+from pxmap.pool import user_code
 from pxmap.pool.pickling import Entry
-from pxmap.pool.process_state import Environment
 from pxmap.pool.side_effects import Effects
 
 #: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and the
@@ -19,10 +35,50 @@ Kind: TypeAlias = Literal["launch", "each", "direct"]
 Key: TypeAlias = tuple[int, int] | int
 #: The name of the handshake with which ranks that are done free those that wait in a collective.
 ENDED = "the end of the call"
+_RECENT_MESSAGES = 16
+_SMALLEST_BYTES = 2**20
+_FRAME_WITHOUT_SOURCE = re.compile(r'  File "(.*)", line (\d+), in .*\n')
+_OWN_FRAME = f'  File "{os.path.dirname(__file__)}{os.sep}'
 
 
-_CAUSE = "\nThe above exception was the direct cause of the following exception:\n\n"
-_CONTEXT = "\nDuring handling of the above exception, another exception occurred:\n\n"
+def nameless_file() -> int:
+    """A file that only those who inherit it can open, and that goes when they do."""
+    if sys.platform == "linux":
+        fd = os.memfd_create("pxmap")  # unlike /dev/shm, it has no size limit in a container
+        os.fchmod(fd, 0o600)
+        return fd
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Mailbox:
+    """A shared file that one process writes and others read. It holds one message at a time."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = nameless_file() if fd is None else fd
+        self._mapped = np.empty(0, np.uint8)
+        self._recent: collections.deque[int] = collections.deque(maxlen=_RECENT_MESSAGES)
+
+    def reserve(self, size: int) -> np.ndarray:
+        """Room for the next message. Pages are kept, since new ones cost more than the copy."""
+        self._recent.append(size)
+        held, needed = os.fstat(self.fd).st_size, max(*self._recent, _SMALLEST_BYTES)
+        if not needed <= held <= 4 * needed:
+            os.ftruncate(self.fd, needed + needed // 4)
+        return self.view(size)
+
+    def view(self, size: int) -> np.ndarray:
+        if size > self._mapped.size:
+            self._mapped = np.frombuffer(mmap.mmap(self.fd, 0), np.uint8)
+        return self._mapped[:size]
+
+    def empty(self) -> None:
+        """Give the pages back. No message may be on its way."""
+        os.ftruncate(self.fd, 0)
+
+    def close(self) -> None:
+        self._mapped = np.empty(0, np.uint8)
+        os.close(self.fd)
 
 
 class Descriptors(NamedTuple):
@@ -38,12 +94,75 @@ class Descriptors(NamedTuple):
         return [self.progress, self.inbox, *self.outboxes, *self.channels]
 
 
-class _Link(NamedTuple):
-    """One exception of a chain, without source lines: only the caller can read a notebook's."""
+class Generators:
+    """The states of the global generators of Python, numpy and some frameworks."""
 
-    frames: list[tuple[str, int, str, None]]
-    text: str
-    joint: str
+    def __init__(self, frameworks: Iterable[str]) -> None:
+        self.frameworks = list(frameworks)
+        sources = self._sources()
+        self.states = [source.random_state() for source in sources]
+        #: Equal for equal states, in any process.
+        self.key = [x.random_bytes(state) for x, state in zip(sources, self.states, strict=True)]
+
+    def _sources(self) -> list[generators.Source]:
+        return [*generators.HOST, *map(backends.named, self.frameworks)]
+
+    def restore(self) -> None:
+        for source, state in zip(self._sources(), self.states, strict=True):
+            if isinstance(source, backends.Backend):
+                source.serialization.prepare_generators(state)
+            source.set_random_state(state)
+
+
+class Modes(dict[str, Any]):
+    """By backend: the global settings that change what a call computes, such as grad mode."""
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(
+            {x.name: x.serialization.modes() for x in (backends.named("numpy"), *backends.loaded())}
+        )
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name, modes in self.items():
+                if modes != (serializer := backends.named(name).serialization).modes():
+                    stack.enter_context(serializer.entered(modes))
+            yield
+
+
+class Environment(NamedTuple):
+    """What a process finds its files and modules by."""
+
+    folder: str | None
+    path: list[str]
+    argv: list[str]
+    variables: dict[bytes, bytes]
+    module_versions: dict[str, int]
+
+    @classmethod
+    def here(cls) -> "Environment":
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = None
+        # Copying the mapping's own dict is a hundred times quicker than iterating over it.
+        variables = dict(getattr(os.environb, "_data", os.environb))
+        return cls(folder, sys.path.copy(), sys.argv.copy(), variables, user_code.versions())
+
+    def adopt(self, before: "Environment") -> None:
+        """Take it on. Variables that the caller has not changed since `before` are left alone."""
+        if self.folder:
+            os.chdir(self.folder)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        if self is before:
+            return
+        for name in before.variables.keys() - self.variables.keys():
+            os.environb.pop(name, None)
+        os.environb.update(self.variables.items() - before.variables.items())
+        importlib.invalidate_caches()
+        user_code.reload_changed(before.module_versions, self.module_versions)
 
 
 class Failure(NamedTuple):
@@ -52,7 +171,9 @@ class Failure(NamedTuple):
     rank: int
     #: Ways to make the exception again, best first.
     pickles: list[Any]
-    chain: list[_Link]
+    summary: str
+    #: As `traceback.format_exception` gives it, with one piece for each frame.
+    traceback: list[str]
     #: Whether it only says that another rank is late or gone.
     is_rank_error: bool
 
@@ -67,11 +188,8 @@ class Failure(NamedTuple):
             ):
                 with contextlib.suppress(Exception):
                     pickles.append(dumps(form))
-        return cls(rank, pickles, _chain(error), isinstance(error, RankError))
-
-    @property
-    def summary(self) -> str:
-        return self.chain[-1].text.strip()
+        pieces = [x for x in traceback.format_exception(error) if not x.startswith(_OWN_FRAME)]
+        return cls(rank, pickles, _text(error), pieces, isinstance(error, RankError))
 
     def exception(self, size: int, loads: Callable[[Any], Any]) -> Exception:
         """The exception with its own type, and a note that has its rank and its traceback."""
@@ -80,13 +198,10 @@ class Failure(NamedTuple):
             with contextlib.suppress(Exception):
                 found = loads(data)
                 # An __init__ with arguments of its own may build the message a second time.
-                if not isinstance(error, type(found)) or _text(found) == self.chain[-1].text:
+                if not isinstance(error, type(found)) or _text(found) == self.summary:
                     error = found
-        lines = [f"Raised on rank {self.rank} of {size}:\n"]
-        for link in self.chain:
-            stack = traceback.format_list(link.frames)
-            lines += [link.joint, "Traceback (most recent call last):\n", *stack, link.text]
-        error.add_note("".join(lines).rstrip())
+        shown = "".join(map(_with_source, self.traceback)).rstrip()
+        error.add_note(f"Raised on rank {self.rank} of {size}:\n{shown}")
         return error
 
 
@@ -109,25 +224,14 @@ def _rebuild(cls: type[Exception], args: tuple[Any, ...], attributes: dict[str, 
 
 
 def _text(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error))
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
-def _chain(error: BaseException | None) -> list[_Link]:
-    links: list[_Link] = []
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        frames = [
-            (frame.f_code.co_filename, line, frame.f_code.co_name, None)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_globals.get("__package__") != __package__
-        ]
-        context = None if error.__suppress_context__ else error.__context__
-        earlier = context if error.__cause__ is None else error.__cause__
-        joint = "" if earlier is None else _CONTEXT if error.__cause__ is None else _CAUSE
-        links.insert(0, _Link(frames, _text(error), joint))
-        error = earlier
-    return links
+def _with_source(piece: str) -> str:
+    """Add a frame's line if the rank could not read it, as it cannot a notebook's."""
+    frame = _FRAME_WITHOUT_SOURCE.fullmatch(piece)
+    line = frame and linecache.getline(frame[1], int(frame[2])).strip()
+    return f"{piece}    {line}\n" if line else piece
 
 
 class RankWatcher(Watcher):

@@ -5,14 +5,17 @@ a `Sharded` value that stays on the ranks, stands in the pickle as a `Reference`
 """
 
 import collections
+import contextlib
 import copyreg
 import functools
 import importlib
 import io
 import marshal
+import os
 import pickle
 import pkgutil
 import sys
+import threading
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -25,7 +28,6 @@ from pxmap.backends import Array, captures, generators, serialization
 from pxmap.backends.modules import is_absent
 from pxmap.errors import RankError, UsageError
 from pxmap.pool import user_code
-from pxmap.pool.memory import copy_all
 from pxmap.pool.user_code import Patches, Slot, importable, is_users, package_of
 from pxmap.train.functional import Apply
 
@@ -35,6 +37,7 @@ Entry: TypeAlias = tuple[str, tuple[int, ...], np.dtype, int, str, Any]
 Reduced: TypeAlias = Any
 
 _ALIGNMENT = 64
+_BYTES_PER_THREAD, _MOST_THREADS = 4 * 2**20, min(os.cpu_count() or 1, 4)
 _REDUCERS = dict(cloudpickle.Pickler.dispatch_table)
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
 _FUNCTION_ATTRIBUTES = (
@@ -248,6 +251,26 @@ class Unpacker:
         if arrays is not None:
             arrays[position] = x
         return x
+
+
+def copy_all(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    """Fill each target from its source. The other processes are idle now, so use their cores."""
+    threads = min(sum(target.nbytes for target, _ in pairs) // _BYTES_PER_THREAD, _MOST_THREADS)
+    left = collections.deque(pairs)
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                np.copyto(*left.popleft())
+
+    helpers = [threading.Thread(target=work) for _ in range(threads - 1)]
+    for helper in helpers:
+        helper.start()
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            helper.join()
 
 
 class _Unpickler(pickle.Unpickler):

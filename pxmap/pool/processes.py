@@ -32,9 +32,17 @@ from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.starting import fill_standard_streams, start_here
 from pxmap.mesh import stopping
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool.memory import Mailbox, nameless_file
-from pxmap.pool.messages import Descriptors, Key, Rejoin, Reply, Request, Tidy
-from pxmap.pool.process_state import Environment
+from pxmap.pool.messages import (
+    Descriptors,
+    Environment,
+    Key,
+    Mailbox,
+    Rejoin,
+    Reply,
+    Request,
+    Tidy,
+    nameless_file,
+)
 from pxmap.pool.user_code import Patches
 
 _START_SECONDS = 300

@@ -20,10 +20,21 @@ from pxmap.errors import MismatchError, PxmapError, UsageError
 from pxmap.mesh import background, job, scope, stopping
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
-from pxmap.pool.memory import Mailbox
-from pxmap.pool.messages import ENDED, Descriptors, Failure, Key, Rejoin, Reply, Request, Tidy
+from pxmap.pool.messages import (
+    ENDED,
+    Descriptors,
+    Environment,
+    Failure,
+    Generators,
+    Key,
+    Mailbox,
+    Modes,
+    Rejoin,
+    Reply,
+    Request,
+    Tidy,
+)
 from pxmap.pool.pickling import Packer, Reference, Unpacker
-from pxmap.pool.process_state import Environment, Generators, Modes
 from pxmap.pool.side_effects import Tracker
 from pxmap.pool.user_code import Imports, Slot
 from pxmap.runtime import runtime

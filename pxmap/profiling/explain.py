@@ -16,7 +16,7 @@ from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
 from pxmap.mesh.group import Group, Watcher, watched
 from pxmap.pool import calls, pickling
-from pxmap.pool.remote import mesh_holding
+from pxmap.pool.calls import mesh_holding
 from pxmap.sharding.array import Sharded
 from pxmap.transforms import trials
 from pxmap.transforms.marks import Local

@@ -45,12 +45,12 @@ class Recorder(RankWatcher):
             self.by_rank[_CALLER] = self.by_rank.pop(0)
         self.by_rank.setdefault(rank, []).extend(recorder.events)
 
-    def timed(self, kind: str, name: str, call: Callable[[], T], **details: Any) -> T:
-        start = time.perf_counter()
+    @contextlib.contextmanager
+    def timed(self, kind: str, name: str, **details: Any) -> Iterator[None]:
+        start, thread = time.perf_counter(), threading.current_thread().name
         try:
-            return call()
+            yield
         finally:
-            thread = threading.current_thread().name
             self.events.append(Event(kind, name, start, time.perf_counter(), thread, details))
 
     def communicate(
@@ -59,19 +59,17 @@ class Recorder(RankWatcher):
         if threading.current_thread().name == DEALER_THREAD:
             return call()
         name = operation if counter == operation else f"{counter}: {operation}"
-        return self.timed("communicate", name, call, axis=group.name, bytes=nbytes)
+        with self.timed("communicate", name, axis=group.name, bytes=nbytes):
+            return call()
 
     def compute(self, name: str, call: Callable[[], T]) -> T:
-        return self.timed("compute", name, call)
+        with self.timed("compute", name):
+            return call()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        start, thread = time.perf_counter(), threading.current_thread().name
-        try:
-            with watched(self):
-                yield
-        finally:
-            self.events.append(Event("traced", "traced", start, time.perf_counter(), thread, {}))
+        with self.timed("traced", "traced"), watched(self):
+            yield
 
 
 class Trace:

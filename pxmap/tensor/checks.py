@@ -41,8 +41,15 @@ from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.heterogeneous import equalized
-from pxmap.tensor.hook import CallArgs, CheckedModules, Coverage, Named, TensorHook
-from pxmap.tensor.layers import ParallelOps, SplitLayer
+from pxmap.tensor.layers import (
+    CallArgs,
+    CheckedModules,
+    Coverage,
+    Named,
+    ParallelOps,
+    SplitLayer,
+    TensorHook,
+)
 from pxmap.tensor.plan import ArgumentPlan, ModulePlan, holders
 from pxmap.train.functional import Apply
 from pxmap.transforms import trials

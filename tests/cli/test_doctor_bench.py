@@ -9,7 +9,7 @@ import pytest
 from jobs import run_command
 from optional import needs_mlx
 
-from pxmap.cli import bench, doctor, main, probes
+from pxmap.cli import bench, doctor, main
 
 PXMAP = [sys.executable, "-m", "pxmap"]
 TORCH = {"version": "2.13.0+cpu", "devices": ["cpu"], "gpus": 0, "gloo": True, "nccl": False}
@@ -57,7 +57,7 @@ def test_each_problem_has_a_remedy(probed, topic, status, remedy):
 
 @pytest.mark.ranks(2, simulated=True)
 def test_doctor_tries_a_sum_on_the_gpus():
-    if facts := probes.gpus():  # on rank 0
+    if facts := doctor.probe_gpus():  # on rank 0
         finding = doctor.check_gpu_sum(facts)
         assert finding.status == "ok"
         assert finding.text.endswith('transport "nccl"')
