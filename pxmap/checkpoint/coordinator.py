@@ -82,10 +82,6 @@ class Coordinator:
         """Have rank 0 alone do the work. The others get None."""
         return self.on_all(lambda: None if self.rank else work())  # type: ignore[return-value]
 
-    def broadcast(self, work: Callable[[], T]) -> T:
-        """Have rank 0 alone do the work, and give every rank its result."""
-        return self.all_gather(self.on_rank_0(work))[0]
-
     def _explained(self, error: OSError) -> DiskError:
         file = f" ({error.filename})" if error.filename else ""
         kept = " What was saved there before is unchanged." if self.operation == "save" else ""

@@ -206,8 +206,8 @@ def _save_folder(
 ) -> None:
     holders = _find_holders(coordinator, arrays)
     with disk.Draft() as draft:
-        destination = coordinator.broadcast(lambda: draft.begin(path, coordinator.lock_seconds))
-        folder, token, like = destination
+        begun = coordinator.on_rank_0(lambda: draft.begin(path, coordinator.lock_seconds))
+        folder, token, like = destination = coordinator.all_gather(begun)[0]
         sees_disk = coordinator.all_gather(
             os.path.exists(destination.mark) and os.access(folder, os.W_OK)
         )

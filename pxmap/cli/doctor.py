@@ -54,7 +54,7 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     # A host file may be a pipe, which can be read only once.
     job = ["-m", "pxmap", "run", "--hosts", ",".join(map(str, hosts))]
     with ThreadPoolExecutor() as threads:
-        probes = {name: threads.submit(probe, name) for name in _FRAMEWORKS if _is_installed(name)}
+        probes = {x: threads.submit(probe, x) for x in _FRAMEWORKS if importlib.util.find_spec(x)}
         summed = threads.submit(probe, "ranks", job, settings)
     probed = {name: future.result() for name, future in probes.items()}
     findings = [
@@ -71,10 +71,6 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     else:
         show(findings)
     return int(any(finding.status == PROBLEM for finding in findings))
-
-
-def _is_installed(name: str) -> bool:
-    return importlib.util.find_spec(name) is not None
 
 
 def probe(

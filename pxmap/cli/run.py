@@ -1,6 +1,7 @@
 """Run a Python script or module on several ranks, of this host or of several."""
 
 import argparse
+import functools
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -14,13 +15,8 @@ from pxmap.launch.supervisor import supervise
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "pxmap run [-n N] [options] (script.py | -m module) [arguments ...]"
     add_placement(parser)
-    parser.add_argument(
-        "--restarts",
-        type=_restart_count,
-        default=0,
-        metavar="N",
-        help="start a failed job again, up to N times",
-    )
+    about = "start a failed job again, up to N times"
+    parser.add_argument("--restarts", type=_count, default=0, metavar="N", help=about)
     # As with python, pxmap's own options end at the script or at the module's name.
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
@@ -32,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_placement(parser: argparse.ArgumentParser) -> None:
     """The options that say how many ranks run, and where."""
+    count = functools.partial(_count, least=1, of=" of ranks")
     parser.add_argument(
-        "-n", dest="ranks", type=_rank_count, metavar="N", help="how many ranks, over all hosts"
+        "-n", dest="ranks", type=count, metavar="N", help="how many ranks, over all hosts"
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--hosts", metavar="A:2,B:2", help="hosts to reach by ssh, and their ranks")
@@ -95,13 +92,7 @@ def placement(
     return [Host("localhost", ranks)], {}
 
 
-def _rank_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"needs a whole number of ranks, 1 or more, not {text!r}")
-    return int(text)
-
-
-def _restart_count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"needs a whole number, 0 or more, not {text!r}")
+def _count(text: str, least: int = 0, of: str = "") -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"needs a whole number{of}, {least} or more, not {text!r}")
     return int(text)

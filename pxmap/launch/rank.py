@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from pxmap.errors import RankError
 from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
-from pxmap.launch.reports import Reporter
+from pxmap.launch.watchdog import Reporter
 from pxmap.mesh.launchers import Stage
 from pxmap.runtime import runtime
 from pxmap.transport import diagnostics

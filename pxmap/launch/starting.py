@@ -18,7 +18,6 @@ from pxmap.errors import UsageError
 from pxmap.launch import watchdog
 from pxmap.launch.environment import rank_environment, without_launchers
 from pxmap.launch.hosts import Host, own_address
-from pxmap.launch.reports import readable
 from pxmap.transport.shared_files import check_room
 
 # Plain "mpiexec" belongs to whichever MPI was installed last.
@@ -37,7 +36,7 @@ class Job:
     #: Each rank's host, or "" for this one.
     hosts: list[str]
     launcher: subprocess.Popen[bytes]
-    #: A descriptor that carries the reports (see `reports.py`).
+    #: A descriptor that carries the reports (see `watchdog.py`).
     reports: int
     #: What the launcher has printed, where the user has not seen that already.
     log: Callable[[], str] = str
@@ -200,7 +199,7 @@ def _await_closing(fd: int) -> bool:
     """Whether all processes that hold the other end are gone in time. Their data is dropped."""
     deadline = time.monotonic() + _ENDING_SECONDS
     with contextlib.suppress(ConnectionError):
-        while readable(fd, seconds=deadline - time.monotonic()):
+        while watchdog.readable(fd, seconds=deadline - time.monotonic()):
             if not os.read(fd, 2**16):
                 return True
     return False

@@ -13,9 +13,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from pxmap.launch.blas import NONE_FOUND
-from pxmap.launch.reports import Reader, ending, readable
 from pxmap.launch.starting import Job, fill_standard_streams
-from pxmap.launch.watchdog import JOB_SIGNALS
+from pxmap.launch.watchdog import JOB_SIGNALS, Reader, ending, readable
 from pxmap.mesh.launchers import SLOW_START, Stage, start_timeout
 from pxmap.transport.diagnostics import Stopwatch, name_ranks, say
 

@@ -293,26 +293,20 @@ def _followed(framework: Backend, x: Any) -> bool:
 class RemoteSharded(Sharded):
     """Every operator and method runs on the ranks, where `Sharded` gives it its meaning."""
 
-    __slots__ = ("_dtype", "_handles", "_key", "_mesh", "_pool", "_shape", "_text")
+    __slots__ = ("_handles", "_key", "_mesh", "_pool", "_text", "dtype", "shape")
+    shape: Shape
+    dtype: Any
 
     def __init__(
         self, pool: Pool, mesh: Mesh, key: Key, shape: Shape, dtype: Any, text: str
     ) -> None:
         self._pool, self._mesh, self._key = pool, mesh, key
-        self._shape, self._dtype, self._text = shape, dtype, text
+        self.shape, self.dtype, self._text = shape, dtype, text
         self._handles = runtime.state(Pools).handles
         self._handles[id(self)] = pool
 
     def __del__(self) -> None:
         self._handles.pop(id(self)).dropped.append(self._key)
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
-
-    @property
-    def dtype(self) -> Any:
-        return self._dtype
 
     def __repr__(self) -> str:
         return f"<lost {self._text}>" if self._pool.ended else self._text

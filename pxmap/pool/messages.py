@@ -7,6 +7,7 @@ its `Generators`, `Modes` and `Environment`.
 import collections
 import contextlib
 import dataclasses
+import functools
 import importlib
 import linecache
 import mmap
@@ -25,7 +26,7 @@ from pxmap.backends import generators
 from pxmap.errors import RankError
 from pxmap.mesh.group import Counter, Watcher
 from pxmap.pool import user_code
-from pxmap.pool.pickling import Entry
+from pxmap.pool.pickling import Entry, Reference
 from pxmap.pool.side_effects import Effects
 
 #: "launch" wants rank 0's result and "each" every rank's. "direct" wants rank 0's, and the
@@ -181,11 +182,8 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException, rank: int, dumps: Callable[[Any], Any]) -> "Failure":
         pickles = []
         if isinstance(error, Exception):  # a rank's SystemExit must not end the caller
-            for form in (
-                error,
-                _Bare(error, error.args, vars(error)),
-                _Bare(error, (str(error),), {}),
-            ):
+            bare = functools.partial(Reference, "call", _without_init, type(error))
+            for form in error, bare(error.args, vars(error)), bare((str(error),), {}):
                 with contextlib.suppress(Exception):
                     pickles.append(dumps(form))
         pieces = [x for x in traceback.format_exception(error) if not x.startswith(_OWN_FRAME)]
@@ -205,21 +203,10 @@ class Failure(NamedTuple):
         return error
 
 
-class _Bare(NamedTuple):
-    """Pickles as the exception, without calling its class's `__init__`."""
-
-    error: Exception
-    args: tuple[Any, ...]
-    attributes: dict[str, Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self.error), self.args, self.attributes)
-
-
-def _rebuild(cls: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+def _without_init(cls: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
     error = cls.__new__(cls, *args)
     error.args = args
-    vars(error).update(attributes)
+    vars(error).update(state)
     return error
 
 

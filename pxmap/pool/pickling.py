@@ -11,6 +11,7 @@ import functools
 import importlib
 import io
 import marshal
+import operator
 import os
 import pickle
 import pkgutil
@@ -194,6 +195,7 @@ class Unpacker:
     ) -> None:
         self.entries, self.memory = entries, memory
         self.resolvers: dict[str, Callable[..., Any]] = {
+            "call": operator.call,
             "globals": lambda _, blank: blank,
             "own_globals": lambda module: vars(importlib.import_module(module)),
             "state": Apply.__setstate__,

@@ -27,7 +27,7 @@ from typing import Any
 import cloudpickle
 
 from pxmap.errors import RankError
-from pxmap.launch import reports
+from pxmap.launch import watchdog
 from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.starting import fill_standard_streams, start_here
 from pxmap.mesh import stopping
@@ -72,7 +72,7 @@ class Pool:
         #: When the last call ended, unless the memory kept for the next has since been freed.
         self.last_used = math.inf
         self._meshes = weakref.WeakKeyDictionary[Mesh, bytes]()
-        self._reader, self._last_words = reports.Reader(), ""
+        self._reader, self._last_words = watchdog.Reader(), ""
         self._pids: dict[int, int] = {}
         #: The ranks that have called `px.should_stop` in this call.
         self._listening: list[int] = []
@@ -156,32 +156,29 @@ class Pool:
     def ask(self, request: Request) -> tuple[dict[int, Reply], bool]:
         """The replies in the order of their arrival, and whether the ranks are still in step."""
         self._listening.clear()
-        try:
-            return self._ask(request)
-        finally:
-            stopping.pass_requests_to([])
-
-    def _ask(self, request: Request) -> tuple[dict[int, Reply], bool]:
         self._tell(request)
         replies: dict[int, Reply] = {}
         asked: set[int] = set()
         rejoined, deadline = 0, math.inf
-        while len(replies) < self.size or (asked and rejoined < self.size):
-            if time.monotonic() > deadline:
-                return replies, False
-            for rank, message in self._receive(deadline):
-                if isinstance(message, Reply):
-                    replies[rank] = message
-                elif message:  # the answer to Rejoin
-                    rejoined += 1
-                else:
-                    deadline = 0
-            if failures := [reply.failure for reply in replies.values() if reply.failure]:
-                if any(failure.is_rank_error for failure in failures):
+        try:
+            while len(replies) < self.size or (asked and rejoined < self.size):
+                if time.monotonic() > deadline:
                     return replies, False
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-                self._tell(Rejoin(), replies.keys() - asked)
-                asked = set(replies)
+                for rank, message in self._receive(deadline):
+                    if isinstance(message, Reply):
+                        replies[rank] = message
+                    elif message:  # the answer to Rejoin
+                        rejoined += 1
+                    else:
+                        deadline = 0
+                if failures := [reply.failure for reply in replies.values() if reply.failure]:
+                    if any(failure.is_rank_error for failure in failures):
+                        return replies, False
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                    self._tell(Rejoin(), replies.keys() - asked)
+                    asked = set(replies)
+        finally:
+            stopping.pass_requests_to([])
         return replies, True
 
     def _receive(self, deadline: float) -> Iterator[tuple[int, Reply | bool | None]]:
@@ -228,7 +225,7 @@ class Pool:
                 self._listening.append(self._pids[rank])
                 stopping.pass_requests_to(self._listening)
             elif event == "ended":
-                death = death or f"rank {rank} {reports.ending(details[0])}"
+                death = death or f"rank {rank} {watchdog.ending(details[0])}"
         if death or not data:
             self.forward_output()
             death = death or f"the ranks' launcher ended. {self._job.log()}"

@@ -16,7 +16,7 @@ from benchmarks.hosts import LINK
 from pxmap.cli import main
 from pxmap.errors import UsageError
 from pxmap.launch.hosts import Host, parse_hosts, place, read_hostfile
-from pxmap.launch.reports import Reader, Reporter
+from pxmap.launch.watchdog import Reader, Reporter
 
 MPI_FILE = "# the lab\n\n007:2\nme@b.lab  slots = 3 max_slots=8  # fast\n\t1e3\n"
 MLX_HOSTS = [{"ssh": "007", "ips": ["10.0.0.1"]}] * 2 + [{"ssh": "me@b.lab"}] * 3 + [{"ssh": "1e3"}]

@@ -689,3 +689,14 @@ def test_the_callers_module_and_donated_arrays_retire(fw, transform):
     if fw.name == "torch" and transform is px.pmap:
         with pytest.raises(px.PxmapError, match="donate=True"):
             apply(first, x)
+
+
+def test_a_ranks_note_shows_the_members_of_an_exception_group():
+    def fail():
+        raise ExceptionGroup("several", [KeyError("first"), ValueError("second")])
+
+    with pytest.raises(ExceptionGroup) as caught:
+        px.launch(fail, mesh=MESH)
+    [note] = caught.value.__notes__
+    assert "KeyError: 'first'" in note
+    assert "ValueError: second" in note
