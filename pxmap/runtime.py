@@ -1,7 +1,7 @@
-"""The mutable state of this process, in one object. It imports nothing from the rest of pxmap.
+"""The state of this process but for caches, in one object. It imports nothing else of pxmap.
 
 The core's state is a field of `runtime`. State whose type belongs to a higher layer, such as a
-feature's, is a dataclass in that layer, and `runtime.state(cls)` gives its one instance.
+feature's, is a class in that layer, and `runtime.state(cls)` gives its one instance.
 """
 
 import collections

@@ -3,18 +3,16 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from numpy import ndarray
 
 from pxmap.backends.base import Backend, named
 from pxmap.backends.modules import Absent
-from pxmap.backends.types import Array
+from pxmap.backends.types import Array, F, cache_by_class
 from pxmap.errors import UsageError
 
 __all__ = ["Array", "Backend", "named"]
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # For each backend: the module that defines its array classes, and their names.
 _ARRAYS = {
@@ -25,7 +23,7 @@ _ARRAYS = {
 _FRAMEWORKS = ("torch", "mlx")
 
 
-@functools.cache
+@cache_by_class
 def of_type(cls: type) -> Backend | None:
     """The backend whose arrays have this type, if any."""
     if issubclass(cls, Absent):
@@ -39,16 +37,13 @@ def of_type(cls: type) -> Backend | None:
 
 
 def is_array(x: Any) -> bool:
-    cls: type = type(x)
-    return of_type(cls) is not None
+    return of_type(type(x)) is not None
 
 
 def of(x: Array) -> Backend:
     """The backend of an array."""
-    cls: type = type(x)
-    backend = of_type(cls)
-    if backend is None:
-        raise UsageError(f"expected a torch, MLX or numpy array, but got {cls.__name__}")
+    if (backend := of_type(type(x))) is None:
+        raise UsageError(f"expected a torch, MLX or numpy array, but got {type(x).__name__}")
     return backend
 
 
@@ -60,8 +55,7 @@ def like(x: Array, values: ndarray) -> Array:
 
 def number(x: Any) -> Any:
     """A scalar array as a Python number. Anything else stays as it is."""
-    cls: type = type(x)
-    if (backend := of_type(cls)) is None:
+    if (backend := of_type(type(x))) is None:
         return x
     if backend.is_lazy:
         backend.evaluate([x])  # explains an array that cannot be computed
@@ -70,14 +64,12 @@ def number(x: Any) -> Any:
 
 def detach(x: Any) -> Any:
     """An array cut off from autodiff. Anything else stays as it is."""
-    cls: type = type(x)
-    return backend.detach(x) if (backend := of_type(cls)) else x
+    return backend.detach(x) if (backend := of_type(type(x))) else x
 
 
 def framework_of(x: Any) -> Backend | None:
     """The backend of a torch or MLX array."""
-    cls: type = type(x)
-    backend = of_type(cls)
+    backend = of_type(type(x))
     return backend if backend and backend.has_autodiff else None
 
 

@@ -1,26 +1,15 @@
 """Adding up the gradients of several backward passes, in at least float32."""
 
 import itertools
-from collections.abc import Hashable, Iterable
-from typing import Protocol
+from collections.abc import Hashable
 
-from pxmap.backends.types import Array
-
-
-class _Arithmetic(Protocol):
-    """The part of `Backend` that is needed here."""
-
-    def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array: ...
-
-    def add_each_scaled(
-        self, totals: Iterable[Array] | None, xs: Iterable[Array], scale: float
-    ) -> Iterable[Array]: ...
+from pxmap.backends import Array, Backend
 
 
 class Accumulator:
     """Weighted sums by key. A scale is a number, or a scalar array that stays on its device."""
 
-    def __init__(self, framework: _Arithmetic) -> None:
+    def __init__(self, framework: Backend) -> None:
         self.framework = framework
         self.sums: dict[Hashable, Array] = {}
 

@@ -1,4 +1,5 @@
 """What pxmap needs from an array library. numpy, torch and MLX each have a subclass."""
+# ruff: noqa: B027 (a method with no body is a default that does nothing)
 
 import functools
 import importlib
@@ -142,11 +143,9 @@ class Backend(ABC):
 
     def take_gpu(self, local_rank: int) -> None:
         """Make a GPU without an index mean this rank's own, unless the program has chosen one."""
-        return None
 
     def select(self, device: str) -> None:
         """Compute on this device from now on, where arrays do not say where they are."""
-        return None
 
     def to_device(self, x: Array, device: str) -> Array:
         """`x` on one of this library's devices."""
@@ -154,7 +153,6 @@ class Backend(ABC):
 
     def limit_threads(self, count: int) -> None:
         """Compute on at most this many threads, if the library does not read the environment."""
-        return None
 
     def about(self) -> dict[str, object]:
         """The version and the devices, for `pxmap doctor`."""
@@ -164,7 +162,6 @@ class Backend(ABC):
 
     def evaluate(self, xs: Sequence[Array]) -> None:
         """Compute lazy arrays now."""
-        return None
 
     @abstractmethod
     def host(self, x: Array) -> np.ndarray:
@@ -232,7 +229,6 @@ class Backend(ABC):
 
     def rebind(self, x: Array, values: Array) -> None:
         """Make the object `x` stand for `values`, of any shape, if the library allows that."""
-        return None
 
     # A framework's global random generator, as a `generators.Source`.
 
@@ -282,7 +278,10 @@ class Backend(ABC):
     def watch(
         self, leaves: list[Array], arrived: Callable[[int, Array | None], None], learning: bool
     ) -> list[Array]:
-        """The leaves to differentiate. `arrived` gets each gradient, or if lazy only its turn."""
+        """The leaves to differentiate, such that `arrived(k, gradient)` is called for each.
+
+        A lazy backend passes None, to tell only the order, and does so only if `learning`.
+        """
         raise NotImplementedError
 
     def writable(self, xs: Sequence[Array]) -> list[bool]:

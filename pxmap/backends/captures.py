@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pxmap import backends
+from pxmap.backends.types import cache_by_class
 
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -42,7 +43,7 @@ def reachable(
     found, seen, stack = [], set(), [root]
     while stack:
         x = stack.pop()
-        cls: Any = type(x)
+        cls = type(x)
         if id(x) in seen or issubclass(cls, _CLOSED) or skip(x):
             continue
         seen.add(id(x))
@@ -84,7 +85,7 @@ def global_values(fn: types.FunctionType) -> dict[str, Any]:
     return {name: fn.__globals__[name] for name in used if name in fn.__globals__}
 
 
-@functools.lru_cache(maxsize=1024)
+@cache_by_class
 def slots(cls: type) -> list[str]:
     declared = [base for base in cls.__mro__ if "__slots__" in vars(base)]
     members = [item for base in declared for item in vars(base).items()]
@@ -93,5 +94,4 @@ def slots(cls: type) -> list[str]:
 
 def attributes(x: object) -> dict[str, Any]:
     """An object's own attributes, in its dict or in slots."""
-    cls: type = type(x)
-    return getattr(x, "__dict__", {}) | {k: getattr(x, k) for k in slots(cls) if hasattr(x, k)}
+    return getattr(x, "__dict__", {}) | {k: getattr(x, k) for k in slots(type(x)) if hasattr(x, k)}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pxmap import backends
 from pxmap.backends import captures, generators
+from pxmap.backends.types import cache_by_class
 
 #: A sequence's or a set's items, or else values by key, attribute or variable.
 Contents: TypeAlias = list[Any] | dict[Any, Any]
@@ -27,7 +28,7 @@ class Edit(NamedTuple):
     removed: list[Any]
 
 
-@functools.lru_cache(maxsize=1024)
+@cache_by_class
 def _kind(cls: Any) -> str | None:
     """How to read an object of this class, if it is to be followed at all."""
     if backends.of_type(cls):
@@ -59,7 +60,7 @@ def _read(x: Any, kind: str | None) -> Contents:
 
 
 def _held(x: Any) -> list[Any]:
-    """What an object holds that cannot itself be edited."""
+    """The parts of a tuple, a partial, a method or a transform, none of which can be edited."""
     if isinstance(x, functools.partial):
         return [x.func, *x.args, *x.keywords.values()]
     if isinstance(x, types.MethodType):
@@ -79,8 +80,7 @@ class Watch:
         arrays, stack = set(), list(roots)
         while stack:
             x = stack.pop()
-            cls: Any = type(x)
-            if (kind := _kind(cls)) == "array":
+            if (kind := _kind(type(x))) == "array":
                 arrays.add(id(x))
             elif kind and id(x) not in self.seen and (functions or kind != "function"):
                 self.seen.add(id(x))
@@ -103,8 +103,7 @@ class Watch:
     def edits(self) -> list[tuple[Any, Edit]]:
         found = []
         for x, before in self.before.values():
-            cls: Any = type(x)
-            now = _read(x, _kind(cls))
+            now = _read(x, _kind(type(x)))
             if isinstance(now, list):
                 if len(now) != len(before) or not all(map(operator.is_, now, before)):
                     found.append((x, Edit(now, [])))
@@ -118,21 +117,23 @@ class Watch:
 
 def apply(x: Any, edit: Edit) -> None:
     """Make an edit to the caller's own object."""
-    cls: Any = type(x)
-    kind = _kind(cls)
     if isinstance(edit.values, list):
         x.clear()
         (x.update if isinstance(x, set) else x.extend)(edit.values)
         return
+    kind = _kind(type(x))
+    slots = captures.slots(type(x)) if kind == "object" else ()
     for key, value in edit.values.items():
         if kind == "function" and isinstance(key, int):
             x.__closure__[key].cell_contents = value
-        elif kind == "object" and key in captures.slots(cls):
+        elif key in slots:
             object.__setattr__(x, key, value)
         else:
             _table(x, kind)[key] = value
     for key in edit.removed:
-        if kind == "object" and key in captures.slots(cls):
+        if kind == "function" and isinstance(key, int):
+            del x.__closure__[key].cell_contents
+        elif key in slots:
             object.__delattr__(x, key)
         else:
             _table(x, kind).pop(key, None)

@@ -1,4 +1,4 @@
-"""Random generators, global or held in an object, behind the names that a backend gives its own."""
+"""One interface, `Source`, to the random generators of Python, numpy and the frameworks."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ import xxhash
 
 from pxmap import backends
 from pxmap.backends import captures
+from pxmap.backends.types import cache_by_class
 from pxmap.runtime import runtime
 
 _TWISTER_BYTES = 625 * 4  # a Mersenne Twister's key and position
@@ -147,7 +148,7 @@ class _Torch:
 HOST: list[Source] = [_GlobalNumpy(), _Python("random", random.random.__self__)]  # type: ignore[attr-defined]
 
 
-@functools.cache
+@cache_by_class
 def _adapter(cls: Any) -> Callable[[str, Any], Any] | None:
     if issubclass(cls, np.random.Generator):
         return lambda name, x: _Numpy(name, x.bit_generator)
@@ -168,8 +169,7 @@ def among(objects: Iterable[Any]) -> list[Source]:
     """The generators among these objects, named by their order."""
     found: list[Source] = []
     for x in objects:
-        cls: type = type(x)
-        if adapter := _adapter(cls):
+        if adapter := _adapter(type(x)):
             found.append(adapter(f"generator {len(found)}", x))
     return found
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.types import Array
 
 Gradients: TypeAlias = list[Array | None]  # None where there is none
@@ -57,8 +56,8 @@ class Recorder(Protocol):
 
 
 class Stages(Protocol):
-    #: Takes the parameters, what is to add up their gradients by position, and their device.
-    Recorder: Callable[[list[Array], Accumulator, str], Recorder]
+    #: Takes the parameters, the `Accumulator` for their gradients by position, and their device.
+    Recorder: Callable[[list[Array], Any, str], Recorder]
     #: Copies of the parameters and the optimizer's state that an update holds besides the old.
     UPDATE_COPIES: int
     #: Copies of the gradient that a backward pass holds besides the sum.

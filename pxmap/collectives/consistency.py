@@ -57,7 +57,7 @@ class _Hasher:
             k for k, x in enumerate(signature.layouts) if x and not set(axes).isdisjoint(x.axes)
         }
         # Small arrays that cannot be packed, large ones, and those for which the host would wait.
-        odd, large, on_device = list[int](), list[int](), list[int]()
+        unpackable, large, on_device = list[int](), list[int](), list[int]()
         for k, spec in enumerate(specs):
             if spec.device == "meta" or k in self.split:
                 continue
@@ -71,7 +71,7 @@ class _Hasher:
             elif number:
                 packs.setdefault((*kind, len(spec.shape) == 1), []).append(k)
             else:
-                odd.append(k)
+                unpackable.append(k)
         #: Small arrays, in sets that can be packed.
         self.packs = [(specs[at[0]].backend, picker(at)) for at in packs.values()]
         #: Large arrays of one dtype, and the positions that stand for each.
@@ -81,13 +81,14 @@ class _Hasher:
         ]
         self.on_device = on_device
         #: The arrays to hash one by one: on any call, in a batch, and in a full check.
-        self.odd, self.on_host, self.every = odd, odd + large, sorted(odd + large + on_device)
+        self.unpackable, self.on_host = unpackable, unpackable + large
+        self.every = sorted(self.on_host + on_device)
 
     def digest(self, flat: FlatTree, full_check: bool, large: bool) -> int:
         state, arrays = xxhash.xxh3_64(seed=flat.signature.digest), flat.arrays
         for backend, pick in self.packs:
             state.update(backend.bytes_of(pick(arrays)))
-        for k in self.every if full_check else self.on_host if large else self.odd:
+        for k in self.every if full_check else self.on_host if large else self.unpackable:
             state.update(_bytes(arrays[k]))
         for i in flat.signature.values:
             state.update(_bytes(flat.leaves[i]))
@@ -121,7 +122,7 @@ class _Unread(NamedTuple):
 
 
 class _UnreadByRanks(dict[tuple[int, ...], _Unread]):
-    pass
+    """By the ranks of a group."""
 
 
 def _spread(sizes: list[int]) -> np.ndarray:
@@ -131,8 +132,7 @@ def _spread(sizes: list[int]) -> np.ndarray:
 
 
 def _bytes(x: object) -> bytes | memoryview:
-    cls: type = type(x)
-    if (backend := backends.of_type(cls)) is None:
+    if (backend := backends.of_type(type(x))) is None:
         return repr(x).encode() if isinstance(x, PLAIN_VALUES) else b""
     if backend.device(x) == "meta":
         return b""
@@ -168,7 +168,7 @@ def check_replicated(
     digest: object = None,
     describe: Callable[[], dict[str, str]] = dict,
 ) -> Sequence[T]:
-    """Raise on every rank if a tree differs. It is `group.handshake` for the other arguments."""
+    """`group.handshake`, which also raises on every rank if one of `trees` differs."""
     if group.size == 1:
         return [value]
     # What every rank must have is hashed together. The rest is compared where two ranks have it.

@@ -224,12 +224,11 @@ class FlatTree:
 
     @staticmethod
     def of(value: Tree) -> "FlatTree":
-        kind: type = type(value)
-        if kind is dict:  # such as a batch, or the params of px.functional
+        if type(value) is dict:  # such as a batch, or the params of px.functional
             return _dict_reader(tuple(value)).read(value)
-        return (
-            FlatTree([value], _LEAF) if backends.of_type(kind) else FlatTree(*tree.flatten(value))
-        )
+        if backends.of_type(type(value)):
+            return FlatTree([value], _LEAF)
+        return FlatTree(*tree.flatten(value))
 
     def unflatten(self, values: Sequence[Any]) -> Tree:
         """The tree, with these values in place of its arrays."""

@@ -6,17 +6,16 @@ The pool is built on the layers above this one, so it puts itself in `runtime.po
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeGuard, TypeVar, cast
+from typing import Any, TypeGuard, cast
 
 from pxmap import backends
+from pxmap.backends.types import F
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
 from pxmap.mesh.group import watched_call
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.scope import Scope
 from pxmap.runtime import runtime
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Cache(dict[Any, Any]):
@@ -127,6 +126,7 @@ class MeshFinder:
                 f"{self.where} needs a mesh to lay {self.axes} over {job.size()} ranks"
             )
         axis = self.axes[0]
+        # A mesh that was built but not entered may give this axis only some of the ranks.
         latest = runtime.unentered.get(axis) if self.where == "a collective" else None
         meant = latest and latest()
         if meant and len(meant.axes) > 1 and meant.shape[axis] != job.size():

@@ -65,11 +65,10 @@ class Mesh:
         if len(naming) > 1:
             raise UsageError(f"a rank has one device, but {' and '.join(naming)} each name one")
         choices = {x for each in naming.values() for name in each for x in name.split("|")}
-        vars(self).update(axes=tuple(described), config=config or Config(), _groups={})
-        vars(self).update(
-            _named_device=device, _may_differ=len(set(map(devices.kind, choices))) > 1
-        )
-        vars(self).update(_signatures=weakref.WeakKeyDictionary())
+        fields = vars(self)  # `__setattr__` refuses every change
+        fields.update(axes=tuple(described), config=config or Config(), _named_device=device)
+        fields.update(_groups={}, _signatures=weakref.WeakKeyDictionary())
+        fields["_may_differ"] = len(set(map(devices.kind, choices))) > 1
         runtime.unentered.update(dict.fromkeys(axes, weakref.ref(self)))
 
     @property
@@ -91,13 +90,9 @@ class Mesh:
         """The number of ranks."""
         return math.prod(self.shape.values())
 
-    @property
+    @functools.cached_property
     def rank(self) -> int:
         """This process's rank."""
-        return self._rank
-
-    @functools.cached_property
-    def _rank(self) -> int:
         if job.size() > 1:
             self._check_job()
         return job.rank()
@@ -212,9 +207,8 @@ class Mesh:
         return self.axes, self._named_device, self.config
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(
-            Mesh, device=self._named_device, config=self.config, **dict(self.axes)
-        ), ()
+        axes = dict(self.axes)
+        return functools.partial(Mesh, device=self._named_device, config=self.config, **axes), ()
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Mesh cannot be changed; build another")

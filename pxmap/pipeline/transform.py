@@ -555,7 +555,7 @@ def check_side_effects(task: Task, done: set[Hashable], microbatches_too: bool) 
     same_framework = outer.tape is not None and outer.tape.framework is backend
     trial = _SideEffectTrials(task, several, differentiated and same_framework)
     others = [outer.roles.data, outer.roles.tensor] if outer.roles.tensor else [outer.roles.data]
-    with swap_check.uncounted():
+    with swap_check.left_out_of_stats():
         found = trial.problem(), trial.left_state
         for each in [group, *(group_of(outer.mesh, axes) for axes in others)]:
             problems, left = zip(*trials.share_outcome(each, "pipeline", found), strict=True)

@@ -478,7 +478,7 @@ def _rule(cls: type) -> Callable[[_Pickler, Any], Reduced] | None:
         return _RULES[cls]
     if issubclass(cls, type):
         return _Pickler._class
-    if backends.of_type(cls):  # type: ignore[arg-type]
+    if backends.of_type(cls):
         return _Pickler._array
     if generators.is_generator(cls):
         return _Pickler._generator

@@ -19,7 +19,8 @@ from pxmap.transforms.base import Function, Splitter, Unstated, grouped
 from pxmap.transforms.microbatches import Leave, Microbatches, microbatches_in
 from pxmap.transforms.pmap import DataParallel
 from pxmap.transforms.samples import Column
-from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes
+from pxmap.transforms.state import Writes
+from pxmap.transforms.step_plan import Arguments, check_in_axes
 from pxmap.transforms.swap_check import Checks, Cut, checks_in
 from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import Restart
@@ -119,10 +120,8 @@ class _Microbatch:
         for own, whole in self.lists:
             if type(own) is list:
                 own[:] = whole
-        self.run, self.writes = (
-            range(self.run.stop),
-            self.writes and Writes(x for x, _ in self.columns),
-        )
+        self.run = range(self.run.stop)
+        self.writes = self.writes and Writes(x for x, _ in self.columns)
 
 
 class Accumulate(Splitter):
@@ -175,6 +174,7 @@ class Accumulate(Splitter):
         sizes: list[list[int]],
         watched: bool,
     ) -> Any:
+        """Run the microbatches, and start again whenever they were weighed wrongly."""
         if (enclosing := microbatches_in(outer)) and enclosing.open:
             return self._run(outer, arguments, sizes, enclosing, watched)
         # A resumed run must draw what the unbroken one did, whichever of them restarts.
@@ -189,7 +189,7 @@ class Accumulate(Splitter):
                 if microbatches.must_count:
                     checks.count_first()
             draws.restore()
-            if self.history.get("writes"):
+            if self.history.writes:
                 raise UsageError(
                     f"{self.where}: the step changes its batch in place, but this loss needs it "
                     "to run twice on the same rows. Change a copy, as in x = x * 2."
@@ -208,9 +208,8 @@ class Accumulate(Splitter):
         observation = Observation(seed=None)
         swap_check.observe(outer, run, observation, None)
         group = group_of(outer.mesh, outer.roles.data)
-        return Observation.total(
-            group.handshake(self.kind, None, dict, observation.figures())
-        ).counts
+        figures = group.handshake(self.kind, None, dict, observation.figures())
+        return Observation.total(figures).counts
 
     def _run(
         self,
@@ -222,25 +221,18 @@ class Accumulate(Splitter):
     ) -> Any:
         index = group_of(outer.mesh, outer.roles.data).index
         own, nested = sizes[index], microbatches is outer.microbatch
-        ends, microbatches.partial = microbatches.last, microbatches.partial or self.steps != 1
-        before = microbatches.gradients
+        microbatches.partial |= self.steps != 1
+        outer_is_last, gradients_before = microbatches.last, microbatches.gradients
         call = outer.call or Call()
         inner = outer._replace(call=call, microbatch=microbatches)
         if sum(map(bool, itertools.chain(*sizes))) > 1 and (checks := checks_in(outer)):
             rehearse = functools.partial(self._rehearse, arguments)
             cut = Cut(
-                self,
-                arguments.columns,
-                sizes,
-                index,
-                False,
-                rehearse,
-                outer,
-                len(checks.gradients),
+                self, arguments.columns, sizes, index, False, rehearse, outer, len(checks.gradients)
             )
             inner = inner._replace(checks=self.with_cut(checks, cut, sizes))
         watch = arguments.watch(self.fn, grads=True) if watched and len(own) > 1 else None
-        tracks = not outer.trial and (watched or self.history.get("writes"))
+        tracks_writes = not outer.trial and (watched or self.history.writes)
         parts: list[tuple[Tree, int]] = []
         for n, (rows, start) in enumerate(zip(own, itertools.accumulate([0, *own]), strict=False)):
             run, last = range(start, start + rows), n == len(own) - 1
@@ -249,12 +241,11 @@ class Accumulate(Splitter):
             if outer.trial:
                 part, kwargs = trials.snapshot((part, kwargs))
             inner = inner._replace(
-                counts=tuple(each[n] for each in sizes),
-                rows=rows,
-                call=call.with_rows(columns),
+                counts=tuple(each[n] for each in sizes), rows=rows, call=call.with_rows(columns)
             )
-            microbatches.last, microbatches.started = ends and last, microbatches.started + 1
-            writes = Writes(x for x, _ in columns) if tracks else None
+            microbatches.last = outer_is_last and last
+            microbatches.started += 1
+            writes = Writes(x for x, _ in columns) if tracks_writes else None
             here = _Microbatch(arguments, run, arguments.latest_lists, columns, writes)
             if microbatches.last and len(own) > 1:
                 microbatches.at_close.append(here.become_whole)
@@ -269,8 +260,8 @@ class Accumulate(Splitter):
                 continue
             finally:
                 if here.write_back():
-                    self.history["writes"] = True
-            if microbatches.gradients > before:
+                    self.history.writes = True
+            if microbatches.gradients > gradients_before:
                 self._check_alike(not parts and not microbatches.open)
                 return result
             self._check_state(watch if n < 2 else None, first=n == 0)
@@ -310,9 +301,7 @@ class Accumulate(Splitter):
 
     def _agree_on_sizes(self, outer: Scope, arguments: Arguments) -> list[list[int]]:
         """The rows in each microbatch, for each rank along the data axes."""
-        counts = {
-            count for count in (arguments.plan.whole, arguments.plan.local) if count is not None
-        }
+        counts = {n for n in (arguments.plan.whole, arguments.plan.local) if n is not None}
         if len(counts) != 1:
             found = f"different row counts, {sorted(counts)}" if counts else "nothing to split"
             raise UsageError(f"{self.where}: in_axes={self.in_axes!r} finds {found}")

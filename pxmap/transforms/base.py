@@ -4,26 +4,29 @@ import copy
 import functools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeAlias
 
 from pxmap.backends import Array
+from pxmap.collectives.consistency import is_full_check
+from pxmap.collectives.flat_tree import TreeReader
 from pxmap.errors import UsageError
-from pxmap.mesh import scope
+from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call
 from pxmap.transforms import trials
-from pxmap.transforms.state import History
 from pxmap.transforms.step_plan import LAST, Arguments, Planner, argument_names
 from pxmap.transforms.swap_check import Checks, Cut, Records, source_of
 from pxmap.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
 
+_MOST_KINDS = 64
+
 
 class Unstated(str):
-    """A default that gives way to what a directly enclosing transform says."""
+    """A default `out_axes`, which that of a directly enclosing transform overrides."""
 
 
 class Transformed:
@@ -51,6 +54,41 @@ class Transformed:
         return f"<{self.where}>"
 
 
+class History(direct.Cache):
+    """What a transform remembers of its calls. Its items count them, by the arguments' types."""
+
+    calls = 0
+    #: Whether any call wrote to its rows in place, and whether the latest drew random numbers.
+    writes = drew = False
+
+    def __init__(self, kept: bool = True) -> None:
+        super().__init__(kept)
+        #: By the number of positional arguments, and the keywords.
+        self.planners: dict[Hashable, Planner] = {}
+        self.result_reader = TreeReader()
+        #: By argument: the modules' weights that `shard` split in the latest call.
+        self.wholes: dict[int, list[Array]] = {}
+
+    def is_due(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+        """If this call is to be watched for changes in place, the kind of its arguments."""
+        values = *args, *kwargs.values()
+        kind: tuple[Hashable, ...] = len(args), *map(type, values)
+        if bool in kind:  # a switch may lead to other code
+            kind += tuple(x for x in values if type(x) is bool)
+        n = self.get(kind, 0)
+        if not n & (n - 1) or is_full_check(n):  # 0, 1, 2, 4, 8 and so on
+            return kind
+        self[kind] = n + 1
+        return None
+
+    def passed(self, kind: Hashable) -> None:
+        """Count a watched call, once it has ended well."""
+        if len(self) + len(self.planners) > _MOST_KINDS:
+            self.clear()
+            self.planners.clear()
+        self[kind] = self.get(kind, 0) + 1
+
+
 class Splitter(Transformed):
     """A transform that runs its function on parts of the batch."""
 
@@ -72,12 +110,11 @@ class Splitter(Transformed):
 
     def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
         """The flattened arguments, with their plan."""
-        keywords = sorted(kwargs)
-        key = "planner", len(args), *keywords
-        if key not in self.history:
+        keywords, planners = sorted(kwargs), self.history.planners
+        if (key := (len(args), *keywords)) not in planners:
             options = self.where, self.names, self.in_axes, source_of(self.fn), self.cuts_local
-            self.history[key] = Planner(*options, len(args), keywords)
-        return Arguments(self.history[key], args, kwargs)
+            planners[key] = Planner(*options, len(args), keywords)
+        return Arguments(planners[key], args, kwargs)
 
     def adopt(self, inner: Function) -> Function:
         """`inner`, sharing with this transform the options that only one of the two states."""
@@ -97,7 +134,7 @@ class Splitter(Transformed):
         return adopted
 
     def with_cut(self, checks: Checks, cut: Cut, sizes: Sequence[Sequence[int]]) -> Checks:
-        """`checks`, by which a gradient will check this cut too.
+        """`checks` with this cut added, so that a gradient inside will check it too.
 
         `sizes` are the row counts of all data ranks' parts. Directly inside another transform, the
         two cuts are one. The trials then stay as small as the inner parts, and can choose among

@@ -53,7 +53,7 @@ _OF_THE_LOSS = ("loss", "by count", "by rows")
 
 
 class Side(NamedTuple):
-    """Runs whose sums should be equal. `factor` scales the left."""
+    """The two sides of an equation: runs whose sums should be equal. `factor` scales the left."""
 
     left: Sequence[Observation]
     right: Sequence[Observation]
@@ -61,7 +61,10 @@ class Side(NamedTuple):
 
 
 class Experiment:
-    """With `real`, A and B are parts as the step cuts them, whose weights need not add up."""
+    """The trials on rows `a` and `b`. `whole` is AB, and `cut` and `swap` are the two tests.
+
+    With `real`, A and B are parts as the step cuts them, whose weights need not add up.
+    """
 
     def __init__(self, run: Run, a: np.ndarray, b: np.ndarray, real: bool = False) -> None:
         self.run, self.a, self.b, self.real = run, a, b, real
@@ -389,10 +392,8 @@ def learn_rule(experiment: Experiment, weighing: Weighing, on_device: bool) -> b
     scale = max(map(abs, rest))
     for i in counts:
         terms = _per_row(experiment, ("by rows", kinds, i))
-        rest, scale = (
-            [x - y for x, y in zip(rest, terms, strict=True)],
-            max(scale, *map(abs, terms)),
-        )
+        rest = [x - y for x, y in zip(rest, terms, strict=True)]
+        scale = max(scale, *map(abs, terms))
     rounding = 1e-2 if "rounded" in experiment.facts else 1e-6
     holds_rows = max(rest) - min(rest) > rounding * scale
     unread = on_device and any(kinds[i] in FROM_DATA for i in counts)

@@ -17,13 +17,11 @@ from pxmap.tree import Tree
 #: A number, or a scalar array where reading it would make the host wait for a GPU.
 Weight: TypeAlias = Any
 
-
 _NUMBERS = (int, float)
 
 
 def _checked(value: Any, mark: str) -> Any:
-    cls: type = type(value)
-    if not backends.of_type(cls) and not isinstance(value, numbers.Number):
+    if not backends.of_type(type(value)) and not isinstance(value, numbers.Number):
         raise UsageError(f"px.{mark} takes one array or number, not a {type(value).__name__}")
     return value
 
@@ -194,14 +192,13 @@ def local(batch: Tree) -> Any:
 
 def on_device(x: object) -> bool:
     """Whether the host would have to wait to read `x`."""
-    cls: type = type(x)
-    return (backend := backends.of_type(cls)) is not None and devices.is_async(backend.device(x))
+    backend = backends.of_type(type(x))
+    return backend is not None and devices.is_async(backend.device(x))
 
 
 def read(x: Any) -> Weight:
     """A scalar as a Python number, unless the host would have to wait for it."""
-    cls: type = type(x)
-    if (backend := backends.of_type(cls)) is None or devices.is_async(backend.device(x)):
+    if (backend := backends.of_type(type(x))) is None or devices.is_async(backend.device(x)):
         return x
     if backend.is_lazy:
         backend.evaluate([x])

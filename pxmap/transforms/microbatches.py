@@ -28,12 +28,14 @@ class Microbatches(scope.Microbatching):
         self.where, self.outer, self.rows, self.depth = where, outer, rows, len(scope.stack)
         #: The loss has turned out to need its `totals`, so the step must start again.
         self.must_count = False
-        self.last = True
-        self.gradients = 0
+        #: Whether the running microbatch is the last, and how many have reached the gradient.
+        self.last, self.gradients = True, 0
+        #: Whether the step has had its one gradient, so that another is an error.
         self.spent: bool = outer.microbatch is not None
         #: The total weight of each counted term of the loss, if a pass has counted them.
         self.totals: list[Weight] | None = None
         self.accumulator: Accumulator | None = None
+        #: The whole weights, which `shard` gathers once for all microbatches.
         self.gathered: list[Array] = []
         #: Each microbatch's loss and aux with its row count, and how it was weighed.
         self.reports: list[tuple[FlatTree, int]] = []

@@ -10,7 +10,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives.api import all_gather
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
-from pxmap.collectives.flat_tree import FlatTree, Signature, TreeReader, placed
+from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.direct import MeshFinder
@@ -23,7 +23,8 @@ from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.samples import Column
-from pxmap.transforms.step_plan import Arguments, Writes, check_in_axes, refuse_unreadable
+from pxmap.transforms.state import Writes
+from pxmap.transforms.step_plan import Arguments, check_in_axes, refuse_unreadable
 from pxmap.transforms.swap_check import Checks, Cut, checks_in
 from pxmap.transforms.weighing import no_row_count
 from pxmap.transport.base import even_bounds
@@ -169,11 +170,11 @@ class Step:
         self, transform: DataParallel, outer: Scope, group: Group, arguments: Arguments
     ) -> None:
         self.transform, self.outer, self.group, self.arguments = transform, outer, group, arguments
-        self.history = history = transform.history
-        history["calls"] = calls = history.get("calls", -1) + 1
-        self.full_check = is_full_check(calls)
+        self.history = transform.history
+        self.full_check = is_full_check(self.history.calls)
+        self.history.calls += 1
         #: Each rank's kind of device, unless all are alike. Unlike ones round differently.
-        self.kinds = device_kinds(group)
+        self.device_kinds = device_kinds(group)
         self.device = group.mesh.device if group.mesh else None
         self.moved = arguments.move(self.device) if self.device else []
         for i in arguments.plan.lazy:  # or a result that only ever comes back would grow a graph
@@ -186,10 +187,10 @@ class Step:
         checks = checks_in(outer)
         record = checks.record if checks else records.of(transform, group.mesh)
         self.due = None if outer.trial else self.history.is_due(args, kwargs)
-        if self.due and group.size > 1 and not self.kinds:
+        if self.due and group.size > 1 and not self.device_kinds:
             self.watch = arguments.watch(transform.fn)
         trees, shared = [], arguments.shared()
-        remedy = f"{_REPLICATED} {randomness.DREW}" if self.history.get("drew") else _REPLICATED
+        remedy = f"{_REPLICATED} {randomness.DREW}" if self.history.drew else _REPLICATED
         for i, name in enumerate(plan.names):
             is_batch = i in plan.split
             trees.append(Replicated(name, shared[i], _BATCH if is_batch else remedy, is_batch))
@@ -202,22 +203,21 @@ class Step:
         local_counts, weighings, reasons, captured = zip(*told, strict=True)
         if any(captured):
             state.check_alike(transform.where, group, [x or {} for x in captured], _CAPTURED)
-        if len(set(weighings)) > 1 and not checks:
+        if len(set(weighings)) > 1 and not checks:  # or only some ranks would run the swap check
             record = records.forget(group.mesh)
         self.checks = checks or Checks(record, args, kwargs)
+        #: Why some rank's `px.local` part has no row count, if one has none.
         self.uncounted = next(filter(None, reasons), None)
         if not self.uncounted:
             self.bounds, self.counts = _partition(
-                *(transform.where, plan.whole, local_counts, group.shares, transform.group_size)
+                transform.where, plan.whole, local_counts, group.shares, transform.group_size
             )
         elif plan.whole is not None:
             raise UsageError(f"{transform.where}: {self.uncounted}")
         else:  # all that is known of a rank is whether it has any rows
-            self.counts = tuple(
-                int(bool(x or y)) for x, y in zip(local_counts, reasons, strict=True)
-            )
+            self.counts = tuple(int(bool(rows or reason)) for rows, _, reason, _ in told)
             self.bounds = tuple(itertools.accumulate(self.counts, initial=0))
-        if 0 in local_counts:
+        if 0 in local_counts:  # a rank with empty lists borrows entries for its placeholder rows
             entries = {x.name: x.value[0] for x in arguments.split_lists if x.local and x.value}
             for each in group.all_gather_object(transform.kind, entries):
                 arguments.stand_ins |= each
@@ -232,20 +232,19 @@ class Step:
         else:
             least = transform.group_size or 1
             self.part, columns = arguments.take(run, local_run, self.device, least)
-        if self.due or self.history.get("writes"):
+        if self.due or self.history.writes:
             self.writes = Writes(x for x, _ in columns)
             self.moved_writes = Writes(x for _, x in self.moved)
         rows, data_axes = 0 if outer.rows == 0 else len(run), outer.roles.data + group.axes
         if outer.roles.data:
-            counts = tuple(
-                group_of(group.mesh, data_axes).handshake(transform.kind, None, dict, rows)
-            )
+            everyone = group_of(group.mesh, data_axes)
+            counts = tuple(everyone.handshake(transform.kind, None, dict, rows))
         self.call = Call(self.full_check, columns, self.compared, outer.call)
+        # All later fields are inherited. `_replace` would add to the Python calls of every step.
         roles = Roles(data_axes, *outer.roles[1:])
         inner = Scope(group.mesh, roles, counts, rows, self.call, self.checks, *outer[6:])
-        if not (arguments.plan.rows or self.uncounted) or group.size == 1:
-            return inner
-        if len(counts) - counts.count(0) < 2:
+        has_batch = arguments.plan.rows or self.uncounted
+        if not has_batch or group.size == 1 or len(counts) - counts.count(0) < 2:
             return inner
         # The batch is really cut, so a gradient inside must check that it may be.
         sees_all = arguments.plan.local is None
@@ -292,20 +291,16 @@ class Step:
 
     def _join_arrays(self, result: Tree) -> Tree:
         out_axes = self.transform.out_axes
-        if (
-            self.call.partial_sums and out_axes is None
-        ):  # the step returns a count from aux as it is
+        if self.call.partial_sums and out_axes is None:  # the step may return a count from aux
             own = set(map(id, self.call.partial_sums))
             result = tree.map(lambda x: marks.Sum(x) if id(x) in own else x, result)
-        if "result" not in self.history:
-            self.history["result"] = TreeReader()
-        flat = self.history["result"].read(result)
+        flat = self.history.result_reader.read(result)
         first, scalars, has_marks = flat.signature.derived(_outline)
-        # The rest stays lazy until the caller has dropped the arguments, whose memory it can reuse.
+        # Only one lazy array is computed now. The rest can then reuse the arguments' memory.
         for k in first:
             flat.signature.specs[k].backend.evaluate([flat.arrays[k]])
         tracked = any(map(_has_gradient, map(flat.leaves.__getitem__, scalars)))
-        if out_axes is None and not (self.kinds or has_marks or tracked):
+        if out_axes is None and not (self.device_kinds or has_marks or tracked):
             self._compare_results(flat, {}, [])
             return result
         return self._combine(FlatTree.of(result))
@@ -319,7 +314,7 @@ class Step:
         leaves = flat.leaves.copy()
         if group.size > 1:
             same = flat.without(list(rules)) if rules else flat
-            if self.kinds:
+            if self.device_kinds:
                 end = f"the end of {transform.kind}"
                 same = reconciled(group, end, Replicated("result", same, _RESULT))
                 leaves = [leaves[i] if i in rules else x for i, x in enumerate(same.leaves)]
@@ -341,11 +336,12 @@ class Step:
     ) -> Sequence[results.Tally]:
         """Check what must be the same on every rank, and return every rank's `tally`."""
         group, call, drawn = self.group, self.call, self.streams.drawn
-        self.history["drew"] = bool(drawn)
+        self.history.drew = bool(drawn)
         trees = [Replicated("result", same, f"{randomness.DREW} {_RESULT}" if drawn else _RESULT)]
-        if call.scalars and not self.kinds:
+        if call.scalars and not self.device_kinds:
             trees += scalar_claims(call, group)
-        where = f"on {self.kinds[group.index]}, " if self.kinds else ""  # only like devices agree
+        # The name holds the kind of device, so that only ranks with like devices are compared.
+        where = f"on {self.device_kinds[group.index]}, " if self.device_kinds else ""
         for module in call.modules.values():
             trees.append(Replicated(where + module.name, module.state(), _MODULE, optional=True))
         digests = self.watch.shared_or_changed() if self.watch else {}
@@ -364,14 +360,14 @@ class Step:
         """Give the caller's arrays the changes that the step has made in place to their copies."""
         group = self.group
         for k in self.written:
-            self.history["writes"], whole = True, self.arguments.columns()[k]
+            self.history.writes, whole = True, self.arguments.columns()[k]
             x = backends.detach(self.call.columns[k].values)
             if group.size > 1 and not self.arguments.plan.rows[k].local:
                 x = all_gather(x, group.axes, axis=whole.dim, tiled=True)
             if x.shape == whole.values.shape:  # or it is a placeholder
                 whole.write(0, x)
         for k in self.moved_writes.found() if self.moved_writes else ():
-            self.history["writes"], (given, copy) = True, self.moved[k]
+            self.history.writes, (given, copy) = True, self.moved[k]
             Column(given, 0).write(0, copy)
 
 
@@ -428,8 +424,7 @@ def _forbid_backward(transform: DataParallel, before: Any, after: Any) -> Any:
 
 
 def _has_gradient(x: object) -> bool:
-    cls: type = type(x)
-    backend = backends.of_type(cls)
+    backend = backends.of_type(type(x))
     if backend is None or not backend.has_autodiff:
         return False
     return backend.recording() and backend.tracked(x) is not False

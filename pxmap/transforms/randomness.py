@@ -143,7 +143,6 @@ def same_random() -> Iterator[None]:
     ...     noise = random.gauss(0, 1)
     """
     group = _ranks_here()
-    with in_step(
-        group.handshake("px.same_random", None, dict, digests()) if group.size > 1 else ()
-    ):
+    shared = group.handshake("px.same_random", None, dict, digests()) if group.size > 1 else ()
+    with in_step(shared):
         yield

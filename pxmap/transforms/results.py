@@ -25,12 +25,7 @@ from pxmap.tree import Tree
 Tally: TypeAlias = list[tuple[Any, float | None]]
 
 MARKED = "marked"
-_REDUCTIONS = {
-    "mean": api.pmean,
-    "sum": api.psum,
-    "max": api.pmax,
-    "min": api.pmin,
-}
+_REDUCTIONS = {"mean": api.pmean, "sum": api.psum, "max": api.pmax, "min": api.pmin}
 
 
 def check_out_axes(out_axes: Tree) -> None:
@@ -44,13 +39,13 @@ def check_out_axes(out_axes: Tree) -> None:
 
 def find_rules(where: str, flat: FlatTree, out_axes: Tree) -> dict[int, Any]:
     """How to combine each leaf, by position. Leaves that are the same everywhere are left out."""
-    structure, leaves = flat.signature, flat.leaves
-    rules = {i: MARKED for i in structure.others if isinstance(leaves[i], Mark)}
+    signature, leaves = flat.signature, flat.leaves
+    rules = {i: MARKED for i in signature.others if isinstance(leaves[i], Mark)}
     if out_axes is None:
         return rules
-    given = tree.spread(out_axes, structure.paths, "out_axes", "result")
-    for i in structure.arrays + structure.others:
-        rule, x, name = given[i], leaves[i], "result" + structure.names[i]
+    given = tree.spread(out_axes, signature.paths, "out_axes", "result")
+    for i in signature.arrays + signature.others:
+        rule, x, name = given[i], leaves[i], "result" + signature.names[i]
         if rule is None or i in rules or isinstance(x, str | bytes | Sharded):
             continue
         if not backends.is_array(x) and not isinstance(x, numbers.Number):
@@ -84,9 +79,8 @@ def tally(own: Sequence[Mark], placeholder: bool) -> Tally:
             if marks.on_device(value) or marks.on_device(value := getattr(term, "weight", 0)):
                 found.append((backends.of(value).device(value), None))
             else:
-                found.append(
-                    (marks.read(term.value) if weight and is_scalar(term.value) else 0, weight)
-                )
+                number = marks.read(term.value) if weight and is_scalar(term.value) else 0
+                found.append((number, weight))
     return found
 
 
@@ -165,8 +159,7 @@ def _settle_on_device(
 
 
 def _scalar_like(x: Any, value: Any, at_least: np.dtype) -> Any:
-    cls: type = type(x)
-    if (backend := backends.of_type(cls)) is None:
+    if (backend := backends.of_type(type(x))) is None:
         return value
     dtype = backend.dtype(x)
     if dtype.kind == "b" or (dtypes.is_inexact(at_least) and not dtypes.is_inexact(dtype)):

@@ -78,7 +78,7 @@ class _ShardedStep(Step):
             if not flat.signature.derived(_is_split, self.group.axes):
                 self._split(i)
             else:  # only now is it sure that the caller has gone on with the parts
-                for whole in self.history.pop(("wholes", i), ()):
+                for whole in self.history.wholes.pop(i, ()):
                     origins.was_split(whole)
         return super().take_rows()
 
@@ -91,10 +91,10 @@ class _ShardedStep(Step):
             return None if stays else split(spec)
 
         before = FlatTree.of(arguments.values[i])
-        self.history["wholes", i] = list(filter(origins.is_shared, before.arrays))
+        self.history.wholes[i] = list(filter(origins.is_shared, before.arrays))
         arguments.replace(i, split_tree(before, self.group.mesh, choose, release=False))
         after = arguments.flats[i]
-        # It keeps no whole array alive, and the parts need no comparing.
+        # The parts count as compared. Listing the whole arrays instead would keep them alive.
         self.compared[i] = [] if arguments.plan.local_paths[i] else after.arrays
         self.replaced += [
             (x, part)

@@ -1,13 +1,13 @@
 """The arrays that a step can change in place: those in its arguments, and those that it captures.
 
 Finding them takes Python for each object, so it is done only on a function's first calls with
-each kind of arguments, and at growing intervals after that.
+each kind of arguments, and at growing intervals after that. See `History` in `base.py`.
 """
 
 import functools
 import math
 import types
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,25 +16,23 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, captures, dtypes, generators
 from pxmap.backends.modules import is_absent
-from pxmap.collectives.consistency import is_full_check
 from pxmap.collectives.flat_tree import PLAIN_VALUES
 from pxmap.errors import MismatchError
-from pxmap.mesh import direct
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
 from pxmap.transforms.lists import why_not_dense
+from pxmap.transforms.samples import Column
 
 # Larger arrays are sampled. An update reaches most of a weight, but only a little of a cache.
 _WEIGHT_BYTES, _CACHE_BYTES, _SAMPLE = 2**16, 2**26, 2**12
 _MOST_ITEMS = 4096  # a longer container is data, such as a vocabulary or a data set
 _CLOSED = (*PLAIN_VALUES, type, type(None), types.ModuleType)
-_MOST_KINDS = 64
 
 
 class Found(NamedTuple):
     name: str
     array: Array
-    #: It is an argument's, and not captured.
+    #: Whether it lies in an argument. If not, the function has captured it.
     passed: bool
     #: Ranks must hold it alike. What lies in a plain object or a list may be a rank's own data.
     shared: bool
@@ -69,7 +67,7 @@ def arrays(
     stack = [("", fn, False, True), *((k, x, True, True) for k, x in [*passed.items()][::-1])]
     while stack:
         name, x, is_passed, shared = stack.pop()
-        cls: Any = type(x)
+        cls = type(x)
         if issubclass(cls, _CLOSED) or id(x) in seen or generators.is_generator(cls):
             continue
         seen.add(id(x))
@@ -171,26 +169,24 @@ class Watch:
         ]
 
 
-class History(direct.Cache):
-    """What a transform remembers of its calls, such as which of them have been watched."""
+class Writes:
+    """Notices a step's writes to arrays that stand in for the caller's, such as its own rows.
 
-    def is_due(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-        """If this call is to be watched, the kind of its arguments, for `passed`."""
-        values = *args, *kwargs.values()
-        kind: tuple[Hashable, ...] = len(args), *map(type, values)
-        if bool in kind:  # a switch may lead to other code
-            kind += tuple(x for x in values if type(x) is bool)
-        n = self.get(kind, 0)
-        if not n & (n - 1) or is_full_check(n):
-            return kind
-        self[kind] = n + 1
-        return None
+    On one device the caller would see them, so the transform must write them back.
+    """
 
-    def passed(self, kind: Hashable) -> None:
-        """A watched call has ended well."""
-        if len(self) > _MOST_KINDS:
-            self.clear()
-        self[kind] = self.get(kind, 0) + 1
+    def __init__(self, arrays: Iterable[Array]) -> None:
+        self.before = [
+            (k, x, x.shape, digest(x)) for k, x in enumerate(arrays) if not Column(x, 0).is_list()
+        ]
+
+    def found(self) -> list[int]:
+        """The positions of the arrays that have been written to, and not donated."""
+        return [
+            k
+            for k, x, shape, before in self.before
+            if not is_absent(x) and x.shape == shape and digest(x) != before
+        ]
 
 
 def check_alike(where: str, group: Group, digests: Sequence[dict[str, int]], remedy: str) -> None:

@@ -8,14 +8,13 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from pxmap import tree
 from pxmap.backends import Array
-from pxmap.backends.modules import is_absent
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec, TreeReader
 from pxmap.errors import PxmapError, UsageError
 from pxmap.mesh.layout import resized, take
@@ -90,9 +89,6 @@ class Planner:
         self.no_paths: Paths = ((),) * len(self.names)
         self.plans: dict[Hashable, StepPlan] = {}
 
-    def refuse(self, problem: str) -> NoReturn:
-        raise UsageError(f"{self.where}: {problem}")
-
     def _prefixes(self) -> list[Tree]:
         in_axes, count = self.in_axes, self.count
         if self.default:
@@ -100,9 +96,9 @@ class Planner:
         if in_axes is None or is_integer(in_axes):
             return [in_axes] * count
         if not isinstance(in_axes, tuple | list) or len(in_axes) != count:
-            self.refuse(
-                f"in_axes needs one entry for each of the {count} positional arguments, "
-                f"but is {in_axes!r}"
+            raise UsageError(
+                f"{self.where}: in_axes needs one entry for each of the {count} positional "
+                f"arguments, but is {in_axes!r}"
             )
         return list(in_axes)
 
@@ -259,6 +255,7 @@ class Arguments:
         self.values, self.row_lists, self.stand_ins = self.given.copy(), {}, {}
         self.flats: list[FlatTree] = []
         key: tuple[Any, ...] = planner.no_paths, planner.no_paths, None
+        # The quick way, up to the first argument that has px.local parts or may have lists.
         for reader, value in zip(planner.readers, self.given, strict=True):
             if not (reader or lists.only_arrays(value)):
                 break
@@ -331,7 +328,7 @@ class Arguments:
                 f"in a dict. If they are not per-row, give {node.name} None in in_axes."
             )
             if not handed_on:
-                self.planner.refuse(problem)
+                finder.refuse(problem)
             uncounted = uncounted or problem
         return uncounted
 
@@ -406,7 +403,7 @@ class Arguments:
     def holding(
         self, arrays: Sequence[Array], device: str | None = None
     ) -> tuple[list[Any], list[Column]]:
-        """Positional arguments with other arrays in place of `columns`, and those as placed."""
+        """Positional arguments with these arrays as their rows, and those arrays on `device`."""
         args, columns, given = self.values[: self.planner.count], [], iter(arrays)
         self.latest_lists = []
         for i, split in self.plan.split.items():
@@ -472,28 +469,6 @@ class Arguments:
         if finder.doubt and len(checks.gradients) == gradients:
             finder.refuse(finder.doubt)
         return result
-
-
-class Writes:
-    """Notices a step's writes to arrays that stand in for the caller's, such as its own rows.
-
-    On one device the caller would see them, so the transform must write them back.
-    """
-
-    def __init__(self, arrays: Iterable[Array]) -> None:
-        self.before = [
-            (k, x, x.shape, state.digest(x))
-            for k, x in enumerate(arrays)
-            if not Column(x, 0).is_list()
-        ]
-
-    def found(self) -> list[int]:
-        """The positions of the arrays that have been written to, and not donated."""
-        return [
-            k
-            for k, x, shape, digest in self.before
-            if not is_absent(x) and x.shape == shape and state.digest(x) != digest
-        ]
 
 
 def refuse_unreadable(where: str, names: list[str], args: Any, kwargs: dict[str, Any]) -> None:

@@ -87,20 +87,20 @@ def check(checks: "Checks", weighing: Weighing, again: Again, args: Sequence[Any
         if fresh:
             check_cuts(weighing, fresh[::-1])
         elif weighing.due:
-            with uncounted():
+            with left_out_of_stats():
                 _LaterCheck(checks.cuts[-1], weighing, again, args).run()
             weighing.due = False
 
 
 def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
-    """The innermost comes first, since the others' trials depend on what it learns."""
+    """Check these cuts, the innermost first: the others' trials depend on what it learns."""
     sizes = repr([cut.shape or cut.sizes for cut in cuts])
     if not weighing.due and (weighing.only_for is None or sizes in weighing.only_for):
         return
     try:
-        with uncounted():
+        with left_out_of_stats():
             checks = [_Check(cut, weighing, learns=cut is cuts[0]) for cut in cuts]
-            grouped = [each.run() for each in checks]
+            depends_on_sizes = [each.run() for each in checks]
     except Refusal:
         weighing.padding = set()  # a later batch with the same signs must be refused too
         raise
@@ -108,16 +108,16 @@ def check_cuts(weighing: Weighing, cuts: Sequence[Cut]) -> None:
         weighing.pinned = {}
     weighing.due, weighing.checked, weighing.fresh = False, True, True
     weighing.forms |= weighing.seen
-    if checks[0].blank and weighing.blank_checks:
+    if checks[0].blank and weighing.blank_checks:  # a gradient of 0 proves nothing
         weighing.due, weighing.blank_checks = True, weighing.blank_checks - 1
-    if any(grouped):
+    if any(depends_on_sizes):  # then other sizes need a check of their own
         if weighing.only_for is None or len(weighing.only_for) >= _MOST_SIZES:
             weighing.only_for = set()
         weighing.only_for.add(sizes)
 
 
 @contextlib.contextmanager
-def uncounted() -> Iterator[None]:
+def left_out_of_stats() -> Iterator[None]:
     """`mesh.stats()` is for what steps cost, so it leaves the check out."""
     mesh = scope.current().mesh
     groups = mesh._groups if mesh else {}
@@ -138,7 +138,7 @@ class _Ranks(Watcher):
         known += [group_of(inside.mesh, inside.roles.tensor)] if inside.roles.tensor else []
         self.groups = {(group.name, group.size): group for group in known}
         self.data_axes = set(inside.roles.data)
-        #: Those that the latest trial called along a data axis.
+        #: The names of the collectives that the latest trial called along a data axis.
         self.collectives: set[str] = set()
 
     def communicate(
@@ -153,9 +153,8 @@ class _Ranks(Watcher):
 
     def total(self, observation: Observation | None) -> Observation | None:
         for _, group in sorted(self.groups.items()):
-            shared: list[Any] = trials.share_outcome(
-                group, _OPERATION, observation and observation.figures()
-            )
+            figures: Any = observation and observation.figures()
+            shared = trials.share_outcome(group, _OPERATION, figures)
             observation = None if None in shared else Observation.total(shared)
         return observation
 
@@ -187,6 +186,8 @@ def observe(
 
 
 class _Check:
+    """The swap check of one cut. If it `learns`, it also finds out how to weigh the loss."""
+
     def __init__(self, cut: Cut, weighing: Weighing, learns: bool) -> None:
         self.cut, self.weighing, self.learns = cut, weighing, learns
         self.ranks, self.batch = _Ranks(cut.scope), cut.batch()
@@ -265,11 +266,8 @@ class _Check:
     def _find_masks(self, experiment: Experiment) -> None:
         # Only AB counts: for one row a sum is no operation, and each row may have its own divisor.
         masks = experiment.whole.found("divisor") if experiment.whole else set()
-        if (
-            not masks
-            or "collective" in experiment.facts
-            or (self.weighing.masks and not self.learns)
-        ):
+        known = self.weighing.masks and not self.learns
+        if not masks or known or "collective" in experiment.facts:
             return
         uneven = any(self.batch[k].repeated_row() is None for k in masks)
         if self.ranks.any(uneven) or not (self.learns and self.cut.guards_masks):
@@ -365,9 +363,7 @@ class _LaterCheck(_Check):
         # Sizes cannot be varied, so which averages count items cannot be learnt. Any that does not
         # is a regulariser, which is right with any weight.
         for kinds in self.forms:
-            counts = tuple(
-                i for i, kind in enumerate(kinds) if kind in ("labels", "divisor", "size")
-            )
+            counts = tuple(i for i, x in enumerate(kinds) if x in ("labels", "divisor", "size"))
             if len(counts) > 1:
                 fault = fault and self._fault_under({kinds: Rule(apart=counts)})
                 self.weighing.rules.setdefault(kinds, Rule(even=counts))
@@ -452,21 +448,21 @@ def _switches(values: Iterable[Any]) -> tuple[Hashable, ...]:
     return tuple(found)
 
 
-class Records:
-    """A transform's record. A loop may wrap its function anew at each step, and finds the same."""
+class Records(direct.Cache):
+    """A transform's `Record`s, by mesh shape.
 
-    def __init__(self) -> None:
-        self.cache = direct.Cache()
+    A loop may wrap its function anew at each step, so transforms that look alike share theirs.
+    """
 
     def of(self, transform: object, mesh: Mesh | None) -> Record:
         shape = tuple(mesh.shape.items()) if mesh else ()
-        if shape not in self.cache:
-            self.cache[shape] = _shared((_identity(transform, _DEEPEST), shape))
-        return self.cache[shape]
+        if shape not in self:
+            self[shape] = _shared((_identity(transform, _DEEPEST), shape))
+        return self[shape]
 
     def forget(self, mesh: Mesh | None) -> Record:
         """Ranks that have found different records start again together."""
-        record = self.cache[tuple(mesh.shape.items()) if mesh else ()] = Record()
+        record = self[tuple(mesh.shape.items()) if mesh else ()] = Record()
         return record
 
 
@@ -517,20 +513,16 @@ def _identity(x: Any, depth: int) -> Hashable:
 
 def _weak(x: Any) -> Hashable:
     try:
-        return id(x), _Alive(weakref.ref(x))
+        return id(x), _Alive(x)
     except TypeError:
         return object()
 
 
-class _Alive:
-    """Equal to another while both objects live. An id alone may pass to a new object."""
-
-    def __init__(self, reference: "weakref.ref[Any]") -> None:
-        self.reference = reference
+class _Alive(weakref.ref[Any]):
+    """Equal to another while both refer to one live object. An id alone may pass to a new one."""
 
     def __hash__(self) -> int:
         return 0
 
     def __eq__(self, other: object) -> bool:
-        x = self.reference()
-        return isinstance(other, _Alive) and x is not None and x is other.reference()
+        return isinstance(other, _Alive) and self() is other() is not None

@@ -462,7 +462,7 @@ def test_what_cannot_be_sent_is_explained():
 def test_calls_after_the_first_are_not_first_calls():
     def outer(x):
         inner(x)
-        return inner.history["calls"] + 1
+        return inner.history.calls
 
     inner = px.pmap(lambda x: None, "tp", in_axes=None)
     step = px.pmap(outer, mesh=px.Mesh(dp=2, tp=1))
@@ -608,6 +608,18 @@ def test_captured_objects_change_as_on_one_device():
     for _ in range(2):
         assert pmap(step)(np.ones(3)) is log
     assert (calls, log, table) == (2, [marker, 3, 3], {"kept": marker})
+
+
+def test_a_variable_that_the_ranks_delete_is_deleted():
+    scratch = 1
+
+    def step(x):
+        nonlocal scratch
+        del scratch
+
+    pmap(step)(np.ones(2))
+    with pytest.raises(NameError):
+        print(scratch)
 
 
 def test_an_edit_that_cannot_come_back_is_an_error():

@@ -118,9 +118,8 @@ class MlxBackend(Backend):
     # Operations.
 
     def compact(self, x: Array) -> Array:
-        return self.from_host(
-            self.host(x), self.name
-        )  # MLX's own copies may share memory, or keep their graph
+        # MLX's own copies may share memory, or keep their graph.
+        return self.from_host(self.host(x), self.name)
 
     def cast(self, x: Array, dtype: np.dtype) -> Array:
         return x.astype(_mlx_dtype(dtype))
@@ -153,7 +152,6 @@ class MlxBackend(Backend):
         return None if mx.issubdtype(x.dtype, mx.inexact) else False
 
     def is_computed_from(self, x: Array, sources: Sequence[Array]) -> bool:
-        """Whether the graph of an array that is still lazy holds any of these arrays."""
         if any(x is each for each in sources):
             return True
         graph = io.StringIO()
@@ -168,7 +166,7 @@ class MlxBackend(Backend):
 
         @function.jvp
         def push(primals: Array, tangents: Array) -> tuple[Array, ...]:
-            if self._called_jvp:  # it was imported by name
+            if self._called_jvp:  # `from mlx.core import jvp` gets past `_noticing_jvp`
                 _refuse_jvp()
             if not linear:  # with no rule, MLX would give zeros
                 raise UsageError(
@@ -207,8 +205,6 @@ class MlxBackend(Backend):
     def watch(
         self, leaves: list[Array], arrived: Callable[[int, Array | None], None], learning: bool
     ) -> list[Array]:
-        """If `learning`, tell `arrived` the order in which the backward pass reaches the leaves."""
-
         def watched(k: int, leaf: Array) -> Array:
             def backward(cotangents: list[Array]) -> list[Array]:
                 arrived(k, None)

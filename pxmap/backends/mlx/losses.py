@@ -7,7 +7,7 @@ one can be seen, even before any batch has had padding.
 import contextlib
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import mlx.core as mx
 
@@ -36,9 +36,8 @@ class _Scalars:
         return []
 
 
-@contextlib.contextmanager
-def recording(lean: bool = False) -> Iterator[_Scalars]:
-    yield _Scalars()
+def recording(lean: bool = False) -> contextlib.AbstractContextManager[_Scalars]:
+    return contextlib.nullcontext(_Scalars())
 
 
 def label(loss: Array, count: float) -> None:

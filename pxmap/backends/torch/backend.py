@@ -125,10 +125,9 @@ class TorchBackend(Backend):
     def from_host(self, values: np.ndarray, device: str) -> Array:
         if not values.flags.writeable:
             values = values.copy()
-        if values.dtype.isbuiltin == 2:
-            x = torch.from_numpy(values.view(f"i{values.itemsize}")).view(
-                _torch_dtype(values.dtype)
-            )
+        if values.dtype.isbuiltin == 2:  # one of ml_dtypes, such as bfloat16
+            bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
+            x = bits.view(_torch_dtype(values.dtype))
         else:
             x = torch.from_numpy(values)
         return x if device == "cpu" else x.to(device)
@@ -143,10 +142,8 @@ class TorchBackend(Backend):
 
     def bytes_of(self, xs: Sequence[Array]) -> bytes:
         x = xs[0]
-        if len(xs) > 1:
-            x = (
-                torch.cat(xs) if x.dim() == 1 else private.flatten(xs)
-            )  # `cat` takes a third as long
+        if len(xs) > 1:  # `cat` takes a third as long
+            x = torch.cat(xs) if x.dim() == 1 else private.flatten(xs)
         plain = type(x) is torch.Tensor and x.is_cpu and not (x.is_conj() or x.is_neg())
         if plain and x.is_contiguous() and (address := x.data_ptr()):
             return ctypes.string_at(address, x.nbytes)  # far quicker than a numpy view
@@ -158,9 +155,8 @@ class TorchBackend(Backend):
             # One lookup by address serves all the tensors. A torch call for each is far slower.
             addresses = list(map(torch.Tensor.data_ptr, xs))
             if all(addresses):
-                return _memory(size)[
-                    positions * size + (np.array(addresses)[:, None] - 1)
-                ].tobytes()
+                entries = positions * size + (np.array(addresses)[:, None] - 1)
+                return _memory(size)[entries].tobytes()
         with torch.no_grad():
             return self.bytes_of(list(map(torch.take, xs, torch.from_numpy(positions))))
 

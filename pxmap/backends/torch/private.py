@@ -1,4 +1,4 @@
-"""Every use of torch's private API. `tests/backends/test_private_api.py` pins each one."""
+"""torch's private API, as the core uses it. `tests/backends/test_private_api.py` pins it."""
 
 import operator
 from collections.abc import Callable, Sequence
