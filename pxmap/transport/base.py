@@ -182,16 +182,23 @@ class Channel(Transport, abc.ABC):
 
     def share(self, note: bytes) -> list[bytes]:
         """Bruck's all-gather: each round multiplies the notes that a rank has by `_RADIX`."""
-        me, size, notes = self.index, self.size, [note]  # notes[k] is that of position me + k
+        me, size = self.index, self.size
+        # notes[k] is that of position me + k.
+        notes = [note, *self.shift(dict.fromkeys(range(1, min(_RADIX, size)), note))]
         while (known := len(notes)) < size:
-            distances = range(known, min(known * _RADIX, size), known)
             same = dict(zip(notes, notes, strict=True))  # pickle writes one object only once
-            for d in distances:
-                self.post((me - d) % size, pickle.dumps([same[x] for x in notes[: size - d]]))
-            for d in distances:
-                notes += pickle.loads(self.take_note((me + d) % size))
-        self.flush()
+            distances = range(known, min(known * _RADIX, size), known)
+            sends = {d: pickle.dumps([same[x] for x in notes[: size - d]]) for d in distances}
+            notes += itertools.chain(*map(pickle.loads, self.shift(sends)))
         return notes[size - me :] + notes[: size - me]
+
+    def shift(self, notes: dict[int, bytes]) -> list[bytes]:
+        """Send `notes[d]` to the rank `d` places before this one, and take one from `d` after."""
+        for d, note in notes.items():
+            self.post((self.index - d) % self.size, note)
+        taken = [self.take_note((self.index + d) % self.size) for d in notes]
+        self.flush()
+        return taken
 
 
 def messages_of(buffers: Buffers) -> list[np.ndarray]:

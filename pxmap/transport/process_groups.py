@@ -205,7 +205,8 @@ class GlooChannel(Channel):
     def post(self, peer: int, note: bytes | None, buffers: Buffers = ()) -> None:
         if note is not None:  # a header and the rest: Gloo must know a message's length beforehand
             framed = bytearray(len(note).to_bytes(8) + note).ljust(_HEADER_BYTES, b"\0")
-            buffers = [*np.split(np.frombuffer(framed, np.uint8), [_HEADER_BYTES]), *buffers]
+            raw = np.frombuffer(framed, np.uint8)
+            buffers = [raw[:_HEADER_BYTES], raw[_HEADER_BYTES:], *buffers]
         works = self._start("send", peer, buffers)
         self._sending.append((self.ranks[peer], self._submit(("send", peer), works)))
 

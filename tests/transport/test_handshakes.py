@@ -2,10 +2,12 @@
 
 import collections
 import queue
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import pxmap as px
 from pxmap.transport.base import Channel
 from pxmap.transport.diagnostics import Answer, Wait, explain_stall
 
@@ -69,3 +71,11 @@ def test_a_missing_rank_holds_up_all_and_each_blames_it():
     for channel in results:
         text = explain_stall(channel.index, Wait(0, [channel.late], True), answers, 1)
         assert text.startswith("rank 23 did not reach")
+
+
+@pytest.mark.ranks(3)
+def test_ranks_that_wait_together_for_a_slow_one_are_not_deadlocked():
+    with px.Mesh(dp=3, config=px.Config(transport="gloo")) as mesh:
+        px.barrier()
+        time.sleep(2.5 if mesh.rank == 2 else 0)
+        assert px.psum(1, "dp") == 3
