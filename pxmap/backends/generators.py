@@ -97,7 +97,7 @@ def _listed(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-@functools.lru_cache(1)  # which also keeps that memory alive
+@functools.lru_cache(1)  # the cache also keeps `bits`, and so its memory, alive
 def _twister(bits: np.random.BitGenerator) -> "ctypes.Array[ctypes.c_char] | None":
     is_usual = type(bits) is np.random.MT19937
     return _memory(bits.ctypes.state_address, _TWISTER_BYTES) if is_usual else None

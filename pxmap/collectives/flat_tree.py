@@ -49,7 +49,7 @@ def picker(positions: Sequence[int]) -> Callable[[list[T]], list[T]]:
 
 
 def merger(positions: Sequence[int], count: int) -> Callable[[list[T]], list[T]]:
-    """The reverse: of `count` items followed by new ones, those with the new at `positions`.
+    """A function that takes `count` items followed by new ones, and puts the new at `positions`.
 
     >>> merger([2, 0], 3)(list("abcXY"))
     ['Y', 'b', 'X']
@@ -167,9 +167,10 @@ class _Signatures:
     def __init__(self, treedef: TreeDef, types: tuple[type, ...]) -> None:
         self.structure = _Structure(treedef, types)
         self.kept: collections.deque[object] = collections.deque()
-        # A signature with layouts belongs to their mesh, so that it cannot keep the mesh alive.
+        # Weak, since a signature with layouts would keep their mesh alive. The mesh holds such a
+        # signature, and `kept` holds the others.
         self.known: dict[Hashable, weakref.ref[Signature]] = {}
-        #: The framework's own checks of the latest ones, each with the ids of its layouts.
+        #: For the latest signatures: the backend's quick `matcher`, and the ids of the layouts.
         self.guards: list[tuple[Callable[..., bool], list[int], weakref.ref[Signature]]] = []
 
     def find(self, arrays: list[Array], split: list[Layout]) -> Signature:

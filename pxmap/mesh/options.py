@@ -1,4 +1,4 @@
-"""`Axis` and `Config`: the parts of a mesh, and reading a whole one's description."""
+"""`Axis` and `Config`, the parts of a mesh, and the parsing behind `Mesh.from_dict`."""
 
 import dataclasses
 import math

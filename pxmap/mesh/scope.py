@@ -91,6 +91,7 @@ class Tape:
 
     framework: Backend
     token: Array = None
+    #: Whether the backward pass has begun.
     backward: bool = False
     #: This rank's loss has weight 0, and is left out of the backward pass.
     cut: bool = False
@@ -100,7 +101,6 @@ class Tape:
     constants: Tree = None
     #: Whether the gradient wants the swap check.
     check: bool = True
-
     #: Makes the finished loss, aux and gradient equal on ranks that have each computed them.
     equalize: Callable[[Tree], Tree] | None = None
     #: Lets full buckets of the gradient leave. Call it only where all data ranks are in step.
@@ -207,7 +207,7 @@ class Scope(NamedTuple):
     #: When sharded weights are gathered: once a "step", or one "layer" at a time. Under `shard`,
     #: the first is `layers.SHARDED_STEP`.
     gather: str = "step"
-    #: Those of the enclosing features, the outermost first.
+    #: The hooks of the enclosing features, the outermost first.
     hooks: tuple[Hook, ...] = ()
     trial: TrialRun | None = None
 

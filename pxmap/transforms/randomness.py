@@ -79,7 +79,7 @@ class Streams:
 
     def advance(self, names: set[str]) -> None:
         """Move on the generators that any rank used, alike on all, so the next call differs."""
-        for source in self.sources if names else ():
+        for source in self.sources:
             if source.name in names:
                 _move_on(source)
 

@@ -95,11 +95,11 @@ def settle(
         settled.append(terms)
         for term in mark.terms:
             values, weights = zip(*next(by_term), strict=True)
-            unread = weights.count(None)
+            unread = weights.count(None)  # how many ranks have this term on a device
             if unread == group.size and isinstance(term, Mean) and is_scalar(term.value):
                 on_device.append((term, terms, len(terms)))
                 terms.append(term)
-                homes = values
+                homes = values  # the ranks' devices
                 continue
             if unread and not (unread == group.size and isinstance(term, Sum)):
                 values, weights = _read_by_all(group, term, placeholder)
@@ -222,14 +222,14 @@ def across_microbatches(
             )
     for i, name in enumerate(first.signature.names):
         values = [part.leaves[i] for part in parts]
-        problem = _why_not(values, rules.get(i))
-        if problem:
+        if problem := _why_not(values, rules.get(i)):
             raise UsageError(f"{where}: {root}{name} {problem}")
         leaves.append(_combine(values, rows, rules.get(i)))
     return leaves
 
 
 def _why_not(values: list[Any], rule: Any) -> str | None:
+    """Why one leaf's values in the microbatches cannot be combined by this rule, if so."""
     forms = {tuple(type(t) is Sum for t in x.terms) if isinstance(x, Mark) else () for x in values}
     if len(forms) > 1:
         return (

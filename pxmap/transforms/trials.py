@@ -45,7 +45,8 @@ class Observation:
 
     def __init__(self, rows: int = 1, seed: float | None = 1, oversized: bool = False) -> None:
         self.rows, self.seed, self.oversized = rows, seed, oversized
-        #: The step is refused if this run fails, so modules make their own checks, which say more.
+        #: Whether a failure of this run refuses the step. Modules then run their own checks,
+        #: whose errors say more.
         self.last_resort = False
         #: The arrays that hold the run's rows.
         self.batch: Sequence[Array] = ()

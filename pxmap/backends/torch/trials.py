@@ -25,7 +25,8 @@ _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "div", "mod", "pow", "
 _WRITES = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 
 
-# Writes to other tensors stay: they may fill a cache that the function now takes to be filled.
+# The storages whose writes are undone. Writes to others stay: they may fill a cache that the
+# function now takes to be filled.
 _guarded: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
