@@ -140,7 +140,7 @@ class TensorParallel(Transformed):
             args = tuple(split.get(name, x) for name, x in named.items())
             kwargs = {name: split.get(name, x) for name, x in kwargs.items()}
             try:
-                with randomness.in_step(shared):
+                with randomness.drawing_alike(shared):
                     result = hook.run(self.fn, args, kwargs, label=self.kind)
                     # What follows from an equal gradient is equal, and may be very large.
                     if not outer.tape and (full_check or not hook.differentiated):

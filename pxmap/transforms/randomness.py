@@ -85,7 +85,7 @@ class Streams:
 
 
 def digests() -> dict[str, int]:
-    """What the ranks exchange for `in_step` and `rejoin`."""
+    """What the ranks exchange for `drawing_alike` and `rejoin`."""
     return {source.name: generators.digest(source) for source in generators.in_use()}
 
 
@@ -102,7 +102,7 @@ def rejoin(shared: Sequence[dict[str, int]]) -> None:
 
 
 @contextlib.contextmanager
-def in_step(shared: Sequence[dict[str, int]]) -> Iterator[None]:
+def drawing_alike(shared: Sequence[dict[str, int]]) -> Iterator[None]:
     """Inside, the ranks with these `digests` draw alike. If they agree already, nothing changes."""
     saved = []
     for source, seed in _seeds(shared):
@@ -144,5 +144,5 @@ def same_random() -> Iterator[None]:
     """
     group = _ranks_here()
     shared = group.handshake("px.same_random", None, dict, digests()) if group.size > 1 else ()
-    with in_step(shared):
+    with drawing_alike(shared):
         yield

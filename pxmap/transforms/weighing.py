@@ -85,7 +85,12 @@ class Note(NamedTuple):
 
 @dataclasses.dataclass
 class Weighing:
-    """What is known about one gradient's loss and aux. All ranks know the same."""
+    """What is known about one gradient's loss and aux. All ranks know the same.
+
+    It starts `due`, so the swap check runs, and fills in `rules` and the sets about aux. From then
+    on each part calls `weigh`, and the ranks `review` all parts' notes together. A note that shows
+    something new makes it `due` again, or changes a rule, and raises `Restart`.
+    """
 
     where: str
     #: With False, the swap check is turned off or not possible.
