@@ -53,7 +53,8 @@ class Block(nn.Module):
 def build(workload):
     """A fresh model, with the same weights on every call and every rank."""
     torch.manual_seed(0)
-    return Model(_layers(workload)).to(workload.device)
+    model = Model(_layers(workload))
+    return model if workload.device == "cpu" else model.to(workload.device)  # it may be on "meta"
 
 
 def _layers(workload):

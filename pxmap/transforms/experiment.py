@@ -339,7 +339,7 @@ _AUX = (
 def _keys(experiment: Experiment, kind: str) -> list[Any]:
     runs = [experiment.whole, *(experiment.cut.right if experiment.cut else ())]
     keys = {key for run in runs if run for key in run.values if key[0] == kind}  # type: ignore[index]
-    return sorted(keys, key=repr)
+    return sorted(keys)
 
 
 def _close(a: float, b: float, tolerance: float = 1e-5) -> bool:

@@ -32,6 +32,25 @@ _SAMPLES = 64  # of each gradient
 _SHORT_OF_MEMORY_BYTES = 2**28
 
 
+class _Kinds(tuple[str, ...]):
+    """A loss's averages. It is in a key for each of them, so it is hashed once, and kept once."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, (tuple(self),)
+
+
+@functools.lru_cache(64)
+def _interned(kinds: tuple[str, ...]) -> _Kinds:
+    return _Kinds(kinds)
+
+
 class Observation:
     """What a trial run of a gradient records: figures that should add up over the rows.
 
@@ -117,7 +136,7 @@ class Observation:
         if not reading:
             return
         averages = reading.averages
-        kinds = tuple(average.kind for average in averages)
+        kinds = _interned(tuple(average.kind for average in averages))
         self.facts.add(("form", kinds))
         if not averages:
             if abs(_number(loss)) > 0:  # 0 or NaN may be a branch for a part with no items

@@ -1,5 +1,6 @@
 """A trial run leaves no trace."""
 
+import pickle
 import random
 
 import numpy as np
@@ -68,3 +69,10 @@ def test_mlx_caches_no_graph_without_dropout():
     with trials.trial():
         compiled(mx.ones(100))
     assert (compiled(mx.ones(100)) == 0).any()
+
+
+def test_another_ranks_keys_share_this_ones_kinds():
+    """Comparing copies would make the check quadratic in the terms of a loss."""
+    kinds = trials._interned(("size",) * 100)
+    assert pickle.loads(pickle.dumps(kinds)) is kinds
+    assert {("size",) * 100: 1}[kinds] == 1
