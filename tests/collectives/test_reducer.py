@@ -10,7 +10,6 @@ from meshes import ON_DEVICE, device_transport, every_transport
 
 import pxmap as px
 from pxmap.backends.flat_layout import FlatLayout
-from pxmap.mesh import job
 from pxmap.mesh.group import Watcher, group_of, watched
 
 LAYERS, WIDTH = 4, 16
@@ -273,13 +272,12 @@ def test_ranks_must_agree_on_compression(fw):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("transform", [px.pmap, px.shard])
-def test_small_gradients_come_end_to_end_in_the_order_of_their_paths(transform):
-    if not job.has_mpi():
-        pytest.skip("the arena is the shared-memory path's, which torchrun's jobs lack")
+@pytest.mark.parametrize("transport", ["shm"])
+def test_small_gradients_come_end_to_end_in_the_order_of_their_paths(transform, transport):
     shapes = {"d": (3, 3), "c": (2**17,), "b": (5,), "a": (2, 2)}
     params = {name: torch.ones(shape) for name, shape in shapes.items()}
     gradient = px.grad(lambda p, x: x.mean() * sum(w.sum() for w in p.values()), check=False)
-    grads = transform(gradient, mesh=mesh_with("shm", 25, overlap=False))(params, torch.ones(2))
+    grads = transform(gradient, mesh=mesh_with(transport, 25, overlap=False))(params, torch.ones(2))
     small = [getattr(grads[name], "local", grads[name]) for name in "abd"]
     assert_same(FlatLayout.of(small, True).view(small), torch.ones(sum(map(torch.numel, small))))
 
