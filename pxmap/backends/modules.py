@@ -115,6 +115,7 @@ class Weights(ABC):
         self.module, self.places = module, places
         #: Gives what stands at each of `places` now.
         self.own = Lookup(at[0] for at in places.values())
+        self.shapes = {name: tuple(x.shape) for name, x in self.by_name().items()}
         self.hooks, self.overrides, self.special = {}, [], {}
 
     def by_name(self) -> Named:

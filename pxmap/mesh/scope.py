@@ -178,6 +178,10 @@ class Hook:
         """The weights that a call of `apply` is to use, and attributes to override meanwhile."""
         return values, []
 
+    def split(self, apply: Any, name: str, shape: tuple[int, ...]) -> Any:
+        """The `Split` that this feature makes in a module's weight of this whole shape, if any."""
+        return None
+
     def run(
         self, fn: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any], label: Hashable
     ) -> T:

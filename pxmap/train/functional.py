@@ -102,6 +102,28 @@ def assign(module: Any, params: Mapping[str, Array]) -> None:
         origins.note(local(value), [weights.ref(name)])
 
 
+class _Applies(weakref.WeakValueDictionary[int, "Apply"]):
+    """The live `apply` functions, oldest first."""
+
+
+def modules_of(flat: FlatTree) -> list[tuple[tree.Path, "Apply"]]:
+    """The dicts in a tree that are some module's `params`: the path to each, and its `apply`.
+
+    Names and shapes decide, so weights from a checkpoint are recognised too. Modules that are
+    built alike match the same dicts. The one that gave the arrays out comes first, then the newest.
+    """
+    dicts: dict[tree.Path, dict[Any, Any]] = {}
+    for i in flat.signature.arrays:
+        if path := flat.signature.paths[i]:
+            dicts.setdefault(path[:-1], {})[path[-1]] = flat.leaves[i]
+    applies, found = list(runtime.state(_Applies).values())[::-1], []
+    for path, values in dicts.items():
+        fitting = [apply for apply in applies if apply.takes(values)]
+        fitting.sort(key=lambda apply: not apply.ownership.gave_out(values))
+        found += [(path, apply) for apply in fitting]
+    return found
+
+
 def _weights(module: Any, sync_batchnorm: bool) -> Weights:
     framework = backends.owner_of(type(module))
     if framework is None or not hasattr(module, "named_modules"):
@@ -138,7 +160,7 @@ class Apply:
         self.device: str | None = None
         #: Buffers and frozen weights on the meta device, which `params` must replace.
         self.valueless = self._find_valueless()
-        runtime.modules[self.serial] = module
+        runtime.modules[self.serial], runtime.state(_Applies)[self.serial] = module, self
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -158,7 +180,8 @@ class Apply:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, device=None)
-        runtime.modules[runtime.serial("functional")] = self.module
+        serial = runtime.serial("functional")
+        runtime.modules[serial], runtime.state(_Applies)[serial] = self.module, self
         if "ownership" in vars(self):  # the pool has sent it again
             self.ownership.settled = None
 
@@ -295,6 +318,16 @@ class Apply:
                     "to apply with px.functional(module, frozen=True)."
                 )
 
+    def takes(self, values: Named) -> bool:
+        """Whether these are all of the module's trainable weights, or else only frozen ones."""
+        names = values.keys()
+        if not names <= self.allowed or not (self.required <= names or not self.required & names):
+            return False
+        return all(
+            backends.of(local(x)) is self.framework and tuple(x.shape) == self.weights.shapes[name]
+            for name, x in values.items()
+        )
+
     def snapshot(self) -> Callable[[], None]:
         """Copy what a forward pass may change, and return the function that puts it back."""
         return self.weights.snapshot(batchnorm=True)
@@ -390,6 +423,9 @@ class Ownership:
         for name, x in arrays.items():
             if not is_absent(x):
                 origins.note(x, [weights.ref(name)])
+
+    def gave_out(self, values: Named) -> bool:
+        return any(self.given_out[k]() is values[k] for k in values.keys() & self.given_out.keys())
 
     def _refuse(self, name: str, problem: str, remedy: str = _AGAIN) -> NoReturn:
         raise UsageError(f"apply: {label(name, self.module)} {problem}. {remedy}")
