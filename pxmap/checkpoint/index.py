@@ -203,11 +203,12 @@ def _entry(
 def _cuts(values: list[dict[str, Any]], shape: Shape) -> Cuts:
     cuts = []
     for fields in values:
-        count, dim, blocks = counts(
-            [fields["parts"], fields.get("dim", 0), fields.get("blocks", 1)]
-        )
+        count, dim = counts([fields["parts"], fields.get("dim", 0)])
+        given = fields.get("blocks", 1) if "dim" in fields else 1
+        blocks = counts(given) if isinstance(given, list) else counts([given])[0]
+        units = blocks if isinstance(blocks, int) else sum(blocks)
         split = Split("dim" if "dim" in fields else "flat", (), dim, blocks)
-        if not (blocks and shape[dim] % blocks == 0 if "dim" in fields else fields is values[-1]):
+        if not (units and shape[dim] % units == 0 if "dim" in fields else fields is values[-1]):
             raise ValueError(f"{values!r:.80} are not cuts of the shape {list(shape)}")
         cuts.append((split, count))
     return tuple(cuts)

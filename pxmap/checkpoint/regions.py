@@ -59,23 +59,16 @@ def cut(region: Region, split: Split, index: int, ranks: int, count: int = 1) ->
 
     No cut by dimension ever follows a flat one.
     """
-
-    def bounds(length: int) -> Iterator[int]:  # two of `even_bounds`, without a list of them all
-        return (i * (length // ranks) + min(i, length % ranks) for i in (index, index + count))
-
     if not region.size or (split.kind == "stage" and index != split.owner):
         return Region(region.grid, (0, 0))
     if split.kind == "stage":
         return region
     if split.kind == "flat":
-        start, stop = bounds(region.size)
+        [(start, stop)] = split.spans(region.size, index, ranks, count)
         return Region(region.grid, (region.run[0] + start, region.run[0] + stop))
     grid = list(region.grid)
-    block = grid_shape(region.grid)[split.dim] // split.blocks
-    start, stop = bounds(block)
-    kept = [
-        _select(grid[split.dim], b * block + start, b * block + stop) for b in range(split.blocks)
-    ]
+    spans = split.spans(grid_shape(region.grid)[split.dim], index, ranks, count)
+    kept = [_select(grid[split.dim], *span) for span in spans]
     grid[split.dim] = tuple(itertools.chain(*kept))
     return Region(tuple(grid), (0, math.prod(grid_shape(tuple(grid)))))
 

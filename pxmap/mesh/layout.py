@@ -12,7 +12,6 @@ from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import Mesh
-from pxmap.transport.base import even_bounds
 
 _ORDER = ("stage", "dim", "flat")
 _ELSEWHERE = (0,)  # the shape of an array on another stage
@@ -32,6 +31,7 @@ class Split(NamedTuple):
 
     - "stage": the rank at position `owner` holds all of it, and the others an empty array.
     - "dim": dimension `dim` is `blocks` equal blocks, and each rank holds a run of every block.
+      A tuple gives unequal blocks, by their relative lengths.
     - "flat": each rank holds a run of the flattened array.
 
     Runs differ in length by at most one, longer runs first.
@@ -40,7 +40,7 @@ class Split(NamedTuple):
     kind: Literal["stage", "dim", "flat"]
     axes: tuple[str, ...]
     dim: int = 0
-    blocks: int = 1
+    blocks: int | tuple[int, ...] = 1
     owner: int = 0
     #: For `px.linear`: the ranks' outputs are joined again.
     joined: bool = False
@@ -55,18 +55,28 @@ class Split(NamedTuple):
             return shape if index == self.owner else _ELSEWHERE
         if shape == _ELSEWHERE:
             return shape
-        start, stop = self._run(shape, index, ranks)
-        if self.kind == "flat":
-            return (stop - start,)
-        return resized(shape, self.dim, (stop - start) * self.blocks)
+        length = math.prod(shape) if self.kind == "flat" else shape[self.dim]
+        held = sum(stop - start for start, stop in self.spans(length, index, ranks))
+        return (held,) if self.kind == "flat" else resized(shape, self.dim, held)
 
-    def _run(self, shape: Shape, index: int, ranks: int) -> list[int]:
-        length = math.prod(shape) if self.kind == "flat" else shape[self.dim] // self.blocks
-        return even_bounds(length, ranks)[index : index + 2]
+    @property
+    def shares(self) -> tuple[int, ...]:
+        """The blocks' lengths, up to a common factor."""
+        return (1,) * self.blocks if isinstance(self.blocks, int) else self.blocks
 
-    def _by_block(self, x: Array) -> Array:
-        shape, dim = tuple(x.shape), self.dim
-        return x.reshape((*shape[:dim], self.blocks, shape[dim] // self.blocks, *shape[dim + 1 :]))
+    def spans(self, length: int, index: int, ranks: int, count: int = 1) -> list[tuple[int, int]]:
+        """The run of each block that `count` positions hold, from `index` on.
+
+        >>> Split("dim", ("tp",), blocks=(2, 1, 1)).spans(8, 1, 2)
+        [(2, 4), (5, 6), (7, 8)]
+        """
+        found, offset, unit = [], 0, length // sum(self.shares)
+        for share in self.shares:
+            each, rest = divmod(share * unit, ranks)
+            start, stop = (offset + i * each + min(i, rest) for i in (index, index + count))
+            found.append((start, stop))
+            offset += share * unit
+        return found
 
     def cut(self, x: Array, index: int, ranks: int) -> Array:
         """The part of position `index`, in any framework. It may share memory with `x`."""
@@ -75,11 +85,10 @@ class Split(NamedTuple):
             return x if index == self.owner else x.flatten()[:0]
         if shape == _ELSEWHERE:
             return x
-        start, stop = self._run(shape, index, ranks)
         if self.kind == "flat":
-            return x.reshape((math.prod(shape),))[start:stop]
-        part = take(self._by_block(x), self.dim + 1, start, stop)
-        return part.reshape(self.part_shape(shape, index, ranks))
+            x = x.reshape((math.prod(shape),))
+        runs = [take(x, self.dim, *span) for span in self.spans(x.shape[self.dim], index, ranks)]
+        return runs[0] if len(runs) == 1 else backends.of(x).concatenate(runs, self.dim)
 
     def join(self, parts: Sequence[Array], shape: Shape) -> Array:
         """The array of this shape whose parts these are."""
@@ -88,7 +97,12 @@ class Split(NamedTuple):
         concatenate = backends.of(parts[0]).concatenate
         if self.kind == "flat" or shape == _ELSEWHERE:
             return concatenate(parts, 0).reshape(shape)
-        return concatenate([self._by_block(part) for part in parts], self.dim + 1).reshape(shape)
+        runs = []
+        for index, part in enumerate(parts):
+            at = 0
+            for start, stop in self.spans(shape[self.dim], index, len(parts)):
+                runs.append((start, take(part, self.dim, at, at := at + stop - start)))
+        return concatenate([run for _, run in sorted(runs, key=lambda x: x[0])], self.dim)
 
 
 class Layout:

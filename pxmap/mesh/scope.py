@@ -192,6 +192,10 @@ class Hook:
         """Those of a collective's axes that are to have more than one rank."""
         return axes
 
+    def tables(self) -> dict[str, Sequence[Any]]:
+        """What `px.explain` is to show of this feature: lists of named tuples, by caption."""
+        return {}
+
 
 H = TypeVar("H", bound=Hook)
 

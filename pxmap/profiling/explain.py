@@ -59,11 +59,14 @@ class Explanation:
     arguments: list[Placed]
     buckets: list[Bucket]
     traffic: list[Traffic]
+    #: By caption: what the transforms have decided, such as the plan of `tensor_parallel`.
+    plans: dict[str, Sequence[Any]]
 
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
         """Each table's caption, and its cells with the header first."""
         named: dict[str, Sequence[Any]] = {
             "Arguments": self.arguments,
+            **self.plans,
             "Gradient buckets, in order": self.buckets,
             "Communication": self.traffic,
         }
@@ -140,6 +143,7 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
         [row for key in given for row in seen.placed(key, given[key], received.get(key))],
         seen.buckets,
         [Traffic(*key, *totals) for key, totals in sorted(seen.totals.items())],
+        {caption: rows for hook in seen.scope.hooks for caption, rows in hook.tables().items()},
     )
 
 
