@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array
+from pxmap.backends import Array, dtypes
 from pxmap.backends.modules import Weights
 from pxmap.checkpoint import regions
 from pxmap.checkpoint.index import CONTAINERS, VALUES, Entry
@@ -106,7 +106,7 @@ def _array(value: Any, operation: str, root: str, path: Path) -> Node:
     local = value.local if isinstance(value, Sharded) else value
     backend = backends.of(local)
     try:
-        dtype = backend.dtype(local).name
+        dtype = dtypes.name_of(backend.dtype(local))
     except TypeError:  # such as a quantized tensor's
         raise UsageError(
             f"{operation}: {tree.show(path, root)} is {local.dtype}, which a checkpoint cannot hold"

@@ -45,12 +45,23 @@ class Source(NamedTuple):
 
     def read(self, entry: Entry, region: Region) -> np.ndarray:
         """A region's values, flat. Only the chunks that hold some of them are read."""
+        if entry.dtype not in tensorfile.CODES:
+            raise UsageError(
+                f"load: {entry.pieces[0].file} has {entry.path[0]!r} as {entry}, which pxmap "
+                "cannot read. To load the rest, leave it out of `like` and pass partial=True."
+            )
         dtype = dtypes.by_name(entry.dtype)
         # Checked first, so that a false index cannot ask for any amount of memory.
         pieces, filled = [self._checked(entry, piece) for piece in entry.pieces_with(region)], 0
         values, step = np.zeros(region.size, dtype), self.chunk_bytes // dtype.itemsize
         for piece in pieces:
-            reader, buffer = self.reader(piece.file), np.empty(min(step, piece.region.size), dtype)
+            reader = self.reader(piece.file)
+            if piece.checksums is None and (runs := regions.runs(piece.region, region)):
+                for start, to, size in runs:
+                    reader.read(piece.tensor, start, values[to : to + size])
+                    filled += size
+                continue
+            buffer = np.empty(min(step, piece.region.size), dtype)
             for n, chunk in enumerate(piece.region.chunks(step)):
                 if not (moves := list(regions.overlaps(chunk, region))):
                     continue
@@ -78,7 +89,8 @@ class Source(NamedTuple):
             piece = piece._replace(checksums=tuple(text.split()))
         if (
             tensor is None
-            or (tensor.dtype.name, math.prod(tensor.shape)) != (entry.dtype, piece.region.size)
+            or dtypes.name_of(tensor.dtype) != entry.dtype
+            or math.prod(tensor.shape) != piece.region.size
             or (
                 piece.checksums is not None
                 and len(piece.checksums) != -(-tensor.nbytes // self.chunk_bytes)
@@ -145,10 +157,15 @@ def from_folder(folder: Path, locks: contextlib.ExitStack, seconds: float) -> So
     return Source(entries, chunk_bytes, tensorfile.checksum(data), open_part)
 
 
-def from_files(paths: Sequence[Path]) -> Source:
+def from_files(paths: Sequence[Path], kind: type[Reader] = Reader) -> Source:
     """Plain files, seen as one flat dict. The user named each, so links are followed."""
     readers: dict[str, Reader] = {}
     found: dict[str, Entry] = {}
+    if paths[0].name.endswith(tensorfile.INDEX_SUFFIX) and not _is_absent(paths[0]):
+        names = sorted(set(tensorfile.read_index(paths[0]).values()))
+        paths = [*(paths[0].parent / name for name in names), *paths[1:]]
+        for path in filter(_is_absent, paths[: len(names)]):
+            raise damaged(path.parent, f"its file {path.name} is missing")
     if absent := list(filter(_is_absent, paths)):
         if len(absent) == len(paths):
             raise NoCheckpointError(f"load: there is no file {absent[0]}")
@@ -157,18 +174,19 @@ def from_files(paths: Sequence[Path]) -> Source:
             f"{len(paths)} files can be found. Restore it, or leave it out of the list."
         )
     for path in dict.fromkeys(paths):
-        reader = readers[str(path)] = Reader(path, follow=True)
+        reader = readers[str(path)] = kind(path, follow=True)
         if reader.metadata.get("pxmap") == "part":
             raise UsageError(f"load: {path} is only a part of a checkpoint. Load its folder.")
         formats = tensorfile.FORMATS.items()
         framework = next((k for k, v in formats if v == reader.metadata.get("format")), "numpy")
-        for name, dtype, shape in reader.tensors.values():
+        listed = {k: (dtypes.name_of(x.dtype), x.shape) for k, x in reader.tensors.items()}
+        for name, (dtype, shape) in (listed | reader.unreadable).items():
             if name in found:
                 raise UsageError(
                     f"load: both {found[name].pieces[0].file} and {path} hold {name!r}"
                 )
             piece = Piece(str(path), name, regions.whole(shape), None)
-            found[name] = Entry((name,), "array", None, dtype.name, shape, framework, (piece,))
+            found[name] = Entry((name,), "array", None, dtype, shape, framework, (piece,))
     # Without checksums, only the time tells this file from an older one on another host.
     identity = repr([(reader.stamp, reader.version) for reader in readers.values()])
     entries = [Entry((), "dict"), *found.values()]
@@ -337,7 +355,8 @@ def load(
     If nothing has been saved at `path`, every rank raises a `FileNotFoundError`.
 
     Args:
-        path: a checkpoint's folder, a ".safetensors" file from any tool, or a list of such files.
+        path: a checkpoint's folder, a ".safetensors" file from any tool, or a list of such files
+            or their ".safetensors.index.json".
         like: a tree with the result's structure, whose arrays give each one's framework, device
             and layout. Their values are never read. Its modules are filled in place. None or an
             empty container stands for whatever was saved there, with whole arrays.
@@ -347,7 +366,7 @@ def load(
     paths = [as_path(item, "load") for item in (path if several else [path])]  # type: ignore[union-attr]
     if not paths:
         raise UsageError("load: the list of files is empty")
-    plain = several or paths[0].suffix == tensorfile.SUFFIX
+    plain = several or paths[0].name.endswith((tensorfile.SUFFIX, tensorfile.INDEX_SUFFIX))
     # Modules change last, once every rank has read everything, and in the caller's own process.
     return flattening.fill(like, _values(paths, like, plain, partial))
 

@@ -211,3 +211,19 @@ def overlaps(source: Region, target: Region) -> Iterator[tuple[View, View]]:
         for pairs in itertools.product(*map(_common, a[2], b[2])):
             slices = [tuple([pair[side] for pair in pairs]) for side in (0, 1)]
             yield View(a[0], a[1], slices[0]), View(b[0], b[1], slices[1])
+
+
+def runs(source: Region, target: Region) -> list[tuple[int, int, int]] | None:
+    """The `overlaps` as a start in each region and a size, unless one of them has gaps.
+
+    >>> runs(whole((4, 3)), Region((((2, 4),), ((0, 3),)), (0, 6)))
+    [(6, 0, 6)]
+    """
+    found = []
+    for ours, theirs in overlaps(source, target):
+        size = math.prod(part.stop - part.start for part in ours.slices)
+        (start, stop), (to, end) = ours.extent(), theirs.extent()
+        if not size == stop - start == end - to:
+            return None
+        found.append((start, to, size))
+    return found

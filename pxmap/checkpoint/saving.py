@@ -5,6 +5,7 @@ import functools
 import heapq
 import math
 import os
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -301,6 +302,13 @@ def _save_file(
                 "name is taken or cannot be written. Rename it."
             )
     tensors = [Tensor(names[x.entry.path], _dtype(x), x.entry.shape) for x, *_ in arrays]
+
+    for entry in (array.node.entry for array in arrays):
+        if (entry.framework, entry.dtype) == ("mlx", "float64") and not coordinator.rank:
+            warnings.warn(
+                f"save: mx.load cannot open {path}, which has float64. px.load can.", stacklevel=2
+            )
+            break
 
     def assemble(array: _Array) -> np.ndarray:  # on rank 0 only
         whole = regions.whole(array.node.entry.shape)

@@ -1,10 +1,15 @@
-"""Safetensors files. The library of that name can neither stream a file nor read a run of bytes."""
+"""Safetensors files.
+
+The library of that name writes only arrays that are all in memory. It reads slices, but not a run
+of a flattened array, and not bfloat16 for numpy or MLX.
+"""
 
 import json
 import math
 import os
 import stat
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -17,6 +22,8 @@ from pxmap.errors import UsageError
 from pxmap.limited_json import Limits
 
 SUFFIX = ".safetensors"
+#: The end of the name of a JSON file that says which of several files holds each tensor.
+INDEX_SUFFIX = ".safetensors.index.json"
 METADATA = "__metadata__"
 CODES = {
     "bool": "BOOL",
@@ -26,6 +33,10 @@ CODES = {
     "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",  # a file's shape counts the floats, and an array's the pairs
     "complex64": "C64",
 }
 #: What the metadata's "format" calls each framework. Hugging Face's loaders look for it.
@@ -84,7 +95,13 @@ def write(
     size = 0
     for name, dtype, shape in tensors:
         start, size = size, size + math.prod(shape) * dtype.itemsize
-        table[name] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": [start, size]}
+        if (code := CODES[dtypes.name_of(dtype)]) == "F4":
+            if not shape:
+                raise UsageError(
+                    f"save: {name!r} is a pair of 4-bit floats. Give it the shape [1]."
+                )
+            shape = (*shape[:-1], shape[-1] * 2)
+        table[name] = {"dtype": code, "shape": shape, "data_offsets": [start, size]}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     try:
@@ -125,9 +142,11 @@ class Reader:
 
     def __init__(self, path: Path, *, follow: bool) -> None:
         self.path, self.follow = path, follow
-        with open_regular(path, follow=follow) as file:
+        with self.opened() as file:
             self.version = _version(file)
             size, header = self.version[0], file.read(8)
+            if header == b"version ":
+                raise damaged(path, "it is a Git LFS pointer, which `git lfs pull` would replace")
             length = int.from_bytes(header, "little")
             if length > size - 8:
                 raise damaged(path, "it is cut short, or is not a safetensors file")
@@ -137,40 +156,58 @@ class Reader:
         self.stamp = Stamp(size, checksum(header))
         self.tensors: dict[str, Tensor] = {}
         self.offsets: dict[str, int] = {}
+        #: The dtype's code and the shape of each tensor that no array can hold, as of 6-bit floats.
+        self.unreadable: dict[str, tuple[str, Shape]] = {}
         try:
             table = LIMITS.loads(header[8:])
             self.metadata = dict(table.pop(METADATA, None) or {})
             end = self._list(table, len(header))
-        except NotImplementedError as error:
-            raise UsageError(f"load: {path} has {error}, which pxmap cannot read") from None
         except MALFORMED as error:
             raise damaged(path, f"its header makes no sense ({error})") from None
         if end != size:
             raise damaged(path, f"it has {size:,} bytes, but its header describes {end:,}")
 
+    def opened(self) -> AbstractContextManager[BinaryIO]:
+        return open_regular(self.path, follow=self.follow)
+
     def _list(self, table: dict[str, Any], start: int) -> int:
         end = 0
         for name, fields in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
-            if fields["dtype"] not in _NAMES:
-                raise NotImplementedError(f"{name!r} of dtype {fields['dtype']!r}")
-            tensor = Tensor(
-                name, dtypes.by_name(_NAMES[fields["dtype"]]), shape_of(fields["shape"])
-            )
-            if fields["data_offsets"] != [end, end + tensor.nbytes]:
+            code, shape = fields["dtype"], shape_of(fields["shape"])
+            first, last = counts(fields["data_offsets"])
+            if code not in _NAMES or (code == "F4" and (not shape or shape[-1] % 2)):
+                self.unreadable[name], nbytes = (str(code), shape), abs(last - first)
+            else:
+                shape = (*shape[:-1], shape[-1] // 2) if code == "F4" else shape
+                tensor = self.tensors[name] = Tensor(name, dtypes.by_name(_NAMES[code]), shape)
+                self.offsets[name], nbytes = start + end, tensor.nbytes
+            if (first, last) != (end, end + nbytes):
                 raise ValueError(f"the offsets of {name!r} do not fit its shape")
-            self.tensors[name], self.offsets[name] = tensor, start + end
-            end += tensor.nbytes
+            end = last
         return start + end
 
     def read(self, name: str, start: int, out: np.ndarray) -> None:
         """Fill `out` with a tensor's elements, from number `start` on."""
-        left = out.view(np.uint8).data
-        with open_regular(self.path, follow=self.follow) as file:
-            file.seek(self.offsets[name] + start * out.itemsize)
-            while left and (count := file.readinto(left)):  # type: ignore[attr-defined]
-                left = left[count:]
+        left, at = out.view(np.uint8).data, self.offsets[name] + start * out.itemsize
+        with self.opened() as file:
+            # macOS refuses a read of 2 GiB.
+            while left and (count := os.preadv(file.fileno(), [left[: 2**30]], at)):
+                left, at = left[count:], at + count
             if left or _version(file) != self.version:
                 raise UsageError(f"load: {self.path} changed while it was being read")
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """By tensor, the name of the file beside this index that holds it."""
+    with open_regular(path, follow=True) as file:
+        try:
+            files = dict(LIMITS.loads(file.read(LIMITS.nbytes + 1))["weight_map"])
+            for name in set(files.values()):
+                if Path(name).is_absolute() or ".." in Path(name).parts:
+                    raise ValueError(f"{name!r} is outside its folder")
+        except MALFORMED as error:
+            raise damaged(path, f"it is no index of weights ({error!r})") from None
+    return files
 
 
 def damaged(file: Path, problem: str) -> UsageError:

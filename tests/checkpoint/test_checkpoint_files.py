@@ -105,11 +105,58 @@ def test_weights_that_differ_do_not_load_into_a_tied_one(fw, tmp_path, name):
         px.load(tmp_path / name, like=model)
 
 
-def test_a_dtype_that_pxmap_lacks_is_not_called_damage(tmp_path):
+NARROW = "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"
+
+
+@pytest.mark.ranks(2)
+def test_narrow_floats_pass_both_ways_and_through_pmap(tmp_path):
+    bits = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
+    tree = {name: bits.clone().view(getattr(torch, name)) for name in NARROW}
+    with px.Mesh(dp=2) as mesh:
+        if mesh.rank == 0:
+            safetensors.torch.save_file(tree, tmp_path / "theirs.safetensors", {"format": "pt"})
+        px.save(tmp_path / "ours.safetensors", tree)
+        px.save(tmp_path / "folder", px.scatter(tree))
+        found = [px.load(tmp_path / name) for name in ("theirs.safetensors", "folder")]
+        found.append(px.pmap(lambda x: x, in_axes=0, out_axes=0)(tree))
+        found.append(px.pmap(lambda x, _: x, in_axes=(None, 0), out_axes=None)(tree, bits))
+    for loaded in *found, safetensors.torch.load_file(tmp_path / "ours.safetensors"):
+        for name, x in tree.items():
+            assert loaded[name].dtype == x.dtype
+            assert torch.equal(loaded[name].view(torch.uint8), bits)
+
+
+def test_a_dtype_that_pxmap_lacks_is_refused_only_when_asked_for(tmp_path):
     file = tmp_path / "model.safetensors"
-    safetensors.torch.save_file({"scale": torch.ones(2).to(torch.float8_e8m0fnu)}, file)
-    with pytest.raises(px.PxmapError, match="has 'scale' of dtype 'F8_E8M0', which pxmap cannot"):
+    safetensors.numpy.save_file({"six": np.zeros(3, "u1"), "w": np.ones(2)}, file)
+    data = file.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end].replace(b'"U8","shape":[3]', b'"F6_E2M3","shape":[4]')
+    file.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    assert_same(px.load(file, {"w": np.zeros(2)}, partial=True), {"w": np.ones(2)})
+    with pytest.raises(px.PxmapError, match=r"'six' as F6_E2M3\[4\], which pxmap cannot read"):
         px.load(file)
+
+
+def test_an_index_of_files_with_no_metadata_loads_on_the_device_of_the_mesh(tmp_path):
+    for name in "ab":
+        safetensors.torch.save_file({name: torch.ones(2)}, tmp_path / f"{name}.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}')
+    with px.Mesh(dp=1, device="cpu"):
+        assert [type(x) for x in px.load(index).values()] == [torch.Tensor] * 2
+    (tmp_path / "b.safetensors").unlink()
+    with pytest.raises(px.PxmapError, match=r"damaged: its file b\.safetensors is missing"):
+        px.load(index)
+
+
+def test_saving_a_file_that_mlx_cannot_open_warns(tmp_path):
+    file = tmp_path / "wide.safetensors"
+    with pytest.warns(UserWarning, match=r"mx\.load cannot open"):
+        px.save(file, {"w": mx.array(np.ones(2), mx.float64)})
+    assert px.load(file)["w"].dtype == mx.float64
+    with pytest.raises(RuntimeError, match="F64"):
+        mx.load(str(file))
 
 
 def test_plain_files_that_do_not_fit_are_explained(tmp_path):

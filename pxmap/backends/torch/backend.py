@@ -125,7 +125,7 @@ class TorchBackend(Backend):
     def from_host(self, values: np.ndarray, device: str) -> Array:
         if not values.flags.writeable:
             values = values.copy()
-        if values.dtype.isbuiltin == 2:  # one of ml_dtypes, such as bfloat16
+        if values.dtype.isbuiltin == 2 or values.dtype.names:  # not numpy's own, as bfloat16
             bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
             x = bits.view(_torch_dtype(values.dtype))
         else:
@@ -314,7 +314,7 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 @functools.cache
 def _torch_dtype(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, dtype.name)
+    return getattr(torch, dtypes.name_of(dtype))
 
 
 @functools.cache
