@@ -89,6 +89,7 @@ class Backend(ABC):
     on_device = Part[Any]()
     modules = Part[ModuleType]()
     saving = Part[ModuleType]()
+    unread = Part[ModuleType]()
 
     @functools.cached_property
     def serialization(self) -> Serializer:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn, Protocol, TypeAlias
 
+from pxmap.backends import unread
 from pxmap.backends.types import Array, Shape
 from pxmap.errors import UsageError
 
@@ -116,6 +117,8 @@ class Weights(ABC):
         #: Gives what stands at each of `places` now.
         self.own = Lookup(at[0] for at in places.values())
         self.shapes = {name: tuple(x.shape) for name, x in self.by_name().items()}
+        #: The weights that are unread, or were. All ranks agree on them, whatever each has used.
+        self.came_unread = [name for name, x in self.by_name().items() if unread.record(x)]
         self.hooks, self.overrides, self.special = {}, [], {}
 
     def by_name(self) -> Named:

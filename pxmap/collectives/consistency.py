@@ -9,6 +9,7 @@ import xxhash
 
 from pxmap import backends
 from pxmap.backends import Array, devices, dtypes
+from pxmap.backends.unread import is_unread
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, picker
 from pxmap.errors import MismatchError
 from pxmap.mesh import scope
@@ -59,7 +60,7 @@ class _Hasher:
         # Small arrays that cannot be packed, large ones, and those for which the host would wait.
         unpackable, large, on_device = list[int](), list[int](), list[int]()
         for k, spec in enumerate(specs):
-            if spec.device == "meta" or k in self.split:
+            if spec.device == "meta" or k in self.split or k in signature.unread:
                 continue
             kind, number = (spec.backend, spec.dtype, spec.device), dtypes.is_number(spec.dtype)
             if devices.is_async(spec.device):
@@ -105,7 +106,7 @@ class _Hasher:
         return xxhash.xxh3_64_intdigest(found) if found else None
 
 
-class _Unread(NamedTuple):
+class _Pending(NamedTuple):
     """A checksum of the batches that a group's ranks have had on their devices, which stays there.
 
     The host would have to wait to read it, so only a full check does.
@@ -114,14 +115,14 @@ class _Unread(NamedTuple):
     arrays: int = 0
     checksum: Array = 0
 
-    def including(self, flat: FlatTree, positions: list[int]) -> "_Unread":
+    def including(self, flat: FlatTree, positions: list[int]) -> "_Pending":
         checksum = self.checksum
         for k in positions:
             checksum = flat.signature.specs[k].backend.checksum(flat.arrays[k], checksum)
-        return _Unread(self.arrays + len(positions), checksum)
+        return _Pending(self.arrays + len(positions), checksum)
 
 
-class _UnreadByRanks(dict[tuple[int, ...], _Unread]):
+class _PendingByRanks(dict[tuple[int, ...], _Pending]):
     """By the ranks of a group."""
 
 
@@ -148,13 +149,13 @@ def fingerprint(flat: FlatTree, full_check: bool, large: bool = False) -> int:
     return flat.signature.derived(_Hasher, ()).digest(flat, full_check, large)
 
 
-def _leaf_hashes(tree: Replicated, axes: tuple[str, ...]) -> dict[str, tuple[str, int]]:
-    """What each leaf is, and the hash of its value, by name."""
+def _leaf_hashes(tree: Replicated, axes: tuple[str, ...]) -> dict[str, tuple[str, int | None]]:
+    """What each leaf is, and the hash of its value unless it is unread, by name."""
     flat, hidden = tree.flat, tree.flat.signature.derived(_Hasher, axes).split
     values = [None if k in hidden else x for k, x in enumerate(flat.arrays)]
     values += [flat.leaves[i] for i in flat.signature.others]
     return {
-        leaf: (what, xxhash.xxh3_64_intdigest(_bytes(x)))
+        leaf: (what, None if is_unread(x) else xxhash.xxh3_64_intdigest(_bytes(x)))
         for (leaf, what), x in zip(flat.signature.describe(tree.name).items(), values, strict=True)
     }
 
@@ -172,7 +173,7 @@ def check_replicated(
     if group.size == 1:
         return [value]
     # What every rank must have is hashed together. The rest is compared where two ranks have it.
-    required, own, unread = [], {}, None
+    required, own, pending = [], {}, None
     for name, flat, _, always, compared, optional in trees:
         if compared or not flat.leaves:
             found = flat.signature.digest
@@ -182,20 +183,20 @@ def check_replicated(
             if hasher.samples and not (full_check or always) and (sample := hasher.sample(flat)):
                 own[name + "[...]"] = sample
             if always and hasher.on_device:
-                unread = unread or runtime.state(_UnreadByRanks).get(group.ranks, _Unread())
-                unread = unread.including(flat, hasher.on_device)
+                pending = pending or runtime.state(_PendingByRanks).get(group.ranks, _Pending())
+                pending = pending.including(flat, hasher.on_device)
         if optional:
             own[name] = found
         else:
             required.append(found)
     own[""] = hash(tuple(required))
-    if unread and full_check:
-        own[f"{_EARLIER} {unread.arrays}"] = int(unread.checksum)
+    if pending and full_check:
+        own[f"{_EARLIER} {pending.arrays}"] = int(pending.checksum)
     hashes, values = zip(*group.handshake(operation, digest, describe, (own, value)), strict=True)
     if hashes.count(own) < group.size:
         _find_difference(group, operation, trees, hashes)
-    if unread:
-        runtime.state(_UnreadByRanks)[group.ranks] = unread
+    if pending:
+        runtime.state(_PendingByRanks)[group.ranks] = pending
     return values
 
 
@@ -207,7 +208,7 @@ def _find_difference(
     names = {name for each in hashes for name, x in each.items() if first.setdefault(name, x) != x}
     earlier = any(name.startswith(_EARLIER) for name in names)
     if earlier:  # it is reported once
-        runtime.state(_UnreadByRanks).pop(group.ranks, None)
+        runtime.state(_PendingByRanks).pop(group.ranks, None)
     if names:
         _look_closer(group, operation, trees)
     if earlier:
@@ -235,7 +236,7 @@ def _look_closer(group: Group, operation: str, trees: Sequence[Replicated]) -> N
                 a, b = expected.get(leaf, ("missing", 0)), found.get(leaf, ("missing", 0))
                 if a[0] != b[0]:
                     problem = f"is {a[0]} on rank {first_rank} but {b[0]} on rank {rank}"
-                elif a != b:
+                elif a != b and None not in (a[1], b[1]):
                     problem = f"differs between rank {first_rank} and rank {rank}"
                 else:
                     continue

@@ -17,6 +17,7 @@ from pxmap import backends, tree
 from pxmap.backends import Array, Backend
 from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.backends.types import Shape
+from pxmap.backends.unread import is_unread, load
 from pxmap.errors import UsageError
 from pxmap.mesh.layout import Layout, Part
 from pxmap.tree import Path, Tree, TreeDef
@@ -135,7 +136,12 @@ class Signature(_Structure):
         self.by_backend: dict[Backend, list[int]] = {}
         for k, spec in enumerate(self.specs):
             self.by_backend.setdefault(spec.backend, []).append(k)
-        self.lazy = {b: picker(at) for b, at in self.by_backend.items() if b.is_lazy}
+        self.unread = frozenset(k for k, x in enumerate(arrays) if is_unread(x))
+        self.lazy = {
+            backend: picker([k for k in at if k not in self.unread])
+            for backend, at in self.by_backend.items()
+            if backend.is_lazy
+        }
         #: A hash of `describe()`, for ranks to compare.
         self.digest = xxhash.xxh3_64_intdigest(repr(self.describe()).encode())
         self._derived: dict[Hashable, Any] = {}
@@ -255,7 +261,15 @@ class FlatTree:
         """The same, less the leaves at these positions."""
         return FlatTree(placed(self.leaves, positions, [None] * len(positions)), self.treedef)
 
+    def loaded(self) -> "FlatTree":
+        """The same tree, with its unread arrays read."""
+        if not self.signature.unread:
+            return self
+        load(self.arrays)
+        return FlatTree(self.leaves, self.treedef)
+
     def evaluate(self) -> None:
+        """Compute the lazy arrays, but for those that are unread."""
         for backend, pick in self.signature.lazy.items():
             backend.evaluate(pick(self.arrays))
 

@@ -218,6 +218,8 @@ class Scope(NamedTuple):
     #: The hooks of the enclosing features, the outermost first.
     hooks: tuple[Hook, ...] = ()
     trial: TrialRun | None = None
+    #: The axes along which `shard` splits weights.
+    sharded: tuple[str, ...] = ()
 
     @property
     def placeholder(self) -> bool:

@@ -25,7 +25,7 @@ import cloudpickle
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, captures, generators, serialization
+from pxmap.backends import Array, captures, generators, serialization, unread
 from pxmap.backends.modules import is_absent
 from pxmap.errors import RankError, UsageError
 from pxmap.pool import user_code
@@ -346,6 +346,9 @@ class _Pickler(cloudpickle.Pickler):
     def _array(self, x: Array) -> Reduced:
         if is_absent(x):
             return x.reduced()
+        if unread.source_of(x):
+            return backends.of(x).unread.reduced(x)
+        unread.load([x])
         serializer = backends.of(x).serialization
         if (description := serializer.describe(x)) is None:
             return NotImplemented

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, cast
 
 from pxmap import backends, tree
-from pxmap.backends import Array, dtypes, eager
+from pxmap.backends import Array, dtypes, eager, unread
+from pxmap.backends.types import Shape
 from pxmap.collectives.buckets import BucketPlan, Pools, SplitBucket
 from pxmap.collectives.calls import differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
@@ -200,7 +201,7 @@ class Gathering:
 
 def gathering_of(flat: FlatTree, *, only_flat: bool = False, kept: Axes = ()) -> Gathering:
     """How to undo the cuts: all of them or only the flat ones, but none along `kept` axes."""
-    return flat.signature.derived(_gathering, only_flat, kept)
+    return flat.loaded().signature.derived(_gathering, only_flat, kept)
 
 
 def _gathering(signature: Signature, only_flat: bool, kept: Axes) -> Gathering:
@@ -418,12 +419,31 @@ def relayout(flat: FlatTree, layouts: Sequence[Layout | None]) -> list[Array]:
         if old is new:
             continue
         x, done = arrays[k], len(old.splits) if old else 0
-        if old and not (new and new.splits[:done] == old.splits):
+        source, nested = unread.source_of(x), not old or (new and new.splits[:done] == old.splits)
+        # A rank that has used the array has read it, and then all must gather.
+        if (
+            old
+            and not nested
+            and not all(old.group(old.axes).all_gather_object("gather", bool(source)))
+        ):
             one = FlatTree.of(Sharded(x, old))  # one at a time, so that few wholes are alive
-            [x], done = gathering_of(one).gather([x]), 0
-        arrays[k] = backends.of(x).compact(new.cut(backends.detach(x), done)) if new else x
+            [x], done, source = gathering_of(one).gather([x]), 0, None
+        if source:
+            arrays[k] = _unread_part(source, new, old.shape if old else x.shape)
+        else:
+            arrays[k] = backends.of(x).compact(new.cut(backends.detach(x), done)) if new else x
         origins.follow(flat.arrays[k], arrays[k])
     return arrays
+
+
+def _unread_part(source: unread.Source, layout: Layout | None, shape: Shape) -> Array:
+    # A trial cuts the arguments again, and can use the parts that the real call has read.
+    if scope.current().trial and (known := source.parts.get(layout)) is not None:
+        return backends.of(known).trials.guarded(known)
+    part = source.parts[layout] = unread.new(
+        source, layout, layout.local_shape if layout else shape
+    )
+    return part
 
 
 def split_tree(

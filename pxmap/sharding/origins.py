@@ -13,6 +13,7 @@ from typing import Any
 from pxmap import backends
 from pxmap.backends import Array, devices
 from pxmap.backends.modules import WeightRef, is_absent
+from pxmap.backends.unread import is_unread, source_of
 from pxmap.errors import UsageError
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
@@ -46,7 +47,8 @@ def local(x: Any) -> Array:
 
 
 def has_values(x: Any) -> bool:
-    return backends.is_array(x) and not is_absent(x) and backends.of(x).device(x) != "meta"
+    in_memory = backends.is_array(x) and not is_absent(x) and not is_unread(x)
+    return in_memory and backends.of(x).device(x) != "meta"
 
 
 def differ(x: Any, whole: Array) -> bool | None:
@@ -54,7 +56,9 @@ def differ(x: Any, whole: Array) -> bool | None:
     part, backend = local(x), backends.of(whole)
     if not backends.is_array(part) or backends.of(part) is not backend or x.shape != whole.shape:
         return True
-    if not has_values(part) or not has_values(whole):
+    if source := source_of(whole):  # reading it to compare might take more memory than there is
+        return source is not source_of(part)
+    if not all(has_values(each) or is_unread(each) for each in (part, whole)):
         return None
     try:
         whole = x._layout.cut(whole, 0) if type(x) is Sharded else whole

@@ -34,6 +34,7 @@ from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import gather
 from pxmap.sharding.layers import gathering_binding
 from pxmap.sharding.origins import differ, has_values, local
+from pxmap.train.frozen import FrozenParts
 
 #: How to watch a forward pass: whether to compare its weights' values too, whether it sees one of
 #: several microbatches, and whether its weights are copies of `params`.
@@ -174,6 +175,10 @@ class Apply:
     def effects(self) -> "Effects":
         return Effects(self.weights, self.sync)
 
+    @functools.cached_property
+    def frozen(self) -> FrozenParts:
+        return FrozenParts()
+
     def __getstate__(self) -> dict[str, Any]:
         self._follow()
         return {name: value for name, value in vars(self).items() if not hasattr(Apply, name)}
@@ -195,6 +200,10 @@ class Apply:
         watched = not (backends.compiling() or (tape and tape.backward) or runtime.applying)
         if watched and self.weights.changed():
             watched = self._follow()
+        if self.weights.came_unread and self.weights.frozen:
+            if not (runtime.applying or (tape and tape.backward)):
+                self.frozen.update(self, values, here)
+            values = self.frozen.values | values
         if trial and trial.skips_checks:
             watched = False  # nor has a trial of a gradient, if the real call is to follow
         if values.keys() != self.given:

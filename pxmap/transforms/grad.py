@@ -206,7 +206,7 @@ class GradientCall:
             self._refuse(self.name + problem)
         if call and not call.split.isdisjoint(map(id, params.arrays)):
             self._refuse(f"{self.name} holds rows of the batch. {_SAME}")
-        return params
+        return params.loaded()
 
     def run(self) -> tuple[Tree, Tree]:
         """The loss and aux, and the gradient, of the whole batch."""

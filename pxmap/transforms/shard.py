@@ -63,7 +63,9 @@ class ShardedDataParallel(DataParallel):
 
     def start(self, outer: Scope, group: Group, arguments: Arguments) -> Step:
         gather = SHARDED_STEP if self.gather == "step" else self.gather
-        return _ShardedStep(self, outer._replace(gather=gather), group, arguments)
+        return _ShardedStep(
+            self, outer._replace(sharded=group.axes, gather=gather), group, arguments
+        )
 
 
 class _ShardedStep(Step):

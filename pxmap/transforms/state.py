@@ -16,6 +16,7 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, captures, dtypes, generators
 from pxmap.backends.modules import is_absent
+from pxmap.backends.unread import is_unread
 from pxmap.collectives.flat_tree import PLAIN_VALUES
 from pxmap.errors import MismatchError
 from pxmap.mesh.group import Group
@@ -110,7 +111,7 @@ def _is_readable(x: Array) -> bool:
         return False
     if isinstance(x, np.ndarray):
         return type(x) is np.ndarray and dtypes.is_number(x.dtype)
-    plain = type(x).__name__ in ("Tensor", "Parameter", "array")
+    plain = type(x).__name__ in ("Tensor", "Parameter", "array") or is_unread(x)
     return plain and not getattr(x, "is_meta", False) and not getattr(x, "is_quantized", False)
 
 
@@ -141,6 +142,8 @@ class Watch:
     ) -> None:
         self.find = functools.partial(arrays, passed, fn, skip, grads)
         self.digests: dict[str, int] = {}
+        #: The arrays that have been seen unread. Reading one is no change.
+        self.unread: set[str] = set()
         #: The digests that ranks must have alike from the start.
         self.shared = {x.name: self.digests[x.name] for x in self._look() if x.shared}
 
@@ -149,6 +152,9 @@ class Watch:
         for x in self.find():
             while x.name in self.digests:  # two closures of one function
                 x = x._replace(name=x.name + "'")
+            if is_unread(x.array) or x.name in self.unread:
+                self.unread.add(x.name)
+                continue
             self.digests[x.name] = digest(x.array, _WEIGHT_BYTES if x.shared else _CACHE_BYTES)
             found.append(x)
         return found
@@ -177,7 +183,9 @@ class Writes:
 
     def __init__(self, arrays: Iterable[Array]) -> None:
         self.before = [
-            (k, x, x.shape, digest(x)) for k, x in enumerate(arrays) if not Column(x, 0).is_list()
+            (k, x, x.shape, digest(x))
+            for k, x in enumerate(arrays)
+            if not Column(x, 0).is_list() and not is_unread(x)
         ]
 
     def found(self) -> list[int]:

@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from pxmap.backends import modules
+from pxmap.backends import modules, unread
 from pxmap.backends.modules import (
     Absent,
     BatchStatistics,
@@ -26,12 +26,15 @@ from pxmap.backends.modules import (
     label,
 )
 from pxmap.backends.types import Array, Shape
+from pxmap.backends.unread import is_unread
 from pxmap.errors import UsageError
 
 _NO_CHECKPOINT = "If checkpointing did that, leave it out: every layer is recomputed already."
 
 
 def copy(x: Array) -> Array:
+    if is_unread(x):
+        return unread.alias(x)
     return x.astype(x.dtype)  # a new handle is enough: MLX never writes to an array's memory
 
 
@@ -82,7 +85,7 @@ class WeightRef:
         return first if all(x is first for x in others) else None
 
     def is_current(self) -> bool:
-        return type(x := self.occupant()) is mx.array and x is self.weight()
+        return (x := self.occupant()) is not None and x is self.weight()
 
     def retire(self, reason: str) -> None:
         weight: Array = self.weight()
@@ -192,7 +195,7 @@ class Weights(modules.Weights):
         nodes += [vars(node) for node in nodes if isinstance(node, nn.Module)]
         tables = [(node, dict(node) if isinstance(node, dict) else list(node)) for node in nodes]
         arrays = [table[key] for _, (table, key) in _walk(self.module, "", private=True)]
-        copies = [(x, copy(x)) for x in arrays if not is_absent(x)]
+        copies = [(x, copy(x)) for x in arrays if not is_absent(x) and not is_unread(x)]
         # Whatever retires or revives these weights meanwhile is not a forward pass.
         weights = [at for name in (*self.trainable, *self.absent()) for at in self.places[name]]
 

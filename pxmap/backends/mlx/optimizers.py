@@ -4,7 +4,17 @@ from typing import Any
 
 from mlx import optimizers
 
-from pxmap.backends.optimizers import Arrays, Groups, Options, Reach, Slots, Step, Update
+from pxmap.backends import named, unread
+from pxmap.backends.optimizers import (
+    FUSED_BELOW_BYTES,
+    Arrays,
+    Groups,
+    Options,
+    Reach,
+    Slots,
+    Step,
+    Update,
+)
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
@@ -37,6 +47,8 @@ class Stepper:
         for positions, optimizer, _ in self.groups:
             for i in positions:
                 optimizer.init_single(params[i], slots[i])
+                if reach(type(optimizer)) != "tree":  # MLX's own classes all start from zeros
+                    slots[i] = {key: _unread_zeros(x) for key, x in slots[i].items()}
         return slots
 
     def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
@@ -55,6 +67,12 @@ class Stepper:
             for i, p in zip(positions, updated["leaves"], strict=True):
                 params[i] = p
         return params, slots, update.extra
+
+
+def _unread_zeros(x: Array) -> Array:
+    backend = named("mlx")
+    large = x.nbytes >= FUSED_BELOW_BYTES
+    return unread.make(backend, x.shape, backend.dtype(x), None) if large else x
 
 
 def _number(count: Array) -> Any:

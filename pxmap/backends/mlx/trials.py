@@ -7,18 +7,15 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from pxmap.backends.types import Array
+from pxmap.backends.mlx import modules
 
 unwatched = contextlib.nullcontext
+guarded = modules.copy
 
 _DRAWS = (
     *("bernoulli", "categorical", "gumbel", "laplace", "multivariate_normal", "normal"),
     *("permutation", "randint", "truncated_normal", "uniform"),
 )
-
-
-def guarded(x: Array) -> Array:
-    return x.astype(x.dtype)  # a new handle is enough: MLX never writes to an array's memory
 
 
 def _keyless(draw: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from pxmap import tree
-from pxmap.backends import eager, modules
+from pxmap.backends import eager, modules, unread
 from pxmap.backends.modules import (
     Absent,
     BatchStatistics,
@@ -24,7 +24,9 @@ from pxmap.backends.modules import (
     label,
 )
 from pxmap.backends.torch import private
+from pxmap.backends.torch.unread import NEEDS_NO_VALUES, blank, operation
 from pxmap.backends.types import Array, Shape
+from pxmap.backends.unread import is_unread
 from pxmap.errors import UsageError
 
 # Attributes that libraries put on every weight for their own records.
@@ -37,30 +39,39 @@ def _attributes(weight: Array) -> dict[str, Any]:
 
 
 def _usual_class(weight: Array) -> type:
-    return weight.usual if is_absent(weight) else type(weight)
+    return type(weight) if _has_storage(weight) else weight.usual
+
+
+def _has_storage(x: Any) -> bool:
+    return not is_absent(x) and not is_unread(x)
 
 
 def _address(x: Any) -> int | None:
     try:
-        return x.data_ptr() if isinstance(x, torch.Tensor) and not is_absent(x) else None
+        return x.data_ptr() if isinstance(x, torch.Tensor) and _has_storage(x) else None
     except RuntimeError:  # it has no memory of its own, as inside torch.func
         return None
 
 
 def _version(x: Any) -> int | None:
-    counted = isinstance(x, torch.Tensor) and not is_absent(x) and not x.is_inference()
+    counted = isinstance(x, torch.Tensor) and _has_storage(x) and not x.is_inference()
     return private.version(x) if counted else None
 
 
 class WeightRef:
     def __init__(self, weight: Array, name: str) -> None:
         self.weight, self.address, self.label = weakref.ref(weight), _address(weight), name
+        self.record = unread.record(weight) if is_unread(weight) else None
 
     def occupant(self) -> Any:
         return self.weight()
 
     def is_current(self) -> bool:
-        return self.address is not None and _address(self.weight()) == self.address
+        weight = self.weight()
+        if self.record and is_unread(weight):
+            return unread.record(weight) is self.record
+        address = self.record.address if self.record else self.address
+        return address is not None and _address(weight) == address
 
     def retire(self, reason: str) -> None:
         retire(self.weight(), reason)
@@ -172,7 +183,10 @@ class Weights(modules.Weights):
         with private.no_subclasses():
             if _PLAIN.issuperset(map(type, weights)):
                 return list(map(torch.Tensor.detach, weights))
-            return [alike(x) if is_absent(x) else x.detach() for x in weights]
+            return [
+                alike(x) if is_absent(x) else unread.alias(x) if is_unread(x) else x.detach()
+                for x in weights
+            ]
 
     def buffers(self, batchnorm: bool) -> Named:
         return {
@@ -259,7 +273,7 @@ class Weights(modules.Weights):
 
     def move(self, device: str, given: Collection[str]) -> None:
         for name, weight in self.by_name().items():
-            if name not in given and not weight.is_meta and not is_absent(weight):
+            if name not in given and not weight.is_meta and _has_storage(weight):
                 weight.data = weight.data.to(device)
         for _, layer in self.buffered:
             for key, x in layer.named_buffers(recurse=False, remove_duplicate=False):
@@ -401,36 +415,28 @@ class _BatchNormMode(torch.overrides.TorchFunctionMode):
 
 # A tensor turns into one with no values in place, so that every holder of it notices.
 
-# What may be asked of one, beside the names that start with "is_" or "new_" or end with "_like".
-_NEEDS_NO_VALUES = frozenset(
-    """__len__ _backward_hooks _post_accumulate_grad_hooks data_ptr device dim dtype element_size
-    grad grad_fn itemsize layout nbytes ndim ndimension nelement numel requires_grad requires_grad_
-    shape size stride""".split()  # noqa: SIM905
-)
-
 
 class _AbsentTensor(Absent):
     """Mixed into a tensor's class. That alone leaves the tensor its memory."""
 
     __slots__ = ()
 
-    library = "torch"
+    library, _unread = "torch", False
     #: The tensor's class while it has values.
     usual: type
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
-        writes = name == "copy_" or (name == "__set__" and func.__self__.__name__ == "data")
-        if name in ("__get__", "__set__"):
-            name = func.__self__.__name__
+        kwargs, name = kwargs or {}, operation(func)
+        writes = name == "copy_" or (name == "data" and func.__name__ == "__set__")
         if writes and isinstance(args[0], Absent) and not isinstance(args[1], Absent):
             # This is how load_state_dict and other loaders give a weight its values.
             x, values = args[0], args[1].detach()
             return revive(x, _new_for(x, values) if name == "copy_" else values)
         if name.startswith("new_") or name.endswith("_like"):
-            return func(_blank(args[0]), *args[1:], **kwargs)
-        if name in _NEEDS_NO_VALUES or name.startswith("is_") or private.inside_compiler():
+            return func(blank(args[0]), *args[1:], **kwargs)
+        asks = name in NEEDS_NO_VALUES or name == "data_ptr" or name.startswith("is_")
+        if asks or private.inside_compiler():
             with private.no_subclasses():
                 return func(*args, **kwargs)
         return _refuse(args, kwargs)
@@ -477,10 +483,6 @@ def _absent_class(kind: type, usual: type) -> Any:
     return type("Absent", (kind, usual), {"usual": usual, "__hash__": usual.__hash__})
 
 
-def _blank(x: Array) -> Array:
-    return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
-
-
 def _new_for(x: Array, values: Array) -> Array:
     device = values.device if x.is_meta else x.device
     return torch.empty(x.shape, dtype=x.dtype, device=device).copy_(values)
@@ -507,19 +509,22 @@ def alike(x: Array) -> Array:
 
 def forbid(x: Array, reason: str, kind: type = _AbsentTensor) -> None:
     """Make `x` absent, but leave it its memory."""
-    usual: type = type(x)
-    x.__class__, x.absent_reason = _absent_class(kind, usual), reason
+    x.__class__, x.absent_reason = _absent_class(kind, _usual_class(x)), reason
 
 
 def withhold(x: Array, reason: str) -> Callable[[], None]:
     """Make `x` absent. The returned function has its memory, and gives it back."""
     holder = absent(x.shape, x.dtype, x.device, reason, requires_grad=x.requires_grad)
+    cls, record = type(x), unread.record(x)
     taken = private.swap(x, holder)  # unless a view or an autograd graph holds on to it
+    unread.set_record(x, None)
     forbid(x, reason, _WithoutStorage if taken else _AbsentTensor)
 
     def give_back() -> None:
         if isinstance(x, Absent):
             _usable(x)
+            x.__class__ = cls
+            unread.set_record(x, record)
             if taken:
                 private.swap(x, holder)
 
@@ -535,6 +540,9 @@ def _usable(x: Array) -> None:
     if isinstance(x, _AbsentTensor):
         del x.absent_reason
         x.__class__ = x.usual
+    elif is_unread(x):
+        unread.set_record(x, None)
+        x.__class__ = x.usual
 
 
 def revive(x: Array, values: Array) -> Array:
@@ -547,7 +555,7 @@ def revive(x: Array, values: Array) -> Array:
 
 def fill(x: Array, values: Array) -> None:
     """Give any tensor a copy of `values`, in new memory."""
-    if isinstance(x, Absent) or x.is_meta:
+    if not _has_storage(x) or x.is_meta:
         revive(x, _new_for(x, values.detach()))
     else:
         x.data = torch.empty_like(x).copy_(values.detach())

@@ -7,6 +7,7 @@ parameters as one tensor, and `_FusedAdam` goes straight to the kernel.
 import collections
 import copy
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
+from pxmap.backends import dtypes, named, unread
 from pxmap.backends.flat_layout import BufferPool, FlatLayout
 from pxmap.backends.optimizers import (
     FUSED_BELOW_BYTES,
@@ -95,13 +97,16 @@ class Stepper:
             tried: dict[Any, Slots] = {}
             for i in positions:
                 p = params[i]
-                if (kind := (p.shape, p.stride(), p.dtype, p.device)) not in tried:
+                # Each dimension has its own length, which shows where the state's come from.
+                lengths = range(2, p.ndim + 2)
+                if (kind := (p.ndim, p.dtype, p.device)) not in tried:
                     # torch makes its state in the first step, so a trial shows what there will be.
                     # Where zeros are not its start, the first real step fills in its own values.
-                    slots[i] = tried[kind] = self._state_of(torch.zeros_like(p), changes, step=True)
-                    slots[i].pop("step", None)
+                    tried[kind] = self._state_of(p.new_zeros(tuple(lengths)), changes, step=True)
+                    tried[kind].pop("step", None)
+                real = dict(zip(lengths, p.shape, strict=True))
                 for key, x in tried[kind].items():
-                    slots[i][key] = torch.zeros_like(x) if isinstance(x, Tensor) else x
+                    slots[i][key] = _zeros(x, real) if isinstance(x, Tensor) else x
         return slots
 
     def _state_of(self, p: Tensor, changes: Options, step: bool) -> Slots:
@@ -205,6 +210,15 @@ class Stepper:
         if type(x) is not Tensor:
             return not getattr(x, "requires_grad", False)
         return not x.requires_grad and private.most_memory_users([x]) <= self.memory_users
+
+
+def _zeros(like: Tensor, lengths: dict[int, int]) -> Tensor:
+    """Zeros with other lengths. Large ones take no memory until they are used."""
+    shape = tuple(lengths.get(n, n) for n in like.shape)
+    if math.prod(shape) * like.itemsize < FUSED_BELOW_BYTES or like.is_meta:
+        return like.new_zeros(shape)
+    dtype = dtypes.by_name(str(like.dtype))
+    return unread.make(named("torch"), shape, dtype, None, device=str(like.device))
 
 
 def _copy(x: Tensor) -> Tensor:
