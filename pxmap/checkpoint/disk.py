@@ -7,13 +7,15 @@ mark with that save's token is put beside it, and only parts with a mark are eve
 import contextlib
 import errno
 import fcntl
+import filecmp
+import json
 import os
 import re
 import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -24,6 +26,8 @@ from pxmap.errors import DiskError, UsageError
 # removes its mark. A "replaced" mark gives up the parts of the save before.
 _MARK = re.compile(r"\.pxmap-(?P<state>saving|replaced)-(?P<token>[0-9a-f]{12})")
 _LOCK = ".pxmap-lock"
+# The folder of a `FilesDraft`, and its list of the renames that it has begun.
+_WORK, _MOVES = ".pxmap-files", "moves.json"
 
 
 def _sync(descriptor: int) -> None:
@@ -258,33 +262,11 @@ class Destination(NamedTuple):
         return _mark(self.folder, "saving", self.token)
 
 
-class Draft(contextlib.ExitStack):
-    """A save under way. Its files have new names, so only `commit` changes what a load sees.
-
-    A first save goes to a hidden folder, so that `path` exists only once it is whole.
-    """
-
-    def begin(self, path: Path, seconds: float) -> Destination:
+class _Exclusive(contextlib.ExitStack):
+    def _claim(self, path: Path, seconds: float) -> Path:
+        """The folder to write in, once no other save is under way."""
         self.path = path if path.exists() else _behind_link(path)
         self.seconds = seconds
-        folder = self._claim()
-        old = folder / index.NAME
-        ours = index.FORMAT.encode() in _start_of(old)
-        if os.path.lexists(old) and not ours and not was_committed(folder):
-            raise UsageError(
-                f"save: {path / index.NAME} is not pxmap's, and would be overwritten. "
-                "Save to another folder."
-            )
-        self.named = _named_parts(folder)
-        _sweep(folder, self.named)  # what a killed save left may be what fills the disk
-        like = next((folder / x for x in sorted(self.named or ()) if (folder / x).exists()), old)
-        self.destination = Destination(folder, secrets.token_hex(6), like)
-        self.callback(self._clean_up)
-        self.destination.mark.touch(0o600 if old.is_file() else 0o666, exist_ok=False)
-        return self.destination
-
-    def _claim(self) -> Path:
-        """The folder to write in, once no other save is under way."""
         if not os.path.lexists(self.path):
             draft = self.enter_context(_drafting(self.path, self.seconds))
             if not os.path.lexists(self.path):
@@ -301,6 +283,30 @@ class Draft(contextlib.ExitStack):
             self.path.with_name(f".{self.path.name}{_LOCK}").unlink()
         self.enter_context(_only_saver(self.path / _LOCK, self.path, self.seconds))
         return self.path
+
+
+class Draft(_Exclusive):
+    """A save under way. Its files have new names, so only `commit` changes what a load sees.
+
+    A first save goes to a hidden folder, so that `path` exists only once it is whole.
+    """
+
+    def begin(self, path: Path, seconds: float) -> Destination:
+        folder = self._claim(path, seconds)
+        old = folder / index.NAME
+        ours = index.FORMAT.encode() in _start_of(old)
+        if os.path.lexists(old) and not ours and not was_committed(folder):
+            raise UsageError(
+                f"save: {path / index.NAME} is not pxmap's, and would be overwritten. "
+                "Save to another folder."
+            )
+        self.named = _named_parts(folder)
+        _sweep(folder, self.named)  # what a killed save left may be what fills the disk
+        like = next((folder / x for x in sorted(self.named or ()) if (folder / x).exists()), old)
+        self.destination = Destination(folder, secrets.token_hex(6), like)
+        self.callback(self._clean_up)
+        self.destination.mark.touch(0o600 if old.is_file() else 0o666, exist_ok=False)
+        return self.destination
 
     def _clean_up(self) -> None:
         """Remove a failed save's parts. Its mark shows whether it failed before the commit."""
@@ -329,3 +335,88 @@ class Draft(contextlib.ExitStack):
             with contextlib.suppress(OSError):
                 _sweep(folder, set(contents.files))
         self.close()
+
+
+class FilesDraft(_Exclusive):
+    """New files for a folder whose names another library dictates, and that holds other files too.
+
+    One changed file is one rename. Several are listed first, so that they can be undone.
+    """
+
+    def begin(self, path: Path, seconds: float) -> Path:
+        """An empty folder for the new files."""
+        self.folder = self._claim(path, seconds)
+        _undo(self.folder)
+        self.callback(_undo, self.folder)
+        (self.folder / _WORK).mkdir(0o700)
+        self.new = self.folder / _WORK / "new"
+        self.new.mkdir()
+        return self.new
+
+    def commit(self, outdated: Collection[str], keys: Collection[str]) -> None:
+        """Put them in place, and remove the `outdated` files.
+
+        Nothing opens the folder without its `keys`. They go first and come last, so that even a
+        power cut cannot leave a mixture that would load.
+        """
+        folder, work = self.folder, self.folder / _WORK
+        names = [str(x.relative_to(self.new)) for x in self.new.rglob("*") if x.is_file()]
+        gone = [name for name in outdated if name not in names]
+        for name in names:
+            if (folder / name).is_dir():
+                raise UsageError(f"save: {self.path / name} is a folder. Save to another path.")
+            with open(self.new / name, "r+b") as file:
+                like = (folder / x for x in (name, *(gone if tensorfile.SUFFIX in name else ())))
+                if old := next(filter(Path.is_file, like), None):
+                    _copy_permissions(old.stat(), file.fileno())
+                _sync(file.fileno())
+            (folder / name).parent.mkdir(exist_ok=True)
+        changed = [name for name in names if not _is_same(self.new / name, folder / name)]
+        if len(changed) == 1 and not gone:
+            _rename(self.new / changed[0], folder / changed[0])
+        else:
+            coming = sorted({*changed, *keys}, key=keys.__contains__)
+            going = [name for name in (*coming[::-1], *gone) if os.path.lexists(folder / name)]
+            moves = [(name, f"{_WORK}/old-{k}") for k, name in enumerate(going)]
+            moves += [(f"{_WORK}/new/{name}", name) for name in coming]
+            with created(work / "list", None) as out:
+                out.write(json.dumps(moves).encode())
+            _rename(work / "list", work / _MOVES)
+            for source, target in moves:
+                os.replace(folder / source, folder / target)
+                _sync_names((folder / source).parent)
+            _sync_names(folder)
+            (work / _MOVES).unlink()
+            _sync_names(work)
+        if folder != self.path:
+            _undo(folder)
+            _rename(folder, self.path)
+        self.close()
+
+
+def _is_same(new: Path, old: Path) -> bool:
+    small = new.suffix != tensorfile.SUFFIX
+    return small and old.is_file() and filecmp.cmp(new, old, shallow=False)
+
+
+def _undo(folder: Path) -> None:
+    """Take back the renames of a `FilesDraft` that did not finish them, and remove its files."""
+    if (listed := folder / _WORK / _MOVES).exists():
+        for names in reversed(json.loads(listed.read_bytes())):
+            source, target = (folder / name for name in names)
+            if not all(
+                x.parent.resolve().is_relative_to(folder.resolve()) for x in (source, target)
+            ):
+                raise tensorfile.damaged(listed, f"{names} leads out of its folder")
+            if os.path.lexists(target) and not os.path.lexists(source):
+                _rename(target, source)
+        listed.unlink()
+    with contextlib.suppress(OSError):
+        _remove(folder / _WORK)
+
+
+def recover(folder: Path, seconds: float) -> None:
+    """Put the old files back, if a `FilesDraft` was killed between its renames."""
+    if os.path.exists(folder / _WORK / _MOVES):
+        with _only_saver(folder / _LOCK, folder, seconds):
+            _undo(folder)

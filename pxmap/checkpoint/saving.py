@@ -188,7 +188,26 @@ def _fetch(coordinator: Coordinator, node: Node, region: Region, holder: int) ->
     return values
 
 
-def _stream_to_rank_0(
+def _assemble(coordinator: Coordinator, array: _Array, holders: Holders) -> np.ndarray:
+    whole = regions.whole(array.node.entry.shape)
+    values = np.empty(0 if coordinator.rank else whole.size, _dtype(array.node))
+    for number, region in regions.parts(whole, array.cuts, whole):
+        part = _fetch(coordinator, array.node, region, holders[array.layout][number][0])
+        if region == whole:
+            return part
+        if coordinator.rank == 0:
+            for source, target in regions.overlaps(region, whole):
+                target.of(values)[...] = source.of(part)
+    return values
+
+
+def assembled(coordinator: Coordinator, make: Callable[[], Node]) -> np.ndarray:
+    """On rank 0, the flat values of the whole of one array. Every rank calls it."""
+    array = coordinator.on_all(lambda: _Array.of(make()))
+    return _assemble(coordinator, array, _find_holders(coordinator, [array]))
+
+
+def stream_to_rank_0(
     coordinator: Coordinator, write: Callable[[Values], T], values: Values
 ) -> T | None:
     """`write(values)` on rank 0. All ranks use them up even if it fails, so no sender hangs."""
@@ -242,7 +261,7 @@ def _save_folder(
                 share = coordinator.all_gather(own if rank == coordinator.rank else [])[rank]
                 sent = (_fetch(coordinator, arrays[k].node, x, rank) for k, x, _ in share)
                 writer = functools.partial(write, name, share)
-                files |= _stream_to_rank_0(coordinator, writer, sent) or {}
+                files |= stream_to_rank_0(coordinator, writer, sent) or {}
 
         entries = {node.entry.path: node.entry for node in nodes}
         for array, where in zip(arrays, placed, strict=True):
@@ -310,19 +329,9 @@ def _save_file(
             )
             break
 
-    def assemble(array: _Array) -> np.ndarray:  # on rank 0 only
-        whole = regions.whole(array.node.entry.shape)
-        values = np.empty(0 if coordinator.rank else whole.size, _dtype(array.node))
-        for number, region in regions.parts(whole, array.cuts, whole):
-            part = _fetch(coordinator, array.node, region, holders[array.layout][number][0])
-            if coordinator.rank == 0:
-                for source, target in regions.overlaps(region, whole):
-                    target.of(values)[...] = source.of(part)
-        return values
-
     def write(values: Values) -> None:
         framework = arrays[0].node.entry.framework if arrays else "numpy"
         with disk.replaced(path, coordinator.lock_seconds) as file:
             tensorfile.write(file, tensors, values, {"format": tensorfile.FORMATS[framework]})
 
-    _stream_to_rank_0(coordinator, write, map(assemble, arrays))
+    stream_to_rank_0(coordinator, write, (_assemble(coordinator, x, holders) for x in arrays))

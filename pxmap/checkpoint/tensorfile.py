@@ -4,10 +4,12 @@ The library of that name writes only arrays that are all in memory. It reads sli
 of a flattened array, and not bfloat16 for numpy or MLX.
 """
 
+import contextlib
 import json
 import math
 import os
 import stat
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -193,8 +195,36 @@ class Reader:
             # macOS refuses a read of 2 GiB.
             while left and (count := os.preadv(file.fileno(), [left[: 2**30]], at)):
                 left, at = left[count:], at + count
-            if left or _version(file) != self.version:
-                raise UsageError(f"load: {self.path} changed while it was being read")
+            self.check(file, complete=not left)
+
+    def check(self, file: BinaryIO, complete: bool = True) -> None:
+        if not complete or _version(file) != self.version:
+            raise UsageError(f"load: {self.path} changed while it was being read")
+
+
+class HeldReader(Reader):
+    """It keeps the file open, so that unread arrays outlive a save over their files."""
+
+    file: BinaryIO | None = None
+
+    def opened(self) -> AbstractContextManager[BinaryIO]:
+        if self.file is None:
+            self.file = open_regular(self.path, follow=self.follow)
+            weakref.finalize(self, self.file.close)
+        return contextlib.nullcontext(self.file)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"file": None}
+
+    def location(self) -> Path:
+        """A path by which another library can open the same file."""
+        with self.opened() as file:
+            self.check(file)
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
+                    return self.path
+            file.seek(0)  # on macOS, opening this name shares the position
+            return Path(f"/dev/fd/{file.fileno()}")
 
 
 def read_index(path: Path) -> dict[str, str]:
