@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pxmap as px
 from pxmap.collectives.calls import Handle
+from pxmap.data.loader import Batches
 from pxmap.pipeline.partition import Cost, Partition
 from pxmap.pipeline.transform import Pipeline
 from pxmap.profiling.explain import Bucket, Explanation, Placed, Traffic
@@ -30,6 +31,7 @@ SECTIONS = {
     "Gradients": "value_and_grad grad Mean Sum global_norm clip_by_global_norm all_finite",
     "Modules and optimizers": "functional assign optimizer distributed",
     "Sharded arrays": "Sharded scatter gather gathered",
+    "Data": "batches",
     "Checkpoints": "save load",
     "Collectives": "psum pmean pmax pmin all_gather psum_scatter all_to_all ppermute broadcast "
     "send recv axis_index axis_size barrier",
@@ -46,6 +48,7 @@ RESULTS = {
     "Mean": (px.Mean, "mean", "value weight"),
     "Sum": (px.Sum, "total", "value"),
     "Sharded": (px.Sharded, "sharded", "local shape dtype ndim"),
+    "batches": (Batches, "batches", "epoch state_dict load_state_dict"),
     "optimizer": (Optimizer, "opt", "init update"),
     "pipeline": (Pipeline, "f", "place picture"),
     "plan": (Partition, "plan", "split microbatches layers stages"),

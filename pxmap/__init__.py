@@ -19,6 +19,7 @@ from pxmap.collectives.api import (
     recv,
     send,
 )
+from pxmap.data.loader import batches
 from pxmap.errors import PxmapError
 from pxmap.launch.blas import load_fast_blas
 from pxmap.mesh.mesh import Mesh
@@ -64,6 +65,7 @@ __all__ = [
     "axis_index",
     "axis_size",
     "barrier",
+    "batches",
     "broadcast",
     "clip_by_global_norm",
     "convert",

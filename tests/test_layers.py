@@ -6,7 +6,7 @@ import re
 
 from jobs import ROOT
 
-FEATURES = ["cli", "profiling", "pool", "launch", "checkpoint", "pipeline", "tensor"]
+FEATURES = ["cli", "profiling", "pool", "launch", "checkpoint", "data", "pipeline", "tensor"]
 CORE = ["train", "transforms", "sharding", "collectives", "mesh"]
 FOUNDATIONS = ["transport", "backends", "tree", "limited_json", "runtime", "errors"]
 LAYERS = ["__main__", "cli", "__init__", *FEATURES[1:], *CORE, *FOUNDATIONS]

@@ -32,6 +32,14 @@ class Cache(dict[Any, Any]):
         return type(self), (self.kept,)
 
 
+class _EntryHook:
+    #: Once `px.batches` is in use: puts a rank's rows in place of the batches in a call.
+    read_batches: Callable[..., Any] | None = None
+
+
+entry_hook = runtime.state(_EntryHook)
+
+
 class _SendOuter(BaseException):
     """Leaves a gradient or an `accumulate` that turns out to need the ranks of this mesh."""
 
@@ -73,6 +81,8 @@ def entry(fn: F) -> F:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if backends.compiling():  # torch.compile can then trace `apply` in one graph
             return fn(*args, **kwargs)
+        if is_call and entry_hook.read_batches:
+            args, kwargs = entry_hook.read_batches(args, kwargs)
         if job.size() > 1 or runtime.pool is None:
             return here(args, kwargs) if runtime.watchers else fn(*args, **kwargs)
         outer = scope.current()

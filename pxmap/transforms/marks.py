@@ -190,6 +190,18 @@ def local(batch: Tree) -> Any:
     return batch if isinstance(batch, Local) else Local(batch)
 
 
+class Resumable:
+    """An object whose position `px.save` stores, and `px.load` restores in place."""
+
+    def state_dict(self) -> Any:
+        """The position, as plain values."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state: Any) -> None:
+        """Go on from a position that `state_dict` gave."""
+        raise NotImplementedError
+
+
 def on_device(x: object) -> bool:
     """Whether the host would have to wait to read `x`."""
     backend = backends.of_type(type(x))

@@ -1,0 +1,1 @@
+"""`batches`: `rows` reads and collates, `batch` hands a transform its part, `loader` iterates."""
