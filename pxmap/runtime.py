@@ -38,6 +38,10 @@ class Runtime:
     generators: list[Any] = dataclasses.field(default_factory=list)
     #: Where calls go that need several ranks, if there is no launcher. See `mesh/direct.py`.
     pool: Any = None
+    #: While a write goes on in the background: waits for it, if the mesh of its call has been left.
+    on_leaving_mesh: Callable[[], None] | None = None
+    #: Whether this rank is at a task of its own, such as an item of `parallel_map`.
+    works_alone: bool = False
 
     #: Whether this is a forked child, which must not use the connections of its parent.
     forked: bool = False

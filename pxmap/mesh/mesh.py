@@ -186,6 +186,8 @@ class Mesh:
 
     def __exit__(self, *_: object) -> None:
         runtime.scopes.pop()
+        if runtime.on_leaving_mesh:
+            runtime.on_leaving_mesh()
 
     @functools.cached_property
     def _selects_on_entry(self) -> bool:

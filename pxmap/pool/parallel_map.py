@@ -22,6 +22,7 @@ from pxmap.mesh.options import is_integer
 from pxmap.pool import calls
 from pxmap.pool.messages import Failure
 from pxmap.pool.pickling import Deferred, Entry, Packer, Reference, Unpacker
+from pxmap.runtime import runtime
 from pxmap.sharding.heterogeneous import on_device
 from pxmap.transforms.randomness import Streams
 
@@ -106,7 +107,7 @@ def _work(
     drawn = set[str]()
 
     def run(index: int) -> T:
-        with Streams(f"item {index}", captured) as streams, watched(_NoCollectives()):
+        with Streams(f"item {index}", captured) as streams, _alone():
             result = fn(on_device(mesh, items[index]()))
             FlatTree.of(result).evaluate()  # or a lazy result would be computed by whoever reads it
         drawn.update(streams.drawn)
@@ -131,6 +132,16 @@ def _one_for_each(count: int, x: Any) -> bool:
     """Whether `x` lists a generator for each item. Those keep the seeds that they were given."""
     listed = type(x) in (list, tuple) and len(x) == count
     return listed and all(generators.is_generator(type(each)) for each in x)
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    before, runtime.works_alone = runtime.works_alone, True
+    try:
+        with watched(_NoCollectives()):
+            yield
+    finally:
+        runtime.works_alone = before
 
 
 class _NoCollectives(Watcher):
