@@ -32,7 +32,7 @@ SECTIONS = {
     "Modules and optimizers": "functional assign optimizer distributed",
     "Sharded arrays": "Sharded scatter gather gathered",
     "Data": "batches",
-    "Checkpoints": "save load",
+    "Checkpoints": "save load load_pretrained save_pretrained",
     "Collectives": "psum pmean pmax pmin all_gather psum_scatter all_to_all ppermute broadcast "
     "send recv axis_index axis_size barrier",
     "Launching and inspecting": "launch should_stop parallel_map explain trace load_fast_blas",

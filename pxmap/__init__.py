@@ -29,6 +29,8 @@ from pxmap.pipeline.partition import plan
 from pxmap.pipeline.transform import pipeline
 from pxmap.pool.calls import launch
 from pxmap.pool.parallel_map import parallel_map
+from pxmap.pretrained.loading import load_pretrained
+from pxmap.pretrained.saving import save_pretrained
 from pxmap.profiling.explain import explain
 from pxmap.profiling.tracing import trace
 from pxmap.sharding.array import Sharded
@@ -81,6 +83,7 @@ __all__ = [
     "linear",
     "load",
     "load_fast_blas",
+    "load_pretrained",
     "local",
     "optimizer",
     "parallel_map",
@@ -96,6 +99,7 @@ __all__ = [
     "recv",
     "same_random",
     "save",
+    "save_pretrained",
     "scatter",
     "send",
     "shard",

@@ -6,12 +6,23 @@ import re
 
 from jobs import ROOT
 
-FEATURES = ["cli", "profiling", "pool", "launch", "checkpoint", "data", "pipeline", "tensor"]
+FEATURES = [
+    "cli",
+    "profiling",
+    "pool",
+    "launch",
+    "pretrained",
+    "checkpoint",
+    "data",
+    "pipeline",
+    "tensor",
+]
 CORE = ["train", "transforms", "sharding", "collectives", "mesh"]
 FOUNDATIONS = ["transport", "backends", "tree", "limited_json", "runtime", "errors"]
 LAYERS = ["__main__", "cli", "__init__", *FEATURES[1:], *CORE, *FOUNDATIONS]
 #: The pool's ranks are started by the launcher, and the two tools look into the pool.
 FEATURES_USED = {"cli": {"launch", "pool"}, "profiling": {"pool"}, "pool": {"launch"}}
+FEATURES_USED |= {"pretrained": {"checkpoint"}}  # it writes and reads the same kind of file
 
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

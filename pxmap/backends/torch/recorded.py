@@ -1,0 +1,139 @@
+"""Tensors that only record what is done with them, so that it can be done later.
+
+A library that renames, fuses or splits a whole `state_dict` is given these. Its results then say
+which inputs each one needs, and can be computed one at a time.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import optree
+import torch
+from torch import nn
+
+from pxmap.backends.torch import private
+from pxmap.backends.types import Array, Shape
+from pxmap.errors import UsageError
+
+#: Gives the values of the input of this name.
+Read: TypeAlias = Callable[[str], Array]
+
+_ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default, torch.ops.aten.clone.default
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    operator: str  # its name in `torch.ops`, since an operator cannot be pickled
+    arguments: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """An input by its name, or one result of a call on other recipes."""
+
+    origin: str | _Call
+    result: int = 0
+
+    def inputs(self) -> Iterator[str]:
+        if isinstance(self.origin, str):
+            yield self.origin
+        else:
+            for x in optree.tree_leaves(self.origin.arguments):
+                yield from x.inputs() if isinstance(x, Recipe) else ()
+
+    def copy_of(self) -> str | None:
+        """The input that it equals but for its dtype, if there is one."""
+        if isinstance(self.origin, str):
+            return self.origin
+        cast = self.origin.operator == "aten._to_copy.default"
+        return self.origin.arguments[0][0].copy_of() if cast else None
+
+
+def compute(recipes: Sequence[Recipe], read: Read) -> list[Array]:
+    """Their values. A call with several results is made once."""
+    several: dict[_Call, Any] = {}
+
+    def value(x: Any) -> Any:
+        if not isinstance(x, Recipe):
+            return x
+        if isinstance(call := x.origin, str):
+            return read(call)
+        if call not in several:
+            args, kwargs = optree.tree_map(value, call.arguments)
+            found = operator.attrgetter(call.operator)(torch.ops)(*args, **kwargs)
+            if isinstance(found, torch.Tensor):
+                return found.contiguous()  # as every `Recorded` claims to be
+            several[call] = found
+        return several[call][x.result].contiguous()
+
+    try:
+        return list(map(value, recipes))
+    finally:
+        several.clear()  # `value` refers to itself, so only the collector would free them
+
+
+class Recorded(torch.Tensor):
+    """It has no storage, and its `recipe` says how to get its values."""
+
+    recipe: Recipe
+    read: Read
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ALIASES:
+            return _recorded(args[0].recipe, args[0], args[0].read)
+        leaves, structure = optree.tree_flatten((args, kwargs or {}))
+        read = next(x.read for x in leaves if isinstance(x, Recorded))
+
+        def given(change: Callable[[Any], Any], kind: Any = Recorded) -> Any:
+            return structure.unflatten([change(x) if isinstance(x, kind) else x for x in leaves])
+
+        name = str(func).split(".")[1]
+        if name.startswith("new_") or name.endswith("_like"):
+            args, kwargs = given(lambda x: torch.empty((), dtype=x.dtype).expand(x.shape))
+        elif name.endswith("_") and isinstance(args[0], Recorded):
+            raise UsageError(f"{name} would change {next(args[0].recipe.inputs())!r} in place")
+        elif name.endswith("_") or name in ("equal", "allclose", "_local_scalar_dense"):
+            args, kwargs = given(lambda x: compute([x.recipe], read)[0])
+        else:
+            call = _Call(str(func), given(operator.attrgetter("recipe")))
+            args, kwargs = given(_on_meta, torch.Tensor | torch.device)
+            if isinstance(found := func(*args, **kwargs), torch.Tensor):
+                return _recorded(Recipe(call), found, read)
+            return type(found)(_recorded(Recipe(call, k), x, read) for k, x in enumerate(found))
+        return func(*args, **kwargs)
+
+
+def _on_meta(x: Any) -> Any:
+    meta = torch.device("meta")
+    return meta if isinstance(x, torch.device) else torch.empty(x.shape, dtype=x.dtype, device=meta)
+
+
+def _recorded(recipe: Recipe, like: Array, read: Read) -> Array:
+    x = private.without_storage(Recorded, like.shape, like.dtype, "cpu", False)
+    x.recipe, x.read = recipe, read
+    return x
+
+
+def named(name: str, shape: Shape, dtype: str, read: Read) -> Array:
+    """An input. `read` is called at once only for values that the library looks at."""
+    return _recorded(
+        Recipe(name), torch.empty(shape, dtype=getattr(torch, dtype), device="meta"), read
+    )
+
+
+def replace(module: nn.Module, weight: Callable[[str, Array], Array]) -> None:
+    """Put `weight(path, x)` in place of each recorded parameter, and compute recorded buffers."""
+    new: dict[int, Array] = {}
+    for named in module.named_parameters, module.named_buffers:
+        for path, x in list(named(remove_duplicate=False)):
+            if not isinstance(x, Recorded):
+                continue
+            if id(x) not in new and isinstance(x, nn.Parameter):
+                new[id(x)] = nn.Parameter(weight(path, x), x.requires_grad)
+            elif id(x) not in new:
+                new[id(x)] = compute([x.recipe], x.read)[0]
+            layer, _, key = path.rpartition(".")
+            setattr(module.get_submodule(layer), key, new[id(x)])
