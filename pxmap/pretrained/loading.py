@@ -27,9 +27,7 @@ def library(framework: str) -> ModuleType:
     """The module that deals with this framework's library of models."""
     name = _LIBRARIES[framework]
     if importlib.util.find_spec(name) is None:
-        raise UsageError(
-            f"pretrained models on {framework} need {name}. Run `pip install {name.replace('_', '-')}`."
-        )
+        raise UsageError(f"pretrained models on {framework} need `pip install {name}`")
     return importlib.import_module(f"pxmap.pretrained.with_{name}")
 
 

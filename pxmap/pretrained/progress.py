@@ -26,10 +26,11 @@ class Progress:
         start = time.monotonic()
         yield
         self.seconds += time.monotonic() - start
-        if sum(self.left.pop(name, 0) for name in names) and job.rank() == 0:
-            if self.seconds >= self.shown + EVERY or (self.shown and not any(self.left.values())):
-                self.shown = self.seconds
-                self._show(self.total - sum(self.left.values()))
+        if not sum(self.left.pop(name, 0) for name in names) or job.rank():
+            return
+        if self.seconds >= self.shown + EVERY or (self.shown and not any(self.left.values())):
+            self.shown = self.seconds
+            self._show(self.total - sum(self.left.values()))
 
     def _show(self, done: int) -> None:
         from rich.console import Console

@@ -13,7 +13,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend, dtypes, eager, unread
-from pxmap.backends.modules import label
+from pxmap.backends.modules import is_absent, label
 from pxmap.checkpoint import disk, flattening, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
 from pxmap.checkpoint.flattening import Node
@@ -25,7 +25,7 @@ from pxmap.pretrained.folder import ADAPTER, CONFIG, INDEX, TOKENIZER, WEIGHTS, 
 from pxmap.pretrained.loading import explained, library
 from pxmap.pretrained.progress import Progress
 from pxmap.sharding.array import Sharded
-from pxmap.sharding.origins import has_values, local
+from pxmap.sharding.origins import local
 
 #: A larger model is cut into files of about this size.
 FILE_BYTES = 5 * 10**9
@@ -87,7 +87,7 @@ class _Save:
         self.files = _cut(self.export.files)
         used = {name for batches in self.files.values() for x in batches for name in x.weights}
         for name in sorted(used):
-            if not has_values(local(self.arrays[name])):
+            if is_absent(x := local(self.arrays[name])) or backend.device(x) == "meta":
                 raise UsageError(
                     f"save_pretrained: {label(name, model)} has no values, and params lacks it. "
                     "Pass all of params, and the frozen weights if they were split."
@@ -95,8 +95,8 @@ class _Save:
         if WEIGHTS not in self.export.files:
             for name in sorted(params.keys() & set(weights.trainable) - used):
                 raise UsageError(
-                    f"save_pretrained: {name!r} is trainable, but an adapter has no place for it, so "
-                    "it would be lost. Freeze it before training, or name it in PEFT's "
+                    f"save_pretrained: {name!r} is trainable, but an adapter has no place for it, "
+                    "so it would be lost. Freeze it before training, or name it in PEFT's "
                     "modules_to_save. px.save keeps any params."
                 )
         self.sizes = {name: self.specs[name].nbytes for name in used}
@@ -193,8 +193,8 @@ def _check(backend: Backend, name: str, x: Any, own: Array) -> None:
     if backends.of_type(type(local(x))) is not backend or tuple(x.shape) != tuple(own.shape):
         shape = list(getattr(x, "shape", ()))
         raise UsageError(
-            f'save_pretrained: params["{name}"] is a {type(local(x)).__name__} of shape {shape}, but '
-            f"the model has a {backend.name} array of shape {list(own.shape)}"
+            f'save_pretrained: params["{name}"] is a {type(local(x)).__name__} of shape {shape}, '
+            f"but the model has a {backend.name} array of shape {list(own.shape)}"
         )
     if dtypes.name_of(dtype := backend.dtype(local(x))) not in tensorfile.CODES:
         raise UsageError(f"save_pretrained: {name!r} is {dtype}, which safetensors cannot hold")

@@ -68,8 +68,8 @@ def load(
         transformers.logging.set_tqdm_hook(hook)
     for key, found, wanted in () if resized else sorted(report["mismatched_keys"]):
         raise UsageError(
-            f"load_pretrained: {key!r} has the shape {list(found)} in {folder.name}, but its config "
-            f"asks for {list(wanted)}. To start that weight anew, pass ignore_mismatched_sizes=True."
+            f"load_pretrained: {key!r} has the shape {list(found)} in {folder.name}, but its "
+            f"config asks for {list(wanted)}. To start it anew, pass ignore_mismatched_sizes=True."
         )
     _check_missing(model, folder, set(report["missing_keys"]), other_head)
     for x in model.modules():
