@@ -90,6 +90,8 @@ class Backend(ABC):
     modules = Part[ModuleType]()
     saving = Part[ModuleType]()
     unread = Part[ModuleType]()
+    #: How a backend that `is_lazy` reads safetensors files by itself.
+    files = Part[ModuleType]()
 
     @functools.cached_property
     def serialization(self) -> Serializer:

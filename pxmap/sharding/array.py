@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes
+from pxmap.backends import Array, dtypes, unread
 from pxmap.backends.types import Shape
 from pxmap.collectives import ops
 from pxmap.collectives.calls import differentiable
@@ -191,6 +191,8 @@ def elementwise(fn: Callable[..., Array], args: Sequence[Any], kwargs: dict[str,
         if isinstance(x, Sharded):
             if x._layout is not layout:
                 _refuse(f"combining {x} with one of shape {list(layout.shape)}, split {layout},")
+            if unread.is_unread(x.local):  # MLX by itself would read the whole, and cut it
+                unread.load([x.local])
             return x.local
         if not backends.is_array(x) or isinstance(x, numbers.Number):
             return _compared_later(layout, _python(x))
