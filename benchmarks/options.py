@@ -20,6 +20,8 @@ SUITES = {
     "memory": 1,
     "footprint": 0,
     "pipeline": RANKS,
+    "checkpoints": RANKS,
+    "batches": RANKS,
 }
 
 

@@ -1,7 +1,9 @@
-"""All the ranks of a job, in one save or load. When one of them fails, all raise its error."""
+"""The ranks of one save or load. When one of them fails, all raise its error."""
 
+import copy
 import errno
 import os
+import pickle
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,12 +12,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pxmap import tree
+from pxmap.checkpoint import pending
 from pxmap.checkpoint.tensorfile import checksum
-from pxmap.errors import DiskError, UsageError
+from pxmap.errors import DiskError, MismatchError, UsageError
 from pxmap.mesh import job, scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import group_of
+from pxmap.mesh.mesh import AxisName, names
+from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
+from pxmap.transport.base import Channel
 from pxmap.tree import Tree
 
 T = TypeVar("T")
@@ -37,26 +43,58 @@ def as_path(value: Any, operation: str) -> Path:
 
 
 class Coordinator:
-    def __init__(self, operation: str, where: str, value: Tree) -> None:
+    """By default all ranks take part. With an `axis`, only those along it do."""
+
+    #: In the background, the messages go through this, and so keep out of the collectives' order.
+    channel: Channel | None = None
+
+    def __init__(
+        self, operation: str, where: str, value: Tree, axis: AxisName | None = None
+    ) -> None:
         here = scope.current()
         layouts = (x._layout for x in tree.leaves(value) if isinstance(x, Sharded))
         mesh = here.mesh or next((layout.mesh for layout in layouts if layout.mesh), None)
         if job.size() > 1:
-            mesh = mesh or MeshFinder(operation, ("all",), None).find(here)
+            mesh = mesh or MeshFinder(operation, names(axis or "all"), None).find(here)
+        axes = tuple(mesh.shape if mesh else ()) if axis is None else names(axis) if axis else ()
         # With no launcher this process works alone, even inside a mesh of several ranks.
-        self.group = group_of(mesh, tuple(mesh.shape) if mesh and job.size() > 1 else ())
+        self.group = group_of(mesh, axes if job.size() > 1 and not runtime.works_alone else ())
         self.operation, self.where, self.device = operation, where, mesh.device if mesh else None
         self.rank = self.group.index
         #: How long to wait for another job's lock: less than the other ranks will wait.
         self.lock_seconds = (mesh or self.group).config.timeout / 2
-        self.handshake({"the path": where})
+        failure = None
+        try:
+            pending.finish()
+        except (UsageError, DiskError) as error:
+            failure = error
+        told = self.group.handshake(operation, None, dict, (where, failure))
+        if failure := failure or next((found for _, found in told if found), None):
+            raise failure
+        for rank, (path, _) in zip(self.group.ranks, told, strict=True):
+            if path != told[0][0]:
+                raise MismatchError(
+                    f"{operation}: the path is {told[0][0]} on rank {self.group.ranks[0]} but "
+                    f"{path} on rank {rank}. Every rank must pass the same. For a checkpoint of "
+                    "each member of a sweep, name the axes of one member's ranks with axis=."
+                )
+
+    def in_background(self) -> "Coordinator":
+        """The same ranks, for another thread."""
+        other = copy.copy(self)
+        other.channel = self.group.messages("checkpoints") if self.group.size > 1 else None
+        return other
 
     def handshake(self, description: dict[str, str]) -> None:
         digest = checksum(repr(sorted(description.items())).encode())
         self.group.handshake(self.operation, digest, lambda: description, None)
 
     def all_gather(self, value: T) -> list[T]:
-        return self.group.all_gather_object(self.operation, value)
+        if not self.channel:
+            return self.group.all_gather_object(self.operation, value)
+        runtime.thread.call = self.operation, self.group.name, None
+        notes = self.channel.share(pickle.dumps(value))
+        return [value if r == self.rank else pickle.loads(x) for r, x in enumerate(notes)]
 
     def on_all(self, work: Callable[[], T]) -> T:
         """This rank's result, once every rank has done its work."""
@@ -71,7 +109,7 @@ class Coordinator:
         except OSError as error:
             failure = self._explained(error)
             failure.__cause__ = error
-        for rank, found in enumerate(self.all_gather(failure)):
+        for rank, found in zip(self.group.ranks, self.all_gather(failure), strict=True):
             if found is not None:
                 if rank:
                     found.add_note(f"This happened on rank {rank}.")
@@ -94,5 +132,7 @@ class Coordinator:
             [by_rank.get(rank, _NOTHING).view(np.uint8) for rank in range(self.group.size)]
             for by_rank in (sends, recvs)
         )
+        if self.channel:
+            return self.channel.exchange(out, back)
         nbytes = sum(x.size for x in out)
         self.group.run(self.operation, nbytes, lambda: self.group.ready().exchange(out, back))

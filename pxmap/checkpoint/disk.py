@@ -117,6 +117,8 @@ def _only_saver(lock: Path, path: Path, seconds: float) -> Iterator[None]:
                 finally:
                     with contextlib.suppress(OSError):
                         lock.unlink()
+                    with contextlib.suppress(OSError):  # a child forked meanwhile has it open too
+                        fcntl.flock(descriptor, fcntl.LOCK_UN)
                 return
 
 
@@ -260,6 +262,13 @@ class Destination(NamedTuple):
     @property
     def mark(self) -> Path:
         return _mark(self.folder, "saving", self.token)
+
+    def moved(self, old: Path, new: Path) -> "Destination":
+        """The same, as a rank sees it whose working folder is `new`, where rank 0's is `old`."""
+        if old == new or not self.folder.is_relative_to(old):
+            return self
+        folder = new / self.folder.relative_to(old)
+        return Destination(folder, self.token, self.like and folder / self.like.name)
 
 
 class _Exclusive(contextlib.ExitStack):

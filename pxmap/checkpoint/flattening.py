@@ -2,19 +2,20 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, dtypes
+from pxmap.backends import Array, dtypes, unread
 from pxmap.backends.modules import Weights
 from pxmap.checkpoint import regions
-from pxmap.checkpoint.index import CONTAINERS, VALUES, Entry
+from pxmap.checkpoint.index import CONTAINERS, LOCAL, VALUES, Entry
 from pxmap.checkpoint.regions import Region
 from pxmap.errors import UsageError
 from pxmap.sharding.array import Sharded
+from pxmap.transforms.marks import Local, Resumable
 from pxmap.tree import Path, Tree
 
 
@@ -38,7 +39,8 @@ class Node(NamedTuple):
 
     def host(self) -> np.ndarray:
         try:
-            return backends.of(self.local).host(self.local).reshape(-1)
+            x = unread.values(self.local) if unread.is_unread(self.local) else self.local
+            return backends.of(x).host(x).reshape(-1)
         except (RuntimeError, TypeError) as error:  # such as a sparse tensor
             where = tree.show(self.entry.path, "tree")
             raise UsageError(f"save: {where} cannot be read as a dense array: {error}") from error
@@ -66,9 +68,16 @@ def _open(value: Any) -> tuple[str, dict[Any, Any], tree.TreeDef] | None:
 
 
 def walk(value: Tree, operation: str, root: str, path: Path = ()) -> Iterator[Node]:
-    """Every node, each container before what it holds. No array is read or computed."""
+    """Every node, each container before what it holds. No array is read or computed.
+
+    A save gets one node for a `px.local`, whose contents differ between ranks.
+    """
     if isinstance(value, Sharded) or backends.is_array(value):
         yield _array(value, operation, root, path)
+    elif isinstance(value, Local) and operation == "save":
+        yield Node(Entry(path, LOCAL), value)
+    elif isinstance(value, Local):
+        yield from walk(value.tree, operation, root, path)
     elif weights := _weights(value):
         yield Node(Entry(path, "module"), value)
         arrays, absent = weights.saved(), set(weights.absent())
@@ -121,8 +130,61 @@ def arrays_outside_modules(nodes: Sequence[Node]) -> collections.Counter[tuple[A
     return collections.Counter((*entry.path[-1:], entry.shape) for entry in arrays)
 
 
+def replace_resumables(value: Tree, replace: Callable[[Resumable], Tree]) -> Tree:
+    """The tree without them, so that a direct call does not send their datasets to the ranks."""
+
+    def replaced(x: Any) -> Any:
+        if isinstance(x, Local):
+            return Local(replace_resumables(x.tree, replace))
+        return replace(x) if isinstance(x, Resumable) else x
+
+    kinds = set(map(type, tree.leaves(value)))
+    has_any = any(issubclass(cls, Local | Resumable) for cls in kinds)
+    return tree.map(replaced, value) if has_any else value
+
+
+def own_entries(
+    entries: Sequence[Entry], like: Sequence[Node], rank: int, ranks: int, partial: bool
+) -> Sequence[Entry]:
+    """The entries as one rank loads them: its own value stands in the place of each `px.local`."""
+    counts = {entry.path: 0 for entry in entries if entry.kind == LOCAL}
+    if not counts:
+        return entries
+    depths, own = set(map(len, counts)), []
+    for entry in entries:
+        path = entry.path
+        depth = next((n for n in depths if n < len(path) and path[:n] in counts), None)
+        if depth is None:
+            own.append(entry)
+            continue
+        counts[path[:depth]] += len(path) == depth + 1
+        if path[depth] == rank:
+            own.append(entry._replace(path=path[:depth] + path[depth + 1 :]))
+    paths = {node.entry.path for node in like}
+    leaves = paths - {path[:-1] for path in paths if path}
+    for path, count in counts.items():
+        wanted = path in paths or any(path[:n] in leaves for n in range(len(path)))
+        if (wanted or not partial) and count != ranks:
+            raise UsageError(
+                f"load: {tree.show(path, 'tree')} was saved as px.local by {count} rank(s), so it "
+                f"cannot be loaded on {ranks}. Load it on {count}, or leave it out of `like` and "
+                "pass partial=True."
+            )
+    return [entry for entry in own if entry.kind != LOCAL]
+
+
 def fill(like: Tree, values: Mapping[Path, Any], path: Path = ()) -> Tree:
     """`like` with other values at these paths. Its modules are written in place."""
+    if isinstance(like, Local):
+        return fill(like.tree, values, path)
+    if isinstance(like, Resumable):
+        if path not in values:
+            raise UsageError(
+                f"load: {tree.show(path, 'like')} is a px.batches, but no position was saved "
+                "there. To start it afresh, leave it out of `like`."
+            )
+        like.load_state_dict(values[path])
+        return like
     if path in values:
         return values[path]
     if weights := _weights(like):

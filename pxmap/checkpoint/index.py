@@ -31,6 +31,8 @@ _BIGINT, _INT_BITS = "bigint", 2048
 CONTAINERS = ("dict", "list", "tuple", "module")
 #: A module's weight that was sharded away, and that the same tree holds under the same name.
 ELSEWHERE = "elsewhere"
+#: A `px.local`. It holds each rank's value, under the rank's number.
+LOCAL = "local"
 #: For each kind of value: its class, how to write it, and how to read it.
 VALUES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "none": (type(None), lambda _: None, lambda _: None),
@@ -80,7 +82,7 @@ class Entry(NamedTuple):
         if self.kind == "array":
             return f"{self.dtype}{list(self.shape)}"
         words = {"none": "None", "int": "an int", ELSEWHERE: "a weight without values"}
-        return words.get(self.kind, f"a {self.kind}")
+        return words.get(self.kind, f"a {'px.' * (self.kind == LOCAL)}{self.kind}")
 
 
 class Index(NamedTuple):
@@ -181,7 +183,7 @@ def _entry(
         return Entry(path, kind, VALUES[kind][2](fields["value"]))
     if kind == _BIGINT:
         return Entry(path, "int", int(fields["value"], 16))
-    if kind in (*CONTAINERS, ELSEWHERE):
+    if kind in (*CONTAINERS, ELSEWHERE, LOCAL):
         return Entry(path, kind)
     if kind != "array" or fields["dtype"] not in CODES:
         unknown = f"dtype {fields['dtype']!r}" if kind == "array" else f"kind {kind!r}"
@@ -237,6 +239,6 @@ def _check_tree(entries: list[Entry]) -> None:
         raise ValueError("its tree has no root")
     kinds = {(): entries[0].kind}
     for entry in entries[1:]:
-        if entry.path in kinds or kinds.get(entry.path[:-1]) not in CONTAINERS:
+        if entry.path in kinds or kinds.get(entry.path[:-1]) not in (*CONTAINERS, LOCAL):
             raise ValueError(f"{tree.show(entry.path, 'tree')} has no place in its tree")
         kinds[entry.path] = entry.kind

@@ -13,14 +13,15 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, devices, dtypes, eager
-from pxmap.checkpoint import disk, flattening, index, regions, tensorfile
+from pxmap.checkpoint import disk, flattening, index, pending, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
 from pxmap.checkpoint.flattening import Node
 from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, Entry, Piece
 from pxmap.checkpoint.regions import Region
 from pxmap.checkpoint.tensorfile import Reader, checksum, damaged
 from pxmap.errors import NoCheckpointError, UsageError
-from pxmap.mesh import direct
+from pxmap.mesh import direct, job
+from pxmap.mesh.mesh import AxisName
 from pxmap.sharding.array import Sharded
 from pxmap.tree import Tree
 
@@ -237,9 +238,11 @@ class Matching:
     """What to read for `like`. Plain files have dotted names in place of paths."""
 
     def __init__(
-        self, entries: Sequence[Entry], like: Tree, where: str, *, plain: bool, partial: bool
+        self, entries: Sequence[Entry], like: Tree, by: Coordinator, *, plain: bool, partial: bool
     ) -> None:
-        self.where, self.plain = where, plain
+        self.where, self.plain = (where := by.where), plain
+        found = list(flattening.walk(like, "load", "like"))
+        entries = flattening.own_entries(entries, found, by.rank, by.group.size, partial)
         self.saved = {entry.path: entry for entry in entries}
         #: The arrays to read, by their saved paths.
         self.targets: dict[tree.Path, Target] = {}
@@ -248,7 +251,6 @@ class Matching:
         #: What was saved at each place that `like` leaves open.
         self.subtrees: dict[tree.Path, list[Entry]] = {}
         self.unused = {e.path: e for e in entries if e.kind not in (*CONTAINERS, "none")}
-        found = list(flattening.walk(like, "load", "like"))
         self.beside = flattening.arrays_outside_modules(found)
         parents = {node.entry.path[:-1] for node in found[1:]}
         for node in found:
@@ -349,6 +351,7 @@ def load(
     like: Tree = None,
     *,
     partial: bool = False,
+    axis: AxisName | None = None,
 ) -> Tree:
     """Read what `save` wrote, on any mesh and into either framework. Every rank calls it.
 
@@ -358,23 +361,29 @@ def load(
         path: a checkpoint's folder, a ".safetensors" file from any tool, or a list of such files
             or their ".safetensors.index.json".
         like: a tree with the result's structure, whose arrays give each one's framework, device
-            and layout. Their values are never read. Its modules are filled in place. None or an
-            empty container stands for whatever was saved there, with whole arrays.
+            and layout. Their values are never read. Its modules and `px.batches` are filled in
+            place. None or an empty container stands for whatever was saved there, with whole
+            arrays. Where a `px.local` was saved, each rank gets its own value, unwrapped.
         partial: allow `like` to leave out some of what was saved.
+        axis: as for `save`.
     """
     several = isinstance(path, list | tuple)
     paths = [as_path(item, "load") for item in (path if several else [path])]  # type: ignore[union-attr]
     if not paths:
         raise UsageError("load: the list of files is empty")
     plain = several or paths[0].name.endswith((tensorfile.SUFFIX, tensorfile.INDEX_SUFFIX))
+    if job.size() == 1:  # a direct call would not find this process's write
+        pending.finish()
+    opened = flattening.replace_resumables(like, lambda _: None)
     # Modules change last, once every rank has read everything, and in the caller's own process.
-    return flattening.fill(like, _values(paths, like, plain, partial))
+    return flattening.fill(like, _values(paths, opened, plain, partial, axis))
 
 
 @direct.entry
-def _values(paths: list[Path], like: Tree, plain: bool, partial: bool) -> dict[tree.Path, Any]:
-    where = ", ".join(map(str, paths))
-    coordinator = Coordinator("load", where, like)
+def _values(
+    paths: list[Path], like: Tree, plain: bool, partial: bool, axis: AxisName | None
+) -> dict[tree.Path, Any]:
+    coordinator = Coordinator("load", ", ".join(map(str, paths)), like, axis)
     with contextlib.ExitStack() as locks:
         source = _open(coordinator, paths, plain, locks)
         sees_disk = coordinator.all_gather(source is not None)
@@ -382,13 +391,13 @@ def _values(paths: list[Path], like: Tree, plain: bool, partial: bool) -> dict[t
         if not all(sees_disk):
             entries = coordinator.all_gather([] if coordinator.rank else entries)[0]
         match = coordinator.on_all(
-            lambda: Matching(entries, like, where, plain=plain, partial=partial)
+            lambda: Matching(entries, like, coordinator, plain=plain, partial=partial)
         )
         arrays = coordinator.on_all(
             lambda: _read(source, match.targets, coordinator.device) if source else {}
         )
         if not all(sees_disk):
-            arrays |= _through_rank_0(coordinator, source, entries, {} if source else match.targets)
+            arrays |= _through_rank_0(coordinator, source, {} if source else match.targets)
     return coordinator.on_all(lambda: match.result(arrays))
 
 
@@ -428,28 +437,23 @@ def _read(
 
 
 def _through_rank_0(
-    coordinator: Coordinator,
-    source: Any,
-    entries: Sequence[Entry],
-    targets: Mapping[tree.Path, Target],
+    coordinator: Coordinator, source: Any, targets: Mapping[tree.Path, Target]
 ) -> dict[tree.Path, Any]:
     """Rank 0 reads for the ranks that cannot, one array at a time."""
-    asked = coordinator.all_gather({path: target.region for path, target in targets.items()})
+    asked = coordinator.all_gather({path: (x.entry, x.region) for path, x in targets.items()})
 
-    def fetch(entry: Entry, regions: dict[int, Region]) -> Array:
+    def fetch(path: tree.Path) -> Array:
         def read() -> dict[int, np.ndarray]:
-            once = functools.cache(functools.partial(source.read, entry))
-            return {rank: once(region) for rank, region in regions.items()}
+            once = functools.cache(source.read)
+            return {rank: once(*own[path]) for rank, own in enumerate(asked) if path in own}
 
-        sends, target = coordinator.on_rank_0(read), targets.get(entry.path)
-        values = np.empty(target.region.size if target else 0, dtypes.by_name(entry.dtype))
+        sends, target = coordinator.on_rank_0(read), targets.get(path)
+        dtype = dtypes.by_name(target.entry.dtype if target else "uint8")
+        values = np.empty(target.region.size if target else 0, dtype)
         coordinator.exchange(sends or {}, {0: values})
         return coordinator.on_all(
             lambda: target.array(values, coordinator.device) if target else None
         )
 
-    arrays = {}
-    for entry in entries:
-        if regions := {r: own[entry.path] for r, own in enumerate(asked) if entry.path in own}:
-            arrays[entry.path] = fetch(entry, regions)
+    arrays = {path: fetch(path) for path in dict.fromkeys(path for own in asked for path in own)}
     return {path: arrays[path] for path in targets}

@@ -1,30 +1,38 @@
 """`save`: each rank writes the pieces that it holds, and rank 0 makes them a checkpoint."""
 
 import collections
+import contextlib
+import dataclasses
 import functools
 import heapq
 import math
+import operator
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from pxmap import tree as trees
 from pxmap.backends import dtypes, eager
 from pxmap.backends.numpy import MASK_LOST, is_masked
-from pxmap.checkpoint import disk, index, regions, tensorfile
+from pxmap.checkpoint import disk, index, pending, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
-from pxmap.checkpoint.flattening import Node, arrays_outside_modules, walk
-from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, VALUES, Entry, Index
+from pxmap.checkpoint.flattening import Node, arrays_outside_modules, replace_resumables, walk
+from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, LOCAL, VALUES, Entry, Index
 from pxmap.checkpoint.regions import Cuts, Region
 from pxmap.checkpoint.tensorfile import Stamp, Tensor
+from pxmap.collectives.calls import Handle
 from pxmap.errors import MismatchError, UsageError
-from pxmap.mesh import direct
+from pxmap.mesh import direct, job
+from pxmap.mesh.layout import Layout
+from pxmap.mesh.mesh import AxisName
+from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded
+from pxmap.transforms.marks import Local
 from pxmap.tree import Tree
 
 T = TypeVar("T")
@@ -33,8 +41,9 @@ Stamps: TypeAlias = dict[str, Stamp]  # by file
 
 
 @eager
-@direct.entry
-def save(path: str | os.PathLike[str], tree: Tree) -> None:
+def save(
+    path: str | os.PathLike[str], tree: Tree, *, wait: bool = True, axis: AxisName | None = None
+) -> Any:
     """Write a tree of arrays, `Sharded` values, modules, numbers and strings. Every rank calls it.
 
     Whatever happens meanwhile, `path` holds either what it held before or all of the new tree.
@@ -43,19 +52,77 @@ def save(path: str | os.PathLike[str], tree: Tree) -> None:
     Args:
         path: a folder. If it ends in ".safetensors", it is one plain file instead, which holds
             whole arrays by dotted path for other tools to open.
-        tree: the same on every rank, apart from the parts of its `Sharded` leaves.
+        tree: the same on every rank, apart from its `px.local` values and the parts of its
+            `Sharded` leaves. Of a `px.batches`, the position is saved.
+        wait: with False, return a handle once the tree is copied, and write in the background.
+            An error of the write is raised by the first of `handle.wait()`, the next save or load,
+            leaving the mesh, and the end of the program.
+        axis: only the ranks along this axis or tuple of axes save together, as one member of a
+            sweep does, and with `()` each rank is alone. Give each member its own path.
     """
     target = as_path(path, "save")
-    coordinator = Coordinator("save", str(target), tree)
-    nodes = coordinator.on_all(lambda: _nodes(tree))
+    tree = replace_resumables(tree, operator.methodcaller("state_dict"))
+    can_return = pending.is_possible()
+    if job.size() == 1:  # a direct call would not find this process's write
+        pending.finish()
+        can_return = can_return and not (runtime.pool and runtime.pool.mesh_holding([tree], {}))
+    handle = _save(target, tree, axis, can_return and not wait)
+    return None if wait else handle or Handle(lambda: True, lambda: None)
+
+
+@direct.entry
+def _save(path: Path, tree: Tree, axis: AxisName | None, later: bool) -> Handle | None:
+    coordinator = Coordinator("save", str(path), tree, axis)
+    nodes, own = coordinator.on_all(lambda: _nodes(tree, coordinator.rank))
     coordinator.handshake({trees.show(node.entry.path, "tree"): _describe(node) for node in nodes})
-    arrays = coordinator.on_all(lambda: list(map(_Array.of, _arrays(nodes))))
-    write = _save_file if target.suffix == tensorfile.SUFFIX else _save_folder
-    write(coordinator, target, nodes, arrays)
+    is_file = path.suffix == tensorfile.SUFFIX
+    # Reading an array shows whether it can be read, which must be known before any is sent.
+    reads = is_file and not later
+    arrays = coordinator.on_all(
+        lambda: [_Array.of(x, coordinator.group.size, reads) for x in nodes if _is_array(x)]
+    )
+    if any(node.entry.kind == LOCAL for node in nodes):
+        _add_local(coordinator, own, nodes, arrays)
+    # All ranks share this order, and in it every tensor of a file is aligned.
+    arrays.sort(key=lambda x: (-_dtype(x.node).itemsize, repr(x.node.entry.path)))
+    with contextlib.ExitStack() as stack:
+        kind = _FileSave if is_file else _FolderSave
+        begun = kind(coordinator, path, nodes, arrays, stack)
+        if not later:
+            begun.write(coordinator)
+            return None
+        coordinator.on_all(lambda: _copy(begun.own))
+        held, aside = stack.pop_all(), coordinator.in_background()
+
+    def write() -> None:
+        with held:
+            begun.write(aside)
+
+    return pending.start(write)
 
 
-def _nodes(tree: Tree) -> list[Node]:
-    nodes = list(walk(tree, "save", "tree"))
+def _is_array(node: Node) -> bool:
+    return node.entry.kind == "array"
+
+
+def _nodes(tree: Tree, rank: int) -> tuple[list[Node], list[Node]]:
+    """The nodes that all ranks share, and those inside this rank's `px.local` values."""
+    shared, own = list(walk(tree, "save", "tree")), list[Node]()
+    for node in shared:
+        if node.entry.kind == LOCAL:
+            own += walk(node.value.tree, "save", "tree", (*node.entry.path, rank))
+    for node in own:
+        if isinstance(node.value, Sharded | Local):
+            raise UsageError(
+                f"save: {trees.show(node.entry.path, 'tree')} is a "
+                f"{'px.local' if node.entry.kind == LOCAL else 'px.Sharded'} inside px.local, but "
+                "is each rank's own already. Move it out."
+            )
+    nodes = _checked(shared + own)
+    return nodes[: len(shared)], nodes[len(shared) :]
+
+
+def _checked(nodes: list[Node]) -> list[Node]:
     beside, holders = arrays_outside_modules(nodes), origins.holders()
     saved = {id(node.local) for node in nodes if node.entry.kind == "array"}
     for k, node in enumerate(nodes):
@@ -95,32 +162,75 @@ def _describe(node: Node) -> str:
     return f"{node.entry}, split {layout} with (dim, blocks, owner, ranks) {details}"
 
 
-class _Array(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Array:
     """An array, as this rank sees it."""
 
     node: Node
     cuts: Cuts
     #: Equal for the arrays whose parts lie on the same ranks. A tree has only a few.
     layout: Hashable
-    #: The number of this rank's part, or None if the array is on another stage.
+    #: The number of this rank's part, or None if the array is on another stage or rank.
     part: int | None
-    checksums: str
+    #: Those of a part that no other rank has are left to its writer.
+    checksums: str | None = None
+    #: This rank's values at the time of the call, if they are to be written later.
+    copy: np.ndarray | None = None
 
     @staticmethod
-    def of(node: Node) -> "_Array":
+    def of(node: Node, ranks: int, reads: bool) -> "_Array":
         layout = node.value._layout if isinstance(node.value, Sharded) else None
-        groups = [(split, layout.group(split.axes)) for split in layout.splits] if layout else []
-        cuts = tuple([(split, group.size) for split, group in groups if split.kind != "stage"])
-        part = 0
-        for split, group in groups:
-            part = part if split.kind == "stage" else part * group.size + group.index
-        is_here = all(x.kind != "stage" or x.owner == group.index for x, group in groups)
-        mesh = tuple(layout.mesh.shape.items()) if layout and layout.mesh else ()
-        key = mesh, tuple([(x.axes, x.kind == "stage", x.owner) for x, _ in groups])
-        data, step = node.host().view(np.uint8), index.CHUNK_BYTES
-        chunks = (data[start : start + step].data for start in range(0, data.size, step))
-        checksums = " ".join(map(tensorfile.checksum, chunks))
-        return _Array(node, cuts, key, part if is_here else None, checksums)
+        cuts, key, part, spread = _placement(layout)
+        array = _Array(node, cuts, key, part)
+        if reads or spread < ranks:
+            values = array.host()
+            array.checksums = _checksums(values) if spread < ranks else None
+        return array
+
+    def host(self) -> np.ndarray:
+        return self.node.host() if self.copy is None else self.copy
+
+
+def _placement(layout: Layout | None) -> tuple[Cuts, Hashable, int | None, int]:
+    """The `cuts`, `layout` and `part` of an `_Array`, and how many ranks it is spread over."""
+    if layout is None:
+        return (), ((), ()), 0, 1
+    groups = [(split, layout.group(split.axes)) for split in layout.splits]
+    cuts = tuple([(split, group.size) for split, group in groups if split.kind != "stage"])
+    part = 0
+    for split, group in groups:
+        part = part if split.kind == "stage" else part * group.size + group.index
+    is_here = all(x.kind != "stage" or x.owner == group.index for x, group in groups)
+    mesh = tuple(layout.mesh.shape.items()) if layout.mesh else ()
+    key = mesh, tuple([(x.axes, x.kind == "stage", x.owner) for x, _ in groups])
+    return cuts, key, part if is_here else None, math.prod(group.size for _, group in groups)
+
+
+def _checksums(values: np.ndarray) -> str:
+    data, step = values.view(np.uint8).data, index.CHUNK_BYTES
+    return " ".join([tensorfile.checksum(data[at : at + step]) for at in range(0, len(data), step)])
+
+
+def _copy(arrays: Sequence[_Array]) -> None:
+    """One allocation takes far fewer page faults than many, since numpy asks for huge pages."""
+    sizes = [math.prod(x.node.local.shape) * _dtype(x.node).itemsize for x in arrays]
+    memory, at = np.empty(sum(sizes), np.uint8), 0
+    for array, size in zip(arrays, sizes, strict=True):
+        values, place = array.host(), memory[at : at + size]
+        place[...] = values.view(np.uint8)
+        array.copy, at = place.view(values.dtype), at + size
+
+
+def _add_local(
+    coordinator: Coordinator, own: list[Node], nodes: list[Node], arrays: list[_Array]
+) -> None:
+    """Add what every rank has in `px.local`. Its arrays stay with it, as a stage's do."""
+    coordinator.on_all(lambda: [node.host().size for node in own if _is_array(node)])
+    for rank, theirs in enumerate(coordinator.all_gather([node.entry for node in own])):
+        found = own if rank == coordinator.rank else [Node(entry, None) for entry in theirs]
+        part = 0 if rank == coordinator.rank else None
+        nodes += found
+        arrays += [_Array(node, (), (LOCAL, rank), part) for node in found if _is_array(node)]
 
 
 #: By `_Array.layout`, and by the number of a part: the ranks that have it, with the same bits.
@@ -129,12 +239,6 @@ Holders: TypeAlias = dict[Hashable, list[list[int]]]
 
 def _dtype(node: Node) -> np.dtype:
     return dtypes.by_name(node.entry.dtype)
-
-
-def _arrays(nodes: Sequence[Node]) -> list[Node]:
-    """In an order that all ranks share, and in which every tensor of a file is aligned."""
-    arrays = [node for node in nodes if node.entry.kind == "array"]
-    return sorted(arrays, key=lambda x: (-_dtype(x).itemsize, repr(x.entry.path)))
 
 
 def _find_holders(coordinator: Coordinator, arrays: Sequence[_Array]) -> Holders:
@@ -161,7 +265,8 @@ def _find_holders(coordinator: Coordinator, arrays: Sequence[_Array]) -> Holders
         if not all(holders[layout]):
             raise MismatchError(
                 f"save: the ranks' parts of {trees.show(array.node.entry.path, 'tree')} do not "
-                "make up the whole. Every rank must split it alike."
+                "make up the whole. Every rank must split it alike, and all that hold a part "
+                "must take part in the save."
             )
     return holders
 
@@ -171,16 +276,16 @@ def _difference(coordinator: Coordinator, arrays: list[_Array], a: int, b: int) 
     node = next(x.node for x, p, q in zip(arrays, views[a], views[b], strict=True) if p != q)
     return MismatchError(
         f"save: {trees.show(node.entry.path, 'tree')} differs between rank {a} and rank {b}, and "
-        "only one would be saved. Choose one with px.broadcast, or keep all with px.all_gather."
+        "only one would be saved. Choose one with px.broadcast, or keep each with px.local."
     )
 
 
-def _fetch(coordinator: Coordinator, node: Node, region: Region, holder: int) -> np.ndarray:
+def _fetch(coordinator: Coordinator, array: _Array, region: Region, holder: int) -> np.ndarray:
     """On rank 0, the values of the region that `holder` has. Every rank calls it."""
     if coordinator.rank == holder:
-        values = node.host()
+        values = array.host()
     else:
-        values = np.empty(0 if coordinator.rank else region.size, _dtype(node))
+        values = np.empty(0 if coordinator.rank else region.size, _dtype(array.node))
     if holder:
         coordinator.exchange(
             {0: values} if coordinator.rank else {}, {} if coordinator.rank else {holder: values}
@@ -192,7 +297,7 @@ def _assemble(coordinator: Coordinator, array: _Array, holders: Holders) -> np.n
     whole = regions.whole(array.node.entry.shape)
     values = np.empty(0 if coordinator.rank else whole.size, _dtype(array.node))
     for number, region in regions.parts(whole, array.cuts, whole):
-        part = _fetch(coordinator, array.node, region, holders[array.layout][number][0])
+        part = _fetch(coordinator, array, region, holders[array.layout][number][0])
         if region == whole:
             return part
         if coordinator.rank == 0:
@@ -203,7 +308,7 @@ def _assemble(coordinator: Coordinator, array: _Array, holders: Holders) -> np.n
 
 def assembled(coordinator: Coordinator, make: Callable[[], Node]) -> np.ndarray:
     """On rank 0, the flat values of the whole of one array. Every rank calls it."""
-    array = coordinator.on_all(lambda: _Array.of(make()))
+    array = coordinator.on_all(lambda: _Array.of(make(), coordinator.group.size, reads=True))
     return _assemble(coordinator, array, _find_holders(coordinator, [array]))
 
 
@@ -221,54 +326,74 @@ def stream_to_rank_0(
     return coordinator.on_all(work)
 
 
-def _save_folder(
-    coordinator: Coordinator, path: Path, nodes: Sequence[Node], arrays: Sequence[_Array]
-) -> None:
-    holders = _find_holders(coordinator, arrays)
-    with disk.Draft() as draft:
-        begun = coordinator.on_rank_0(lambda: draft.begin(path, coordinator.lock_seconds))
-        folder, token, like = destination = coordinator.all_gather(begun)[0]
-        sees_disk = coordinator.all_gather(
-            os.path.exists(destination.mark) and os.access(folder, os.W_OK)
+class _FolderSave:
+    """A save that has claimed its folder, and knows which rank writes what."""
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        path: Path,
+        nodes: Sequence[Node],
+        arrays: Sequence[_Array],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.nodes, self.arrays = nodes, arrays
+        holders = _find_holders(coordinator, arrays)
+        self.draft = draft = stack.enter_context(disk.Draft())
+        # The program may change its folder before the write is done. Each host has its own.
+        here = Path() if path.is_absolute() else coordinator.on_all(Path.cwd)
+        begun = coordinator.on_rank_0(lambda: draft.begin(here / path, coordinator.lock_seconds))
+        found, first = coordinator.all_gather((begun, here))[0]
+        self.destination = found.moved(first, here)
+        self.sees_disk = coordinator.all_gather(
+            os.path.exists(self.destination.mark) and os.access(self.destination.folder, os.W_OK)
         )
-        file_names = [disk.part_name(token, rank) for rank in range(len(sees_disk))]
-        placed = _assign_files(arrays, holders, sees_disk, file_names)
-        used = set().union(*{id(files): files for files in placed}.values())
-        names, own_name = _tensor_names(nodes), file_names[coordinator.rank]
-        own = [
-            (k, x.node.region, x.checksums)
-            for k, x in enumerate(arrays)
-            if x.checksums and x.part is not None and placed[k][x.part] == own_name
+        self.files = [disk.part_name(found.token, rank) for rank in range(len(self.sees_disk))]
+        self.placed = _assign_files(arrays, holders, self.sees_disk, self.files)
+        self.numbers = [
+            k
+            for k, (x, files) in enumerate(zip(arrays, self.placed, strict=True))
+            if x.part is not None and files[x.part] == self.files[coordinator.rank]
+            if 0 not in x.node.local.shape
         ]
+        self.own = [arrays[k] for k in self.numbers]
+
+    def write(self, coordinator: Coordinator) -> None:
+        arrays, names, me = self.arrays, _tensor_names(self.arrays), coordinator.rank
+        used = set().union(*{id(files): files for files in self.placed}.values())
+        own: list[tuple[int, Region, str]] = []
 
         def write(name: str, share: list[tuple[int, Region, str]], values: Values) -> Stamps:
             tensors, metadata = [], {"pxmap": "part"}
             for k, region, checksums in share:
-                node = arrays[k].node
-                tensors.append(Tensor(names[node.entry.path], _dtype(node), region.shape))
-                metadata[index.CHECKSUMS + tensors[-1].name] = checksums
-            with disk.created(folder / name, like) as file:
+                tensors.append(Tensor(names[k], _dtype(arrays[k].node), region.shape))
+                metadata[index.CHECKSUMS + names[k]] = checksums
+            with disk.created(self.destination.folder / name, self.destination.like) as file:
                 return {name: tensorfile.write(file, tensors, values, metadata)}
 
-        values = (arrays[k].node.host() for k, _, _ in own)
-        writes = sees_disk[coordinator.rank] and own_name in used
-        written = coordinator.all_gather(
-            coordinator.on_all(lambda: write(own_name, own, values) if writes else {})
-        )
+        def write_own() -> Stamps:
+            for k, x in zip(self.numbers, self.own, strict=True):
+                own.append((k, x.node.region, x.checksums or _checksums(x.host())))
+            writes = self.sees_disk[me] and self.files[me] in used
+            return write(self.files[me], own, map(_Array.host, self.own)) if writes else {}
+
+        written = coordinator.all_gather(coordinator.on_all(write_own))
         files = {name: stamp for found in written for name, stamp in found.items()}
-        for rank, name in enumerate(file_names):
-            if name in used and not sees_disk[rank]:
-                share = coordinator.all_gather(own if rank == coordinator.rank else [])[rank]
-                sent = (_fetch(coordinator, arrays[k].node, x, rank) for k, x, _ in share)
+        for rank, name in enumerate(self.files):
+            if name in used and not self.sees_disk[rank]:
+                share = coordinator.all_gather(own if rank == me else [])[rank]
+                sent = (_fetch(coordinator, arrays[k], x, rank) for k, x, _ in share)
                 writer = functools.partial(write, name, share)
                 files |= stream_to_rank_0(coordinator, writer, sent) or {}
 
-        entries = {node.entry.path: node.entry for node in nodes}
-        for array, where in zip(arrays, placed, strict=True):
-            at = array.node.entry.path
-            entries[at] = entries[at]._replace(cuts=array.cuts, files=where, tensor=names[at])
-        contents = Index(list(entries.values()), files, index.CHUNK_BYTES)
-        coordinator.on_rank_0(lambda: draft.commit(contents))
+        def commit() -> None:
+            entries = {node.entry.path: node.entry for node in self.nodes}
+            for array, where, name in zip(arrays, self.placed, names, strict=True):
+                entry = array.node.entry
+                entries[entry.path] = entry._replace(cuts=array.cuts, files=where, tensor=name)
+            self.draft.commit(Index(list(entries.values()), files, index.CHUNK_BYTES))
+
+        coordinator.on_rank_0(commit)
 
 
 def _assign_files(
@@ -291,47 +416,60 @@ def _assign_files(
     return placed
 
 
-def _tensor_names(nodes: Sequence[Node]) -> dict[trees.Path, str]:
+def _tensor_names(arrays: Sequence[_Array]) -> list[str]:
     """Dotted paths, made distinct: they are only for people, and the index has the real paths."""
-    names, taken = {}, {tensorfile.METADATA}
-    for node in _arrays(nodes):
-        name = trees.dotted(node.entry.path).encode(errors="replace").decode()
-        while name in taken:
+    names = {tensorfile.METADATA: None}
+    for array in arrays:
+        name = trees.dotted(array.node.entry.path).encode(errors="replace").decode()
+        while name in names:
             name += "'"
-        names[node.entry.path] = name
-        taken.add(name)
-    return names
+        names[name] = None
+    return list(names)[1:]
 
 
-def _save_file(
-    coordinator: Coordinator, path: Path, nodes: Sequence[Node], arrays: Sequence[_Array]
-) -> None:
-    holders = _find_holders(coordinator, arrays)
-    names = _tensor_names(nodes)
-    for entry in (node.entry for node in nodes):
-        where = trees.show(entry.path, "tree")
-        if entry.kind not in (*CONTAINERS, "none", "array"):
-            raise UsageError(
-                f"save: {where} is {entry}, but a .safetensors file holds only arrays. "
-                "Leave it out, or save to a folder."
-            )
-        if entry.kind == "array" and names[entry.path] != trees.dotted(entry.path):
-            raise UsageError(
-                f"save: {where} would be named {trees.dotted(entry.path)!r} in {path}, but that "
-                "name is taken or cannot be written. Rename it."
-            )
-    tensors = [Tensor(names[x.entry.path], _dtype(x), x.entry.shape) for x, *_ in arrays]
+class _FileSave:
+    """A save to one plain file, which rank 0 writes."""
 
-    for entry in (array.node.entry for array in arrays):
-        if (entry.framework, entry.dtype) == ("mlx", "float64") and not coordinator.rank:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        path: Path,
+        nodes: Sequence[Node],
+        arrays: Sequence[_Array],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.arrays, self.holders = arrays, _find_holders(coordinator, arrays)
+        for entry in (node.entry for node in nodes):
+            if entry.kind not in (*CONTAINERS, "none", "array"):
+                raise UsageError(
+                    f"save: {trees.show(entry.path, 'tree')} is {entry}, but a .safetensors file "
+                    "holds only arrays. Leave it out, or save to a folder."
+                )
+        self.tensors, entries = [], [array.node.entry for array in arrays]
+        for entry, name in zip(entries, _tensor_names(arrays), strict=True):
+            if name != (wanted := trees.dotted(entry.path)):
+                raise UsageError(
+                    f"save: {trees.show(entry.path, 'tree')} would be named {wanted!r} in {path}, "
+                    "but that name is taken or cannot be written. Rename it."
+                )
+            self.tensors.append(Tensor(name, dtypes.by_name(entry.dtype), entry.shape))
+        if ("mlx", "float64") in {(x.framework, x.dtype) for x in entries} and not coordinator.rank:
             warnings.warn(
                 f"save: mx.load cannot open {path}, which has float64. px.load can.", stacklevel=2
             )
-            break
+        self.path = coordinator.on_rank_0(path.absolute)
+        self.own = [
+            x
+            for x in arrays
+            if x.part is not None and self.holders[x.layout][x.part][0] == coordinator.rank
+        ]
 
-    def write(values: Values) -> None:
-        framework = arrays[0].node.entry.framework if arrays else "numpy"
-        with disk.replaced(path, coordinator.lock_seconds) as file:
-            tensorfile.write(file, tensors, values, {"format": tensorfile.FORMATS[framework]})
+    def write(self, coordinator: Coordinator) -> None:
+        def write(values: Values) -> None:
+            framework = self.arrays[0].node.entry.framework if self.arrays else "numpy"
+            metadata = {"format": tensorfile.FORMATS[framework]}
+            with disk.replaced(self.path, coordinator.lock_seconds) as file:
+                tensorfile.write(file, self.tensors, values, metadata)
 
-    stream_to_rank_0(coordinator, write, (_assemble(coordinator, x, holders) for x in arrays))
+        wholes = (_assemble(coordinator, x, self.holders) for x in self.arrays)
+        stream_to_rank_0(coordinator, write, wholes)

@@ -171,7 +171,7 @@ class _Indexed(_Shared):
 
 
 class _Pass:
-    """Reads a pass over indexable rows. Once a cut has been asked for twice running, reads ahead."""
+    """Reads a pass. Once a cut has been asked for twice running, a loader reads it ahead."""
 
     def __init__(
         self, reader: Reader, order: np.ndarray, size: int, key: object, options: dict[str, Any]

@@ -96,7 +96,10 @@ def test_a_batch_encoding_feeds_a_models_own_loss():
         return BatchEncoding({"input_ids": ids, "attention_mask": ids > 0, "labels": labels})
 
     apply, params = px.functional(tensor_models.gpt2()[0])
-    loss = lambda p, batch: apply(p, **batch).loss
+
+    def loss(p, batch):
+        return apply(p, **batch).loss
+
     batch = next(iter(px.batches(TOKENS, 7, collate=collate)))
     wanted = FRAMEWORKS["torch"].value_and_grad(loss, params, collate(TOKENS[:7]))
     assert_close(px.pmap(px.value_and_grad(loss))(params, batch), wanted)
@@ -109,8 +112,10 @@ def test_each_rank_reads_only_its_rows_once_a_pass():
     first = passes(batches)
     assert sorted(px.pmap(lambda x: x, out_axes=0)(px.local(np.array(rows.read)))) == [*range(21)]
     second = passes(batches)
-    assert [len(x) for x in first] == [6, 6, 6, 3] and (len(batches), batches.epoch) == (4, 2)
-    assert sorted(sum(first, [])) == sorted(sum(second, [])) == [*range(21)] and first != second
+    assert [len(x) for x in first] == [6, 6, 6, 3]
+    assert (len(batches), batches.epoch) == (4, 2)
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == [*range(21)]
+    assert first != second
     assert first == [x.tolist() for x in px.batches(range(21), 6, seed=1)]
 
 
@@ -131,14 +136,19 @@ def test_ranks_along_other_axes_get_the_same_rows_and_draws(fw):
 
     with px.Mesh(model=2, rows=2) as mesh:
         random.seed(mesh.rank)
-        split = lambda f: px.tensor_parallel(f, {"up": "column_gather"}, "model")
-        by_rows = lambda f: px.pmap(f, "rows", out_axes=(None, 0))
+
+        def split(f):
+            return px.tensor_parallel(f, {"up": "column_gather"}, "model")
+
+        def by_rows(f):
+            return px.pmap(f, "rows", out_axes=(None, 0))
+
         for nested in by_rows(split(step)), split(by_rows(step)):
             seen.clear()
             gradient, x = nested(params, next(iter(px.batches(range(4), 4, collate=collate))))
             assert seen == [[0, 1], [2, 3]][mesh.index("rows")]
             assert len(set(to_numpy(x)[:, 1])) == 4
-            wanted = fw.grad(lambda p: ((x @ p["up"].T) ** 2).mean(), params)
+            wanted = fw.grad(lambda p, x: ((x @ p["up"].T) ** 2).mean(), params, x)
             assert_close(px.gather(gradient), wanted)
 
 
@@ -147,7 +157,9 @@ def test_groups_shares_and_other_places_among_the_arguments():
     def own(f, batch, **options):
         return px.pmap(lambda x: np.array([len(f(x))]), out_axes=0, **options)(batch).tolist()
 
-    first = lambda: next(iter(px.batches(range(6), 6)))
+    def first():
+        return next(iter(px.batches(range(6), 6)))
+
     assert own(lambda x: x, first(), group_size=2) == [4, 2]
     assert own(lambda x: x, first(), mesh=px.Mesh(dp=px.Axis(2, shares=(1, 2)))) == [2, 4]
     assert own(lambda x: x["a"], {"a": first(), "b": np.ones(6)}) == [3, 3]
@@ -164,7 +176,8 @@ def test_kinds_of_rows(fw):
     rows = [{"x": x[k], "y": k, "name": names[k]} for k in range(5)]
     for data in rows, {"x": x, "y": y, "name": names}, iter(rows):
         found = gathered(next(iter(px.batches(data, 3))))
-        assert found["name"] == wanted["name"] and type(found["y"]) is type(x)
+        assert found["name"] == wanted["name"]
+        assert type(found["y"]) is type(x)
         assert_close([found["x"], found["y"]], [wanted["x"], wanted["y"]])
     for data in (x, x), [(row, row) for row in x]:
         assert_same(gathered(next(iter(px.batches(data, 3)))), (x[:3], x[:3]))
@@ -207,7 +220,7 @@ def test_workers_make_the_same_batches():
         for options in ({}, {"num_workers": 1})
     ]
     assert_same(*found)
-    assert sum(passes(px.batches(rows := Noted(12), 2, num_workers=1)), []) == [*range(12)]
+    assert passes(px.batches(rows := Noted(6), 2, num_workers=1)) == [[0, 1], [2, 3], [4, 5]]
     assert len(rows.read) == 1  # only the first batch was read in this process
 
 
@@ -273,3 +286,69 @@ def test_a_direct_call_gets_the_whole_batch(fw):
 def test_bad_arguments(rows, size, options, message):
     with pytest.raises(px.PxmapError, match=message):
         passes(px.batches(rows, size, **options))
+
+
+SOURCES = {
+    "indexed": lambda: Noisy(11),
+    "iterable": lambda: dict.fromkeys(range(11)).keys(),
+    "stateful": Counting,
+}
+
+
+def rows_of(batch):
+    found = gathered(batch)
+    return (found[0] if isinstance(found, tuple) else found).tolist()
+
+
+def save_after(count, source, path):
+    batches = px.batches(SOURCES[source](), 4, seed=3)
+    for done, _ in enumerate((batch for _ in range(2) for batch in batches), 1):
+        if done == count:
+            px.save(path, {"batches": batches})
+
+
+def resume(count, source, path):
+    unbroken = px.batches(SOURCES[source](), 4, seed=3)
+    wanted = [rows_of(batch) for _ in range(2) for batch in unbroken][count:]
+    batches = px.batches(rows := SOURCES[source](), 4, seed=3)
+    assert px.load(path, {"batches": batches})["batches"] is batches
+    px.save(path, {"batches": batches})  # before any loop has run
+    px.load(path, {"batches": batches})
+    assert [rows_of(batch) for _ in range(batches.epoch, 2) for batch in batches] == wanted
+    assert source != "stateful" or rows.made == sum(map(len, wanted))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_the_position_resumes_on_another_mesh(on_ranks, tmp_path, source, count):
+    on_ranks(2, save_after, count=count, source=source, path=tmp_path)
+    on_ranks(3, resume, count=count, source=source, path=tmp_path)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("source", [list, iter])
+def test_own_rows_resume_after_a_rank_has_run_out(tmp_path, source):
+    def make():
+        return px.batches(px.local(source([[0], [1, 2, 3, 4, 5]][px.axis_index("dp")])), 2)
+
+    for count, _ in enumerate(batches := make(), 1):
+        px.save(tmp_path / str(count), batches)
+    for count, wanted in (1, [[3, 4], [5]]), (2, [[5]]):
+        resumed = px.load(tmp_path / str(count), make())
+        assert (resumed.epoch, passes(resumed), resumed.epoch) == (0, wanted, 1)
+
+
+def test_a_position_that_does_not_fit_is_refused(tmp_path):
+    px.save(tmp_path, {"a": px.batches(range(4), 2, seed=0), "b": 1})
+    for key, rows, seed, message in [
+        ("a", range(5), 0, "saved for 4 rows and seed=0, but these have 5"),
+        ("a", range(4), 1, "seed=1"),
+        ("b", range(4), 0, "not a position"),
+        ("c", range(4), 0, "no position was saved"),
+    ]:
+        with pytest.raises(px.PxmapError, match=message):
+            px.load(tmp_path, {key: px.batches(rows, 2, seed=seed)}, partial=True)
+    next(iter(batches := px.batches(iter(range(4)), 3)))
+    px.save(tmp_path, batches)
+    with pytest.raises(px.PxmapError, match="the stream ends at row 2"):
+        passes(px.load(tmp_path, px.batches(iter(range(2)), 3)))
