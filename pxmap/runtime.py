@@ -51,6 +51,8 @@ class Runtime:
     stall: str | None = None
     #: The future of the latest collective that was started in the background, until it is drained.
     background: Any = None
+    #: What the thread that computes does now and then while it waits for a rank to arrive.
+    meanwhile: Callable[[], None] | None = None
     #: The `Watcher`s that look on at this rank's work, the oldest first.
     watchers: list[Any] = dataclasses.field(default_factory=list)
 

@@ -39,9 +39,9 @@ NOT_ON_A_GPU = (
     "example",
 )
 #: These need what the simulated device lacks: conjugate views, torch.func, an exception on
-#: autograd's thread, copies of a storage, or the device in processes that the test starts.
+#: autograd's thread, or the device in processes that the test starts.
 NOT_SIMULATED = (
-    *("strides", "torch_func", "failed_backward", "bad_arguments", "batch_in_place"),
+    *("strides", "torch_func", "failed_backward", "bad_arguments"),
     *("direct_call", "on_the_pool", "must_stay_alike", "out_of_step", "learning_rate_that_differs"),
 )
 

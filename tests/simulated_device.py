@@ -215,3 +215,22 @@ for _op in (
 ):
     _kernels.impl(_op, functools.partial(_op.redispatch, _CPU), "PrivateUse1")
 _kernels.impl("record_stream", lambda x, stream: None, "PrivateUse1")
+
+
+def _of_host_memory(method):
+    """torch would ask the device's allocator, which only a backend in C++ can have, and crash."""
+
+    def simulated(storage, *others):
+        if storage.device.type != "sim":
+            return method(storage, *others)
+        for x in storage, *others:
+            if x.last_job:
+                x.last_job.result()
+        memory = method(storage.memory, *(x.memory for x in others))
+        return _on_device(torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory)).untyped_storage()
+
+    return simulated
+
+
+torch.UntypedStorage.clone = _of_host_memory(torch.UntypedStorage.clone)
+torch.UntypedStorage.copy_ = _of_host_memory(torch.UntypedStorage.copy_)

@@ -16,7 +16,7 @@ import optree
 from pxmap import backends
 from pxmap.backends import Array, Backend, dtypes, eager, is_array
 from pxmap.backends.types import Shape
-from pxmap.collectives import ops, provenance
+from pxmap.collectives import ops, parcels, provenance
 from pxmap.collectives.calls import Call, Handle, History, differentiable, group_named
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, Spec, placed
 from pxmap.errors import UsageError
@@ -576,9 +576,13 @@ def _post(group: Group, peer: int, flat: FlatTree) -> list[Array]:
     texts = [flat.leaves[i] for i in flat.signature.values]
     # A copy, so that send returns at once: two ranks may each send before they receive.
     flat.evaluate()
-    copy = flat.replace([backends.of(x).host(x).copy() for x in flat.arrays])
-    _messenger(group).post(peer, copy, (flat.signature.describe(), texts), "", False)
-    pairs = zip(flat.signature.specs, flat.arrays, strict=True)
+    pairs = list(zip(flat.signature.specs, flat.arrays, strict=True))
+    place = parcels.place_of(group, flat.signature.specs)
+    device = place.device if place else ""
+    copy = flat.replace([x if s.device == device else s.backend.host(x).copy() for s, x in pairs])
+    if place:
+        parcels.keep(group, peer, place, [x for spec, x in pairs if spec.device == device])
+    _messenger(group).post(peer, copy, (flat.signature.describe(), texts, place), device, True)
     return [spec.backend.zeros(spec.shape, x) for spec, x in pairs]
 
 
@@ -586,10 +590,13 @@ def _take(group: Group, peer: int, like: FlatTree, into: FlatTree | None = None)
     """The next arrays from `peer`. Strings that came with them go to the leaves of `into`."""
     messenger = _messenger(group)
     message = messenger.next(peer)
-    (sent, texts), expected = message.extra, like.signature.describe()
+    (sent, texts, place), expected = message.extra, like.signature.describe()
     for leaf in sent | expected:
         if sent.get(leaf) != expected.get(leaf):
             messenger.fill(peer, message)  # or the next recv would read this one's data
+            if place:
+                blanks = [np.empty(x.shape, x.dtype) for x in message.slots if x.direct]
+                parcels.fetch(group, peer, place, FlatTree.of(blanks).signature.specs)
             raise UsageError(
                 f'recv along "{group.name}": rank {group.ranks[peer]} sent {leaf} as '
                 f"{sent.get(leaf, 'missing')}, but here it is {expected.get(leaf, 'missing')}. "
@@ -597,9 +604,12 @@ def _take(group: Group, peer: int, like: FlatTree, into: FlatTree | None = None)
             )
     if into:
         into.leaves[:] = placed(into.leaves, into.signature.values, texts)
-    outputs = [x.backend.output(x.shape, x.dtype, x.device) for x in like.signature.specs]
+    specs, direct = like.signature.specs, [slot.direct for slot in message.slots]
+    inline = (x for x, flag in zip(specs, direct, strict=True) if not flag)
+    outputs = [x.backend.output(x.shape, x.dtype, x.device) for x in inline]
     messenger.fill(peer, message, [output.host for output in outputs])
-    return [output.finish() for output in outputs]
+    kept = parcels.fetch(group, peer, place, [*itertools.compress(specs, direct)]) if place else []
+    return [kept.pop(0) if flag else outputs.pop(0).finish() for flag in direct]
 
 
 def _transfer(call: Call, peer: int, forward: Any, backward: Any) -> list[Array]:

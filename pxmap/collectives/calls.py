@@ -262,21 +262,24 @@ class Call:
         return flat.treedef.unflatten(leaves)
 
 
-def _in_background(flat: FlatTree, forward: Op) -> tuple[Future[list[Array]], Callable]:
+def _in_background(flat: FlatTree, forward: Op) -> tuple[Future[Any], Callable]:
     """Start `forward` on a copy. The function hands its results to the calling thread."""
     if not flat.signature.derived(BucketPlan.of).is_async:
         copy = flat.replace([backends.of(x).host(x).copy() for x in flat.arrays])
         future = background.submit(lambda: forward(copy))
         return future, lambda results: list(map(backends.like, flat.arrays, results))
-    on_device = flat.signature.specs[0].backend.on_device
-    arrays, stream = on_device.fork(flat.arrays)
-    copy = flat.replace(arrays)
+    spec = flat.signature.specs[0]
+    on_device, copy = (
+        spec.backend.on_device,
+        flat.replace([x.detach().clone() for x in flat.arrays]),
+    )
+    queue = on_device.fork(spec.device)
 
-    def on_stream() -> list[Array]:
-        with stream:
-            return forward(copy)
+    def work() -> list[Array]:
+        on_device.borrowed(copy.arrays)
+        return forward(copy)
 
-    return background.submit(on_stream), functools.partial(on_device.join, stream)
+    return background.submit(lambda: queue(work)), lambda wait: on_device.borrowed(wait())
 
 
 def _rows_covered(

@@ -170,6 +170,12 @@ class _Reducers:
         self.overlapping: dict[tuple[int, ...], GradReducer] = {}
 
 
+def any_under_way() -> bool:
+    """Whether this rank has queued buckets on its accelerator that others may not have yet."""
+    running = runtime.state(_Reducers).overlapping.values()
+    return any(x._started and x.on_accelerator for x in running)
+
+
 class GradReducer:
     """One gradient's sum over a group of several ranks, all of which make one at the same point.
 

@@ -42,6 +42,8 @@ class _Opened:
     def __init__(self) -> None:
         self.channels: dict[tuple[tuple[int, ...], str], Channel] = {}
         self.links: dict[tuple[tuple[int, ...], Kind], Links] = {}
+        #: By the rank and the device at each end.
+        self.pairs: dict[tuple[tuple[int, str], ...], Transport] = {}
         #: How many of the links are those of a subgroup.
         self.subgroups = 0
 
@@ -54,6 +56,24 @@ def open_messages(ranks: Sequence[int], purpose: str, timeout: float) -> Any:
         job.world().before_exit.append(channel.flush)
     channels[ranks, purpose].timeout = timeout
     return channels[ranks, purpose]
+
+
+def pair_transport(homes: dict[int, str], timeout: float) -> Transport:
+    """The transport between the accelerators of two ranks. Both, and no others, must call it."""
+    pairs, ends = runtime.state(_Opened).pairs, tuple(sorted(homes.items()))
+    if ends not in pairs:
+        control = open_messages(sorted(homes), "pair", timeout)
+        pairs[ends] = _tensor_transport(control, str(ends), homes[job.rank()], job.on_one_host())
+    pairs[ends].timeout = timeout
+    return pairs[ends]
+
+
+def _tensor_transport(control: Channel, name: str, device: str, one_host: bool) -> Transport:
+    from pxmap.transport.process_groups import TensorTransport
+
+    if device != "cpu" and job.on_one_host():  # NCCL reads this once, for all of its groups
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    return TensorTransport(job.world(), control, name, device, one_host)
 
 
 class Links:
@@ -147,16 +167,14 @@ class Links:
         """The transport for tensors that lie on the device `places[r]` of each rank, if any."""
         usable = self.device_types.issuperset(map(devices.kind, places))
         if usable and (lane, places) not in self.on_devices:
-            from pxmap.transport.process_groups import TensorTransport, identity
+            from pxmap.transport.process_groups import identity
 
             own, name, opened = places[self.control.index], f"{self.kind}/{lane}/{places}", None
             gpus = [gpu for gpu in self.control.share(identity(own)) if gpu]
             if len(set(gpus)) < len(gpus):
                 self._warn("host memory", "ranks share a GPU, which NCCL does not allow")
             elif len(gpus) in (0, len(places)):
-                if gpus and job.on_one_host():  # NCCL reads this once, for all of its groups
-                    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-                opened = TensorTransport(job.world(), self.control, name, own, self.one_host)
+                opened = _tensor_transport(self.control, name, own, self.one_host)
             self.on_devices[lane, places] = opened
         return self.on_devices.get((lane, places))
 
@@ -221,13 +239,17 @@ class Group:
         return tuple(math.prod(shares) for shares in itertools.product(*each))
 
     @functools.cached_property
-    def links(self) -> Links:
-        """The transports between these ranks. The first use waits for all of them."""
+    def kind(self) -> Kind:
+        """The transport that the axes ask for."""
         axes = dict(self.mesh.axes) if self.mesh else {}
         kinds = [axes[name].transport or self.config.transport for name in self.axes]
-        kind = min(kinds, key=lambda kind: _PRIORITY.index(kind) if isinstance(kind, str) else -1)
+        return min(kinds, key=lambda kind: _PRIORITY.index(kind) if isinstance(kind, str) else -1)
+
+    @functools.cached_property
+    def links(self) -> Links:
+        """The transports between these ranks. The first use waits for all of them."""
         background.drain()
-        opened = runtime.state(_Opened)
+        opened, kind = runtime.state(_Opened), self.kind
         if (self.ranks, kind) not in opened.links:
             if self.is_subgroup:
                 control = job.world().channel(self.ranks, "collectives")

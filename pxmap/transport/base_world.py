@@ -8,6 +8,7 @@ import abc
 import atexit
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -61,6 +62,11 @@ def _serve(jobs: queue.SimpleQueue[Any]) -> None:
         except BaseException as error:
             future.set_exception(error)
         del call, future  # they hold buffers
+
+
+def _after(first: Callable[[], None], then: Callable[[], T]) -> T:
+    first()
+    return then()
 
 
 class BaseWorld(abc.ABC):
@@ -132,10 +138,13 @@ class BaseWorld(abc.ABC):
         thread = threading.current_thread()
         computes = thread is threading.main_thread() or thread.name.startswith(_COMPUTING)
         shortest = 0 if computes else _SHORTEST_SLEEP
+        if computes and arrival and runtime.meanwhile:
+            late = functools.partial(_after, runtime.meanwhile, late)
         while computes and time.monotonic() - start < self.spin_seconds:
             os.sched_yield()
             if not (ranks := late()):
                 return
+        outer = self._waits.get(threading.get_ident())  # `meanwhile` may wait too
         wait = self._waits[threading.get_ident()] = Wait(
             next(self._serials), ranks, arrival, computes=computes
         )
@@ -149,6 +158,8 @@ class BaseWorld(abc.ABC):
                 wait.late, wait.looks = ranks, wait.looks + 1
         finally:
             del self._waits[threading.get_ident()]
+            if outer:
+                self._waits[threading.get_ident()] = outer
             checks.close()
 
     def wait_for(
@@ -158,7 +169,7 @@ class BaseWorld(abc.ABC):
 
         def late() -> Sequence[int]:
             with contextlib.suppress(TimeoutError):
-                future.exception(_LOOK_SECONDS)
+                future.exception(_SHORTEST_SLEEP if runtime.meanwhile else _LOOK_SECONDS)
             return () if future.done() else ranks
 
         self.wait(late, timeout, arrival)

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from pxmap.backends.torch import on_device
 from pxmap.errors import RankError, UsageError
 from pxmap.runtime import runtime
 from pxmap.transport.base import Buffer, Buffers, Channel, Layered, messages_of
@@ -277,15 +278,10 @@ def _bytes(x: torch.Tensor) -> torch.Tensor:
 
 def _joined(runs: Buffers) -> torch.Tensor | None:
     """One tensor over runs of equal length, if they lie end to end in one allocation."""
-    first, memory = runs[0], runs[0].untyped_storage().data_ptr()
-    if all(
-        len(run) == len(first)
-        and run.untyped_storage().data_ptr() == memory
-        and run.storage_offset() == first.storage_offset() + r * len(first)
-        for r, run in enumerate(runs)
-    ):
-        return first.as_strided((len(first) * len(runs),), (1,))
-    return None
+    if len(set(map(len, runs))) > 1:
+        return None
+    offsets = [r * runs[0].nbytes for r in range(len(runs))]
+    return on_device.joined(runs, offsets, len(runs[0]) * len(runs))
 
 
 @dataclasses.dataclass

@@ -1,10 +1,14 @@
 """Every collective on an accelerator gives what one device computes from all ranks' arrays."""
 
+import time
+from unittest import mock
+
 import pytest
 import torch
 from frameworks import ACCELERATOR, assert_close
 
 import pxmap as px
+from pxmap.collectives import parcels
 from pxmap.mesh.group import group_of
 
 on_gpus = pytest.mark.ranks(2, 4, simulated=True, timeout=90)
@@ -79,13 +83,80 @@ def test_a_collective_in_the_background_has_copied_its_input():
         assert handle.wait().tolist() == [mesh.shape["dp"]] * 3
 
 
+def patience(seconds):
+    """How long a receiver waits for its sender to come, before the arrays go through the host."""
+    return mock.patch.object(parcels, "PATIENCE_SECONDS", seconds)
+
+
 @on_gpus
-def test_all_ranks_may_send_before_they_receive_and_sum_in_between():
-    with px.Mesh(dp=-1) as mesh:
+@pytest.mark.parametrize("between", [px.psum, None])
+def test_all_ranks_may_send_before_they_receive_and_the_arrays_stay_on_the_device(between):
+    import simulated_device
+
+    def message(rank):
+        return [part(rank, 3), part(rank, 0), part(rank, 2) > 0]
+
+    with px.Mesh(dp=-1, config=px.Config(timeout=15)) as mesh, patience(60):
         rank, size = mesh.rank, mesh.shape["dp"]
-        own = [part(rank, rows).to(ACCELERATOR) for rows in (3, 0)]
-        px.send(own, "dp", (rank + 1) % size)
+        own, shifts = px.convert(message(rank), ACCELERATOR), [1, size - 1, 1]
         px.psum(own, "dp")
-        found = px.recv(own, "dp", (rank - 1) % size)
-    assert {x.device.type for x in found} == {ACCELERATOR}
-    assert_close([x.cpu() for x in found], [part((rank - 1) % size, rows) for rows in (3, 0)])
+        simulated_device.reset()
+        for shift in shifts:
+            px.send((own, shift), "dp", (rank + shift) % size)
+        own[0].zero_()
+        if between:
+            between(own, "dp")
+        found = [px.recv((own, 0), "dp", (rank - shift) % size) for shift in shifts]
+        px.barrier()
+    assert not simulated_device.host_reads
+    assert not simulated_device.moved
+    assert {x.device.type for arrays, _ in found for x in arrays} == {ACCELERATOR}
+    for shift, (arrays, number) in zip(shifts, found, strict=True):
+        assert number == shift
+        assert all(map(torch.equal, px.convert(arrays, "cpu"), message((rank - shift) % size)))
+
+
+@pytest.mark.ranks(2, simulated=True)
+def test_a_message_arrives_while_its_sender_waits_outside_of_pxmap(tmp_path):
+    with px.Mesh(dp=2, config=px.Config(timeout=15)) as mesh, patience(0.01):
+        x = part(0, 3).to(ACCELERATOR)
+        if mesh.rank:
+            assert torch.equal(px.recv(x * 0, "dp", 0), x)
+            (tmp_path / "received").touch()
+        else:
+            px.send(x, "dp", 1)
+            while not (tmp_path / "received").exists():
+                time.sleep(0.005)
+
+
+@pytest.mark.ranks(2, simulated=True)
+def test_a_message_may_be_refused_or_received_on_the_cpu_or_beside_another_collective():
+    with px.Mesh(dp=2, config=px.Config(timeout=15)) as mesh, patience(60):
+        x, other = torch.arange(3.0).to(ACCELERATOR), 1 - mesh.rank
+        for n in range(3):
+            px.send(x + n, "dp", other)
+        with pytest.raises(px.PxmapError, match="sent tree as float32"):
+            px.recv(x[:2], "dp", other)
+        assert torch.equal(px.recv(x.cpu(), "dp", other), x.cpu() + 1)
+        early = mesh.rank and px.psum(x, "dp", wait=False)
+        assert torch.equal(px.recv(x, "dp", other), x + 2)
+        assert torch.equal((early or px.psum(x, "dp", wait=False)).wait(), 2 * x)
+
+
+@pytest.mark.ranks(2, simulated=True)
+def test_the_gradient_of_a_message_stays_on_the_device():
+    import simulated_device
+
+    def loss(w, x):
+        other = 1 - px.axis_index("dp")
+        px.send(w * x, "dp", other)
+        return (px.recv(x, "dp", other) * x).mean()
+
+    with px.Mesh(dp=2, config=px.Config(timeout=15)), patience(60):
+        step = px.pmap(px.grad(loss, check=False))
+        w, x = px.convert((torch.ones(()), torch.tensor([2.0, 3.0])), ACCELERATOR)
+        for _ in range(4):
+            simulated_device.reset()
+            grad = step(w, x)
+    assert not simulated_device.moved
+    assert grad.item() == 6

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -11,28 +11,48 @@ from pxmap.backends.torch import private
 from pxmap.backends.types import Array, Output, Shape
 
 T = TypeVar("T")
+Queue: TypeAlias = Callable[[Callable[[], Any]], Callable[[], Any]]
 _side_stream = functools.cache(torch.Stream)
 
 
-def beside(device: str, work: Callable[[], T]) -> Callable[[], T]:
-    """Queue `work` on the side stream, after all that the accelerator has been given so far.
+def fork(device: str, side: torch.Stream | None = None) -> Queue:
+    """A function with which any thread queues work on another stream, by default a new one.
 
-    The function that is returned gives the result, and makes the current stream wait for it. The
-    host waits for nothing. torch reuses freed memory at once, but only on the stream that took it.
-    So `work` is held until the wait, with the tensors that it reads, and what it allocates is
-    reused only by later work here, which in turn follows every use of it.
+    The work follows all that the current stream has been given by now. Queuing returns the function
+    that gives its result, and makes the caller's stream wait for it. The host waits for nothing.
     """
-    side = _side_stream(device)
-    side.wait_stream(torch.accelerator.current_stream(device))
-    with side:
-        result = work()
-    done = side.record_event()
+    stream = torch.Stream(device) if side is None else side
+    stream.wait_stream(torch.accelerator.current_stream(device))
 
-    def wait(_held: object = work) -> T:
-        torch.accelerator.current_stream(device).wait_event(done)
-        return result
+    def queue(work: Callable[[], T]) -> Callable[[], T]:
+        with stream:
+            result = work()
+        done = stream.record_event()
 
-    return wait
+        def wait(_held: object = work) -> T:
+            torch.accelerator.current_stream(device).wait_event(done)
+            return result
+
+        return wait
+
+    return queue
+
+
+def beside(device: str, work: Callable[[], T]) -> Callable[[], T]:
+    """`fork`, and queue `work` at once on the one side stream.
+
+    torch reuses freed memory at once, but only on the stream that took it. `work` is held until the
+    wait, with the tensors that it reads, and what it allocates is reused only by later work here,
+    which in turn follows every use of it. So no tensor needs to be `borrowed`.
+    """
+    return fork(device, _side_stream(device))(work)
+
+
+def borrowed(xs: list[Array]) -> list[Array]:
+    """Another stream's tensors. Their memory is not reused until the current one is done too."""
+    for x in xs:
+        x.record_stream(torch.accelerator.current_stream(x.device))
+    return xs
 
 
 def host(x: Array) -> Array:
@@ -42,24 +62,6 @@ def host(x: Array) -> Array:
 def output(shape: Shape, dtype: np.dtype, device: str) -> Output:
     values = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
     return Output(values, lambda: values)
-
-
-def fork(xs: Sequence[Array]) -> tuple[list[Array], torch.Stream]:
-    """Copies, and a new stream that may use them while the current one goes on."""
-    copies, stream = [x.detach().clone() for x in xs], torch.Stream(xs[0].device)
-    return _hand_over(copies, torch.accelerator.current_stream(stream.device), stream), stream
-
-
-def join(stream: torch.Stream, xs: list[Array]) -> list[Array]:
-    """The results of that stream, for the current one."""
-    return _hand_over(xs, stream, torch.accelerator.current_stream(stream.device))
-
-
-def _hand_over(xs: list[Array], source: torch.Stream, target: torch.Stream) -> list[Array]:
-    target.wait_stream(source)
-    for x in xs:
-        x.record_stream(target)  # or the allocator could reuse its memory too soon
-    return xs
 
 
 def pack(xs: Sequence[Array]) -> Array:
