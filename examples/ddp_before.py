@@ -34,4 +34,5 @@ for epoch in range(5):
     if dist.get_rank() == 0:
         print(f"epoch {epoch}: loss {loss.item():.5f}")
 
+dist.barrier()  # a Gloo thread that still frees its tensors at exit would abort the process
 dist.destroy_process_group()

@@ -227,7 +227,8 @@ def _of_host_memory(method):
             if x.last_job:
                 x.last_job.result()
         memory = method(storage.memory, *(x.memory for x in others))
-        return _on_device(torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory)).untyped_storage()
+        cpu = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory)
+        return _on_device(cpu).untyped_storage()
 
     return simulated
 

@@ -61,7 +61,10 @@ class FlatLayout:
     def _blanks(self) -> list[Array]:
         """Arrays of these shapes that take no memory, to tell a backend what to make."""
         backend, device = (self.memory, "numpy") if self._mixed else self.places[0]
-        zero = backend.from_host(np.zeros((), "f4"), device)
+        if self.on_device:  # a copy from the host would wait for the device
+            zero = self.memory.output((), np.dtype("f4"), device).host
+        else:
+            zero = backend.from_host(np.zeros((), "f4"), device)
         blanks = {shape: backend.broadcast_to(zero, shape) for shape in set(self.shapes)}
         return [blanks[shape] for shape in self.shapes]
 

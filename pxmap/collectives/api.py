@@ -3,8 +3,6 @@
 import collections
 import functools
 import itertools
-import math
-import numbers
 import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -16,9 +14,10 @@ import optree
 from pxmap import backends
 from pxmap.backends import Array, Backend, dtypes, eager, is_array
 from pxmap.backends.types import Shape
-from pxmap.collectives import ops, parcels, provenance
+from pxmap.collectives import buckets, ops, parcels, provenance
 from pxmap.collectives.calls import Call, Handle, History, differentiable, group_named
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, Spec, placed
+from pxmap.collectives.ops import as_weight
 from pxmap.errors import UsageError
 from pxmap.mesh import background, scope
 from pxmap.mesh.group import Group, group_of
@@ -29,14 +28,6 @@ from pxmap.transport.base import even_bounds
 from pxmap.tree import Path, Tree, flatten, show
 
 IndexGroups: TypeAlias = Sequence[Sequence[int]] | None
-
-
-def as_weight(weight: Any, what: str) -> float:
-    """A weight as a Python number, checked."""
-    value = weight if getattr(weight, "shape", ()) != () else backends.number(weight)
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise UsageError(f"{what} must be one finite number, 0 or more, but is {weight!r}")
-    return float(value)
 
 
 def _dtypes(signature: Signature) -> set[np.dtype]:
@@ -172,15 +163,23 @@ def pmean(
         call.map(lambda spec, x: x if dtypes.is_inexact(spec.dtype) else x / 1)
     if weight is None:
         weight = call.rows if call.along_data else 1
-    weight = None if call.absent else as_weight(weight, "pmean's weight")
-    if not weight:
+    # The host must know whether to cut the gradient, where 0 times NaN would be NaN.
+    specs, arrays = call.flat.signature.specs, call.flat.arrays
+    device = buckets.device_of(call.flat.signature) if is_array(weight) else None
+    if device and specs[0].backend.recording() and any(map(specs[0].backend.tracked, arrays)):
+        device = None
+    weight = None if call.absent else as_weight(weight, "pmean's weight", device)
+    if not ops.told(weight):
         call.map(lambda spec, x: spec.backend.detach(x))
     group, share = call.group, 0.0
 
     def forward(flat: FlatTree) -> list[Array]:
         nonlocal share
         results, weights = ops.all_reduce(group, "pmean", flat, "mean", weight)
-        share = (weight or 0) / (sum(filter(None, weights)) or 1)
+        if is_array(weights):
+            share = weights[group.index] / weights.sum()
+        else:
+            share = (weights[group.index] or 0) / (sum(filter(None, weights)) or 1)
         return results
 
     def backward(flat: FlatTree) -> list[Array]:

@@ -3,6 +3,7 @@
 Gradients follow one convention: each collective has a transpose, which is its backward.
 """
 
+import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Sequence
@@ -75,9 +76,14 @@ def group_named(axis: AxisName, index_groups: Sequence[Sequence[int]] | None = N
     return group_of(mesh, axes, index_groups)
 
 
-def _unless_used(operation: str, group: Group, backward: Op, cotangents: FlatTree) -> list[Array]:
-    """`backward`, if no cotangent needs it: it would count a tensor axis's one loss per rank."""
-    used = any(backends.of(x).host(x).any() for x in cotangents.arrays)
+def _unless_used(
+    operation: str, group: Group, backward: Op, reached: list[None], cotangents: FlatTree
+) -> list[Array]:
+    """`backward`, if no cotangent needs it: it would count a tensor axis's one loss per rank.
+
+    With `reached` empty, the cotangents are known to be zeros.
+    """
+    used = bool(reached) and any(backends.of(x).host(x).any() for x in cotangents.arrays)
     if any(group.handshake(operation, "backward", dict, used)):
         raise UsageError(
             f'tensor_parallel: the loss depends on {operation} along "{group.name}", where every '
@@ -216,11 +222,17 @@ class Call:
     ) -> Any:
         """The result, or with `wait=False` a handle. `after` changes each array of the result."""
         flat, group = self.flat, self.group
+        watched, reached = False, list[None]()
         if not set(self.scope.roles.tensor).isdisjoint(group.axes):
-            backward = functools.partial(_unless_used, self.operation, group, backward)
+            watched = flat.signature.derived(BucketPlan.of).is_async and not _hidden(flat)
+            reached += [] if watched else [None]
+            backward = functools.partial(_unless_used, self.operation, group, backward, reached)
 
         def finish(compute: Op) -> Tree:
             arrays = differentiable(group, self.operation, flat, compute, backward, linear=linear)
+            if watched:
+                on_device = flat.signature.specs[0].backend.on_device
+                on_device.when_reached(arrays, functools.partial(reached.append, None))
             return self.result(arrays, after)
 
         if group.size == 1 or (self.kept and not flat.arrays):
@@ -348,7 +360,7 @@ def differentiable(
     framework = tape.framework if tape else framework_of(flat)
     if framework is None or not framework.recording():
         return forward(flat)
-    specs = flat.signature.specs
+    specs, activity = flat.signature.specs, runtime.activity
     wanted = [
         spec.backend is framework and framework.tracked(x) is not False
         for spec, x in zip(specs, flat.arrays, strict=True)
@@ -373,6 +385,9 @@ def differentiable(
     constants = [None if flag else x for flag, x in zip(wanted, inputs, strict=True)]
     positions = flat.signature.arrays
     results: list[Array] = []
+    pace = None
+    if tape and tape.pace and not tape.backward and not _hidden(flat):
+        pace = tape.pace((operation, group.name), activity)
 
     def placed(arrays: dict[int, Array]) -> FlatTree:
         leaves = blank.leaves.copy()
@@ -389,7 +404,8 @@ def differentiable(
         given = dict(zip(chosen, cotangents, strict=False))
         own = placed({k: given[k] for k in floats})
         if tape and tape.backward:
-            pulled = backward(own)
+            with pace() if pace else contextlib.nullcontext():
+                pulled = backward(own)
         elif uneven:
             raise UsageError(
                 f'a native backward pass reached {operation} along "{group.name}", whose ranks '

@@ -6,14 +6,16 @@ Each starts with a handshake, and returns new arrays in the order of
 
 import functools
 import itertools
+import math
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from pxmap import tree
-from pxmap.backends import Array
+from pxmap import backends, tree
+from pxmap.backends import Array, devices
 from pxmap.backends.flat_layout import FlatLayout, memory
 from pxmap.backends.types import Shape
 from pxmap.collectives import buckets
@@ -34,6 +36,8 @@ Cut: TypeAlias = Callable[[int, Buffer], Buffers]
 
 # An array this large is moved on its own: one more call is cheaper than packing it.
 _ALONE_BYTES = 2**20
+#: What a handshake carries in place of a weight that the host would have to wait for.
+UNREAD = -1.0
 
 
 def _handshake(
@@ -50,6 +54,44 @@ def _handshake(
     shared = group.handshake(operation, (signature.digest, options), describe, own)
     places, weights = zip(*shared, strict=True)
     return group.ready(places), weights
+
+
+def as_weight(weight: Any, what: str, device: str | None = None) -> Any:
+    """A weight as a Python number, checked. A scalar on the accelerator `device` stays there."""
+    value, backend = weight, backends.of_type(type(weight))
+    if getattr(weight, "shape", ()) == ():
+        if backend and device and backend.device(weight) == device and devices.is_async(device):
+            return weight.detach().float().clone()
+        value = backends.number(weight)
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise UsageError(f"{what} must be one finite number, 0 or more, but is {weight!r}")
+    return float(value)
+
+
+def told(weight: Any) -> float | None:
+    return UNREAD if backends.is_array(weight) else weight
+
+
+def all_weights(
+    group: Group, operation: str, own: Any, shared: Sequence[Any], places: Sequence[str | None]
+) -> Any:
+    """Every rank's weight, after a handshake has `shared` what each `told`, and their devices.
+
+    If any was `UNREAD`, they are a tensor where NCCL connects the ranks, with NaN for a bad one.
+    """
+    if UNREAD not in shared:
+        return shared
+    if group.size == 1 and places[0]:
+        weights = own.reshape(1)
+    elif all(places) and (transport := group.ready(places)).is_async:
+        weights = transport.xp.zeros(group.size, device=places[group.index]).float()
+        parts = weights.split(1)
+        parts[group.index].add_(0 if own is None else own)
+        group.run(operation, 4, functools.partial(transport.all_gather, parts[group.index], parts))
+    else:
+        found = group.all_gather_object(operation, None if own is None else backends.number(own))
+        return tuple(x and as_weight(x, f"a weight in {operation}") for x in found)
+    return weights.masked_fill(weights < 0, math.nan)
 
 
 @functools.lru_cache(maxsize=64)
@@ -72,9 +114,9 @@ def weighted(op: str, weights: tuple[float | None, ...]) -> Reduction:
 
 
 def all_reduce(
-    group: Group, operation: str, flat: FlatTree, op: str = "sum", weight: float | None = 1
-) -> tuple[list[Array], Sequence[float | None]]:
-    """The reduction that `weighted` describes, and the weights of all ranks.
+    group: Group, operation: str, flat: FlatTree, op: str = "sum", weight: Any = 1
+) -> tuple[list[Array], Any]:
+    """The reduction that `weighted` describes, and the weights of all ranks, as `all_weights`.
 
     A small tree travels inside the handshake, and so costs one round instead of two.
     """
@@ -83,10 +125,17 @@ def all_reduce(
         flat.evaluate()  # under mx.compile it raises, on every rank and before any of them waits
     plan = signature.derived(BucketPlan.of)
     layout = plan.on_host if plan.nbytes < group.note_bytes else None
-    own = plan.device, weight, layout and layout.read(arrays).tobytes()
+    own = (
+        plan.device,
+        told(weight) if plan.is_async else weight,
+        layout and layout.read(arrays).tobytes(),
+    )
     shared = group.handshake(operation, signature.digest, signature.describe, own)
     places, weights, notes = zip(*shared, strict=True)
-    reduction = weighted(op, weights)
+    if UNREAD in weights:
+        weights = all_weights(group, operation, weight, weights, places)
+    is_read = type(weights) is tuple
+    reduction = weighted(op, weights) if is_read else Reduction("sum", weights / weights.sum())
     if layout is None or None in notes:
         transport = group.ready(places)
         return buckets.all_reduce(

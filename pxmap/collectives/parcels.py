@@ -49,8 +49,9 @@ def place_of(group: Group, specs: Sequence[Spec]) -> Place | None:
 
 
 def _in_order() -> bool:
-    """Whether all of this rank's calls to NCCL so far, and no later ones, are sure to be met."""
-    return not reducer.any_under_way() and (not runtime.background or runtime.background.done())
+    """Whether this rank has no call to NCCL, made or coming, whose place others do not know."""
+    latest = runtime.background
+    return not reducer.any_under_way() and (not latest or latest.done())
 
 
 def _channel(group: Group, sender: int) -> Channel:
@@ -101,7 +102,9 @@ class _Route:
 
     def look(self) -> None:
         self.channel.unfinished()  # MPI moves data only while it is being called
-        if (self.emptied or self.parcels and not self.request) and self.channel.has_note(self.peer):
+        if (self.emptied or (self.parcels and not self.request)) and self.channel.has_note(
+            self.peer
+        ):
             there = pickle.loads(self.channel.take_note(self.peer))
             self.request = None if self.emptied else (time.monotonic(), there)
 
@@ -157,7 +160,8 @@ class _Office:
                 for route in self.routes.values():
                     route.look()
                     since, there = route.request or (0, None)
-                    if route.request and (not there or time.monotonic() > since + PATIENCE_SECONDS):
+                    hope = there and _in_order() and time.monotonic() < since + PATIENCE_SECONDS
+                    if route.request and not hope:
                         route.answer(None)
 
     def _empty(self) -> None:

@@ -3,16 +3,17 @@
 Buckets that overlap the backward pass have a transport and a thread of their own, so the loss's
 collectives cannot come between them. NCCL needs one order over all its communicators instead.
 There, a loss that has communicated holds the buckets back. They leave only where all ranks are
-known to be, in `catch_up`, and `flush` starts the rest before anything else is communicated.
+known to be, before the backward of each of its collectives, and `flush` starts the rest.
 """
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import itertools
 import operator
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -22,6 +23,7 @@ from pxmap.collectives.buckets import Bucket, BucketPlan, Load, Pools, SplitBuck
 from pxmap.collectives.flat_tree import Signature
 from pxmap.mesh import background
 from pxmap.mesh.group import Group
+from pxmap.mesh.scope import Context
 from pxmap.runtime import runtime
 from pxmap.transport.base import Buffer, Buffers, Transport, empty
 from pxmap.transport.reduction import Reduction
@@ -157,6 +159,8 @@ class _History:
     seen: tuple[int, ...] = ()
     #: The order that the ranks have settled on. It is empty until one of them has seen any.
     order: tuple[int, ...] = ()
+    #: Whether this rank's last loss had collectives with a backward.
+    coupled: bool = False
     #: A codec for each flat buffer, with the error that it has still to send.
     codecs: dict[Bucket, list[Codec | None]] = dataclasses.field(default_factory=dict)
 
@@ -172,7 +176,7 @@ class _Reducers:
 
 def any_under_way() -> bool:
     """Whether this rank has queued buckets on its accelerator that others may not have yet."""
-    running = runtime.state(_Reducers).overlapping.values()
+    running = runtime.state(_Reducers).overlapping.copy().values()
     return any(x._started and x.on_accelerator for x in running)
 
 
@@ -252,8 +256,8 @@ class GradReducer:
         has_failed = earlier and (earlier._abandoned or earlier._history is history)
         failed, order = earlier if has_failed else None, history.order and hash(history.order)
         own = plan.device, earlier is failed, failed._started if failed else 0, order
-        shared = group.handshake(_OPERATION, plan.digest, plan.describe, own)
-        places, willing, started, orders = zip(*shared, strict=True)
+        shared = group.handshake(_OPERATION, plan.digest, plan.describe, (*own, history.coupled))
+        places, willing, started, orders, coupled = zip(*shared, strict=True)
         if failed:  # the ranks may have started different numbers of its buckets
             failed._start_until(max(started))
             failed._wait()
@@ -276,6 +280,9 @@ class GradReducer:
         self._loads: list[list[Load]] = []
         self._waits: list[Callable[[], float]] = []
         self._activity, self._held = runtime.activity, False
+        #: The loss's collectives; whether any rank expects some, and whether all have the same.
+        self._collectives: list[tuple[str, str]] = []
+        self._coupled, self._in_step = any(coupled), False
         running[group.ranks] = self
 
     @property
@@ -349,7 +356,7 @@ class GradReducer:
 
     def release(self) -> None:
         """Say that the backward pass will not communicate, although the forward pass has."""
-        self._activity = runtime.activity
+        self._activity, self._held = runtime.activity, False
 
     def watch(
         self, leaves: list[Array], change: Callable[[int, Array], Array] | None = None
@@ -379,10 +386,36 @@ class GradReducer:
                 break
             self._start_until(self._started + 1)
 
-    def catch_up(self) -> None:
-        """Start the held buckets that are full on every rank. All ranks call it at one point."""
-        full = next((n for n, x in enumerate(self._missing) if x), len(self._buckets))
-        self._start_until(min(self.group.handshake("a gradient's buckets", None, dict, full)))
+    def pace(self, collective: tuple[str, str], activity: int) -> Callable[[], Context]:
+        """Note an operation of the loss and its axis, and give the context for its backward.
+
+        `activity` is that of the rank before the operation began.
+        """
+        is_last = not self._collectives and activity == self._activity
+        self._collectives.append(collective)
+        return functools.partial(self._around_backward, is_last)
+
+    def compare_losses(self) -> None:
+        """Between the passes: find out if all ranks will come to the same collectives.
+
+        It costs a handshake, so it is left out unless the step before had some.
+        """
+        own, self._history.coupled = self._collectives, bool(self._collectives)
+        if self._coupled:
+            shared = self.group.handshake("a gradient's buckets", None, dict, own)
+            # A rank that waits for a message may be ahead of its sender.
+            alone = any(operation in ("send", "recv") for operation, _ in own)
+            self._in_step = shared.count(own) == len(shared) and not alone
+
+    @contextlib.contextmanager
+    def _around_backward(self, is_last: bool) -> Iterator[None]:
+        """Start the buckets that are full on every rank. After the last collective, hold none."""
+        if self._in_step:
+            full = next((n for n, x in enumerate(self._missing) if x), len(self._buckets))
+            self._start_until(min(self.group.handshake("a gradient's buckets", None, dict, full)))
+        yield
+        if self._in_step and is_last:
+            self.release()
 
     def flush(self, grads: Sequence[Array | None]) -> None:
         """Start every bucket that has not left, with `grads` as for `finish`.

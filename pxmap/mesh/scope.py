@@ -103,8 +103,8 @@ class Tape:
     check: bool = True
     #: Makes the finished loss, aux and gradient equal on ranks that have each computed them.
     equalize: Callable[[Tree], Tree] | None = None
-    #: Lets full buckets of the gradient leave. Call it only where all data ranks are in step.
-    catch_up: Callable[[], None] | None = None
+    #: `GradReducer.pace`, if the gradient's buckets are to leave between the collectives.
+    pace: Callable[[tuple[str, str], int], Callable[[], Context]] | None = None
     #: The bindings that the backward pass has entered.
     bound: list[Context] = dataclasses.field(default_factory=list)
 

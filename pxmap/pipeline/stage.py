@@ -85,7 +85,7 @@ class Task(NamedTuple):
     #: What carries arrays between the stages' accelerators, if they all have one.
     link: Transport | None
     #: The loss's counts and rows over all data ranks, where the seeds must be exact.
-    totals: tuple[list[float], int] | None = None
+    totals: tuple[list[Weight], int] | None = None
     #: In a trial of the pipeline itself.
     observation: Observation | None = None
 
@@ -356,9 +356,7 @@ class Stage:
 
     def _roots(self, loss: Mark, rows: int) -> tuple[list[Array], Weight]:
         """What the backward pass starts from, unless it counts for nothing, and its seed."""
-        task = self.task
-        # The host has waited for the counting pass anyway, so it can cut a term of weight 0.
-        terms = (with_weights(loss, backends.number) if task.totals else loss).terms
+        task, terms = self.task, loss.terms
         if task.observation:
             seeds = task.observation.seeds(loss, rows)
         elif task.totals:

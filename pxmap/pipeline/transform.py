@@ -35,7 +35,6 @@ from pxmap.pipeline.stage import (
     execute,
     find_home,
     marked,
-    with_weights,
 )
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import gather_parts, gathering_of, split_tree
@@ -47,7 +46,6 @@ from pxmap.transforms.marks import Mean, Weight
 from pxmap.transforms.microbatches import Leave
 from pxmap.transforms.samples import Column
 from pxmap.transforms.swap_check import Record, Records
-from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import Restart, Weighing, seeds
 from pxmap.transport.base import Transport
 from pxmap.tree import Tree
@@ -361,11 +359,11 @@ class PipelineCall:
         form = marked(loss, outcome.forms[0])
         weight = getattr(form, "weight", 0)
         if task.totals:  # this rank's share of the whole batch's loss, as a mean over its rows
-            (totals, all_rows), terms = task.totals, with_weights(form, backends.number).terms
+            (totals, all_rows), terms = task.totals, form.terms
             shares, _ = seeds(terms, 0 if self.outer.placeholder else task.rows, all_rows, totals)
             correction = all_rows / task.rows
             pairs = zip(terms, shares, strict=True)
-            loss = sum((x.value * (share * correction) for x, share in pairs), 0 * loss)
+            loss = sum((marks.plain(x) * (share * correction) for x, share in pairs), 0 * loss)
         else:
             correction = 1 if outcome.assumed is None else marks.share(outcome.assumed, weight)
         if backends.is_array(loss) and inputs and self.outer.tape:
@@ -465,9 +463,9 @@ def check_loss(task: Task, pipeline: object) -> None:
         raise
 
 
-def count_items(task: Task) -> tuple[list[float], int]:
+def count_items(task: Task) -> tuple[list[Weight], int]:
     """The totals of the loss's terms, and the rows, over all microbatches and data ranks."""
-    outer, observation = scope.current(), Observation(seed=None)
+    outer, count = scope.current(), trials.Count()
     if outer.microbatch and outer.microbatch.partial:
         task.assignment.layers.refuse(
             "its loss adds up terms of different weights, so it must see all of the batch, but "
@@ -475,12 +473,10 @@ def count_items(task: Task) -> tuple[list[float], int]:
         )
     if enclosing := trials.observation_in(outer):  # the loss is the whole batch's in any case
         enclosing.facts.add("collective")
-    swap_check.observe(outer, lambda: _observe(task), observation, None)
+    swap_check.observe(outer, lambda: _observe(task), count, None)
     for group in task.assignment.group, group_of(outer.mesh, outer.roles.data):
-        observation = Observation.total(
-            group.handshake("pipeline", None, dict, observation.figures())
-        )
-    return observation.counts, round(observation.values["rows"])
+        totals = count.add_up(group, "pipeline")
+    return totals, count.all_rows
 
 
 def _observe(task: Task) -> NoReturn:

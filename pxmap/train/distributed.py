@@ -1,14 +1,13 @@
 """`distributed`: data parallelism for a loop that is written around a live optimizer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.modules import Named
 from pxmap.collectives import buckets, ops
-from pxmap.collectives.api import as_weight
 from pxmap.collectives.consistency import Replicated, check_replicated, fingerprint, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.collectives.reducer import GradReducer
@@ -19,7 +18,7 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.options import is_integer
 from pxmap.runtime import runtime
-from pxmap.transport.reduction import Reduction
+from pxmap.transport.reduction import Reduction, scaled
 from pxmap.tree import Tree
 
 T = TypeVar("T")
@@ -103,7 +102,7 @@ class GradSync:
     def _open_window(self) -> None:
         #: The weighted sum of the window's earlier gradients, their count and their total weight.
         self.earlier = Accumulator(self.framework)
-        self.count, self.total = 0, 0.0
+        self.count, self.total = 0, cast(Any, 0.0)
         #: The weights of the passes that went through a collective.
         self.coupled: list[float] = []
 
@@ -131,7 +130,9 @@ class GradSync:
         #: The gradients that have been given to the reducer, and whether one then came again.
         self.added, self.twice = set[str](), False
         self.passing = weight is not None
-        self.weight = as_weight(weight, "optimizer.weight") if self.passing else 0.0
+        # A weight that lies on the gradients' accelerator stays there.
+        home = buckets.device_of(FlatTree.of(like).signature) if backends.is_array(weight) else None
+        self.weight = ops.as_weight(weight, "optimizer.weight", home) if self.passing else 0.0
         self.closing = not self.passing or self.count + 1 == self.accumulate
         if not self.closing:
             return
@@ -141,16 +142,17 @@ class GradSync:
         claims.append(Replicated("optimizer", FlatTree.of(options), _OPTIONS))
         changing = FlatTree.of(buffers(self.changing)) if self.changing else None
         note = changing and (changing.signature.digest, buckets.device_of(changing.signature))
+        total, home = self.total + self.weight, buckets.device_of(self.signature)
         shared = check_replicated(
             group,
             _OPERATION,
             claims,
             full_check,
-            (f"{place} for optimizer {self.number}", self.total + self.weight, note),
+            (f"{place} for optimizer {self.number}", ops.told(total), home, note),
             self.signature.digest,
             lambda: self.signature.describe("params"),
         )
-        places, weights, notes = zip(*shared, strict=True)
+        places, weights, homes, notes = zip(*shared, strict=True)
         for rank, other in zip(group.ranks, places, strict=True):
             if other != places[0]:
                 raise MismatchError(
@@ -158,8 +160,12 @@ class GradSync:
                     f"{other}. Every rank must give as many gradients as the others. One that has "
                     "no data sets optimizer.weight = 0, and runs on any batch."
                 )
+        # The choice of buffers needs the weights on the host, and a full check validates them.
+        homes = [None] * group.size if full_check or changing else list(homes)
+        weights = ops.all_weights(group, _OPERATION, total, weights, homes)
+        unread = backends.is_array(weights)
         # A rank of weight 0 ran on any batch, so its statistics mean nothing.
-        root = next((r for r, each in enumerate(weights) if each), 0)
+        root = 0 if unread else next((r for r, each in enumerate(weights) if each), 0)
         # All ranks follow its buffers, as under DistributedDataParallel. Most never change.
         if full_check or (changing and len({digest for digest, _ in notes}) > 1):
             self.copies = _differing(group, buffers(None), root)
@@ -171,7 +177,7 @@ class GradSync:
             )
         self.reduction = self._reduction(weights)
         self.positions = self.signature.derived(_positions)
-        if group.size > 1 and any(weights) and like:
+        if group.size > 1 and (unread or any(weights)) and like:
             self._start_reducer()
 
     def _start_reducer(self) -> None:
@@ -179,7 +185,11 @@ class GradSync:
         self.reducer = GradReducer(self.group, self.signature, self.owner, self.overlap, wide=wide)
         self.reducer.reduction = self.reduction
 
-    def _reduction(self, weights: tuple[float, ...]) -> Reduction:
+    def _reduction(self, weights: Any) -> Reduction:
+        if backends.is_array(weights):
+            total = weights.sum()
+            shares = weights if self.accumulate == 1 else weights.sign()
+            return Reduction("sum", shares / (total + (total == 0)))
         if not any(weights):
             return Reduction()
         if self.accumulate == 1:
@@ -194,8 +204,13 @@ class GradSync:
     def _with_earlier(self, name: str, grad: Array | None) -> Array | None:
         """This rank's term for the whole window. It leaves the window as it is."""
         if self.accumulate == 1:  # the reduction applies the weight
-            return grad if self.weight else None
-        return self.earlier.peek(name, grad, self.weight)
+            return grad if ops.told(self.weight) else None
+        return self.earlier.peek(name, self._counted(grad), self.weight)
+
+    def _counted(self, grad: Array | None) -> Array | None:
+        """A gradient of weight 0 may be NaN, and the host cannot leave it out if that is unread."""
+        unread = grad is not None and backends.is_array(self.weight)
+        return scaled(grad, self.weight.sign()) if unread else grad
 
     def add(self, name: str, grad: Array) -> None:
         """Only if `overlapping`. The gradient must be given to `end` as well."""
@@ -212,7 +227,7 @@ class GradSync:
         """
         before, self.collectives_seen = self.collectives_seen, self._count_collectives()
         if before != self.collectives_seen and self.passing:
-            self.coupled.append(self.weight)
+            self.coupled.append(backends.number(self.weight))
         if self.closing:
             try:
                 return self._close(grads, sparse)
@@ -222,22 +237,21 @@ class GradSync:
                 self.like = {}
         self.count, self.total, self.like = self.count + 1, self.total + self.weight, {}
         for name, grad in grads.items():
-            self.earlier.add(name, grad, self.weight)
+            self.earlier.add(name, self._counted(grad), self.weight)
         self.framework.evaluate(list(self.earlier.sums.values()))
         return None
 
     def _terms(self, grads: Named) -> list[Array | None]:
         """This rank's terms that the reducer has not been given yet."""
         added = self.added
-        if self.accumulate == 1 and self.weight and not added:
+        if self.accumulate == 1 and ops.told(self.weight) and not added:
             return list(map(grads.get, self.positions))
         return [None if x in added else self._with_earlier(x, grads.get(x)) for x in self.positions]
 
     def _close(self, grads: Named, sparse: set[str]) -> tuple[Named, set[str]]:
         group, names = self.group, list(self.positions)
-        unused = [
-            x for x in names if x not in self.earlier.sums and not (self.weight and x in grads)
-        ]
+        used = grads if ops.told(self.weight) else {}
+        unused = [x for x in names if x not in self.earlier.sums and x not in used]
         terms = self._terms(grads)
         if self.reducer and self.reducer.overlapping:
             self.reducer.flush(terms)
@@ -258,6 +272,8 @@ class GradSync:
             terms = self._terms(grads)
         if self.reducer:
             means, self.reducer = self.reducer.finish(terms), None
+        elif (shares := self.reduction.weights) is not None and backends.is_array(shares):
+            means = [x if x is None else scaled(x, shares[0]) for x in terms]
         else:
             divisor = self.reduction.divisor
             means = [x if x is None or divisor == 1 else x / divisor for x in terms]

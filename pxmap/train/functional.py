@@ -402,14 +402,10 @@ def _statistics(sync: bool, path: str, x: Array, axes: Shape) -> tuple[Array, Ar
         mean = total(x) / count
         return mean, total((x - mean) ** 2) / count, 0
     # The counts come from shapes, so they stay on the host while the sums stay on their device.
-    group, tape = group_of(here.mesh, here.roles.data), here.tape
+    group = group_of(here.mesh, here.roles.data)
     count = sum(group.handshake("BatchNorm", None, dict, 0 if here.placeholder else count))
     if count < 2:
         raise UsageError(f'the BatchNorm layer "{path}" needs more than one value per channel')
-    recorded = backend.recording() and not backend.inside_function_transform()
-    if tape and tape.catch_up and recorded and not tape.backward:
-        # Every rank passes this point of the backward pass, whatever its rows.
-        tape.token = backend.saving.signal(tape.token, tape.catch_up)
     mean = psum(total(x), here.roles.data) / count
     # A second pass, because the mean of squares minus the squared mean cancels badly.
     return mean, psum(total((x - mean) ** 2), here.roles.data) / count, count

@@ -14,15 +14,16 @@ from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
+from pxmap.sharding.heterogeneous import on_device
 from pxmap.transforms import lists, marks, results, state, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Unstated, grouped
+from pxmap.transforms.marks import Weight
 from pxmap.transforms.microbatches import Leave, Microbatches, microbatches_in
 from pxmap.transforms.pmap import DataParallel
 from pxmap.transforms.samples import Column
 from pxmap.transforms.state import Writes
 from pxmap.transforms.step_plan import Arguments, check_in_axes
 from pxmap.transforms.swap_check import Checks, Cut, checks_in
-from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import Restart
 from pxmap.transport.base import even_bounds
 from pxmap.tree import Tree
@@ -195,7 +196,7 @@ class Accumulate(Splitter):
                     "to run twice on the same rows. Change a copy, as in x = x * 2."
                 )
 
-    def _count(self, outer: Scope, arguments: Arguments, sizes: list[list[int]]) -> list[float]:
+    def _count(self, outer: Scope, arguments: Arguments, sizes: list[list[int]]) -> list[Weight]:
         """The total weights of the loss's terms, from forward passes that leave no trace.
 
         Terms with different counts share one gradient, so none can be rescaled afterwards.
@@ -205,11 +206,8 @@ class Accumulate(Splitter):
             here = scope.current()
             self._run(here, arguments, sizes, Microbatches(self.where, here))
 
-        observation = Observation(seed=None)
-        swap_check.observe(outer, run, observation, None)
-        group = group_of(outer.mesh, outer.roles.data)
-        figures = group.handshake(self.kind, None, dict, observation.figures())
-        return Observation.total(figures).counts
+        swap_check.observe(outer, run, count := trials.Count(), None)
+        return count.add_up(group_of(outer.mesh, outer.roles.data), self.kind)
 
     def _run(
         self,
@@ -290,7 +288,8 @@ class Accumulate(Splitter):
         microbatches = Microbatches(self.where, here._replace(microbatch=None))
         microbatches.partial = True
         with scope.entered(here._replace(microbatch=microbatches)):
-            self.rehearse(arguments, arrays)
+            # The rows may be those of an enclosing transform, which has not moved them yet.
+            self.rehearse(arguments, [on_device(here.mesh, x) for x in arrays])
 
     def _check_alike(self, alike: bool) -> None:
         if not alike:

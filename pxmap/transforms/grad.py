@@ -325,7 +325,7 @@ class GradientCall:
             tape.token = start = leaves[-1]
             leaves = leaves[:-1]
             if overlapping:
-                tape.catch_up = overlapping.catch_up if overlapping.on_accelerator else None
+                tape.pace = overlapping.pace if overlapping.on_accelerator else None
                 leaves = overlapping.watch(
                     leaves, self._with_earlier if self.microbatches else None
                 )
@@ -339,6 +339,8 @@ class GradientCall:
             loss, note, reading = weighing.weigh(given, self.rows, scalars)
             self.report, self.note = weighing.report(loss, aux, note)
             coupled = tape.token is not start
+            if overlapping and tape.pace:
+                overlapping.compare_losses()
             if observation is None:
                 found = self.seeding.seeds(loss, self.note, coupled)
             else:

@@ -96,7 +96,8 @@ def settle(
         for term in mark.terms:
             values, weights = zip(*next(by_term), strict=True)
             unread = weights.count(None)  # how many ranks have this term on a device
-            if unread == group.size and isinstance(term, Mean) and is_scalar(term.value):
+            fits = is_scalar(term.value) or marks.on_device(term.value)
+            if unread == group.size and isinstance(term, Mean) and fits:
                 on_device.append((term, terms, len(terms)))
                 terms.append(term)
                 homes = values  # the ranks' devices
@@ -139,22 +140,21 @@ def _settle_term(
 def _settle_on_device(
     group: Group, terms: list[Any], homes: Sequence[str], placeholder: bool
 ) -> list[Mean]:
-    """Scalar means and their weights, in one sum that the host does not wait for."""
+    """Means and their weights, in one sum that the host does not wait for."""
     like = next(filter(marks.on_device, (terms[0].value, terms[0].weight)))
     backend, entries = backends.of(like), []
-    zero = backend.cast(backend.zeros((1,), like), dtypes.FLOAT32)
+    zero = backend.cast(backend.zeros((), like), dtypes.FLOAT32)
     for term in terms:
-        weight = marks.weight_of(term, placeholder)
-        value = 0 if marks.is_zero(weight) else marks.counted(backends.detach(term.value), weight)
-        entries += [(zero + value) * weight, zero + weight]
-    flat = FlatTree.of(backend.concatenate(entries, 0))
+        weight, x = marks.weight_of(term, placeholder), backends.detach(term.value)
+        if marks.is_zero(weight):
+            x = backend.zeros(x.shape, x) if marks.on_device(x) else 0
+        entries += [(zero[None] + marks.counted(x, weight)) * weight, zero + weight]
+    flat = FlatTree.of(entries)
     transport = group.ready(homes)
-    [sums] = buckets.all_reduce(
-        group, transport, "px.Mean", flat.signature, flat.arrays, Reduction()
-    )
+    sums = buckets.all_reduce(group, transport, "px.Mean", flat.signature, flat.arrays, Reduction())
     return [
-        Mean(marks.narrow(marks.share(sums[2 * n], sums[2 * n + 1]), term.value), sums[2 * n + 1])
-        for n, term in enumerate(terms)
+        Mean(marks.narrow(marks.share(total, weight).reshape(_shape(x.value)), x.value), weight)
+        for x, total, weight in zip(terms, sums[::2], sums[1::2], strict=True)
     ]
 
 

@@ -17,13 +17,14 @@ from pxmap import backends, tree
 from pxmap.backends import Array, Backend, captures, devices, dtypes, generators
 from pxmap.backends.losses import Reading, Scalars
 from pxmap.backends.types import Shape
+from pxmap.collectives import buckets, ops
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.errors import MismatchError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharding.array import Sharded
 from pxmap.transforms import marks, results, weighing
-from pxmap.transforms.marks import Mark, Mean, RowMean, Sum
+from pxmap.transforms.marks import Mark, Mean, RowMean, Sum, Weight
 from pxmap.tree import Path
 
 T = TypeVar("T")
@@ -82,11 +83,6 @@ class Observation:
     def found(self, kind: str) -> set[Any]:
         """What the facts of this kind are about."""
         return {x[1] for x in self.facts if isinstance(x, tuple) and x[0] == kind}
-
-    @property
-    def counts(self) -> list[float]:
-        """The total weight of each counted term of the loss."""
-        return [self.values[key] for key in sorted(k for k in self.values if k[0] == "weight")]  # type: ignore[index, type-var]
 
     def figures(self) -> tuple[Any, ...]:
         return dict(self.values), dict(self.weights), self.gradients, self.facts
@@ -191,6 +187,45 @@ class Observation:
         ]
         found = backend.host(backend.concatenate(samples, 0)).real.astype(np.float64)
         self.gradients[names] = self.gradients.get(names, 0) + found
+
+
+class Count(Observation):
+    """A run that only counts the items of the loss's terms. Counts on a device stay there."""
+
+    def __init__(self) -> None:
+        super().__init__(seed=None)
+        self.counts: dict[int, Weight] = {}
+        self.all_rows = 0
+        self.device: str | None = None
+
+    def lean(self, params: Signature) -> bool:
+        self.device = self.device or buckets.device_of(params)
+        return True
+
+    def seeds(self, loss: Mark, rows: int) -> list[float]:
+        return [0] * len(loss.terms)
+
+    def add_graph(self, *_: Any) -> None:  # type: ignore[override]
+        pass
+
+    def add_report(self, report: FlatTree, rows: int, by_count: set[str]) -> None:
+        self.all_rows += rows
+        for n, term in enumerate(report.leaves[0].terms):
+            if weighing.is_counted(term):
+                weight = ops.as_weight(marks.weight_of(term, not rows), "a count", self.device)
+                self.counts[n] = self.counts.get(n, 0) + weight
+
+    def add_up(self, group: Group, operation: str) -> list[Weight]:
+        """Add the counts of the group's other ranks, and return each counted term's."""
+        own = {n: ops.told(x) for n, x in self.counts.items()}, self.all_rows, self.device
+        told, rows, places = zip(*group.handshake(operation, None, dict, own), strict=True)
+        self.all_rows, counts, self.counts = sum(rows), self.counts, {}
+        for n in sorted(set().union(*told)):
+            shared = [each.get(n, 0) for each in told]
+            self.counts[n] = sum(
+                ops.all_weights(group, operation, counts.get(n, 0), shared, places)
+            )
+        return list(self.counts.values())
 
 
 @functools.lru_cache(4)

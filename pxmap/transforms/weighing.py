@@ -171,6 +171,11 @@ class Weighing:
         if isinstance(loss, Mark):
             loss = self._folded(loss)
             counts = [marks.weight_of(term) for term in loss.terms if is_counted(term)]
+            for term in filter(is_counted, loss.terms):
+                # The host cannot leave out a term whose count is 0, but reading its graph keeps a
+                # division by that count from making the gradient NaN.
+                if marks.on_device(term.value) and marks.on_device(getattr(term, "weight", 0)):
+                    backends.of(term.value).losses.read(term.value, False)
             return loss, Note(rows, "marks", _density(counts[0], rows) if counts else None), None
         if self.uncounted:
             raise no_row_count(self.where, self.uncounted)

@@ -30,7 +30,7 @@ from pxmap.errors import RankError, UsageError
 from pxmap.runtime import runtime
 from pxmap.transport.base import Buffer, Buffers, Channel, Layered, messages_of
 from pxmap.transport.base_world import DEVICE_THREAD, BaseWorld, Worker
-from pxmap.transport.reduction import Reduction, as_tensor
+from pxmap.transport.reduction import Reduction, as_tensor, scaled
 
 _NEVER = datetime.timedelta(days=365)  # pxmap's own deadline must come first: it can explain
 _START = datetime.timedelta(seconds=600)
@@ -444,8 +444,7 @@ class TensorTransport(Layered):
     def _term(self, source: Buffer, reduction: Reduction) -> Buffer:
         """This rank's term of a sum. Libraries would round a sum of half types at every step."""
         term = source.float() if source.itemsize < 4 else source
-        weight = reduction.weights[self.index] if reduction.weights else 1
-        return term if weight == 1 else term * weight if weight else torch.zeros_like(term)
+        return term if reduction.weights is None else scaled(term, reduction.weights[self.index])
 
     def all_reduce(self, source: Buffer, out: Buffer, reduction: Reduction) -> None:
         if not (reduction.any_order and source.is_floating_point() and len(source)):

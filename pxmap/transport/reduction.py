@@ -1,6 +1,7 @@
 """The arithmetic of a reduction."""
 
 import functools
+import numbers
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,13 @@ def as_tensor(x: Any) -> Any:
     return torch.from_numpy(x)
 
 
+def scaled(x: Any, weight: Any) -> Any:
+    """A tensor times a number, or a scalar on its device. With 0 it is 0, even in place of NaN."""
+    if not isinstance(weight, numbers.Real):
+        return (x * weight).masked_fill_(weight == 0, 0)
+    return x if weight == 1 else x * weight if weight else x.new_zeros(x.shape)
+
+
 class Reduction(NamedTuple):
     """Combines the ranks' parts in rank order, so every rank and every run gives one result.
 
@@ -40,6 +48,7 @@ class Reduction(NamedTuple):
     """
 
     op: str = "sum"
+    #: On an accelerator they may be a tensor there, which the host does not read.
     weights: Sequence[float] | None = None
     divisor: float = 1
     #: Whether a transport may add in an order of its own, as it may for a gradient.
@@ -83,8 +92,8 @@ class Reduction(NamedTuple):
         if len(parts) == 2 and weights is None and divisor == 1:
             return combine(*parts, out=out)  # torch adds halves in float32 too
         work = torch.float32 if out.itemsize < 4 and out.is_floating_point() else out.dtype
-        weighted = zip(parts, weights or [1] * len(parts), strict=True)
-        terms = (part.to(work) if w == 1 else part.to(work) * w for part, w in weighted if w)
+        weighted = zip(parts, [1] * len(parts) if weights is None else weights, strict=True)
+        terms = (scaled(part.to(work), w) for part, w in weighted if torch.is_tensor(w) or w)
         total = functools.reduce(combine, terms)
         # By a tensor: a GPU turns division by a number into a product, which rounds differently.
         out.copy_(total if divisor == 1 else total / total.new_full((), divisor))

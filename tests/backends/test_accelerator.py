@@ -1,6 +1,7 @@
 """Training on an accelerator, with `simulated_device.py` and `simulated_nccl.py` standing in."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -110,16 +111,11 @@ def trainer_for(transform, model):
     return Loop(model) if transform == "distributed" else Trainer(transform, model)
 
 
-def cases(*kinds, but=()):
+def cases(*kinds):
     """Microbatches refuse BatchNorm, and a live loop gives it each rank's own statistics."""
     refused = {(x, "batchnorm") for x in TRANSFORMS if x.endswith(("accumulate", "distributed"))}
-    refused.update(but)
     pairs = [(x, kind) for x in TRANSFORMS for kind in kinds if (x, kind) not in refused]
     return pytest.mark.parametrize(("transform", "kind"), pairs)
-
-
-# A live loop reads its weight, which for tokens lies on the device.
-steady_cases = cases("plain", "batchnorm", "tokens", but=[("distributed", "tokens")])
 
 
 def every_ranks(mesh, value):
@@ -135,7 +131,8 @@ def test_training_matches_one_device_with_one_order_of_collectives(transform, ki
     model, batches = Model(kind), list(map(batch, rows))
     expected = on_one_device(copy.deepcopy(model), batches)
     simulated_nccl.calls.clear()
-    with mesh() as entered:
+    with mesh() as entered, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not check")
         trainer = trainer_for(transform, model)
         loss = list(map(trainer, batches))[-1]
         found = px.gather(trainer.params), loss
@@ -146,7 +143,7 @@ def test_training_matches_one_device_with_one_order_of_collectives(transform, ki
 
 
 @on_two_gpus
-@steady_cases
+@cases("plain", "batchnorm", "tokens")
 def test_the_host_reads_nothing_in_a_steady_step(transform, kind):
     import simulated_device
 
@@ -199,3 +196,92 @@ def test_one_batch_that_differs_on_the_devices_is_found_at_the_next_full_check(d
             step(x)
         for _ in range(128):
             step(x)
+
+
+def unguarded_mean(w, x, column=0):
+    """It is NaN on a part that has no items."""
+    mask = x[:, column] > 0
+    return ((x @ w).square() * mask).sum() / mask.sum(), mask.sum()
+
+
+def one_count(w, x):
+    return px.Mean(*unguarded_mean(w, x))
+
+
+def two_counts(w, x):
+    return one_count(w, x) + px.Mean(*unguarded_mean(w, x, 1))
+
+
+def uneven_items():
+    """Weights, and a batch whose first half has no items in column 0."""
+    return torch.tensor([1.0, 2.0]), torch.tensor([[-1.0, 1], [-2, 2], [1, -1], [3, 1]])
+
+
+@on_two_gpus
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("loss", [one_count, two_counts])
+def test_counts_stay_on_the_device_and_a_part_with_none_adds_nothing(loss, steps):
+    import simulated_device
+
+    def with_aux(w, x):
+        return loss(w, x), px.Mean(x[:, :, None].mean(0), (x[:, 0] < 9).sum())
+
+    w, x = uneven_items()
+    value = sum(term.value for term in loss(w.requires_grad_(), x).terms)
+    expected = (value.detach(), x[:, :, None].mean(0)), torch.autograd.grad(value, w)[0]
+    gradient = px.value_and_grad(with_aux, has_aux=True, check=False)
+    with mesh():
+        step = px.pmap(px.accumulate(gradient, steps=steps) if steps > 1 else gradient)
+        w, x = px.convert(uneven_items(), ACCELERATOR)
+        for _ in range(4):
+            simulated_device.reset()
+            found = step(w, x)
+    assert not simulated_device.host_reads
+    assert not simulated_device.moved
+    assert_close(px.convert(found, "cpu"), expected)
+
+
+@pytest.mark.ranks(1, 2, simulated=True, timeout=20)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_live_loop_weighs_by_counts_on_the_device(accumulate):
+    import simulated_device
+
+    w, x = uneven_items()
+    expected = torch.autograd.grad(unguarded_mean(w.requires_grad_(), x)[0], w)[0]
+    with px.Mesh(dp=-1) as entered:
+        w, x = px.convert(uneven_items(), ACCELERATOR)
+        sgd = torch.optim.SGD([w.requires_grad_()], lr=0)
+        optimizer = px.distributed(sgd, accumulate=accumulate)
+        for _ in range(4):
+            simulated_device.reset()
+            for part in x.chunk(entered.size)[entered.rank].chunk(accumulate):
+                optimizer.zero_grad()
+                loss, optimizer.weight = unguarded_mean(w, part)
+                loss.backward()
+                optimizer.step()
+        assert not simulated_device.host_reads
+        assert_close(w.grad.cpu(), expected)
+        unguarded_mean(w, x)[0].backward()
+        optimizer.weight += 1
+        with pytest.raises(px.PxmapError, match=r"Set it before backward\(\)"):
+            optimizer.step()
+
+
+@on_two_gpus
+def test_pmean_leaves_a_weight_on_the_device():
+    import simulated_device
+
+    with mesh() as entered:
+        x = torch.tensor([1.0, 4.0][entered.rank]).to(ACCELERATOR)
+        count, on_cpu = (x > 0) * (1 + entered.rank), x.cpu()
+        simulated_device.reset()
+        found = [
+            px.pmean(x, "dp", weight=count),
+            px.pmean(x, "dp", weight=count if entered.rank else 4),
+            px.pmean(x / entered.rank, "dp", weight=count - 1),
+            px.pmean(x, "dp", weight=count - 2),
+        ]
+        assert not simulated_device.host_reads
+        assert px.pmean(x if entered.rank else on_cpu, "dp", weight=count).item() == 3
+    assert_close(torch.stack(found[:3]).cpu(), torch.tensor([3.0, 2, 4]))
+    assert found[3].isnan()

@@ -99,7 +99,6 @@ def test_all_ranks_may_send_before_they_receive_and_the_arrays_stay_on_the_devic
     with px.Mesh(dp=-1, config=px.Config(timeout=15)) as mesh, patience(60):
         rank, size = mesh.rank, mesh.shape["dp"]
         own, shifts = px.convert(message(rank), ACCELERATOR), [1, size - 1, 1]
-        px.psum(own, "dp")
         simulated_device.reset()
         for shift in shifts:
             px.send((own, shift), "dp", (rank + shift) % size)

@@ -50,6 +50,10 @@ def item_mean(output, target):
     return px.Mean(((output - y).square().sum(1) * mask).sum() / mask.sum(), mask.sum())
 
 
+def two_means(output, target):
+    return item_mean(output, target) + item_mean(2 * output, (target[0], target[1] | True))
+
+
 def label_mean(output, target):
     return torch.nn.functional.cross_entropy(output, target[1] * 101 - 100)
 
@@ -60,7 +64,7 @@ def on_one_device(loss, data):
     for key, layer in LAYERS:
         x = layer(params[key], x)
     value = loss(x, target)
-    value = getattr(value, "value", value)
+    value = sum(term.value for term in value.terms) if hasattr(value, "terms") else value
     value.backward()
     return value.detach(), px.tree.map(
         lambda w: 0 * w.detach() if w.grad is None else w.grad, params
@@ -119,7 +123,7 @@ def test_the_checks_and_evaluation_run_with_weights_that_are_not_placed():
 
 
 @on_gpus(4)
-@pytest.mark.parametrize("loss", [row_mean, item_mean, label_mean])
+@pytest.mark.parametrize("loss", [row_mean, item_mean, label_mean, two_means])
 def test_a_pipeline_in_pmap_matches_one_device_when_a_rank_has_no_rows_or_no_items(loss):
     import simulated_device
 

@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import pxmap as px
 from pxmap.backends.torch import on_device
+from pxmap.mesh.group import group_of
 
-pytestmark = pytest.mark.ranks(2, simulated=True, timeout=30)
+on_two_gpus = pytest.mark.ranks(2, simulated=True, timeout=30)
 LAYERS, WIDTH = 4, 8
 KINDS = {"_allgather_base": "gather", "_reduce_scatter_base": "reduce", "allreduce": "reduce"}
 
@@ -74,6 +75,7 @@ def steady_step(transform, kind="rows"):
     return events
 
 
+@on_two_gpus
 def test_each_layer_runs_beside_the_next_gather_and_the_last_reduction():
     assert ", ".join(steady_step(px.shard(gather="layer"))) == (
         "start gather 0, forward 0, "
@@ -87,6 +89,7 @@ def test_each_layer_runs_beside_the_next_gather_and_the_last_reduction():
     )
 
 
+@on_two_gpus
 @pytest.mark.parametrize("transform", [px.pmap, px.shard])
 @pytest.mark.parametrize("kind", ["rows", "batchnorm", "tokens"])
 def test_every_bucket_but_the_last_starts_during_the_backward_pass(transform, kind):
@@ -113,6 +116,7 @@ class Irregular(nn.Module):
         return self.layers[3](x).square().mean()
 
 
+@on_two_gpus
 @pytest.mark.parametrize("rows", [3, 1])
 def test_reductions_that_are_waited_for_late_give_one_devices_gradient(rows):
     module, x = Irregular(), torch.randn(rows, WIDTH)
@@ -125,3 +129,47 @@ def test_reductions_that_are_waited_for_late_give_one_devices_gradient(rows):
         found = px.convert(px.gather(step(params, frozen, x)), "cpu")
     weights = {name: w for name, w in plain.named_parameters() if w.requires_grad}
     assert_close(found, {k: 0 * w.data if w.grad is None else w.grad for k, w in weights.items()})
+
+
+@pytest.mark.ranks(4, simulated=True, timeout=90)
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_buckets_leave_between_the_split_layers_in_one_order(transform):
+    import simulated_device
+    import simulated_nccl
+
+    left, blocks = [], range(LAYERS)
+
+    def buckets():
+        return sum(
+            call[1] in ("allreduce", "_reduce_scatter_base") for call in simulated_nccl.calls
+        )
+
+    def loss(params, x):
+        x = x * params["scale"]
+        if x.requires_grad:
+            x.register_hook(lambda _: left.append(buckets()))
+        for k in blocks:
+            x = px.linear(px.linear(x, params[f"up{k}"]).tanh(), params[f"down{k}"])
+        return x.square().mean()
+
+    torch.manual_seed(0)
+    params = {
+        f"{name}{k}": torch.randn(WIDTH, WIDTH) / 2 for k in blocks for name in ("up", "down")
+    }
+    params["scale"], batch = torch.ones(WIDTH), torch.randn(4, WIDTH)
+    expected = {rows: px.value_and_grad(loss)(params, batch[:rows]) for rows in (1, 3, 4)}
+    config = px.Config(bucket_mb=2 * WIDTH**2 / 2**20, timeout=20)
+    with px.Mesh(dp=2, tp=2, device=ACCELERATOR, config=config) as entered:
+        gradient = transform(px.value_and_grad(loss, check=False))
+        step = px.tensor_parallel(gradient, {"up*": "column", "down*": "row"})
+        params, batch = px.convert((params, batch), ACCELERATOR)
+        for rows in 4, 1, 3, 4:
+            simulated_nccl.calls.clear()
+            simulated_device.reset()
+            found = step(params, batch[:rows])
+            seen, total = simulated_device.host_reads + simulated_device.moved, buckets()
+            own = [call[1] for call in simulated_nccl.calls]
+            assert group_of(entered, ("dp", "tp")).all_gather_object("test", own) == [own] * 4
+            assert_close(px.convert(px.gather(found), "cpu"), expected[rows])
+    assert not seen
+    assert left[-1] == total - 1 == 2 * LAYERS

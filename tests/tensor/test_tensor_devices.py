@@ -42,6 +42,7 @@ def test_replicas_stay_equal_and_the_host_reads_nothing(inside):
             simulated_device.reset()
             value, grads = step(params, x)
         assert not simulated_device.host_reads
+        assert not simulated_device.moved
         for first, second in px.all_gather([value, grads["first"]], "tp"):
             assert torch.equal(first, second)
         assert_close(px.convert(px.gather((value, grads)), "cpu"), expected)
@@ -71,3 +72,25 @@ def test_a_gradient_that_each_rank_has_a_share_of_is_left_for_psum():
     scale = params["scale"].requires_grad_()
     whole = ((x @ params["up"].T * scale) @ params["down"].T).square().mean()
     assert_close(found.cpu(), torch.autograd.grad(whole, scale)[0])
+
+
+def test_a_collective_beside_the_loss_costs_no_read_and_one_inside_it_is_refused():
+    import simulated_device
+
+    def with_total(params, x, used):
+        value = loss(params, x)
+        total = px.psum(value, "tp")
+        return total if used else value, total
+
+    with px.Mesh(tp=2, device="sim"):
+        step = px.tensor_parallel(px.value_and_grad(with_total, has_aux=True), PLAN)
+        params, x = px.convert((weights(), torch.randn(5, 4)), "sim")
+        for _ in range(4):
+            simulated_device.reset()
+            step(params, x, False)
+        assert not simulated_device.host_reads
+        assert not simulated_device.moved
+        # The simulated device cannot pass an error on from its backward pass.
+        refused = pytest.raises(px.PxmapError, match="the loss depends on psum")
+        with torch.autograd.set_multithreading_enabled(False), refused:
+            step(params, x, True)

@@ -135,7 +135,10 @@ class _Loop:
         #: The callback that ends the running backward pass. A failed pass drops it.
         self.ending: Callable[[], Any] = lambda: None
         #: Whether `.grad` has been dealt with since the last step, and with which weight.
-        self.seen, self.weight = False, 1.0
+        self.seen = False
+        self.weight: Any = 1.0
+        #: That weight as it was given, if it was a tensor, and how often it had been written to.
+        self.given: tuple[Any, int] = None, 0
         #: Under `accumulate`: what `.grad` held before this pass, and before the window.
         self.before: Named = {}
         self.kept: Named = {}
@@ -211,7 +214,9 @@ class _Loop:
         self.grad_sync.begin(
             place, weight if counted else None, trained, params, self.options, self._read_buffers
         )
-        self.weight = number(weight)
+        on_gpu = isinstance(weight, torch.Tensor) and not (weight.is_cpu or weight.is_inference())
+        self.weight = weight.detach().clone() if on_gpu else number(weight)
+        self.given = (weight, private.version(weight)) if on_gpu else (None, 0)
 
     def _note_earlier(self, name: str, _: Array) -> None:
         if not (self.ending() and name in self.arrived):
@@ -318,16 +323,19 @@ class _Loop:
             self._begin("step() with no backward()")
             self._end(None)
         self.seen, self.waiting = False, self.grad_sync.count > 0
-        if (weight := number(getattr(self.optimizer(), "weight", 1))) != self.weight:
+        weight, (given, version) = getattr(self.optimizer(), "weight", 1), self.given
+        if given is not None and weight is given and private.version(given) == version:
+            return  # reading it would make the host wait
+        if number(weight) != number(self.weight):
             raise UsageError(
-                f"optimizer.weight became {weight!r} after backward(), which had averaged with "
-                f"{self.weight!r}. Set it before backward()."
+                f"optimizer.weight became {number(weight)!r} after backward(), which had averaged "
+                f"with {number(self.weight)!r}. Set it before backward()."
             )
 
     def _mean_loss(self, loss: Any) -> Any:
         """A line search must see one loss on all ranks."""
         self._settle()
-        own = None if loss is None else number(loss), self.weight
+        own = None if loss is None else number(loss), number(self.weight)
         shared = self.grad_sync.group.handshake("px.distributed's closure", None, dict, own)
         terms = [(value, weight) for value, weight in shared if weight and value is not None]
         if loss is None or not terms:

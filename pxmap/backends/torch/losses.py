@@ -115,7 +115,7 @@ class _Reader:
             count = 1 / count if number else (1 / count).nan_to_num(posinf=0)
         elif not number or self.clamped:
             count = _unclamped(count, first)
-        if divides and not number and not count.is_cpu:
+        if not number and not count.is_cpu:
             _cut_if_empty(node, count)
         if not found:
             return [

@@ -55,6 +55,13 @@ def borrowed(xs: list[Array]) -> list[Array]:
     return xs
 
 
+def when_reached(xs: Sequence[Array], note: Callable[[], None]) -> None:
+    """Call `note` whenever a backward pass has a gradient for one of these tensors."""
+    for x in xs:
+        if x.requires_grad:
+            x.register_hook(lambda grad: None if grad is None else note())
+
+
 def host(x: Array) -> Array:
     return x.detach().resolve_conj().resolve_neg().contiguous()
 
