@@ -49,7 +49,7 @@ RESULTS = {
     "Sum": (px.Sum, "total", "value"),
     "Sharded": (px.Sharded, "sharded", "local shape dtype ndim"),
     "batches": (Batches, "batches", "epoch state_dict load_state_dict"),
-    "optimizer": (Optimizer, "opt", "init update"),
+    "optimizer": (Optimizer, "opt", "init update eval"),
     "pipeline": (Pipeline, "f", "place picture"),
     "plan": (Partition, "plan", "split microbatches layers stages"),
     "barrier": (Handle, "handle", "wait done"),

@@ -88,6 +88,7 @@ class Backend(ABC):
     #: Buffers that stay on their device, for a transport that takes tensors.
     on_device = Part[Any]()
     modules = Part[ModuleType]()
+    optimizers = Part[ModuleType]()
     saving = Part[ModuleType]()
     unread = Part[ModuleType]()
     #: How a backend that `is_lazy` reads safetensors files by itself.

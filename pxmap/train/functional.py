@@ -48,7 +48,9 @@ _AGAIN = (
 )
 
 
-def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True) -> Any:
+def functional(
+    module: Any, *, method: str = "__call__", frozen: bool = False, sync_batchnorm: bool = True
+) -> Any:
     """Split a `torch.nn.Module` or `mlx.nn.Module` into `(apply, params)`.
 
     `params` is a flat dict of the trainable arrays by dotted path, with tied weights once. They
@@ -60,12 +62,14 @@ def functional(module: Any, *, frozen: bool = False, sync_batchnorm: bool = True
 
     Args:
         module: the module.
+        method: the name of the method that `apply` calls, such as "encode". `params` are the same
+            for any, so one set serves several `apply` functions.
         frozen: also return the frozen weights, as a third result, for
             `apply({**params, **frozen}, ...)`. Otherwise they stay in the module.
         sync_batchnorm: BatchNorm uses the statistics of the whole batch. With False, each rank
             and microbatch uses its own, which is not what one device computes.
     """
-    apply = Apply(module, sync_batchnorm)
+    apply = Apply(module, sync_batchnorm, method)
     weights = apply.weights
     weights.check()
     params, fixed = weights.read(weights.trainable), weights.read(weights.frozen if frozen else ())
@@ -146,9 +150,11 @@ class Apply:
     The cached properties are not pickled.
     """
 
-    def __init__(self, module: Any, sync_batchnorm: bool) -> None:
-        self.module, self.sync = module, sync_batchnorm
+    def __init__(self, module: Any, sync_batchnorm: bool, method: str = "__call__") -> None:
+        self.module, self.sync, self.method = module, sync_batchnorm, method
         self.trained = list(self.weights.trainable)
+        if method != "__call__" and not callable(getattr(module, str(method), None)):
+            raise UsageError(f"functional: {type(module).__name__} has no method {method!r}")
         self.framework = cast(Backend, backends.owner_of(type(module)))
         self.required = frozenset(self.trained)
         #: Arrays that a forward pass has left on an MLX module, which takes them for weights.
@@ -218,7 +224,8 @@ class Apply:
             trial.enter(self)
         if here.call:
             here.call.modules[self.serial] = self
-        forward = functools.partial(self.module, *args, **kwargs)
+        target = self.module if self.method == "__call__" else getattr(self.module, self.method)
+        forward = functools.partial(target, *args, **kwargs)
         if not watched:
             return self._run(values, here, None, forward)
         in_parts = bool(here.microbatch and here.microbatch.partial)

@@ -5,6 +5,7 @@ lists to the framework's `Stepper`, through `_OnParts` or `_OnWholes` if the wei
 """
 
 import contextlib
+import inspect
 import numbers
 import sys
 import weakref
@@ -16,7 +17,18 @@ import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, devices, dtypes, eager
-from pxmap.backends.optimizers import Ages, Arrays, Groups, Options, Slots, Step, Stepper, Update
+from pxmap.backends.optimizers import (
+    SCALE,
+    Ages,
+    Arrays,
+    Groups,
+    Options,
+    Schedule,
+    Slots,
+    Step,
+    Stepper,
+    Update,
+)
 from pxmap.collectives import provenance
 from pxmap.collectives.flat_tree import FlatTree, Layouts, Signature
 from pxmap.errors import UsageError
@@ -49,7 +61,9 @@ def optimizer(
         cls: the class, not an instance.
         groups: options to override, by path pattern, such as `{"**.bias": {"weight_decay": 0}}`.
             `*` matches within one component, `**` any number. Later patterns win.
-        options: the class's own. The learning rate may be a function of the step, counted from 0.
+            `"lr_scale"` multiplies a group's learning rate, whatever that is at each step.
+        options: the class's own. Any number, or pair of numbers, may be a function of the step,
+            counted from 0.
     """
     return Optimizer(cls, options, groups or {})
 
@@ -67,7 +81,14 @@ class Optimizer:
             isinstance(k, str) and isinstance(v, Mapping) for k, v in groups.items()
         ):
             raise UsageError(f"groups maps path patterns to dicts of options, not {groups!r}")
-        self._framework, self._cls, self._options, self._groups = framework, cls, options, groups
+        self._framework, self._cls = framework, cls
+        self._rate = framework.optimizers.RATE
+        self._options = self._with_schedules(options)
+        self._groups = {pattern: self._with_schedules(each) for pattern, each in groups.items()}
+        if type(self._options.get(self._rate)) is Schedule:
+            self._check_rates("a schedule", (Schedule,))
+        if self._rate not in options and any(SCALE in each for each in groups.values()):
+            raise UsageError(f'groups sets "{SCALE}", so px.optimizer needs {self._rate}= too')
         #: What was set on each module's weight, by name, for optimizers that read it there.
         self._attributes: dict[str, dict[str, Any]] = {}
         values = [x for each in (options, *groups.values()) for x in each.values()]
@@ -75,6 +96,30 @@ class Optimizer:
         self._plans = direct.Cache(
             kept=not any(callable(x) or backends.is_array(x) for x in values)
         )
+
+    def _with_schedules(self, options: Mapping[str, Any]) -> Options:
+        """A function is a schedule, unless the class has an option that takes one."""
+        defaults = {k: x.default for k, x in inspect.signature(self._cls).parameters.items()}
+
+        def is_number(key: str) -> bool:
+            default = defaults.get(key, inspect.Parameter.empty)
+            numeric = isinstance(default, numbers.Real | tuple | list)
+            return numeric or key == self._rate or default is inspect.Parameter.empty
+
+        return {
+            key: Schedule(x) if callable(x) and not isinstance(x, type) and is_number(key) else x
+            for key, x in options.items()
+        }
+
+    def _check_rates(self, what: str, allowed: tuple[type, ...] = ()) -> None:
+        """The learning rate varies. Nobody can tell whether a group's own rate is meant to."""
+        for pattern, options in self._groups.items():
+            if (own := options.get(self._rate, 0)) and not isinstance(own, allowed):
+                raise UsageError(
+                    f'{self._rate} is given by {what}, but the group "{pattern}" has its own, and '
+                    f'would not follow it. Give the group a factor instead, as in {{"{SCALE}": 10}}'
+                    + (", or a function of the step." if allowed else ".")
+                )
 
     @direct.entry
     def init(self, params: Tree) -> dict[str, Any]:
@@ -94,30 +139,59 @@ class Optimizer:
     @eager
     @direct.entry
     def update(
-        self, params: Tree, grads: Tree, state: dict[str, Any], *, donate: bool = False
+        self,
+        params: Tree,
+        grads: Tree,
+        state: dict[str, Any],
+        *,
+        donate: bool = False,
+        **options: Any,
     ) -> tuple[Tree, dict[str, Any]]:
         """The parameters and the state after one step.
 
         With `donate`, the results may reuse the memory of `params`, `grads` and `state`. On torch
         that saves a copy of the parameters and of the state, and using the old ones is an error.
+
+        `options` replace those of `px.optimizer` for this step, as in `lr=x`, but not a group's.
         """
+        if self._rate in options:
+            self._check_rates(f"update(..., {self._rate}=)")
         mesh = scope.current().mesh
         if not mesh or not (device := mesh.device):
-            return self._update(donate, params, grads, state)
+            return self._update(donate, options, params, grads, state)
         # Frameworks round differently, and even define optimizers differently, so every rank uses
         # the class's own, and replicas are copied from a rank whose device belongs to it.
         own, trees = self._framework.name, (params, grads, state)
         if devices.library(device) == own:
-            result = self._update(donate, *trees)
+            result = self._update(donate, options, *trees)
         else:
-            result = moved(self._update(False, *moved(trees, self._framework.host_device)), device)
+            trees = moved(trees, self._framework.host_device)
+            result = moved(self._update(False, options, *trees), device)
         for axis in mesh.shape:
             group = group_of(mesh, (axis,))
             if libraries := list(map(devices.library, device_kinds(group))):
                 result = taken_from(group, libraries.index(own) if own in libraries else 0, result)
         return result
 
-    def _update(self, donate: bool, params: Tree, grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+    @direct.entry
+    def eval(self, params: Tree, state: dict[str, Any]) -> Tree:
+        """The parameters to evaluate and to export, as the class's own `eval()` would leave them.
+
+        Schedule-free optimizers train at other values than those. For a class with no `eval()`, it
+        is `params`. Go on training from `params`.
+        """
+        if not (self._framework.updates_in_place and hasattr(self._cls, "eval")):
+            return params
+        flat = FlatTree.of(params)
+        plan = self._plans.get(flat.signature) or self._plan(flat)
+        slots = [state["slots"][name] for name in plan.names]
+        update = Update(plan.steps_done(state["step"]), False, state["extra"], {}, {}, True)
+        slots = slots if flat.signature.sharded else gather(slots)
+        return flat.rebuild(plan.stepper.step(flat.arrays, flat.arrays, slots, update)[0])
+
+    def _update(
+        self, donate: bool, options: Options, params: Tree, grads: Tree, state: Tree
+    ) -> tuple[Tree, Tree]:
         flat, gradients = FlatTree.of(params), FlatTree.of(grads)
         plan = self._plans.get(flat.signature) or self._plan(flat)
         grad_arrays = gradients.arrays
@@ -143,7 +217,8 @@ class Optimizer:
         missed, ages = dict(extra.pop("missed", ())), {}
         if (unused := provenance.unused(gradients.arrays)) or missed:
             ages = _ages(plan.names, done, missed, unused)
-        step = plan.stepper.step(flat.arrays, grad_arrays, slots, Update(done, donate, extra, ages))
+        update = Update(done, donate, extra, ages, options)
+        step = plan.stepper.step(flat.arrays, grad_arrays, slots, update)
         if kept:
             given = {"params": params, "grads": grads, "state": {"slots": state["slots"]}}
             step = _retire(self._framework, given, step)

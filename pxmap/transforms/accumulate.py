@@ -17,6 +17,7 @@ from pxmap.mesh.scope import Call, Scope
 from pxmap.sharding.heterogeneous import on_device
 from pxmap.transforms import lists, marks, results, state, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Unstated, grouped
+from pxmap.transforms.habits import explains_jax
 from pxmap.transforms.marks import Weight
 from pxmap.transforms.microbatches import Leave, Microbatches, microbatches_in
 from pxmap.transforms.pmap import DataParallel
@@ -31,6 +32,7 @@ from pxmap.tree import Tree
 _MEAN = Unstated("mean")
 
 
+@explains_jax
 def accumulate(
     f: Function | None = None,
     steps: int | None = None,

@@ -21,6 +21,7 @@ from pxmap.sharding.array import scalar_claims
 from pxmap.sharding.heterogeneous import device_kinds, reconciled
 from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.base import Function, Splitter, grouped
+from pxmap.transforms.habits import explains_jax
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.samples import Column
 from pxmap.transforms.state import Writes
@@ -59,6 +60,7 @@ _CHANGED = (
 _arrays = operator.attrgetter("arrays")
 
 
+@explains_jax
 def pmap(
     f: Function | None = None,
     axis: AxisName = "dp",

@@ -15,12 +15,14 @@ from pxmap.sharding.array import Sharded, was_written
 from pxmap.sharding.gathering import flat_split, gather, split_tree
 from pxmap.sharding.layers import SHARDED_STEP
 from pxmap.transforms.base import Function
+from pxmap.transforms.habits import explains_jax
 from pxmap.transforms.pmap import DataParallel, Step
 from pxmap.transforms.samples import Column
 from pxmap.transforms.step_plan import Arguments, is_below
 from pxmap.tree import Tree
 
 
+@explains_jax
 def shard(
     f: Function | None = None,
     axis: AxisName = "dp",

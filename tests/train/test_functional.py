@@ -265,3 +265,27 @@ def test_a_snapshot_undoes_a_forward_pass(fw):
         restore()
         assert_same(module_state(model), before)
         assert (model._calls.item(), model.ready, hasattr(model, "_late")) == (0, False, False)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("gather", ["step", "layer"])
+def test_apply_may_call_another_method(fw, gather):
+    class Autoencoder(fw.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = mlp(fw, 3, 4, 2), mlp(fw, 2, 4, 3)
+
+        def encode(self, x):
+            return self.encoder(x)
+
+        def decode(self, z):
+            return self.decoder(z)
+
+    model, x = Autoencoder(), fw.normal(0, 5, 3)
+    expected = module_value_and_grad(Autoencoder(), lambda m: (m.decode(m.encode(x)) * x).mean())
+    encode, params = px.functional(model, method="encode")
+    decode, _ = px.functional(model, method="decode")
+    gradient = px.value_and_grad(lambda p, x: (decode(p, encode(p, x)) * x).mean())
+    assert_close(px.gather(px.shard(gradient, gather=gather)(params, x)), expected)
+    with pytest.raises(px.PxmapError, match="Autoencoder has no method 'encod'"):
+        px.functional(model, method="encod")

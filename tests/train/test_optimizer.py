@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from frameworks import FRAMEWORKS, assert_close, assert_same, to_numpy
-from models import mlp, module_state, native_stepper
+from models import mlp, module_state, module_value_and_grad, native_stepper
 from optional import mlx, mx
 
 import pxmap as px
@@ -72,7 +72,7 @@ def test_ten_steps_match_one_device(fw, donate):
 
 def test_schedule_and_groups(fw):
     rates = [1.0, 0.5, 0.25]
-    groups = {"**.bias": {fw.lr: 0.125}, "b.*": {"weight_decay": 1.0}}
+    groups = {"**.bias": {fw.lr: lambda step: 0.125}, "b.*": {"weight_decay": 1.0}}
     opt = px.optimizer(fw.optim.SGD, groups=groups, **{fw.lr: lambda step: rates[step]})
     params = fw.tree({"a": {"w": 0.0, "bias": 0.0}, "b": {"bias": 1.0}})
     state, grads = opt.init(params), px.tree.map(lambda p: p * 0 + 1, params)
@@ -80,6 +80,96 @@ def test_schedule_and_groups(fw):
         params, state = opt.update(params, grads, state)
     assert_close(params, {"a": {"w": -1.75, "bias": -0.375}, "b": {"bias": 2 * 0.875**3 - 1}})
     assert int(state["step"]) == 3
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_one_cycle_ports_exactly(transform, fused):
+    model, reference, x = mlp(TORCH, 3, 8, 2), mlp(TORCH, 3, 8, 2), TORCH.normal(0, 5, 3)
+    layers = [{"params": reference[k].parameters()} for k in (0, 2)]
+    native, seen = torch.optim.AdamW(layers, fused=fused), []
+    cycle = torch.optim.lr_scheduler.OneCycleLR(native, [0.1, 0.3], total_steps=8)
+    for _ in range(8):
+        seen.append(dict(native.param_groups[0]))
+        module_value_and_grad(reference, lambda m: (m(x) ** 2).mean())
+        native.step()
+        cycle.step()
+    schedules = {key: lambda step, key=key: seen[step][key] for key in ("lr", "betas")}
+    opt = px.optimizer(torch.optim.AdamW, groups={"2.*": {"lr_scale": 3}}, fused=fused, **schedules)
+    apply, params = px.functional(model)
+    state, step = opt.init(params), transform(train_step(apply, opt, True))
+    for _ in range(8):
+        params, state = step(params, state, x)
+    assert_close(px.gather(params), module_state(reference), 1e-4)
+
+
+def test_any_option_may_be_scheduled_or_overridden_for_one_step(fw):
+    groups = {"b": {"weight_decay": 0.0, "lr_scale": 2}}
+    options = {fw.lr: 0.25, "weight_decay": lambda step: float(step)}
+    opt, params = (
+        px.optimizer(fw.optim.SGD, groups=groups, **options),
+        fw.tree({"a": 1.0, "b": 1.0}),
+    )
+    state, grads, (a, b) = opt.init(params), fw.tree({"a": 1.0, "b": 1.0}), (1.0, 1.0)
+    for n, given in enumerate([{}, {fw.lr: fw.array(0.5)}, {}, {"weight_decay": 0.5}, {}]):
+        params, state = opt.update(params, grads, state, **given)
+        rate = float(given.get(fw.lr, 0.25))
+        a, b = a - rate * (1 + given.get("weight_decay", n) * a), b - 2 * rate
+        assert_close(params, {"a": a, "b": b})
+    with pytest.raises(px.PxmapError, match="rate"):
+        opt.update(params, grads, state, rate=1)
+
+
+def test_a_groups_own_rate_never_drops_a_varying_one_in_silence(fw):
+    groups, params = {"w": {fw.lr: 0.5}}, {"w": fw.array(1.0)}
+    with pytest.raises(px.PxmapError, match=r'a schedule, but the group "w".*lr_scale'):
+        px.optimizer(fw.optim.SGD, groups=groups, **{fw.lr: lambda step: 0.1})
+    opt = px.optimizer(fw.optim.SGD, groups=groups, **{fw.lr: 0.1})
+    with pytest.raises(px.PxmapError, match=r'update.*the group "w".*lr_scale'):
+        opt.update(params, params, opt.init(params), **{fw.lr: 0.2})
+
+
+class Averaging(torch.optim.Optimizer):
+    """Like a schedule-free optimizer, it is evaluated at other weights than it trains at."""
+
+    def __init__(self, params, transform=torch.sign):
+        super().__init__(params, {"training": False, "transform": transform})
+
+    def train(self):
+        self.param_groups[0]["training"] = True
+
+    def eval(self):
+        self.param_groups[0]["training"] = False
+        for p in self.param_groups[0]["params"]:
+            p.data.copy_(self.state[p].get("mean", p))
+
+    def step(self):
+        [group] = self.param_groups
+        assert group["training"]
+        for p in group["params"]:
+            p.data -= 0.1 * group["transform"](p.grad)
+            self.state[p]["mean"] = (self.state[p].get("mean", p.data) + p.data) / 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_eval_gives_the_weights_that_the_class_is_evaluated_at(transform):
+    reference, x = mlp(TORCH, 3, 8, 2), TORCH.normal(0, 5, 3)
+    apply, params = px.functional(mlp(TORCH, 3, 8, 2))
+    opt = px.optimizer(Averaging, transform=torch.tanh)
+    native = Averaging(reference.parameters(), torch.tanh)
+    state, step = opt.init(params), transform(train_step(apply, opt, True))
+    native.train()
+    for _ in range(3):
+        opt.eval(params, state)
+        params, state = step(params, state, x)
+        module_value_and_grad(reference, lambda m: (m(x) ** 2).mean())
+        native.step()
+    found = opt.eval(params, state)
+    assert_close(px.gather(params), module_state(reference))
+    native.eval()
+    assert_close(px.gather(found), module_state(reference))
 
 
 def test_compiled_update(fw):

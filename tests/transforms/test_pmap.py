@@ -322,3 +322,13 @@ def test_native_gradient_from_outside_is_refused(fw):
     ):
         with pytest.raises(px.PxmapError, match="native autodiff cannot see through pmap"):
             fw.grad(f, fw.array(1.0), fw.array([1.0, 3.0]))
+
+
+@pytest.mark.parametrize("transform", [px.pmap, px.shard, px.accumulate])
+@pytest.mark.parametrize(
+    ("keyword", "spelling"),
+    [("axis_name", "axis="), ("donate_argnums", "donate=True"), ("in_specs", "in_axes=")],
+)
+def test_a_keyword_of_jax_gets_pxmaps_spelling(transform, keyword, spelling):
+    with pytest.raises(px.PxmapError, match=f"{keyword}= is JAX's.*{spelling}"):
+        transform(**{keyword: 0})

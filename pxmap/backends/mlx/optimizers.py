@@ -4,10 +4,12 @@ from typing import Any
 
 from mlx import optimizers
 
-from pxmap.backends import named, unread
+from pxmap import tree
+from pxmap.backends import named, number, unread
 from pxmap.backends.optimizers import (
     FUSED_BELOW_BYTES,
     Arrays,
+    GroupOptions,
     Groups,
     Options,
     Reach,
@@ -18,6 +20,7 @@ from pxmap.backends.optimizers import (
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 
+RATE = "learning_rate"
 _ELEMENTWISE = "AdaDelta Adagrad Adam Adamax AdamW Lion RMSprop SGD"
 
 
@@ -36,11 +39,9 @@ class Stepper:
             )
         self.groups = []
         for positions, changes in groups:
-            settings = {**options, **changes}
-            schedule = settings.get("learning_rate")
-            if callable(schedule):
-                settings["learning_rate"] = float(schedule(0))
-            self.groups.append((positions, cls(**settings), schedule))
+            group = GroupOptions(options, changes, RATE)
+            start = tree.map(number, group.varying(0, {}))
+            self.groups.append((positions, cls(**group.given | start), group))
 
     def init(self, params: Arrays) -> list[Slots]:
         slots: list[Slots] = [{} for _ in params]
@@ -53,9 +54,9 @@ class Stepper:
 
     def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
         params, slots = list(params), [dict(slot) for slot in slots]
-        for positions, optimizer, schedule in self.groups:
-            if callable(schedule):
-                optimizer.learning_rate = schedule(_number(update.done))
+        for positions, optimizer, group in self.groups:
+            step = _number(update.done) if group.schedules else None
+            before = _set(optimizer, group.varying(step, update.overrides))
             optimizer.state.update(step=update.done, leaves=[slots[i] for i in positions])
             try:
                 updated = optimizer.apply_gradients(
@@ -64,9 +65,23 @@ class Stepper:
                 )
             finally:
                 del optimizer.state["leaves"]
+                _set(optimizer, before)
             for i, p in zip(positions, updated["leaves"], strict=True):
                 params[i] = p
         return params, slots, update.extra
+
+
+def _set(optimizer: Any, options: Options) -> Options:
+    """Give it these options, which MLX's classes keep as attributes. Returns the old values."""
+    if unknown := [key for key in options if not hasattr(optimizer, key)]:
+        raise UsageError(
+            f"{type(optimizer).__name__} has no option {unknown[0]!r} that can change from step to "
+            f'step. The learning rate is "{RATE}" on MLX.'
+        )
+    before = {key: getattr(optimizer, key) for key in options}
+    for key, x in options.items():
+        setattr(optimizer, key, x)
+    return before
 
 
 def _unread_zeros(x: Array) -> Array:

@@ -9,18 +9,20 @@ import copy
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, optim
 
-from pxmap.backends import dtypes, named, unread
+from pxmap import tree
+from pxmap.backends import dtypes, named, number, unread
 from pxmap.backends.flat_layout import BufferPool, FlatLayout
 from pxmap.backends.optimizers import (
     FUSED_BELOW_BYTES,
     Arrays,
+    GroupOptions,
     Groups,
     Options,
     Reach,
@@ -38,6 +40,7 @@ _ADAMS = (optim.Adam, optim.AdamW)
 _START_FROM_ZEROS = (*_ADAMS, optim.Adadelta, optim.Adamax, optim.RAdam, optim.RMSprop)
 # These treat each element alike, and all their state has the parameter's shape.
 _ELEMENTWISE = (*_START_FROM_ZEROS, optim.Adagrad, optim.Rprop, optim.SGD)
+RATE = "lr"
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -68,24 +71,36 @@ class Stepper:
                 "ones. Use Adam, or Adagrad or SGD, which also leave the unused rows alone."
             )
         self.cls, self.options, self.groups = cls, options, groups
-        self.schedules = [changes.get("lr", options.get("lr")) for _, changes in groups]
+        self.by_group = [GroupOptions(options, changes, RATE) for _, changes in groups]
         self.optimizer: Any = None
         # torch's own classes count steps for each parameter; one shared count replaces those.
         self.is_torchs = cls.__module__.startswith("torch.optim")
         self.attributes = attributes if any(attributes) and not self.is_torchs else ()
 
     def _build(self, groups: list[tuple[Arrays, Options]]) -> Any:
-        optimizer = self.cls(
-            [{"params": params, **_at_start(changes)} for params, changes in groups],
-            **_at_start(self.options),
-        )
-        unknown = {key for _, changes in groups for key in changes} - set(optimizer.defaults)
-        if unknown:
+        tables = []
+        for params, changes in groups:
+            group = GroupOptions(self.options, changes, RATE)
+            tables.append({"params": params} | {k: changes[k] for k in group.own} | _at(group, 0))
+        start = _at(GroupOptions(self.options, {}, RATE), 0)
+        optimizer = self.cls(tables, **self.options | start)
+        self._check_known("groups", set().union(*(x.own for x in self.by_group)), optimizer)
+        return optimizer
+
+    def _check_known(self, where: str, names: Iterable[str], optimizer: Any) -> None:
+        if unknown := set(names) - set(optimizer.defaults):
             raise UsageError(
-                f"groups sets {sorted(unknown)}, but the options of {self.cls.__name__} are "
+                f"{where} sets {sorted(unknown)}, but the options of {self.cls.__name__} are "
                 f"{sorted(optimizer.defaults)}"
             )
-        return optimizer
+
+    def _settings(self, n: int, update: Update) -> Options:
+        """The options of a group for this step."""
+        if update.overrides:
+            self._check_known("update", update.overrides, self.optimizer)
+        elif not self.by_group[n].schedules:
+            return self.settings[n]
+        return self.settings[n] | _at(self.by_group[n], update.done, update.overrides)
 
     def init(self, params: Arrays) -> list[Slots]:
         slots: list[Slots] = [{} for _ in params]
@@ -138,7 +153,7 @@ class Stepper:
 
     @torch.no_grad()
     def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
-        done, donate, _, ages = update
+        done, donate, _, ages, *_ = update
         params = [
             p if donate and p.is_contiguous() and self._is_unseen(p) else _copy(p) for p in params
         ]
@@ -155,8 +170,8 @@ class Stepper:
             _check_sizes(params, slots)
         optimizer = self.optimizer
         try:
-            self._lend(params, grads, slots, update)
-            optimizer.step()
+            lent = self._lend(params, grads, slots, update)
+            optimizer.eval() if update.evaluating else optimizer.step()
             given, slots = slots, [optimizer.state[p] for p in params]
             for i in ages:  # if it sits out the first step, the optimizer has not seen it
                 slots[i] = slots[i] or given[i]
@@ -167,14 +182,20 @@ class Stepper:
             for p in params:
                 p.grad = None
         if not self.is_torchs:
-            return params, slots, self._changed_settings()
+            return params, slots, self._changed_settings(lent)
         for slot in slots:
             slot.pop("step", None)
         return params, slots, {}
 
-    def _lend(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> None:
-        """Make the optimizer look as if it had taken the earlier steps itself."""
-        optimizer, (done, _, extra, ages) = self.optimizer, update
+    def _lend(
+        self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update
+    ) -> list[Options]:
+        """Make the optimizer look as if it had taken the earlier steps itself.
+
+        Returns the options that each group has been given.
+        """
+        optimizer, (done, _, extra, ages, *_) = self.optimizer, update
+        lent = [self._settings(n, update) for n in range(len(self.groups))]
         if done or self.cls in _START_FROM_ZEROS:
             if self.is_torchs:
                 self.counters.fill_(done)
@@ -182,11 +203,9 @@ class Stepper:
                     slot["step"] = counter
             optimizer.state = collections.defaultdict(dict, zip(params, slots, strict=True))
         for n, (positions, changes) in enumerate(self.groups):
-            if callable(schedule := self.schedules[n]):
-                self.settings[n]["lr"] = float(schedule(done))
             group = optimizer.param_groups[n]
             group.clear()
-            group.update(self.settings[n], params=[params[i] for i in positions])
+            group.update(lent[n], params=[params[i] for i in positions])
             if extra:
                 group.update(copy.deepcopy(extra.get(str(n), {})))
             for i in positions:
@@ -196,12 +215,13 @@ class Stepper:
                     optimizer.state[params[i]] = self._state_of(params[i], changes, step=False)
                 elif age not in (None, done):
                     self.counter_views[i].fill_(age)
+        return lent
 
-    def _changed_settings(self) -> Options:
+    def _changed_settings(self, lent: list[Options]) -> Options:
         """Some optimizers keep running estimates among their groups' options."""
         extra = {}
         for n, group in enumerate(self.optimizer.param_groups):
-            if changed := {k: x for k, x in group.items() if x is not self.settings[n].get(k)}:
+            if changed := {k: x for k, x in group.items() if x is not lent[n].get(k)}:
                 extra[str(n)] = changed
         return extra
 
@@ -253,7 +273,7 @@ class _FusedAdam(Stepper):
     def step(self, params: Arrays, grads: Arrays, slots: list[Slots], update: Update) -> Step:
         if self.optimizer is None:
             self._start(params)
-        columns, (done, donate, extra, ages) = [params], update
+        columns, (done, donate, extra, ages, *_) = [params], update
         for key in self.keys:
             columns.append(list(map(operator.itemgetter(key), slots)))
         written = list(itertools.chain(*columns))
@@ -266,9 +286,7 @@ class _FusedAdam(Stepper):
             or (donate and private.most_memory_users(written) > self.memory_users)
         ):
             return super().step(params, grads, slots, update)
-        settings, count = self.settings[0], self.counter_views[0].fill_(done + 1)
-        if callable(schedule := self.schedules[0]):
-            settings["lr"] = float(schedule(done))
+        settings, count = self._settings(0, update), self.counter_views[0].fill_(done + 1)
         if not donate:  # the kernel works only in place
             params, *moments = columns = [list(map(_copy, column)) for column in columns]
             slots = [dict(zip(self.keys, row, strict=True)) for row in zip(*moments, strict=True)]
@@ -350,6 +368,7 @@ def _check_sizes(params: Arrays, slots: list[Slots]) -> None:
                 )
 
 
-def _at_start(options: Options) -> Options:
-    lr = options.get("lr")
-    return {**options, "lr": float(lr(0))} if callable(lr) else options
+def _at(group: GroupOptions, step: int, overrides: Options | None = None) -> Options:
+    """The options that vary, with Python's numbers: some kernels take no others."""
+    found = tree.map(number, group.varying(step, overrides or {}))
+    return found | {RATE: float(found[RATE])} if RATE in found else found
