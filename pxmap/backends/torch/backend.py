@@ -96,7 +96,9 @@ class TorchBackend(Backend):
             torch.accelerator.set_device_index(device)
 
     def to_device(self, x: Array, device: str) -> Array:
-        return x.to(device)
+        # CUDA has read pageable memory when it returns, but would read pinned memory later.
+        staged = device.startswith("cuda") and x.is_cpu and not x.is_pinned()
+        return x.to(device, non_blocking=staged)
 
     def about(self) -> dict[str, object]:
         kind = self.accelerator()
