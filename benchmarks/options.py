@@ -22,6 +22,7 @@ SUITES = {
     "pipeline": RANKS,
     "checkpoints": RANKS,
     "batches": RANKS,
+    "pretrained": RANKS,
 }
 
 

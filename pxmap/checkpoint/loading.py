@@ -3,21 +3,22 @@
 import contextlib
 import difflib
 import functools
-import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, devices, dtypes, eager
+from pxmap.backends import Array, devices, dtypes, eager, unread
 from pxmap.checkpoint import disk, flattening, index, pending, regions, tensorfile
 from pxmap.checkpoint.coordinator import Coordinator, as_path
+from pxmap.checkpoint.deferred import Deferred
 from pxmap.checkpoint.flattening import Node
 from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, Entry, Piece
 from pxmap.checkpoint.regions import Region
+from pxmap.checkpoint.source import Source
 from pxmap.checkpoint.tensorfile import Reader, checksum, damaged
 from pxmap.errors import NoCheckpointError, UsageError
 from pxmap.mesh import direct, job
@@ -32,74 +33,6 @@ _WIDER = {
     "bfloat16": ("float32", "float64"),
     "float32": ("float64",),
 }
-
-
-class Source(NamedTuple):
-    """What was saved, and the files that hold it."""
-
-    entries: list[Entry]
-    chunk_bytes: int
-    #: Equal on two hosts if they see the same save.
-    identity: str
-    #: Opens a piece's file.
-    reader: Callable[[str], Reader]
-
-    def read(self, entry: Entry, region: Region) -> np.ndarray:
-        """A region's values, flat. Only the chunks that hold some of them are read."""
-        if entry.dtype not in tensorfile.CODES:
-            raise UsageError(
-                f"load: {entry.pieces[0].file} has {entry.path[0]!r} as {entry}, which pxmap "
-                "cannot read. To load the rest, leave it out of `like` and pass partial=True."
-            )
-        dtype = dtypes.by_name(entry.dtype)
-        # Checked first, so that a false index cannot ask for any amount of memory.
-        pieces, filled = [self._checked(entry, piece) for piece in entry.pieces_with(region)], 0
-        values, step = np.zeros(region.size, dtype), self.chunk_bytes // dtype.itemsize
-        for piece in pieces:
-            reader = self.reader(piece.file)
-            if piece.checksums is None and (runs := regions.runs(piece.region, region)):
-                for start, to, size in runs:
-                    reader.read(piece.tensor, start, values[to : to + size])
-                    filled += size
-                continue
-            buffer = np.empty(min(step, piece.region.size), dtype)
-            for n, chunk in enumerate(piece.region.chunks(step)):
-                if not (moves := list(regions.overlaps(chunk, region))):
-                    continue
-                start, stop = 0, chunk.size
-                if piece.checksums is None:
-                    starts, stops = zip(*(source.extent() for source, _ in moves), strict=True)
-                    start, stop = min(starts), max(stops)
-                reader.read(piece.tensor, n * step + start, buffer[start:stop])
-                data = buffer[:stop].view(np.uint8).data
-                if piece.checksums is not None and tensorfile.checksum(data) != piece.checksums[n]:
-                    leaf = tree.show(entry.path, "tree")
-                    raise damaged(reader.path, f"the values of {leaf} have changed since the save")
-                for source, target in moves:
-                    target.of(values)[...] = source.of(buffer)
-                    filled += target.of(values).size
-        if filled != region.size:
-            raise damaged(Path(index.NAME), f"it lacks some of {tree.show(entry.path, 'tree')}")
-        return values
-
-    def _checked(self, entry: Entry, piece: Piece) -> Piece:
-        reader = self.reader(piece.file)
-        tensor = reader.tensors.get(piece.tensor)
-        if piece.checksums == ():
-            text = str(reader.metadata.get(index.CHECKSUMS + piece.tensor, ""))
-            piece = piece._replace(checksums=tuple(text.split()))
-        if (
-            tensor is None
-            or dtypes.name_of(tensor.dtype) != entry.dtype
-            or math.prod(tensor.shape) != piece.region.size
-            or (
-                piece.checksums is not None
-                and len(piece.checksums) != -(-tensor.nbytes // self.chunk_bytes)
-            )
-        ):
-            leaf = tree.show(entry.path, "tree")
-            raise damaged(reader.path, f"it does not hold {leaf} as {index.NAME} says")
-        return piece
 
 
 def _is_absent(path: Path) -> bool:
@@ -363,7 +296,8 @@ def load(
         like: a tree with the result's structure, whose arrays give each one's framework, device
             and layout. Their values are never read. Its modules and `px.batches` are filled in
             place. None or an empty container stands for whatever was saved there, with whole
-            arrays. Where a `px.local` was saved, each rank gets its own value, unwrapped.
+            arrays. Where a `px.local` was saved, each rank gets its own value, unwrapped. Where an
+            array is unread, as after `load_pretrained` or `opt.init`, so is the result.
         partial: allow `like` to leave out some of what was saved.
         axis: as for `save`.
     """
@@ -394,7 +328,7 @@ def _values(
             lambda: Matching(entries, like, coordinator, plain=plain, partial=partial)
         )
         arrays = coordinator.on_all(
-            lambda: _read(source, match.targets, coordinator.device) if source else {}
+            lambda: _read(coordinator, source, match.targets, all(sees_disk)) if source else {}
         )
         if not all(sees_disk):
             arrays |= _through_rank_0(coordinator, source, {} if source else match.targets)
@@ -431,9 +365,30 @@ def _open(
 
 
 def _read(
-    source: Source, targets: Mapping[tree.Path, Target], device: str | None
+    coordinator: Coordinator, source: Source, targets: Mapping[tree.Path, Target], may_defer: bool
 ) -> dict[tree.Path, Array]:
-    return {path: x.array(source.read(x.entry, x.region), device) for path, x in targets.items()}
+    later = {
+        path: x.like
+        for path, x in targets.items()
+        if may_defer
+        and x.like
+        and not x.like.names
+        and unread.is_unread(x.like.value)
+        and x.region.size
+    }
+    deferred, arrays = Deferred(source, [targets[path].entry for path in later]), {}
+    for path, target in targets.items():
+        found = None
+        if like := later.get(path):
+            deferred.verify(target.entry, coordinator.rank, coordinator.group.size)
+            backend = backends.of(like.value)
+            found = deferred.array(
+                target.entry, backend, like.entry.dtype, backend.device(like.value)
+            )
+        if found is None:
+            found = target.array(source.read(target.entry, target.region), coordinator.device)
+        arrays[path] = found
+    return arrays
 
 
 def _through_rank_0(

@@ -207,6 +207,14 @@ class HeldReader(Reader):
 
     file: BinaryIO | None = None
 
+    @staticmethod
+    def of(reader: Reader) -> "HeldReader":
+        held = HeldReader.__new__(HeldReader)
+        vars(held).update(vars(reader))
+        with held.opened() as file:
+            held.check(file)
+        return held
+
     def opened(self) -> AbstractContextManager[BinaryIO]:
         if self.file is None:
             self.file = open_regular(self.path, follow=self.follow)

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pxmap.backends import Array, Backend
-from pxmap.backends.types import Shape
-from pxmap.checkpoint import regions, tensorfile
+from pxmap.checkpoint import tensorfile
 from pxmap.checkpoint.loading import from_files
 from pxmap.checkpoint.tensorfile import HeldReader, Tensor, damaged
 from pxmap.errors import NoCheckpointError, UsageError
@@ -47,26 +46,33 @@ def _download(name: str, options: dict[str, Any]) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    def get(file: str) -> bool:
+    def get(file: str, needed: bool = False) -> bool:
+        """False if the model has no such file, or if it is not `needed` and cannot be had."""
         known = hub.try_to_load_from_cache(name, inside + file, options.get("cache_dir"), commit)
         if known is None or options.get("force_download"):
             try:
                 known = hub.hf_hub_download(name, file, **options | {"revision": commit})
+            except errors.LocalEntryNotFoundError as error:
+                if needed:
+                    raise
+                if not isinstance(error.__cause__, errors.HfHubHTTPError):
+                    options["local_files_only"] = True  # or each file would wait for the network
             except errors.EntryNotFoundError:
-                return False
+                pass
         return isinstance(known, str)
 
-    inside = os.path.join(options.get("subfolder") or "", "")
+    options, inside = dict(options), os.path.join(options.get("subfolder") or "", "")
     try:
         folder = Path(hub.hf_hub_download(name, CONFIG, **options)).parent
         commit = folder.parts[-1 - len(Path(inside).parts)]  # so that all files are of one version
-        if not get(WEIGHTS) and get(INDEX):
-            for file in sorted(set(tensorfile.read_index(folder / INDEX).values())):
-                get(file)
+        if not get(WEIGHTS):
+            files = tensorfile.read_index(folder / INDEX).values() if get(INDEX) else [WEIGHTS]
+            for file in sorted(set(files)):
+                get(file, needed=True)
         for file in GENERATION, "hf_quant_config.json", *TOKENIZER:
             get(file)
         if code := read_json(folder / CONFIG).get("model_file"):  # mlx-lm runs it only if trusted
-            get(code)
+            get(code, needed=True)
     except errors.GatedRepoError as error:
         raise UsageError(
             f"load_pretrained: {name} is gated. Ask for access on its page of the hub, and then "
@@ -131,12 +137,7 @@ class Folder:
 
     def read(self, backend: Backend, key: str, layout: Layout | None = None) -> Array:
         """This rank's part of a tensor, in host memory."""
-        entry = self.entries[key]
-        region = regions.own_region(layout) if layout else regions.whole(entry.shape)
-        shape: Shape = layout.local_shape if layout else entry.shape
-        return backend.from_host(
-            self.source.read(entry, region).reshape(shape), backend.host_device
-        )
+        return self.source.part(backend, self.entries[key], layout)
 
 
 class Batch(NamedTuple):

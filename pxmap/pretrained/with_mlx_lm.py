@@ -13,7 +13,6 @@ from mlx_lm import utils
 
 from pxmap import backends
 from pxmap.backends import Array, dtypes
-from pxmap.backends.mlx import files
 from pxmap.backends.modules import Weights
 from pxmap.checkpoint.tensorfile import Tensor
 from pxmap.errors import UsageError
@@ -106,7 +105,7 @@ def load(
     weights, may_cast = _weights(model), getattr(model, "cast_predicate", lambda name: True)
     loader.shared = weights.by_name()
     for name, x in loader.shared.items():
-        if id(x) in stored and files.is_untouched(x):
+        if id(x) in stored and _MLX.files.is_untouched(x):
             read = functools.partial(folder.read, _MLX, stored[id(x)][0])
         else:
             read = functools.partial(loader.read, name)

@@ -12,6 +12,8 @@ from models import llama, module_state
 from optional import mx
 
 import pxmap as px
+from pxmap import backends
+from pxmap.backends import unread
 from pxmap.checkpoint.tensorfile import Reader
 from pxmap.mesh.layout import Split
 
@@ -185,3 +187,28 @@ def test_a_plain_file_of_the_wrong_length_is_refused(tmp_path):
         file.write_bytes(changed)
         with pytest.raises(px.PxmapError, match=r"model\.safetensors is damaged"):
             px.load(file)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_what_is_unread_in_like_is_loaded_unread_and_outlives_its_files(tmp_path, fw, name):
+    whole = {"a": np.arange(35, dtype="f4").reshape(5, 7), "b": np.array(3, "f4")}
+    backend, path = backends.named(fw.name), tmp_path / name
+    tree = {key: backend.from_host(x, backend.host_device) for key, x in whole.items()}
+    like = {key: unread.make(backend, x.shape, x.dtype, None) for key, x in whole.items()}
+    with px.Mesh(dp=-1):
+        px.save(path, px.scatter(tree))
+        split, direct = px.load(path, like), px.load(path, like)
+        px.save(path, px.tree.map(lambda x: x * 0, tree))
+        split = px.scatter(split)
+        assert all(map(unread.is_unread, [split["a"].local, *direct.values()]))
+        assert_same(px.gather(px.tree.map(lambda x: x + 0, split)), tree)
+        assert_same({key: x + 0 for key, x in direct.items()}, tree)
+
+
+def test_damage_is_found_by_a_load_that_reads_later(tmp_path):
+    px.save(tmp_path, {"w": torch.ones(4)})
+    [part] = tmp_path.glob("part-*")
+    part.write_bytes(part.read_bytes()[:-1] + b"x")
+    with pytest.raises(px.PxmapError, match="have changed since the save"):
+        px.load(tmp_path, {"w": unread.make(backends.named("torch"), (4,), np.dtype("f4"), None)})

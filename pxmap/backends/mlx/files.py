@@ -10,8 +10,11 @@ from pxmap.backends.types import Array
 
 
 def load(path: Path) -> dict[str, Array]:
-    """Lazy arrays, which keep the file open. A RuntimeError if MLX lacks one of its dtypes."""
-    return mx.load(str(path), format="safetensors")
+    """Lazy arrays, which keep the file open."""
+    try:
+        return mx.load(str(path), format="safetensors")
+    except RuntimeError as error:  # its reader lacks float64, for one
+        raise NotImplementedError(str(error)) from error
 
 
 def is_untouched(x: Array) -> bool:

@@ -13,7 +13,7 @@ import optree
 import torch
 from torch import nn
 
-from pxmap.backends.torch import private
+from pxmap.backends.torch import private, unread
 from pxmap.backends.types import Array, Shape
 from pxmap.errors import UsageError
 
@@ -125,14 +125,14 @@ def named(name: str, shape: Shape, dtype: str, read: Read) -> Array:
 
 
 def replace(module: nn.Module, weight: Callable[[str, Array], Array]) -> None:
-    """Put `weight(path, x)` in place of each recorded parameter, and compute recorded buffers."""
+    """Put the unread `weight(path, x)` in place of each recorded parameter. Buffers are read."""
     new: dict[int, Array] = {}
     for named in module.named_parameters, module.named_buffers:
         for path, x in list(named(remove_duplicate=False)):
             if not isinstance(x, Recorded):
                 continue
             if id(x) not in new and isinstance(x, nn.Parameter):
-                new[id(x)] = nn.Parameter(weight(path, x), x.requires_grad)
+                new[id(x)] = unread.as_class(weight(path, x), nn.Parameter, x.requires_grad)
             elif id(x) not in new:
                 new[id(x)] = compute([x.recipe], x.read)[0]
             layer, _, key = path.rpartition(".")
