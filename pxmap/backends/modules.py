@@ -105,6 +105,8 @@ class Weights(ABC):
     frozen: list[str]
     #: The weights that `snapshot` covers, because they serve as buffers too.
     in_snapshot: Collection[str] = ()
+    #: The float32 weights that must stay so when the others are narrowed.
+    float32_only: Collection[str] = ()
     #: The tables of gradient hooks, for each weight that has any. They may be empty now.
     hooks: dict[str, list[Any]]
     #: What puts the whole batch's statistics into BatchNorm layers.
@@ -141,8 +143,8 @@ class Weights(ABC):
         return Binding(self.places, values, [*self.overrides, *overrides])
 
     @functools.cached_property
-    def layers(self) -> tuple[list[tuple[Any, Places]], Places]:
-        """What to gather one at a time: each layer with its places, and the places in no layer.
+    def layers(self) -> tuple[list[tuple[Any, Places]], Places, list[tuple[Any, Places]]]:
+        """The layers to gather one at a time, all other places, and the tiny layers among those.
 
         A layer is a module in an outermost list. One that holds most of the model is opened too.
         """
@@ -180,14 +182,15 @@ class Weights(ABC):
                 visit(child, self._is_list(node))
 
         visit(self.module, False)
-        apart, room = [], TINY_LAYERS_IN_ALL
+        apart, tiny, room = [], [], TINY_LAYERS_IN_ALL
         for node, found in layers.values():
             if size(found) <= min(TINY_LAYER, room):
                 room -= size(found)
                 rest.extend(below(node))
+                tiny += [(node, found)] if found else []
             else:
                 apart.append((node, found))
-        return apart, held(rest)
+        return apart, held(rest), tiny
 
     # How to walk the framework's modules. A node's table is the container of its own weights.
     _children: Callable[[Any], Iterable[Any]]

@@ -119,7 +119,9 @@ class SplitBucket(Bucket):
         layouts, self._part_shapes = self.pick(plan.layouts), self.pick(plan.part_shapes)
         self._cut, [self._wholes] = layouts[0].splits[-1], self.layouts
         shapes, wholes = [layout.local_shape for layout in layouts], self._wholes
-        self._parts = FlatLayout(shapes, wholes.dtype, wholes.places, on_device)
+        self._parts = self._sums = FlatLayout(shapes, wholes.dtype, wholes.places, on_device)
+        if plan.wide_sums:
+            self._sums = FlatLayout(shapes, dtypes.FLOAT32, wholes.places, on_device)
         sizes = [list(map(math.prod, shapes)) for shapes in self._part_shapes]
         count, ranks = len(sizes), range(len(sizes[0]))
         #: Cuts a buffer in the transport's order into the run of each rank.
@@ -135,7 +137,7 @@ class SplitBucket(Bucket):
         """The buffers of a reduce-scatter."""
         own, wholes = self.pick(arrays), self._wholes
         source = _reordered(wholes.pack(own), self._to_ranks) if self.packed else wholes.read(own)
-        return [(source, *self._parts.empty(pool))]
+        return [(source, *self._sums.empty(pool))]
 
     def load_parts(self, parts: list[Array], pool: BufferPool | None) -> Load:
         """The buffers of an all-gather."""
@@ -172,11 +174,14 @@ class BucketPlan:
     """How some arrays travel. It is made once for a signature, and replayed by every call.
 
     With `layouts`, each rank has the part that the last cut of an array's layout gives it, and
-    `specs` describes the arrays before that cut.
+    `specs` describes the arrays before that cut. With `wide_sums`, a reduce-scatter of half types
+    gives float32.
     """
 
-    def __init__(self, specs: list[Spec], layouts: Sequence[Layout] = ()) -> None:
-        self.specs, self.layouts = specs, list(layouts)
+    def __init__(
+        self, specs: list[Spec], layouts: Sequence[Layout] = (), wide_sums: bool = False
+    ) -> None:
+        self.specs, self.layouts, self.wide_sums = specs, list(layouts), wide_sums
         self.nbytes = sum(spec.nbytes for spec in specs)
         #: Where the arrays lie, if a process group could carry all of them from there.
         self.device: str | None = None

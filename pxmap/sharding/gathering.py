@@ -2,8 +2,10 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias, cast
+
+import numpy as np
 
 from pxmap import backends, tree
 from pxmap.backends import Array, dtypes, eager, unread
@@ -24,9 +26,10 @@ from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.heterogeneous import on_device
+from pxmap.sharding.precision import compute_dtype
 from pxmap.transport.base import Transport
 from pxmap.transport.reduction import Reduction
-from pxmap.tree import Tree
+from pxmap.tree import Path, Tree
 
 Axes: TypeAlias = tuple[str, ...]
 #: Communication that has begun. Call it to get the arrays.
@@ -49,14 +52,23 @@ class Transfer:
     """Undoes the last cut of those of a tree's arrays that are at `positions`.
 
     They have one backend, device and dtype, and their last cuts are along the same axes. Each
-    method takes all of the tree's arrays, and returns them with these replaced.
+    method takes all of the tree's arrays, and returns them with these replaced. Float32 arrays
+    travel and arrive as `compute`, if that is given, and their gradients become float32 again.
     """
 
-    def __init__(self, specs: list[Spec], positions: list[int], layouts: Sequence[Layout]) -> None:
+    def __init__(
+        self,
+        specs: list[Spec],
+        positions: list[int],
+        layouts: Sequence[Layout],
+        compute: np.dtype | None,
+    ) -> None:
         self.pick, self.merge = picker(positions), merger(positions, len(specs))
         self.layouts, self.axes = layouts, layouts[0].splits[-1].axes
         pairs = zip(self.pick(specs), layouts, strict=True)
-        self.plan = BucketPlan([spec._replace(shape=x.parent_shape) for spec, x in pairs], layouts)
+        self.compute = compute if specs[positions[0]].dtype == dtypes.FLOAT32 else None
+        wholes = [s._replace(shape=x.parent_shape, dtype=self.compute or s.dtype) for s, x in pairs]
+        self.plan = BucketPlan(wholes, layouts, wide_sums=bool(self.compute))
         self.backend = self.plan.specs[0].backend
 
     @property
@@ -71,6 +83,8 @@ class Transfer:
         if ahead and self.plan.is_async:
             return self.plan.beside(lambda: self.gather(arrays)())
         group, parts = self.group, self.pick(arrays)
+        if self.compute:
+            parts = [self.backend.cast(x, self.compute) for x in parts]
         self.backend.evaluate(parts)
         transport = None if ahead else self._meet(group, self.plan.device)
         buckets = self.plan.buckets(group.bucket_bytes, transport)
@@ -125,17 +139,26 @@ class Transfer:
         """This rank's parts of arrays that every rank holds alike."""
         pairs = zip(self.layouts, self.pick(arrays), strict=True)
         parts = [self.backend.compact(layout.cut(x, len(layout.splits) - 1)) for layout, x in pairs]
+        if self.compute:
+            parts = [self.backend.cast(x, dtypes.FLOAT32) for x in parts]
         return self.merge([*arrays, *parts])
 
 
 class Gathering:
     """The transfers that undo some cuts of a tree's arrays. `layouts` is what then remains."""
 
-    def __init__(self, specs: list[Spec], layouts: Layouts, only_flat: bool, kept: Axes) -> None:
+    def __init__(
+        self,
+        specs: list[Spec],
+        layouts: Layouts,
+        only_flat: bool,
+        kept: Axes,
+        compute: np.dtype | None,
+    ) -> None:
         #: The same for the arrays at some positions.
         self.of_some = functools.cache(
             lambda at: Gathering(
-                [specs[k] for k in at], tuple(layouts[k] for k in at), only_flat, kept
+                [specs[k] for k in at], tuple(layouts[k] for k in at), only_flat, kept, compute
             )
         )
         for spec, layout in zip(specs, layouts, strict=True):
@@ -158,7 +181,9 @@ class Gathering:
                     left[k] = layout.parent
             if not alike:
                 break
-            self.steps += [Transfer(specs, list(x), list(x.values())) for x in alike.values()]
+            self.steps += [
+                Transfer(specs, list(x), list(x.values()), compute) for x in alike.values()
+            ]
         self.layouts: Layouts = tuple(left)
         #: Whether all of the arrays lie on one accelerator.
         places = {(spec.backend, spec.device) for spec in specs}
@@ -199,22 +224,28 @@ class Gathering:
         return grads
 
 
-def gathering_of(flat: FlatTree, *, only_flat: bool = False, kept: Axes = ()) -> Gathering:
+def gathering_of(
+    flat: FlatTree, *, only_flat: bool = False, kept: Axes = (), compute: np.dtype | None = None
+) -> Gathering:
     """How to undo the cuts: all of them or only the flat ones, but none along `kept` axes."""
-    return flat.loaded().signature.derived(_gathering, only_flat, kept)
+    return flat.loaded().signature.derived(_gathering, only_flat, kept, compute)
 
 
-def _gathering(signature: Signature, only_flat: bool, kept: Axes) -> Gathering:
-    return Gathering(signature.specs, signature.layouts, only_flat, kept)
+def _gathering(
+    signature: Signature, only_flat: bool, kept: Axes, compute: np.dtype | None
+) -> Gathering:
+    return Gathering(signature.specs, signature.layouts, only_flat, kept, compute)
 
 
 class _TreePlan:
     """What a `TreeReducer` has to do for one signature."""
 
-    def __init__(self, signature: Signature, data_axes: Axes, layered: bool) -> None:
+    def __init__(
+        self, signature: Signature, data_axes: Axes, layered: bool, compute: np.dtype | None
+    ) -> None:
         specs, layouts = signature.specs, signature.layouts
         gathers = signature.sharded and not layered
-        self.gathering = Gathering(specs, layouts, only_flat=True, kept=()) if gathers else None
+        self.gathering = Gathering(specs, layouts, True, (), compute) if gathers else None
         self.layouts = self.gathering.layouts if self.gathering else layouts
         by_axes: dict[Axes, list[int]] = {}
         for k, (spec, layout) in enumerate(zip(specs, layouts, strict=True)):
@@ -269,7 +300,9 @@ class TreeReducer:
         for layout in params.signature.on_meshes if data_axes else ():
             if layout.mesh is not mesh:
                 check_mesh(layout, mesh)
-        self._plan = plan = params.signature.derived(_TreePlan, data_axes, layered)
+        #: The type of the float32 weights that it gathers, and of their gradients until `finish`.
+        self.compute = compute_dtype() if params.signature.sharded and not layered else None
+        self._plan = plan = params.signature.derived(_TreePlan, data_axes, layered, self.compute)
         #: `layouts` are those of the arrays that `gather` gives.
         self.gathering, self.layouts = plan.gathering, plan.layouts
 
@@ -327,7 +360,10 @@ class TreeReducer:
         spec, layout, left = self.params.signature.specs[k], self.params.layouts[k], self.layouts[k]
         shape = spec.shape if layout is None else left.local_shape if left else layout.shape
         zeros = spec.backend.zeros(shape, self.params.arrays[k])
-        return spec.backend.cast(zeros, dtypes.wide(spec.dtype)) if self.wide else zeros
+        if self.wide:
+            return spec.backend.cast(zeros, dtypes.wide(spec.dtype))
+        narrow = layout is not left and spec.dtype == dtypes.FLOAT32 and self.compute
+        return spec.backend.cast(zeros, narrow) if narrow else zeros
 
     def abandon(self) -> None:
         """Call it instead of `finish` after a failure."""
@@ -342,14 +378,14 @@ def gather(tree: Tree) -> Tree:
     return gather_parts(FlatTree.of(tree))
 
 
-def gather_parts(flat: FlatTree, *, only_flat: bool = False, kept: Axes = ()) -> Tree:
+def gather_parts(flat: FlatTree, **options: Any) -> Tree:
     """Undo the cuts that `gathering_of` chooses, so that autodiff can follow."""
-    gathering = gathering_of(flat, only_flat=only_flat, kept=kept)
+    gathering = gathering_of(flat, **options)
     if not gathering.steps:
         return flat.rebuild(flat.arrays)
     still = [k for k, x in enumerate(flat.layouts) if x is gathering.layouts[k]]
     moved = flat.without([flat.signature.arrays[k] for k in still]) if still else flat
-    found = iter(gathered_arrays(moved, gathering_of(moved, only_flat=only_flat, kept=kept)))
+    found = iter(gathered_arrays(moved, gathering_of(moved, **options)))
     triples = zip(flat.arrays, flat.layouts, gathering.layouts, strict=True)
     arrays = [x if old is new else next(found) for x, old, new in triples]
     return flat.unflatten(wrap(arrays, gathering.layouts))
@@ -466,10 +502,35 @@ def split_tree(
     return flat.unflatten(wrap(arrays, tuple(layouts)))
 
 
-def flat_split(axes: Axes) -> Callable[[Spec], Split | None]:
-    """The choice of `shard`: every float array but scalars."""
+def flat_split(axes: Axes, integers: Collection[Path] = ()) -> Callable[[Spec], Split | None]:
+    """The choice of `shard`: every float array but scalars, and the arrays at `integers`."""
     split = Split("flat", axes)
-    return lambda spec: split if spec.shape and dtypes.is_inexact(spec.dtype) else None
+
+    def choose(spec: Spec) -> Split | None:
+        chosen = dtypes.is_inexact(spec.dtype) or spec.path in integers
+        return split if spec.shape and chosen else None
+
+    return choose
+
+
+def integer_weights(flat: FlatTree) -> set[Path]:
+    """The paths of a module's quantized weights that have no flat cut yet.
+
+    Other integers, such as tokens or a random key, are indexed by code that needs them whole.
+    """
+    found = set()
+    for k in flat.signature.derived(_unsharded_integers):
+        if origins.is_shared(x := flat.arrays[k]) or unread.is_unread(x):
+            found.add(flat.signature.specs[k].path)
+    return found
+
+
+def _unsharded_integers(signature: Signature) -> list[int]:
+    return [
+        k
+        for k, (spec, x) in enumerate(zip(signature.specs, signature.layouts, strict=True))
+        if spec.shape and spec.dtype.kind in "iu" and not (x and x.splits[-1].kind == "flat")
+    ]
 
 
 @eager
@@ -481,7 +542,7 @@ def scatter(
     init: Callable[[str, Any], Array] | None = None,
     mesh: Mesh | None = None,
 ) -> Tree:
-    """Split the tree's float arrays, scalars aside, as `shard` would. Every rank calls it.
+    """Split the tree's float arrays and quantized weights, as `shard` would. Every rank calls it.
 
     Args:
         tree: the same on every rank. Its arrays may be on torch's meta device.
@@ -499,7 +560,7 @@ def scatter(
     def split(value: Tree, name: str) -> Tree:
         flat = FlatTree.of(value)
         check_replicated(group, "scatter", [Replicated(name, flat, _SAME)], True, None)
-        return on_device(mesh, split_tree(flat, mesh, flat_split(axes)))
+        return on_device(mesh, split_tree(flat, mesh, flat_split(axes, integer_weights(flat))))
 
     return split(tree, "tree") if init is None else _made_by(init, tree, split)
 
@@ -517,6 +578,7 @@ def _made_by(init: Callable[[str, Any], Array], value: Tree, split: Callable[...
                 f'scatter: init must return an array of shape {list(old.shape)} for "{name}", '
                 f"but returned {found}"
             )
+        origins.follow(old, leaves[i])
         leaves[i] = split(leaves[i], tree.show(paths[i], "tree"))
         origins.follow(old, getattr(leaves[i], "local", leaves[i]))
         origins.was_split(old)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -15,7 +16,8 @@ from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Spec, placed
 from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
 from pxmap.mesh.scope import Tape
-from pxmap.sharding.array import Sharded, wrap
+from pxmap.sharding import precision
+from pxmap.sharding.array import wrap
 from pxmap.sharding.gathering import (
     INNER_BACKWARD,
     Started,
@@ -25,6 +27,7 @@ from pxmap.sharding.gathering import (
     has_accelerators,
     refuse_mlx_checkpoint,
 )
+from pxmap.sharding.origins import local
 from pxmap.tree import Tree
 
 Function: TypeAlias = Callable[..., Any]
@@ -56,41 +59,90 @@ def gathered(layer_fn: Function) -> Function:
     return call
 
 
-def _plain(values: dict[str, Any]) -> dict[str, Array]:
+def _plain(values: dict[str, Any], constants: Collection[str] = ()) -> dict[str, Array]:
     """What a module computes with: whole arrays, but for `tensor_parallel`'s parts."""
-    values = gather_parts(FlatTree.of(values), kept=scope.current().roles.tensor)
-    return {name: x.local if type(x) is Sharded else x for name, x in values.items()}
+    here, flat = scope.current(), FlatTree.of(values)
+    if here.tape and constants and flat.signature.sharded:
+        with scope.entered(here._replace(tape=None)):
+            values = values | _plain({k: values[k] for k in values if k in constants})
+        flat = FlatTree.of(values)
+    values = gather_parts(flat, kept=here.roles.tensor, compute=precision.compute_dtype())
+    return {name: local(x) for name, x in values.items()}
+
+
+def _constants(weights: Weights, values: dict[str, Any], given: Collection[str]) -> set[str]:
+    """The frozen weights that are known to get no gradient. Only MLX needs to be told.
+
+    It would compute and reduce one for each, unasked.
+    """
+    here = scope.current()
+    if not (here.tape and here.tape.framework.is_lazy and weights.frozen):
+        return set()
+    outside = itertools.chain(
+        tree.leaves(here.tape.constants), *here.call.compared if here.call else ()
+    )
+    known = {id(local(x)) for x in outside}
+    return {
+        k
+        for k in weights.frozen
+        if k in values and (k not in given or id(local(values[k])) in known)
+    }
 
 
 def gathering_binding(
-    weights: Weights, values: dict[str, Any], overrides: list[Override], watch: Function | None
+    weights: Weights,
+    values: dict[str, Any],
+    overrides: list[Override],
+    watch: Function | None,
+    given: Collection[str],
 ) -> Binding:
     """A binding of `Sharded` values: gathered now, or under gather="layer" as each layer runs.
 
-    `watch(places, forward)` makes each layer's call, while its weights are whole.
+    `watch(places, forward)` makes each layer's call, while its weights are whole. `given` names
+    the values that the caller has passed.
     """
-    if scope.current().gather != "layer" or _inside_torch_func():
-        return weights.bound(_plain(values), overrides)
-    layers, rest = weights.layers
-    binding = weights.bound(values, overrides)
+    here, constants = scope.current(), _constants(weights, values, given)
+    layered = here.gather == "layer" and not _inside_torch_func()
+    remat = bool((compute := here.hook(precision.Compute)) and compute.remat and here.tape)
+    overrides = [*weights.overrides, *overrides]
+    if not layered and not remat:
+        return Binding(
+            weights.places, precision.prepared(weights, _plain(values, constants)), overrides
+        )
+    layers, rest, tiny = weights.layers
+    traced = bool(here.tape and here.tape.framework.is_lazy)
+
+    def layer_of(places: Places, values: dict[str, Any]) -> _Layer:
+        parts = FlatTree.of({name: values[name] for name in places if name in values})
+        bind = functools.partial(_bind, weights, places, parts.signature.specs)
+        return _Layer(parts, bind, constants, watch and functools.partial(watch, places))
+
+    def wrap_calls(calls: list[tuple[Any, Function]]) -> None:
+        with Binding({}, {}, overrides):  # so that the wrappers go around the overrides
+            found = list(itertools.starmap(weights.around, calls))
+        overrides.extend(found)
+
+    if remat and here.tape and not traced:
+        recomputed = here.tape.framework.saving.recomputed
+        wrap_calls([(x, functools.partial(recomputed, x)) for x, _ in (*layers, *tiny)])
     chain: list[_Layer] = []
-    wrappers, now = [], [rest]
-    with Binding({}, {}, binding.overrides):  # so that the wrappers go around the overrides
-        for module, places in layers:
-            parts = FlatTree.of({name: values[name] for name in places if name in values})
-            layer = _Layer(parts, functools.partial(_bind, weights, places, parts.signature.specs))
-            layer.watch = watch and functools.partial(watch, places)
-            if not layer.gathering.steps:
-                now.append(places)
-                continue
-            if chain:
-                # Weak, or a cycle would keep this step's gradient until Python's collector ran.
-                chain[-1].after, layer.before = weakref.ref(layer), chain[-1]
-            chain.append(layer)
-            wrappers.append(weights.around(module, layer.call_module))
-    binding.overrides += wrappers
-    whole = _plain({name: values[name] for places in now for name in places if name in values})
-    whole = weights.dressed(whole)
+    calls, now, unchained = [], [rest], list(tiny)
+    for module, places in layers:
+        if not layered or not (layer := layer_of(places, values)).gathering.steps:
+            now.append(places)
+            unchained.append((module, places))
+            continue
+        if chain:
+            # Weak, or a cycle would keep this step's gradient until Python's collector ran.
+            chain[-1].after, layer.before = weakref.ref(layer), chain[-1]
+        chain.append(layer)
+        calls.append((module, layer.call_module))
+    whole = _plain({k: values[k] for places in now for k in places if k in values}, constants)
+    for module, places in unchained if remat and traced else ():  # the others run again anyway
+        (layer := layer_of(places, whole)).remat = True
+        calls.append((module, layer.call_module))
+    wrap_calls(calls)
+    binding, whole = Binding(weights.places, values, overrides), precision.prepared(weights, whole)
     for places in now:
         binding.changes += [(*at, whole[n]) for n in places if n in whole for at in places[n]]
     return binding
@@ -98,7 +150,7 @@ def gathering_binding(
 
 def _bind(weights: Weights, places: Places, specs: list[Spec], wholes: Sequence[Array]) -> Binding:
     values = {s.path[0]: x for s, x in zip(specs, wholes, strict=True)}
-    return Binding(places, weights.dressed(values), [])
+    return Binding(places, precision.prepared(weights, values), [])
 
 
 def _inside_torch_func() -> bool:
@@ -110,10 +162,19 @@ def _inside_torch_func() -> bool:
 class _Layer:
     """One layer's parts. `bind(wholes)` is a context in which the layer finds its weights."""
 
-    def __init__(self, parts: FlatTree, bind: Function) -> None:
-        self.parts, self.bind = parts, bind
-        self.gathering = gathering_of(parts, kept=scope.current().roles.tensor)
-        self.watch: Function | None = None
+    #: Whether MLX runs it again for its gradient even if it has nothing to gather.
+    remat = False
+
+    def __init__(
+        self,
+        parts: FlatTree,
+        bind: Function,
+        constants: Collection[str] = (),
+        watch: Function | None = None,
+    ) -> None:
+        self.parts, self.bind, self.constants, self.watch = parts, bind, constants, watch
+        kept, compute = scope.current().roles.tensor, precision.compute_dtype()
+        self.gathering = gathering_of(parts, kept=kept, compute=compute)
         self.before: _Layer | None = None
         self.after: Callable[[], _Layer | None] = lambda: None
         #: A gather that has begun, and the arrays while the backward pass is in this layer.
@@ -160,7 +221,7 @@ class _Layer:
     def call(self, run: Function, args: Any, kwargs: Any) -> Any:
         """`run(wholes, *args, **kwargs)`."""
         tape: Tape | None = scope.current().tape
-        if not self.gathering.steps:
+        if not self.gathering.steps and not self.remat:
             return run(self.parts.arrays, *args, **kwargs)
         if tape and tape.framework.is_lazy:
             refuse_mlx_checkpoint(tape)
@@ -186,7 +247,8 @@ class _Layer:
                 pairs = zip(self.fetch(self.before), tracked, strict=True)
                 self.wholes = [x.detach().requires_grad_(flag) for x, flag in pairs]
                 stack.callback(setattr, self, "wholes", None)
-                stack.enter_context(self.bind(self.wholes))  # for checkpoints inside the layer
+                with saving.enable_grad():  # for checkpoints inside the layer
+                    stack.enter_context(self.bind(self.wholes))
             return self.wholes
 
         def enter() -> None:
@@ -276,6 +338,8 @@ def _recomputing(layer: _Layer, run: Function, arguments: tuple[Any, Any]) -> An
     inputs = FlatTree.of(arguments)
     _check_transparent(inputs, "(args, kwargs)")
     at, own = _floats(inputs, framework), _floats(parts, framework)
+    if layer.constants:
+        own = [k for k in own if parts.signature.specs[k].path[0] not in layer.constants]
     draws = generators.Snapshot()
 
     def forward(wholes: list[Array], xs: Sequence[Array]) -> FlatTree:
@@ -283,8 +347,8 @@ def _recomputing(layer: _Layer, run: Function, arguments: tuple[Any, Any]) -> An
         return FlatTree.of(run(wholes, *args, **kwargs))
 
     def untraced(wholes: list[Array]) -> list[Array]:
-        pairs = zip(wholes, parts.arrays, strict=True)
-        return [framework.compact(x) if x is part else x for x, part in pairs]
+        same = [k for k in own if wholes[k] is parts.arrays[k]]
+        return placed(wholes, same, [framework.compact(wholes[k]) for k in same])
 
     # What the layer does besides returning arrays is looked into only in full checks.
     full_check = bool(here.call and here.call.full_check)

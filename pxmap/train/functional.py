@@ -34,6 +34,7 @@ from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import gather
 from pxmap.sharding.layers import gathering_binding
 from pxmap.sharding.origins import differ, has_values, local
+from pxmap.sharding.precision import narrowed
 from pxmap.train.frozen import FrozenParts
 
 #: How to watch a forward pass: whether to compare its weights' values too, whether it sees one of
@@ -250,6 +251,7 @@ class Apply:
         weights, tape, traced = self.weights, here.tape, not watch and backends.compiling()
         if here.hooks or Sharded in map(type, values.values()):
             binding = self._gathering(values, watch, forward)
+            forward = narrowed(forward, self.framework.has_autocast) if here.hooks else forward
         else:
             binding = weights.bound(values)
         # A teacher under no_grad has no backward pass, and must not take the student's place.
@@ -307,7 +309,8 @@ class Apply:
             overrides += more
         # A layer's weights are whole only in its own call, which is watched on first calls alone.
         watching = functools.partial(self._watching, watch) if watch and watch[0] else None
-        return gathering_binding(self.weights, values, overrides, watching)
+        given = self.given.difference(self.frozen.values)
+        return gathering_binding(self.weights, values, overrides, watching, given)
 
     def _check(self, values: Named) -> None:
         for name in values.keys() - self.allowed:

@@ -407,7 +407,8 @@ class GradientCall:
         microbatches.reports.append((self.report, self.rows))
         microbatches.notes.append(self.note)
         accumulator = microbatches.accumulator_on(self.framework)
-        accumulator.add_all(grads, self.seeding.scale, self.params.signature.derived(_is_wide))
+        wide = not self.reducer.compute and self.params.signature.derived(_is_wide)
+        accumulator.add_all(grads, self.seeding.scale, wide)
         # An overlapping reducer computes lazy sums itself, a bucket at a time.
         if self.framework.is_lazy and not self.reducer.overlapping:
             self.framework.evaluate(list(accumulator.sums.values()))

@@ -1,8 +1,12 @@
 """`shard`: fully sharded data parallelism."""
 
 import functools
+from typing import Any
+
+import numpy as np
 
 from pxmap.backends import Array
+from pxmap.backends.devices import library
 from pxmap.backends.modules import is_absent
 from pxmap.collectives.flat_tree import FlatTree, Signature, Spec
 from pxmap.errors import UsageError
@@ -12,8 +16,9 @@ from pxmap.mesh.mesh import AxisName, Mesh
 from pxmap.mesh.scope import Scope
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, was_written
-from pxmap.sharding.gathering import flat_split, gather, split_tree
+from pxmap.sharding.gathering import flat_split, gather, integer_weights, split_tree
 from pxmap.sharding.layers import SHARDED_STEP
+from pxmap.sharding.precision import Compute, checked_dtype
 from pxmap.transforms.base import Function
 from pxmap.transforms.habits import explains_jax
 from pxmap.transforms.pmap import DataParallel, Step
@@ -28,6 +33,8 @@ def shard(
     axis: AxisName = "dp",
     *,
     gather: str = "step",
+    compute_dtype: Any = None,
+    remat: bool = False,
     in_axes: Tree = ...,
     out_axes: Tree = None,
     mesh: Mesh | None = None,
@@ -36,13 +43,17 @@ def shard(
     """`pmap`, with the weights, their gradients and the optimizer's state split along `axis` too.
 
     Float arrays in the replicated arguments, scalars aside, reach `f` as `px.Sharded` leaves, and
-    are returned as such. Gradients are reduce-scattered, so each rank updates only its part.
+    are returned as such. So do a module's quantized weights. Gradients are reduce-scattered, so
+    each rank updates only its part.
 
     Args:
         f: the function. Without it, `shard` returns a decorator.
         axis: a mesh axis, or a tuple of them.
         gather: with "step", the differentiated function gets whole, plain arrays. With "layer" it
             gets `Sharded` leaves, which `apply` and `px.gathered` gather one layer at a time.
+        compute_dtype: "bfloat16" or "float16", or a framework's dtype. Float32 weights are
+            gathered and used in that type. Their gradients are summed in float32, and stay so.
+        remat: each layer of a module keeps only its inputs, and runs again in the backward pass.
         in_axes: as for `pmap`.
         out_axes: as for `pmap`.
         mesh: as for `pmap`.
@@ -50,24 +61,34 @@ def shard(
     """
     if gather not in ("step", "layer"):
         raise UsageError(f'shard: gather is "step" or "layer", not {gather!r}')
+    if not isinstance(remat, bool):
+        raise UsageError(f"shard: remat is True or False, not {remat!r}")
+    dtype = checked_dtype(compute_dtype)
     if f is None:
         options = {"in_axes": in_axes, "out_axes": out_axes, "mesh": mesh}
+        options |= {"compute_dtype": compute_dtype, "remat": remat}
         return functools.partial(shard, axis=axis, gather=gather, group_size=group_size, **options)
     transform = ShardedDataParallel(f, axis, in_axes, out_axes, mesh, group_size)
-    transform.gather = gather
+    transform.gather, transform.compute_dtype, transform.remat = gather, dtype, remat
     return transform
 
 
 class ShardedDataParallel(DataParallel):
     kind = "shard"
-    checked_options = *DataParallel.checked_options, "gather"
+    checked_options = *DataParallel.checked_options, "gather", "compute_dtype", "remat"
     gather: str
+    compute_dtype: np.dtype | None
+    remat: bool
 
     def start(self, outer: Scope, group: Group, arguments: Arguments) -> Step:
         gather = SHARDED_STEP if self.gather == "step" else self.gather
-        return _ShardedStep(
-            self, outer._replace(sharded=group.axes, gather=gather), group, arguments
-        )
+        outer = outer._replace(sharded=group.axes, gather=gather)
+        if self.compute_dtype or self.remat:
+            devices = {x for flat in arguments.flats for x in flat.signature.derived(_devices)}
+            if (device := group.mesh and group.mesh.device) and library(device) == "torch":
+                devices = {device.partition(":")[0]}
+            outer = outer.hooked(Compute(self.compute_dtype, self.remat, frozenset(devices)))
+        return _ShardedStep(self, outer, group, arguments)
 
 
 class _ShardedStep(Step):
@@ -79,7 +100,7 @@ class _ShardedStep(Step):
                 check_mesh(layout, self.group.mesh)
             if len(self.arguments.plan.split.get(i, ())) == len(flat.arrays):
                 continue
-            if not flat.signature.derived(_is_split, self.group.axes):
+            if not flat.signature.derived(_is_split, self.group.axes) or integer_weights(flat):
                 self._split(i)
             else:  # only now is it sure that the caller has gone on with the parts
                 for whole in self.history.wholes.pop(i, ()):
@@ -87,14 +108,14 @@ class _ShardedStep(Step):
         return super().take_rows()
 
     def _split(self, i: int) -> None:
-        arguments, split = self.arguments, flat_split(self.group.axes)
+        arguments, before = self.arguments, FlatTree.of(self.arguments.values[i])
+        split = flat_split(self.group.axes, integer_weights(before))
         rows = {rows.spec.path for rows in arguments.plan.split.get(i, ())}
 
         def choose(spec: Spec) -> Split | None:
             stays = spec.path in rows or is_below(spec.path, arguments.plan.local_paths[i])
             return None if stays else split(spec)
 
-        before = FlatTree.of(arguments.values[i])
         self.history.wholes[i] = list(filter(origins.is_shared, before.arrays))
         arguments.replace(i, split_tree(before, self.group.mesh, choose, release=False))
         after = arguments.flats[i]
@@ -111,6 +132,11 @@ class _ShardedStep(Step):
             if was_written(part) and not is_absent(part.local):  # or it has been donated
                 Column(whole, 0).write(0, gather(part))
         super().write_back()
+
+
+def _devices(signature: Signature) -> set[str]:
+    """The types of device on which autocast would have to work."""
+    return {x.device.partition(":")[0] for x in signature.specs if x.backend.has_autocast}
 
 
 def _is_split(signature: Signature, axes: tuple[str, ...]) -> bool:

@@ -23,6 +23,7 @@ from pxmap.errors import MismatchError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.sharding.array import Sharded
+from pxmap.sharding.precision import compute_dtype
 from pxmap.transforms import marks, results, weighing
 from pxmap.transforms.marks import Mark, Mean, RowMean, Sum, Weight
 from pxmap.tree import Path
@@ -102,7 +103,7 @@ class Observation:
 
     def lean(self, params: Signature) -> bool:
         """Whether this run does without a backward pass."""
-        if any(map(_is_narrow, params.specs)):
+        if compute_dtype() or any(map(_is_narrow, params.specs)):
             self.facts.add("narrow")
         large = sum(spec.nbytes for spec in params.specs) > _SHORT_OF_MEMORY_BYTES
         return self.seed is None or (self.oversized and large)

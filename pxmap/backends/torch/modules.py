@@ -32,6 +32,16 @@ from pxmap.errors import UsageError
 # Attributes that libraries put on every weight for their own records.
 _BOOKKEEPING = ("absent_reason", "_is_hf_initialized", "_is_param", "_dynamo")
 _PLAIN = {torch.Tensor, nn.Parameter}
+# Autocast leaves these alone on the CPU, where half weights would refuse a float32 input.
+_NORMS = (
+    nn.LayerNorm,
+    nn.GroupNorm,
+    private.BatchNorm,
+    nn.InstanceNorm1d,
+    nn.InstanceNorm2d,
+    nn.InstanceNorm3d,
+    nn.RMSNorm,
+)
 
 
 def _attributes(weight: Array) -> dict[str, Any]:
@@ -104,6 +114,9 @@ class Weights(modules.Weights):
         own = self.by_name()
         self.trainable = [name for name, weight in own.items() if weight.requires_grad]
         self.frozen = [name for name, weight in own.items() if not weight.requires_grad]
+        norms = {id(self._table(x)) for x in layers.values() if isinstance(x, _NORMS)}
+        in_norms = (name for name, at in self.places.items() if id(at[0][0]) in norms)
+        self.float32_only = {name for name in in_norms if own[name].dtype == torch.float32}
         settings = zip(own, map(private.gradient_settings, own.values()), strict=True)
         self.hooks = {name: hooks for name, (_, *hooks) in settings if hooks != [None, None]}
         self.special = {
