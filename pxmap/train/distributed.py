@@ -1,7 +1,7 @@
 """`distributed`: data parallelism for a loop that is written around a live optimizer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
@@ -102,7 +102,7 @@ class GradSync:
     def _open_window(self) -> None:
         #: The weighted sum of the window's earlier gradients, their count and their total weight.
         self.earlier = Accumulator(self.framework)
-        self.count, self.total = 0, cast(Any, 0.0)
+        self.count, self.total = 0, 0.0
         #: The weights of the passes that went through a collective.
         self.coupled: list[float] = []
 
@@ -132,7 +132,7 @@ class GradSync:
         self.passing = weight is not None
         # A weight that lies on the gradients' accelerator stays there.
         home = buckets.device_of(FlatTree.of(like).signature) if backends.is_array(weight) else None
-        self.weight = ops.as_weight(weight, "optimizer.weight", home) if self.passing else 0.0
+        self.weight: Any = ops.as_weight(weight, "optimizer.weight", home) if self.passing else 0.0
         self.closing = not self.passing or self.count + 1 == self.accumulate
         if not self.closing:
             return
@@ -161,7 +161,8 @@ class GradSync:
                     "no data sets optimizer.weight = 0, and runs on any batch."
                 )
         # The choice of buffers needs the weights on the host, and a full check validates them.
-        homes = [None] * group.size if full_check or changing else list(homes)
+        if full_check or changing:
+            homes = (None,) * group.size
         weights = ops.all_weights(group, _OPERATION, total, weights, homes)
         unread = backends.is_array(weights)
         # A rank of weight 0 ran on any batch, so its statistics mean nothing.

@@ -206,7 +206,7 @@ class Count(Observation):
     def seeds(self, loss: Mark, rows: int) -> list[float]:
         return [0] * len(loss.terms)
 
-    def add_graph(self, *_: Any) -> None:  # type: ignore[override]
+    def add_graph(self, *_: Any) -> None:
         pass
 
     def add_report(self, report: FlatTree, rows: int, by_count: set[str]) -> None:

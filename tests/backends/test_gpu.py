@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from frameworks import DEVICE, assert_close
-from test_accelerator import Model, batch, cases, mesh, on_one_device, steady_cases, trainer_for
+from test_accelerator import Model, batch, cases, mesh, on_one_device, trainer_for
 
 import pxmap as px
 from benchmarks import gpus
@@ -28,7 +28,7 @@ def test_training_over_nccl_matches_the_cpu(transform, kind):
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
-@steady_cases
+@cases("plain", "batchnorm", "tokens")
 def test_the_host_does_not_wait_for_cuda_in_a_steady_step(transform, kind):
     with mesh():
         trainer, x = trainer_for(transform, Model(kind)), batch(8).to(DEVICE)
