@@ -136,9 +136,10 @@ MLX_LM = {
 }
 
 
-def mlx_lm_model(name):
+def mlx_lm_model(name, **changes):
     """The model, and the tokens and lengths that mlx-lm's `default_loss` takes."""
     module = importlib.import_module(f"mlx_lm.models.{name}")
     mx.random.seed(0)
-    model = module.Model(module.ModelArgs.from_dict(_MLX | MLX_LM[name] | {"model_type": name}))
+    options = _MLX | MLX_LM.get(name, {}) | {"model_type": name} | changes
+    model = module.Model(module.ModelArgs.from_dict(options))
     return model, (mx.random.randint(3, VOCABULARY, (5, 9)), mx.array([[0, n] for n in LENGTHS]))

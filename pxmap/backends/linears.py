@@ -11,12 +11,47 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from pxmap.backends.modules import Place
 from pxmap.backends.types import Array, Shape
 
-#: A weight is (outputs, inputs), (inputs, outputs) or (ids, features).
-Kind: TypeAlias = Literal["Linear", "Conv1D", "Embedding"]
+#: A "Compound" is a linear layer with arithmetic of its own: quantized, stacked or with an adapter.
+Kind: TypeAlias = Literal["Linear", "Conv1D", "Embedding", "Compound", "Experts"]
+Call: TypeAlias = Callable[..., Array]
 Overrides: TypeAlias = list[tuple[Place, Any]]
 #: An array's methods that give a Python value, on which code may branch.
 READS = ("__bool__", "__float__", "__int__", "item", "tolist")
 _LIBRARIES = ("pxmap", "torch", "mlx", "numpy")
+
+
+class Dims(NamedTuple):
+    """The dimensions of a weight that run along its layer's outputs and inputs, if it has them."""
+
+    outputs: int | None = None
+    inputs: int | None = None
+    #: How many projections are fused along the outputs.
+    blocks: int = 1
+
+
+class Anatomy(NamedTuple):
+    """A layer that can be split. An embedding's outputs are its ids.
+
+    Experts count their hidden features, as the outputs of one weight and the inputs of another.
+    """
+
+    kind: Kind
+    #: By the pattern of a weight's path below the layer.
+    weights: dict[str, Dims]
+    outputs: int
+    inputs: int
+    #: The inputs may be cut at multiples of this, or with 0 nowhere.
+    unit: int = 1
+
+
+class Classes(NamedTuple):
+    """How logits are split: this rank's first class, and the number of all."""
+
+    start: int
+    count: int  # type: ignore[assignment]
+    #: Along the last dimension, and differentiable: all ranks' arrays, and this rank's part.
+    join: Callable[[Array], Array]
+    cut: Callable[[Array], Array]
 
 
 class Draw(NamedTuple):
@@ -65,8 +100,11 @@ class Linears(Protocol):
     def table(self, layer: Any) -> dict[str, Any]:
         """The dict that holds a layer's own weights."""
 
-    def kind(self, layer: Any) -> Kind | None:
-        """None unless the layer computes exactly what that class does."""
+    def anatomy(self, layer: Any) -> Anatomy | None:
+        """None unless it is known what the layer computes."""
+
+    def wrapped(self, layer: Any) -> list[str]:
+        """The paths of the layers to which a library's wrapper hands its role on."""
 
     def method(self, layer: Any) -> Callable[..., Any] | None:
         """The function that calling the layer runs. It takes the layer first."""
@@ -84,8 +122,16 @@ class Linears(Protocol):
 
     def linear(self, x: Array, weight: Array, bias: Array | None) -> Array: ...
 
-    def lookup(self, layer: Any, ids: Array, start: int, total: int) -> Array:
-        """Rows of an embedding that holds a run of `total` rows. Other ids give zeros."""
+    def lookup(
+        self, layer: Any, forward: Call, start: int, count: int, add: Call, /, *args: Any, **kw: Any
+    ) -> Array:
+        """Call an embedding that holds a run of `count` rows. `add` sums the ranks' lookups."""
+
+    def split_logits(self, local: Array, classes: Classes) -> Array:
+        """What stands for the whole logits. It is gathered now, or when it is first needed."""
+
+    def whole(self, x: Any) -> Any:
+        """A plain array in place of the result of `split_logits`. Anything else is returned."""
 
     def stamp(self, x: Array) -> Any:
         """A value that stays equal for as long as autodiff may treat two uses of `x` as one."""

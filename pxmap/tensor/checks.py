@@ -19,7 +19,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -35,7 +34,7 @@ from pxmap.backends.modules import Binding
 from pxmap.backends.types import Shape
 from pxmap.collectives.consistency import Replicated, fingerprint
 from pxmap.collectives.flat_tree import FlatTree
-from pxmap.errors import MismatchError, PxmapError, RankError
+from pxmap.errors import MismatchError, PxmapError, RankError, UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
@@ -47,10 +46,12 @@ from pxmap.tensor.layers import (
     Coverage,
     Named,
     ParallelOps,
+    Product,
     SplitLayer,
     TensorHook,
 )
-from pxmap.tensor.plan import ArgumentPlan, ModulePlan, holders
+from pxmap.tensor.outline import holders, without_indices
+from pxmap.tensor.plan import ArgumentPlan, ModulePlan
 from pxmap.train.functional import Apply
 from pxmap.transforms import trials
 from pxmap.transforms.marks import Local, Mark
@@ -120,8 +121,8 @@ class TrialHook(TensorHook):
     def visible(self, axes: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(x for x in axes if not (self.ops.wide if x in self.axes else self.alone))
 
-    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
-        y = self.ops.linear(x, weight, bias, layer)
+    def linear(self, x: Array, product: Product, layer: SplitLayer) -> Array:
+        y = self.ops.linear(x, product, layer)
         return self.rows.row(layer.source, y) if self.rows and layer.split.dim == 1 else y
 
     @eager
@@ -178,9 +179,15 @@ def verdict(group: Group, run: Callable[[], T]) -> tuple[list[T], str | None]:
 
 def _noise(seed: int, shape: Shape, like: Array, scale: float = 1, positive: bool = False) -> Array:
     # A short run of prime length, repeated: drawing a large block's weights would take seconds.
-    run = np.random.default_rng(seed).standard_normal(4099, np.float32) * scale
+    backend, source = backends.of(like), np.random.default_rng(seed)
+    run: np.ndarray = source.standard_normal(4099, np.float32) * scale
+    if not _is_float(like):  # packed weights are any bits, but a scale of one byte is an exponent
+        dtype = backend.dtype(like)
+        run = source.integers(*((0, 2**32) if dtype.itemsize > 1 else (118, 122)), 4099).astype(
+            dtype
+        )
     run = np.resize(abs(run) if positive else run, shape)
-    return backends.of(like).cast(backends.like(like, run), backends.of(like).dtype(like))
+    return backend.cast(backends.like(like, run), backend.dtype(like))
 
 
 def _is_float(x: Any) -> bool:
@@ -222,14 +229,15 @@ class BlockCheck:
         self.group, self.model = hook.group, hook.modules[apply]
         #: Each block's first arguments.
         self.inputs: dict[str, CallArgs] = {}
-        #: How many blocks are running, and whether a "column" layer has run outside them all.
-        self.depth, self.strays = 0, False
+        #: How many blocks are running, and the "column" layers that have run outside them all.
+        self.depth, self.strays = 0, set[Any]()
 
     def first(self, given: Named, values: Named, args: Any, kwargs: Any) -> None:
         """Raise if a block that these arguments reach is wrong."""
         found, kinds = self.found, dict[Any, Array]()
         for name, weight in (self.apply.weights.read() | values).items():
-            if _is_float(x := weight.local if isinstance(weight, Sharded) else weight):
+            x = weight.local if isinstance(weight, Sharded) else weight
+            if _is_float(x) or name in self.module_plan.splits:  # a quantized one has integers
                 backend = backends.of(x)
                 if (kind := (backend.dtype(x), backend.device(x))) not in kinds:
                     kinds[kind] = backend.zeros((), x)
@@ -237,6 +245,10 @@ class BlockCheck:
         restore = self.apply.snapshot()
         try:
             self._find_inputs(given, values, args, kwargs)
+            for block in self.module_plan.lenient:
+                if not self.strays.isdisjoint(inside := self.model.outline.inside[block]):
+                    self._widen(block)
+                    self.strays.difference_update(inside)
             if found.blocks and self.strays:  # a block ran by some method other than its call
                 found.blocks, self.inputs = {"": None}, {"": (args, kwargs)}
             for path, call in self.inputs.items():
@@ -247,6 +259,28 @@ class BlockCheck:
             restore()
 
     def block(self, path: str, call: CallArgs, gradients: bool, later: bool = True) -> None:
+        """Raise if a block is wrong, unless its roles were guessed and it is right when wide."""
+        try:
+            return self._modes(path, call, gradients, later)
+        except UsageError:
+            if path in self.found.wide or path not in self.module_plan.lenient:
+                raise
+        self._widen(path)
+        return self._modes(path, call, gradients, later)
+
+    def _widen(self, path: str) -> None:
+        """Blocks of one kind may hand each other keys and values, so all of them change."""
+        layers, name = self.model.outline.layers, path.rpartition(".")[2]
+        alike = {
+            block
+            for block in self.module_plan.lenient
+            if layers[block].cls == layers[path].cls or block.rpartition(".")[2] == name
+        }
+        inside = {name for block in alike for name in self.model.outline.weights[block]}
+        self.found.wide |= alike
+        self.found.summed -= inside - self.module_plan.summed
+
+    def _modes(self, path: str, call: CallArgs, gradients: bool, later: bool) -> None:
         """Compare a block in evaluation mode, and then its result in training mode."""
         weights = self._weights(path)
         for training in (False, True) if self.model.layers[path].training else (False,):
@@ -258,15 +292,17 @@ class BlockCheck:
     def _find_inputs(self, given: Named, values: Named, args: Any, kwargs: Any) -> None:
         model, wide = self.model, TrialHook(self.hook, True, TrialLog(LEVELS[0]))
 
-        def linear(x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
-            self.strays |= not self.depth and layer.split.dim == 0 and not layer.split.joined
-            return wide.ops.linear(x, weight, bias, layer)
+        def linear(x: Array, product: Product, layer: SplitLayer) -> Array:
+            if not self.depth and layer.split.dim == 0 and not (layer.split.joined or layer.wide):
+                self.strays.add(layer.source)
+            return wide.ops.linear(x, product, layer)
 
-        overrides = model.overrides(self.module_plan, wide.ops, linear)
+        overrides = model.overrides(self.module_plan, self.found.wide, wide.ops, linear)
         for path in self.found.blocks:
             if method := model.api.method(model.layers[path]):
                 record = functools.partial(self._record, path, method)
                 overrides += model.api.replacing(model.layers[path], record)
+        given = {name: x for name, x in given.items() if name not in self.apply.frozen.values}
         given, values = trials.snapshot((given, values), backends.detach)
         wide.fixed = self.apply, values, overrides + model.evaluating()
         with wide.running(), model.api.no_grad():
@@ -297,6 +333,9 @@ class BlockCheck:
             if (like := self.found.examples.get(name)) is not None:
                 shape = outline.shapes[name]
                 scale = max(math.prod(shape), 1) ** -0.25 if len(shape) > 1 else 0.7
+                owner = outline.layers[outline.first[outline.users.get(name, [""])[0]]]
+                if name.endswith(".scales"):  # of integers with this many bits
+                    scale /= 2 ** owner.integers.get("bits", 0)
                 weights[name] = _noise(seed, shape, like, scale, positive=len(shape) < 2)
         return weights
 
@@ -377,7 +416,11 @@ class BlockCheck:
         model, layer, (args, kwargs) = self.model, self.model.layers[case.path], case.call
         hook = TrialHook(self.hook, wide, seen := TrialLog(case.level), alone=True)
         overrides: Overrides = (
-            [] if wide else model.overrides(self.module_plan, hook.ops, hook.ops.linear, case.path)
+            []
+            if wide
+            else model.overrides(
+                self.module_plan, self.found.wide, hook.ops, hook.ops.linear, case.path
+            )
         )
         args, kwargs = trials.snapshot((list(args), kwargs), lambda x: replica(change(x)))
         table: Any
@@ -417,7 +460,7 @@ class BlockCheck:
             else:
                 with model.api.no_grad():
                     objective(list(leaves.values()))
-            limit = tolerance(*outputs[:1], *weights.values())
+            limit = tolerance(*outputs[:1], *filter(_is_float, weights.values()))
         return _Outcome(outputs, grads, forward[0], bool(trial.drew), limit)
 
 
@@ -534,12 +577,6 @@ class _Unchecked(BaseException):
     """Leaves a function at its first split `px.linear`, to check it and then start it again."""
 
 
-@functools.lru_cache(maxsize=4096)
-def _without_indices(name: str) -> str:
-    """Repeated blocks treat a new input alike, so one of them is checked for all."""
-    return re.sub(r"\.[0-9]+\.", ".", name)
-
-
 class RouteTracer:
     """One real run of a block or a function, and the route that it takes."""
 
@@ -581,7 +618,8 @@ class RouteTracer:
             # Lengths count up to the next power of two, or every new batch would be checked.
             sizes = tuple([(length - 1).bit_length() for length in shape])
             facts.add(name)
-            facts.add((_without_indices(name), sizes, mode, flags))
+            # Repeated blocks treat a new input alike, so one of them is checked for all.
+            facts.add((without_indices(name), sizes, mode, flags))
         news = facts - coverage.facts
         coverage.facts |= news - {None}
         if block in coverage.fresh:
@@ -645,7 +683,7 @@ class CheckingHook(TensorHook):
         self.differentiated = False
         self.losses.clear()
         self.traced = ()
-        self.ops.latest = None
+        self.ops.latest = self.ops.logits = None
         self.ops.route.clear()
         self.ops.rng.close()
         for coverage, facts, *_ in self.pending:  # the call failed before they passed
@@ -659,6 +697,13 @@ class CheckingHook(TensorHook):
             tape.equalize = functools.partial(equalized, self.group, least=_GRADIENT_NOISE)
             self.differentiated = True
         result = self._checking(fn, args, kwargs, label)
+        if self.ops.logits:  # outside, one rank alone may read them
+            whole, leaves = self.ops.logits.linears.whole, tree.leaves(result)
+            if any(
+                whole(x) is not x
+                for x in dict(zip(map(type, leaves), leaves, strict=True)).values()
+            ):
+                result = tree.map(whole, result)
         if self.pending:
             with contextlib.ExitStack() as stack:
                 for apply in {x.apply for x in self.pending if x.apply}:
@@ -671,14 +716,15 @@ class CheckingHook(TensorHook):
     def _check_pending(self) -> None:
         while self.pending:
             coverage, _, check, _ = self.pending[0]
-            before = coverage.summed, dict(coverage.split_draws)
+            before = coverage.summed, dict(coverage.split_draws), coverage.wide
             check()
             del self.pending[0]
-            if before != (coverage.summed, coverage.split_draws):
+            if before != (coverage.summed, coverage.split_draws, coverage.wide):
                 raise self.plan.error(
                     'this input is the first to use a whole weight or draw between "column" and '
-                    '"row" in one of the blocks, which was noticed too late for this call. Call it '
-                    "again, or begin with an input that takes this route."
+                    '"row" in one of the blocks, or to mix its features, which was noticed too '
+                    "late for this call. Call it again, or begin with an input that takes this "
+                    "route."
                 )
 
     def _compare_loss(self, loss: Any) -> None:
@@ -752,12 +798,12 @@ class CheckingHook(TensorHook):
             )
             self.pending.append(_Pending(coverage, news, later, apply))
 
-    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
+    def linear(self, x: Array, product: Product, layer: SplitLayer) -> Array:
         if self.unchecked and not layer.split.joined:
             raise _Unchecked
         if self.by_hand is False:
             self.by_hand = True
-        return self.ops.linear(x, weight, bias, layer)
+        return self.ops.linear(x, product, layer)
 
     def check(
         self, apply: Apply, module_plan: ModulePlan, given: Named, values: Named, call: CallArgs
@@ -771,7 +817,9 @@ class CheckingHook(TensorHook):
             tracked = (framework.tracked(getattr(x, "local", x)) for x in given.values())
             gradients = framework.recording() and (bool(scope.current().tape) or True in tracked)
             if key not in known or gradients:
-                found = Coverage(module_plan.blocks(), gradients)
+                found = Coverage(module_plan.blocks, gradients)
+                found.wide = known.get(key, module_plan).wide
+                found.summed = frozenset(module_plan.summed)
                 BlockCheck(self, apply, module_plan, found).first(given, values, *call)
                 known[key] = found
                 weakref.finalize(apply, known.pop, key, None).atexit = False

@@ -4,6 +4,7 @@ Every rank computes the same loss, so a whole array's cotangent is whole on each
 cotangent is that part of it. Hence a sum has a copy as its backward, and a gather has a cut.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,7 +15,8 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, eager, generators
-from pxmap.backends.linears import Overrides, TrialLog
+from pxmap.backends.linears import Call, Classes, Overrides, TrialLog
+from pxmap.backends.modules import Binding
 from pxmap.backends.types import Shape
 from pxmap.collectives.calls import Op, differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
@@ -23,12 +25,13 @@ from pxmap.collectives.ops import all_gather, all_reduce
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import Group
-from pxmap.mesh.layout import Split, check_mesh
+from pxmap.mesh.layout import Split, check_mesh, take
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import gather, gather_parts
 from pxmap.sharding.heterogeneous import equalized
-from pxmap.tensor.plan import ArgumentPlan, ModulePlan, Outline, Role, TensorPlan, same_cut
+from pxmap.tensor.outline import Outline, without_indices
+from pxmap.tensor.plan import ArgumentPlan, ModulePlan, Role, TensorPlan, same_cut
 from pxmap.train.functional import Apply
 from pxmap.transport.base import even_bounds
 
@@ -53,8 +56,32 @@ class SplitLayer(NamedTuple):
     #: How its weight of (outputs, inputs) is cut, and the whole number of inputs.
     split: Split
     inputs: int
-    #: In `px.linear`, the weight as it was passed.
+    #: In `px.linear`, the weight as it was passed. In a module, the layer's path.
     source: object = None
+    #: Whether it ends a block, although it is split by its outputs.
+    closes: bool = False
+    #: For a column layer: whether its block is wide, or else how many heads it has to repeat.
+    wide: bool = False
+    repeated: int = 0
+    #: For a language model's head: the number of its outputs.
+    classes: int = 0
+
+
+class Product(NamedTuple):
+    """A layer's arithmetic on this rank's part of its weights."""
+
+    multiply: Call
+    #: A row layer's bias, which is added once, after the sum.
+    bias: Array | None = None
+    #: Whether it may apply dropout to its input, as LoRA does.
+    draws: bool = False
+
+    @classmethod
+    def plain(cls, weight: Array, bias: Array | None, split: Split) -> "Product":
+        """For a part of (outputs, inputs)."""
+        multiply = backends.of(weight).linears.linear
+        inside, after = (None, bias) if split.dim else (bias, None)
+        return cls(lambda x: multiply(x, weight, inside), after)
 
 
 def _keep(flat: FlatTree) -> list[Array]:
@@ -80,6 +107,9 @@ class ParallelOps:
         self.latest: tuple[Array, Any, Array] | None = None
         #: Whether this call compares the cotangents that should be whole.
         self.full_check = False
+        #: Whether the running module was given labels, and whose logits have been left split.
+        self.labelled = False
+        self.logits: Backend | None = None
 
     @staticmethod
     def differentiated(x: Array) -> bool:
@@ -133,11 +163,11 @@ class ParallelOps:
             return [backends.of(x).compact(x) for x in parts]
 
         def join(flat: FlatTree) -> list[Array]:
-            [x], dim = flat.arrays, split.dim
-            before, after = tuple(x.shape[:dim]), tuple(x.shape[dim + 1 :])
-            blocks = x.reshape((*before, split.blocks, x.shape[dim] // split.blocks, *after))
-            [y], _ = all_gather(group, operation, FlatTree.of(blocks), {(): dim + 1})
-            return [y.reshape((*before, split.blocks * y.shape[dim + 1], *after))]
+            [y], lengths = all_gather(group, operation, flat, {(): split.dim})
+            if split.blocks == 1:
+                return [y]
+            runs = itertools.pairwise(itertools.accumulate(lengths[()], initial=0))
+            return [split.join([take(y, split.dim, *run) for run in runs], tuple(y.shape))]
 
         return cut, join
 
@@ -151,8 +181,8 @@ class ParallelOps:
         cut, join = self._moves(split)
         return self._run("a split layer", [x], join, self._of_whole(cut))[0]
 
-    def _features(self, x: Array, weight: Split) -> Split:
-        return Split("dim", self.group.axes, x.ndim - 1, weight.blocks)
+    def _features(self, x: Array, blocks: int | tuple[int, ...] = 1) -> Split:
+        return Split("dim", self.group.axes, x.ndim - 1, blocks)
 
     def _input(self, x: Array, remember: bool) -> Array:
         """`shared(x)`, only once for layers with one input, such as q, k and v."""
@@ -167,41 +197,92 @@ class ParallelOps:
 
     def _passed(self, name: str, x: Array, column: bool) -> None:
         self.route.append((name, x.shape[:-1] if column else ()))
+        self._stream(x, self.split_draws.get(name, column), (name, column))
+
+    def _stream(self, x: Array, split: bool, after: Hashable = None) -> None:
+        """From here on, each rank draws its own numbers if `split`, and else all draw alike."""
         if self.seen:
-            self.seen.after = name, column
+            self.seen.after = after
         elif self.group.size > 1:
-            tape, split = scope.current().tape, self.split_draws.get(name, column)
+            tape = scope.current().tape
             self.rng.note_pass(backward=bool(tape and tape.backward))
             (self.rng.fork if split else self.rng.join)(backends.of(x))
 
     @eager
-    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
-        """`weight` is this rank's part of (outputs, inputs)."""
-        name, split, inputs, _ = layer
-        multiply = backends.of(weight).linears.linear
-        if not split.joined:
-            self._passed(name, x, column=split.dim == 0)
-        if split.dim == 0:
-            joined = split.joined or self.wide
-            y = multiply(self._input(x, remember=not joined), weight, bias)
-            return self._join(y, self._features(y, split)) if joined else y
-        self.latest = None
-        if x.shape[-1] == inputs:  # or else it is this rank's part already
-            x = self.cut(x, self._features(x, split))
-        y = self._total(multiply(x, weight, None))
+    def linear(self, x: Array, product: Product, layer: SplitLayer) -> Array:
+        split, row = layer.split, layer.split.dim == 1
+        if row or layer.closes:
+            self.latest = None
+            if row and x.shape[-1] == layer.inputs:
+                x = self.cut(x, self._features(x, split.blocks))
+            elif not row and x.shape[-1] != layer.inputs:
+                x = self._join(x, self._features(x))
+        in_block, column = layer.closes or not split.joined, not (row or split.joined or layer.wide)
+        if product.draws and (in_block or not self.rng.apart):
+            self._stream(x, row)
+        elif in_block:
+            self._passed(layer.name, x, column)
+        y = product.multiply(x if row else self._input(x, remember=not split.joined))
+        if product.draws and in_block:
+            self._passed(layer.name, x, column)
+        if not row:
+            return self._outputs(y, layer) if self.wide or layer.repeated or not column else y
+        y, bias, backend = self._total(y), product.bias, backends.of(y)
         if bias is None:
             return y
-        backend = backends.of(y)
         return y + (backend.cast(bias, backend.dtype(y)) if backend.has_autocast else bias)
 
+    def _outputs(self, y: Array, layer: SplitLayer) -> Array:
+        """All outputs of a layer that is split by them, or the one head that this rank needs."""
+        index, ranks = self.group.index, self.group.size
+        for_loss = self.labelled or (scope.current().tape and self.differentiated(y))
+        if layer.classes and for_loss and ranks > 1 and not self.seen:
+            self.logits = backends.of(y)
+            classes = Classes(
+                even_bounds(layer.classes, ranks)[index],
+                layer.classes,
+                lambda x: self._join(x, self._features(x)),
+                lambda x: self.cut(x, self._features(x)),
+            )
+            return self.logits.linears.split_logits(y, classes)
+        y = self._join(y, self._features(y, layer.split.blocks))
+        if self.wide or layer.wide or not layer.repeated:
+            return y
+        head = index * layer.repeated // ranks
+        return self._features(y).cut(self.shared([y])[0], head, layer.repeated)
+
     @eager
-    def embedding(self, layer: Any, ids: Array, rows: int) -> Array:
+    def embedding(
+        self, layer: Any, forward: Call, rows: int, /, *args: Any, **kwargs: Any
+    ) -> Array:
         start = even_bounds(rows, self.group.size)[self.group.index]
-        return self._total(backends.of(layer.weight).linears.lookup(layer, ids, start, rows))
+        lookup = backends.of(layer.weight).linears.lookup
+        return lookup(layer, forward, start, rows, self._total, *args, **kwargs)
+
+    @eager
+    def experts(self, name: str, forward: Call, /, *args: Any, **kwargs: Any) -> Array:
+        """Each rank has some hidden features of every expert, so the results add up."""
+
+        def share(x: Any) -> Any:
+            return self.shared([x])[0] if self.differentiated(x) else x
+
+        self._passed(name, x := _input(args, kwargs), column=True)
+        args, kwargs = tree.map(share, (args, kwargs))
+        y = forward(*args, **kwargs)
+        self._passed(f"the end of {name}", x, column=False)
+        return self._total(y)
+
+    @eager
+    def latent(self, y: Array, rotary: int) -> Array:
+        """Latent attention's compressed keys and values, whose rotary part goes to every head."""
+        if self.wide or not rotary or not self.differentiated(y):
+            return y
+        runs = [y[..., :-rotary], *self.shared([y[..., -rotary:]])]
+        return backends.of(y).concatenate(runs, y.ndim - 1)
 
 
 #: A function like `ParallelOps.linear`.
-Linear: TypeAlias = Callable[[Array, Array, Array | None, SplitLayer], Array]
+Linear: TypeAlias = Callable[[Array, Product, SplitLayer], Array]
 
 
 def unnamed(shape: Shape, split: Split) -> str:
@@ -216,6 +297,9 @@ class SplitModule:
         self.outline = Outline(module)
         self.api = self.outline.framework.linears
         self.layers = self.api.walk(module)
+        #: The layers' own arithmetic, from before any stand-in took its place.
+        self.methods: dict[str, Any] = {k: self.api.method(x) for k, x in self.layers.items()}
+        self.as_linears = {k: getattr(type(x), "as_linear", None) for k, x in self.layers.items()}
         #: The overrides that watch its blocks for new routes, by what the checks have covered.
         self.guards: dict[Hashable, Overrides] = {}
 
@@ -226,38 +310,97 @@ class SplitModule:
         return [x for layer in chosen for x in self.api.evaluating(layer)]
 
     def overrides(
-        self, module_plan: ModulePlan, ops: ParallelOps, linear: Linear, block: str = ""
+        self,
+        module_plan: ModulePlan,
+        wide: frozenset[str],
+        ops: ParallelOps,
+        linear: Linear,
+        block: str = "",
     ) -> Overrides:
-        """What makes the linear layers compute by `linear`, and the embeddings by `ops`."""
-        found = []
+        """What makes the linear layers compute by `linear`, and the other split ones by `ops`."""
+        found, widened = [], {path for x in wide for path in self.outline.inside[x]}
         for path in self.outline.inside[block]:
             found += self.api.unfused(layer := self.layers[path])
             if role := module_plan.roles.get(path):
-                found += self._replacing(path, role, ops, linear)
-            for key in module_plan.divided.get(path, ()):
-                value = module_plan.quotient(path, key, ops.group.size)
-                found += [] if ops.wide else [((vars(layer), key), value)]
+                described = self._describe(path, role, module_plan, path in widened)
+                found += self._replacing(path, role, described, ops, linear)
+            if path in module_plan.divided and not ops.wide and path not in widened:
+                found += _attributes(layer, module_plan.divided[path])
         return found
 
-    def _replacing(self, path: str, role: Role, ops: ParallelOps, linear: Linear) -> Overrides:
-        """The stand-ins read their layer's weights when they are called."""
-        outlined = self.outline.layers[path]
-        shape, transposed = self.outline.shapes[outlined.weights["weight"]], outlined.transposed
-        split, inputs = role.weight_split(ops.group.axes), shape[0 if transposed else 1]
+    def _describe(self, path: str, role: Role, module_plan: ModulePlan, wide: bool) -> SplitLayer:
+        anatomy, split = self.outline.layers[path].anatomy, role.split(module_plan.plan.axes)
+        assert split is not None
+        shape = (anatomy.outputs, anatomy.inputs) if anatomy else (0, 0)
         name = f'"{path}" of {self.outline.cls}' if path else unnamed(shape, split)
-        described = SplitLayer(name, split, inputs)
+        is_head = role == Role("column_gather") and "lm_head" in path.split(".")
+        closes, repeated = role.name == "row_gather", module_plan.repeated.get(path, 0)
+        return SplitLayer(name, split, shape[1], path, closes, wide, repeated, shape[0] * is_head)
 
-        def multiply(layer: Any, *args: Any, **kwargs: Any) -> Array:
-            weight = layer.weight.T if transposed else layer.weight
-            bias = getattr(layer, "bias", None)
-            return linear(_input(args, kwargs), weight, bias, described)
+    def _replacing(
+        self, path: str, role: Role, described: SplitLayer, ops: ParallelOps, linear: Linear
+    ) -> Overrides:
+        """The stand-ins read their layer's weights when they are called."""
+        layer, anatomy = self.layers[path], self.outline.layers[path].anatomy
+        forward = functools.partial(self.methods[path], layer)
+        if role.name == "mla_kv_a_proj":
+            parent = self.outline.layers[path.rpartition(".")[0]]
+            rotary = 0 if described.wide else parent.integers.get("qk_rope_head_dim", 0)
+            return self.api.replacing(layer, lambda _, x: ops.latent(forward(x), rotary))
+        assert anatomy is not None
+        if role.name in ("row", "experts") and ops.group.index:
+            parts = self.outline.parts[path]
+            biases = [
+                (self.api.table(self.layers[at]), k) for at, k, _ in parts if k.endswith("bias")
+            ]
+            whole = [x for x in biases if role.name == "row" or x[1].startswith("down")]
+            forward = functools.partial(_without, whole, forward)
+        draws = any(owner != path for owner, _, _ in self.outline.parts[path])
 
-        def look_up(layer: Any, *args: Any, **kwargs: Any) -> Array:
-            return ops.embedding(layer, _input(args, kwargs), shape[0])
+        def plain(_: Any, *args: Any, **kwargs: Any) -> Array:
+            weight = layer.weight.T if anatomy.kind == "Conv1D" else layer.weight
+            product = Product.plain(weight, getattr(layer, "bias", None), described.split)
+            return linear(_input(args, kwargs), product, described)
 
-        if role.name == "embedding":
-            return self.api.replacing(self.layers[path], look_up, as_linear=multiply)
-        return self.api.replacing(self.layers[path], multiply)
+        def compound(_: Any, x: Array, *args: Any, **kwargs: Any) -> Array:
+            product = Product(lambda x: forward(x, *args, **kwargs), draws=draws)
+            return linear(x, product, described)
+
+        def as_linear(_: Any, x: Array) -> Array:
+            return linear(x, Product(functools.partial(self.as_linears[path], layer)), described)  # type: ignore[arg-type]
+
+        def look_up(_: Any, *args: Any, **kwargs: Any) -> Array:
+            return ops.embedding(layer, forward, anatomy.outputs, *args, **kwargs)
+
+        def experts(_: Any, *args: Any, **kwargs: Any) -> Array:
+            return ops.experts(described.name, forward, *args, **kwargs)
+
+        calls = {"Compound": compound, "Embedding": look_up, "Experts": experts}
+        head = as_linear if anatomy.kind == "Embedding" else None
+        return self.api.replacing(layer, calls.get(anatomy.kind, plain), head)  # type: ignore[arg-type]
+
+
+def _without(biases: list[tuple[Any, str]], forward: Call, /, *args: Any, **kwargs: Any) -> Array:
+    """The ranks' results are summed, so only the first adds a bias. The others keep the graph."""
+    with Binding({}, {}, [((table, key), table[key] * 0) for table, key in biases]):
+        return forward(*args, **kwargs)
+
+
+class _Overlay:
+    """An object with some of its attributes replaced."""
+
+    def __init__(self, base: Any, values: dict[str, int]) -> None:
+        vars(self).update(values, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_base"), name)
+
+
+def _attributes(layer: Any, values: dict[str, int]) -> Overrides:
+    own: dict[str, Any] = {key: x for key, x in values.items() if "." not in key}
+    if inner := {key.removeprefix("config."): x for key, x in values.items() if "." in key}:
+        own["config"] = _Overlay(layer.config, inner)
+    return [((vars(layer), key), x) for key, x in own.items()]
 
 
 def _input(args: Any, kwargs: Any) -> Array:
@@ -337,6 +480,8 @@ class Coverage:
         #: As `ParallelOps.split_draws`, and the whole weights whose gradients need a sum.
         self.split_draws: dict[Hashable, bool] = {}
         self.summed: frozenset[str] = frozenset()
+        #: The blocks that keep their activations whole.
+        self.wide: frozenset[str] = frozenset()
 
     def learn(self, plan: TensorPlan, wide: TrialLog, narrow: TrialLog) -> None:
         """A draw is for a split activation if its shape depends on the split."""
@@ -374,7 +519,17 @@ class _Fit(NamedTuple):
     module_plan: ModulePlan
     #: The weights that are not split as the plan says.
     misfits: list[str]
-    overrides: Overrides
+    #: By the blocks that are wide.
+    overrides: dict[frozenset[str], Overrides]
+
+
+class Planned(NamedTuple):
+    """A row of `px.explain`."""
+
+    layers: str
+    count: int  # type: ignore[assignment]
+    role: str
+    note: str
 
 
 class TensorHook(scope.Hook):
@@ -431,9 +586,9 @@ class TensorHook(scope.Hook):
             passed.difference_update(map(id, tree.leaves(tape.constants)))
         return not passed.isdisjoint(map(id, weights))
 
-    def linear(self, x: Array, weight: Array, bias: Array | None, layer: SplitLayer) -> Array:
+    def linear(self, x: Array, product: Product, layer: SplitLayer) -> Array:
         """`ParallelOps.linear` in hand-written code."""
-        return self.ops.linear(x, weight, bias, layer)
+        return self.ops.linear(x, product, layer)
 
     def part(self, x: Any, split: Split | None) -> Array:
         """This rank's part of a weight of any layout, or with None all of it."""
@@ -453,9 +608,7 @@ class TensorHook(scope.Hook):
         self.applied[apply.serial] = apply
         layouts = map(getattr, given.values(), itertools.repeat("_layout"), itertools.repeat(None))
         fits, key = self.fits.setdefault(apply, {}), (*given, *layouts)
-        module_plan, misfits, overrides = fits.get(key) or fits.setdefault(
-            key, self._fit(apply, given)
-        )
+        module_plan, misfits, known = fits.get(key) or fits.setdefault(key, self._fit(apply, given))
         values = dict(given)
         own = apply.weights.read() if any(name not in given for name in misfits) else {}
         for name in misfits:
@@ -466,13 +619,42 @@ class TensorHook(scope.Hook):
                 values[name] = split.cut(own[name], self.group.index, self.group.size)
             else:  # a checkpoint's second run finds the part bound already
                 values[name] = own[name]
-        if not module_plan.roles or self.group.size == 1:
-            return values, overrides
-        overrides = overrides + self.check(apply, module_plan, given, values, (args, kwargs))
-        if found := runtime.state(CheckedModules).get(self.key(apply, module_plan)):
-            self.ops.split_draws |= found.split_draws
-            self._share(values, sorted(found.summed.intersection(given)))
-        return values, overrides
+        self.ops.labelled = kwargs.get("labels") is not None
+        # A guessed block that no check has seen, as inside torch.func, is safe only when wide.
+        guards, wide, summed = [], module_plan.wide | module_plan.lenient, module_plan.summed
+        if module_plan.roles and self.group.size > 1:
+            guards = self.check(apply, module_plan, given, values, (args, kwargs))
+            if found := runtime.state(CheckedModules).get(self.key(apply, module_plan)):
+                self.ops.split_draws |= found.split_draws
+                wide, summed = found.wide, found.summed
+            self._share(values, sorted(summed.intersection(given)))
+        if wide not in known:
+            # A module that is one layer is part of a block that the caller has written by hand.
+            by_hand = "" in module_plan.roles and module_plan.roles[""].name in ("column", "row")
+            linear = (self if by_hand else self.ops).linear
+            known[wide] = self.modules[apply].overrides(module_plan, wide, self.ops, linear)
+        return values, known[wide] + guards
+
+    def split(self, apply: Apply, name: str, shape: Shape) -> Split | None:
+        fits = self.fits.setdefault(apply, {})
+        return (fits.get(()) or fits.setdefault((), self._fit(apply, {}))).module_plan.splits.get(
+            name
+        )
+
+    def tables(self) -> dict[str, Sequence[Any]]:
+        rows: dict[tuple[str, str, str], set[str]] = {}
+        for apply, fits in self.fits.items():
+            for plan, *_ in fits.values():
+                found = runtime.state(CheckedModules).get(self.key(apply, plan), plan)
+                widened = {path for block in found.wide for path in plan.outline.inside[block]}
+                for path, role in plan.roles.items():
+                    note = "each head is on several ranks" * (path in plan.repeated)
+                    if path in widened and role.name == "column":
+                        note = "gathered: the block cannot be split by heads"
+                    key = without_indices(path), str(role).strip('"'), note
+                    rows.setdefault(key, set()).add(path)
+        table = [Planned(layers, len(paths), *rest) for (layers, *rest), paths in rows.items()]
+        return {f'Tensor plan along "{self.group.name}"': table} if table else {}
 
     def check(
         self, apply: Apply, module_plan: ModulePlan, given: Named, values: Named, call: CallArgs
@@ -491,7 +673,7 @@ class TensorHook(scope.Hook):
         errors = []
         for prefix in dict.fromkeys([*prefixes, ""]):
             try:
-                module_plan = ModulePlan(model.outline, self.plan, prefix)
+                module_plan = ModulePlan(model.outline, self.plan, prefix, self.group.size)
             except UsageError as error:  # the weights there may be another module's
                 errors.append(str(error))
                 continue
@@ -502,13 +684,9 @@ class TensorHook(scope.Hook):
             if errors:
                 raise UsageError(errors[0])
         self.arguments.matched |= module_plan.matched
-        for name, split in module_plan.splits.items():
-            self.plan.check_fits(name, model.outline.shapes[name], split, self.group.size)
-        kept = [name for name in module_plan.splits if name not in given]
-        # A module that is one layer is part of a block that the caller has written by hand.
-        by_hand = "" in module_plan.roles and module_plan.roles[""].name in ("column", "row")
-        overrides = model.overrides(module_plan, self.ops, (self if by_hand else self.ops).linear)
-        return _Fit(module_plan, wrong + kept, overrides)
+        return _Fit(
+            module_plan, wrong + [name for name in module_plan.splits if name not in given], {}
+        )
 
     def _share(self, values: dict[str, Any], names: list[str]) -> None:
         """Make the gradients of these whole weights, which are used inside blocks, add up."""
@@ -585,4 +763,6 @@ def _sharded(x: Array, weight: Any, bias: Any) -> Array:
     if x.shape[-1] not in (weight.shape[1], part.shape[1]):
         raise _wrong_width(x, weight)
     name = unnamed(weight.shape, split)
-    return hook.linear(x, part, bias, SplitLayer(name, split, weight.shape[1], weight))
+    return hook.linear(
+        x, Product.plain(part, bias, split), SplitLayer(name, split, weight.shape[1], weight)
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import eager
+from pxmap.backends import eager, unread
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Layouts
 from pxmap.errors import UsageError
@@ -43,7 +43,7 @@ _MODULE = "A module's buffers and frozen weights must be the same on every rank:
 
 def tensor_parallel(
     f: Function | None = None,
-    plan: Mapping[str, str] | None = None,
+    plan: Mapping[str, str] | str | None = None,
     axis: AxisName = "tp",
     *,
     mesh: Mesh | None = None,
@@ -55,10 +55,12 @@ def tensor_parallel(
 
     Args:
         f: a training step, a loss or a model. Without it, `tensor_parallel` returns a decorator.
-        plan: roles by path pattern, for the layers of `px.functional` modules or the weights of
+        plan: "auto" for the plan that the model publishes, or that its layers' names imply. Or
+            roles by path pattern, for the layers of `px.functional` modules or the weights of
             `px.linear`. `*` matches within one component, `**` any number; later patterns win.
             The roles are "column", "column:N" for N fused blocks, "column_gather", "row",
-            "embedding", and "divide" for an integer attribute such as a head count.
+            "embedding", "experts", "whole", "auto", and "divide" for an integer attribute such as
+            a head count.
         axis: a mesh axis, or a tuple of them.
         mesh: found as for `pmap`.
     """
@@ -146,7 +148,12 @@ class TensorParallel(Transformed):
                     if not outer.tape and (full_check or not hook.differentiated):
                         result = equalized(group, result)
                     flat = FlatTree.of(result)
-                    self._finish(hook, _opened(flat), full_check)
+                    opened = _opened(flat)
+                    if full_check and (outer.tape or opened is not flat):  # not yet made equal
+                        opened = FlatTree.of(
+                            equalized(group, opened.treedef.unflatten(opened.leaves))
+                        )
+                    self._finish(hook, opened, full_check)
             finally:
                 hook.forget_call()
         # An enclosing transform still needs the weights of px.Mean and px.Sum results.
@@ -196,16 +203,17 @@ class TensorParallel(Transformed):
                 continue
             path = flat.signature.specs[k].path
             changed.add(path[0])
-            if old and not scope.current().tape:
+            if (old or unread.source_of(x)) and not scope.current().tape:
                 layouts[k] = with_split(old, mesh, shape, split)
-                [arrays[k]] = relayout(FlatTree.of(Sharded(x, old)), [layouts[k]])
+                [arrays[k]] = relayout(FlatTree.of(Sharded(x, old) if old else x), [layouts[k]])
             else:  # gather and cut, which an enclosing gradient can differentiate
                 layouts[k] = with_split(None, mesh, shape, split)
                 arrays[k] = ops.cut(gather(Sharded(x, old)) if old else x, split)
-                if k in setup.hook.arguments.mounted:
-                    self.wholes[path] = x
                 origins.follow(x, arrays[k])
-            backends.of(x).evaluate([arrays[k]])
+            if k in setup.hook.arguments.mounted and (not old or scope.current().tape):
+                self.wholes[path] = x
+            if not unread.is_unread(arrays[k]):
+                backends.of(x).evaluate([arrays[k]])
         if not changed:
             setup.steady = flat.layouts
             return {}
@@ -214,8 +222,6 @@ class TensorParallel(Transformed):
 
     def _finish(self, hook: CheckingHook, flat: FlatTree, full_check: bool) -> None:
         flat.evaluate()
-        if full_check:  # marks, and results under a gradient, are as they were computed
-            flat = FlatTree.of(equalized(hook.group, flat.treedef.unflatten(flat.leaves)))
         claims = [*hook.losses, Replicated("result", flat, _RESULT)]
         for apply in hook.applied.values():
             claims.append(Replicated(apply.name, apply.state(), _MODULE, optional=True))
@@ -223,10 +229,9 @@ class TensorParallel(Transformed):
         randomness.rejoin(
             check_replicated(hook.group, f"the end of {self.kind}", claims, full_check, own)
         )
-        for pattern, role in self.plan.roles.items():
+        for pattern in self.plan.roles:
             if pattern not in hook.arguments.matched:
-                known = [x for m in hook.modules.values() for x in m.outline.paths(role)]
-                raise self.plan.unmatched(pattern, known)
+                raise self.plan.unmatched(pattern, [x.outline for x in hook.modules.values()])
 
 
 def _opened(flat: FlatTree) -> FlatTree:

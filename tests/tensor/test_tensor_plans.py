@@ -77,8 +77,10 @@ def test_wrong_plans_for_published_models():
 
 @pytest.mark.ranks(3)
 def test_heads_that_the_ranks_do_not_divide(fw):
-    with refused(r'"model.layers.0.self_attn(" fails|.n_heads" is 4, which 3 ranks)'):
-        gradient(fw, *tm.llama(fw, ranks=2))
+    module, plan = tm.llama(fw, ranks=2, num_hidden_layers=1)
+    apply, params = px.functional(module)
+    expected = fw.grad(tm.token_loss(fw, apply), params, models.token_batch(fw, 2))
+    assert_close(px.gather(gradient(fw, module, plan)), expected, 1e-4)
 
 
 @pytest.mark.ranks(2)

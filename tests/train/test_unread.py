@@ -87,8 +87,6 @@ def expected(fw, x, frozen=False):
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("name", STEPS)
 def test_a_rank_reads_only_its_part_and_only_once(fw, name, frozen):
-    if name == "tensor_parallel" or (frozen and name == "both"):
-        pytest.skip("wip")
     shape, transform, ranks = STEPS[name]
     (model, reads), x = unread_mlp(fw, frozen), fw.normal(0, 8, 3)
     with px.Mesh(**shape):

@@ -9,13 +9,21 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from pxmap.backends.linears import READS, Kind, Overrides, TrialLog
+from pxmap.backends.linears import READS, Anatomy, Call, Classes, Dims, Overrides, TrialLog
 from pxmap.backends.mlx.backend import backend
 from pxmap.backends.mlx.modules import _ClassOf
 from pxmap.backends.types import Array
 
 no_grad = no_autocast = outside_checkpoints = contextlib.nullcontext
-replica = mx.stop_gradient
+
+# Counted from the end, because a mixture stacks its experts' weights.
+_LINEAR = dict.fromkeys(("weight", "scales", "biases"), Dims(-2, -1)) | {"bias": Dims(-1)}
+_LORA = {"lora_a": Dims(inputs=0), "lora_b": Dims(1)}
+_ADAPTERS = {
+    "LoRALinear": _LORA,
+    "DoRALinear": _LORA | {"m": Dims(0)},
+    "LoRASwitchLinear": _LORA | {"lora_a": Dims(inputs=2)},
+}
 
 
 def walk(module: nn.Module) -> dict[str, Any]:
@@ -26,10 +34,33 @@ def table(layer: nn.Module) -> dict[str, Any]:
     return layer
 
 
-def kind(layer: nn.Module) -> Kind | None:
-    if method(layer) is nn.Linear.__call__:
-        return "Linear"
-    return "Embedding" if method(layer) is nn.Embedding.__call__ else None
+def _mlx_lm_class(layer: nn.Module) -> str:
+    """The class of mlx-lm whose call the layer has, if any."""
+    call = method(layer)
+    inside = getattr(call, "__module__", "").startswith("mlx_lm.")
+    return getattr(call, "__qualname__", "").partition(".")[0] if inside else ""
+
+
+def anatomy(layer: Any) -> Anatomy | None:
+    call, name = method(layer), _mlx_lm_class(layer)
+    if name in _ADAPTERS and (base := anatomy(layer["linear"])):
+        weights = {f"linear.{key}": dims for key, dims in base.weights.items()} | _ADAPTERS[name]
+        # DoRA divides by a norm over all inputs.
+        return base._replace(
+            kind="Compound", weights=weights, unit=0 if "m" in layer else base.unit
+        )
+    if call is nn.Linear.__call__:
+        return Anatomy("Linear", _LINEAR, *layer["weight"].shape)
+    embeds = call in (nn.Embedding.__call__, nn.QuantizedEmbedding.__call__)
+    if embeds or call is nn.QuantizedLinear.__call__ or name.endswith("SwitchLinear"):
+        unit = layer.group_size if "scales" in layer else 1
+        outputs, groups = layer.get("scales", layer["weight"]).shape[-2:]
+        return Anatomy("Embedding" if embeds else "Compound", _LINEAR, outputs, groups * unit, unit)
+    return None
+
+
+def wrapped(layer: nn.Module) -> list[str]:
+    return ["embedding"] if _mlx_lm_class(layer) == "LoRAEmbedding" else []
 
 
 def method(layer: nn.Module) -> Callable[..., Any] | None:
@@ -62,17 +93,31 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     return x @ weight.T if bias is None else mx.addmm(bias, x, weight.T)
 
 
-def lookup(layer: nn.Embedding, ids: Array, start: int, total: int) -> Array:
-    ids = mx.stop_gradient(mx.array(ids).astype(mx.int32))
-    ids = mx.where(ids < 0, ids + total, ids) - start
-    here = (ids >= 0) & (ids < len(layer.weight))
-    return mx.where(here[..., None], layer.weight[mx.where(here, ids, 0)], 0)
+def lookup(layer: nn.Module, forward: Call, start: int, count: int, add: Call, /, x: Any) -> Array:
+    ids = mx.stop_gradient(mx.array(x).astype(mx.int32))
+    ids = mx.where(ids < 0, ids + count, ids) - start
+    here = (ids >= 0) & (ids < len(layer["weight"]))
+    return add(mx.where(here[..., None], forward(mx.where(here, ids, 0)), 0))
+
+
+def split_logits(local: Array, classes: Classes) -> Array:
+    return classes.join(local)  # MLX's functions take nothing in place of an array
+
+
+def whole(x: Any) -> Any:
+    return x
 
 
 def stamp(x: Array) -> Any:
     # `x += 1` keeps the Python object, but never the memory.
     backend.evaluate([x])
     return np.asarray(x.view(mx.uint16) if x.dtype == mx.bfloat16 else x).ctypes.data
+
+
+def replica(x: Array) -> Array:
+    # A gradient inside another one walks through `stop_gradient`, and unmarks the outer one's
+    # arrays on its way. Those would then be cut from the graph, and get a gradient of zero.
+    return backend.from_host(np.array(backend.host(x)), backend.device(x))
 
 
 @contextlib.contextmanager

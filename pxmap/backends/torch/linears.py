@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pxmap.backends.linears import READS, Kind, Overrides, TrialLog
-from pxmap.backends.torch import private, trials
+from pxmap.backends.linears import READS, Anatomy, Call, Classes, Dims, Overrides, TrialLog
+from pxmap.backends.torch import logits, private, trials
 from pxmap.backends.torch.backend import backend
 from pxmap.backends.types import Array
 
@@ -18,7 +18,15 @@ linear = F.linear
 no_grad = torch.no_grad
 no_autocast = private.no_autocast
 table = private.parameter_table
+whole = logits.whole
 
+_LINEAR = {"weight": Dims(0, 1), "bias": Dims(0)}
+_LORA = {
+    "lora_A.*.weight": Dims(inputs=1),
+    "lora_B.*.weight": Dims(0),
+    "lora_B.*.bias": Dims(0),
+    "lora_magnitude_vector.*.weight": Dims(0),
+}
 _COINS = (torch.bernoulli, torch.Tensor.bernoulli, torch.Tensor.bernoulli_)
 _NOISES = (
     *(torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.normal),
@@ -31,16 +39,58 @@ def walk(module: nn.Module) -> dict[str, Any]:
     return dict(module.named_modules(remove_duplicate=False))
 
 
-def kind(layer: nn.Module) -> Kind | None:
+def _origin(layer: nn.Module) -> str:
+    """Where its forward pass is defined, so that no optional library has to be imported."""
     forward = type(layer).forward
-    if table(layer).get("weight") is None:  # a parametrization computes it
+    return f"{getattr(forward, '__module__', '')}.{getattr(forward, '__qualname__', '')}"
+
+
+def anatomy(layer: nn.Module) -> Anatomy | None:
+    origin = _origin(layer)
+    if origin == "peft.tuners.lora.layer.Linear.forward":
+        return _lora(layer)
+    if "is_concatenated" in vars(layer):  # transformers describes all of its experts alike
+        return _experts(layer)
+    if (weight := table(layer).get("weight")) is None:  # a parametrization may compute it
         return None
-    if forward is nn.Linear.forward:
-        return "Linear"
-    if forward is nn.Embedding.forward:
-        return None if layer.max_norm is not None or layer.scale_grad_by_freq else "Embedding"
-    origin = getattr(forward, "__module__", "").partition(".")[0], forward.__qualname__
-    return "Conv1D" if origin == ("transformers", "Conv1D.forward") else None
+    if type(layer).forward is nn.Linear.forward:
+        return Anatomy("Linear", _LINEAR, *weight.shape)
+    if isinstance(layer, nn.Embedding) and layer.max_norm is None and not layer.scale_grad_by_freq:
+        return Anatomy("Embedding", {"weight": Dims(0)}, *weight.shape)
+    if origin.startswith("transformers.") and origin.endswith(".Conv1D.forward"):
+        return Anatomy("Conv1D", _LINEAR | {"weight": Dims(1, 0)}, *weight.shape[::-1])
+    return None
+
+
+def _lora(layer: Any) -> Anatomy | None:
+    base = anatomy(layer.base_layer)
+    variants = {type(x).__name__ for x in layer.lora_variant.values()}
+    if not base or variants - {"DoraLinearVariant"}:
+        return None
+    weights = {f"base_layer.{key}": dims for key, dims in base.weights.items()} | _LORA
+    # DoRA divides by a norm over all inputs.
+    return base._replace(kind="Compound", weights=weights, unit=0 if variants else base.unit)
+
+
+def _experts(layer: Any) -> Anatomy | None:
+    up, own = "gate_up_proj" if layer.has_gate else "up_proj", table(layer)
+    if layer.has_post_expert_norm or up not in own or "down_proj" not in own:
+        return None
+    outputs, inputs = (2, 1) if layer.is_transposed else (1, 2)
+    blocks = 2 if layer.has_gate and layer.is_concatenated else 1
+    weights = {up: Dims(outputs, None, blocks), f"{up}_bias": Dims(1, None, blocks)}
+    weights |= {"down_proj": Dims(inputs=inputs), "down_proj_bias": Dims()}
+    hidden = own["down_proj"].shape[inputs]
+    # Interleaved pairs must stay together, and grouped products want rows of whole 16 bytes.
+    return Anatomy("Experts", weights, hidden, hidden, 16 // own[up].dtype.itemsize)
+
+
+def wrapped(layer: Any) -> list[str]:
+    if _origin(layer) == "peft.tuners.lora.layer.Embedding.forward" and not layer.lora_variant:
+        return ["base_layer"]
+    if type(layer).__name__ == "ModulesToSaveWrapper":
+        return ["original_module", *(f"modules_to_save.{name}" for name in layer.modules_to_save)]
+    return []
 
 
 def method(layer: nn.Module) -> Callable[..., Any] | None:
@@ -63,14 +113,36 @@ def unfused(layer: nn.Module) -> Overrides:
     return [((vars(layer), "activation_relu_or_gelu"), 0)] if fused else []
 
 
-def lookup(layer: nn.Embedding, ids: Array, start: int, total: int) -> Array:
-    weight, padding = layer.weight, layer.padding_idx
-    F.embedding(ids, weight.new_empty(total, 1))  # refuses an id out of range, on every rank
-    stop = start + len(weight)
-    elsewhere = (ids < start) | (ids >= stop)
-    padding = padding - start if padding is not None and start <= padding < stop else None
-    rows = F.embedding((ids - start).masked_fill(elsewhere, 0), weight, padding)
-    return rows.masked_fill(elsewhere.unsqueeze(-1), 0)
+def lookup(
+    layer: nn.Embedding, forward: Call, start: int, count: int, add: Call, /, *args: Any, **kw: Any
+) -> Array:
+    with _LookupMode(layer.weight, start, count, add):
+        return forward(*args, **kw)
+
+
+class _LookupMode(torch.overrides.TorchFunctionMode):
+    """Replaces only the lookup, so that a subclass may shift the ids or scale the rows."""
+
+    def __init__(self, weight: Array, start: int, count: int, add: Call) -> None:
+        super().__init__()
+        self.weight, self.start, self.count, self.add = weight, start, count, add
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.embedding or args[1] is not self.weight:
+            return func(*args, **(kwargs or {}))
+        (ids, weight), padding, start = args, kwargs["padding_idx"], self.start
+        F.embedding(ids, weight.new_empty(self.count, 1))  # every rank refuses an id out of range
+        stop = start + len(weight)
+        elsewhere = (ids < start) | (ids >= stop)
+        padding = padding - start if padding is not None and start <= padding < stop else None
+        rows = F.embedding((ids - start).masked_fill(elsewhere, 0), weight, padding)
+        return self.add(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
+
+
+def split_logits(local: Array, classes: Classes) -> Array:
+    if backend.inside_function_transform() or backend.watched_by_compiler():
+        return classes.join(local)
+    return logits.split_logits(local, classes)
 
 
 def stamp(x: Array) -> Any:

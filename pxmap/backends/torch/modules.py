@@ -306,7 +306,7 @@ class Weights(modules.Weights):
         hook = functools.partial(self._rebind, binding)
         for y in [result] if type(result) is torch.Tensor else tree.leaves(result):
             if isinstance(y, torch.Tensor) and y.grad_fn is not None:
-                y.register_hook(hook)
+                getattr(y, "local", y).register_hook(hook)  # split logits are not gathered for it
 
     def _rebind(self, binding: Binding, _grad: Array) -> None:
         if self.rebound or not binding.hidden:
