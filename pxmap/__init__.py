@@ -42,6 +42,7 @@ from pxmap.tensor.transform import tensor_parallel
 from pxmap.train.distributed import distributed
 from pxmap.train.functional import assign, functional
 from pxmap.train.optimizer import all_finite, clip_by_global_norm, global_norm, optimizer
+from pxmap.transforms import compiled as _compiled
 from pxmap.transforms.accumulate import accumulate
 from pxmap.transforms.grad import grad, value_and_grad
 from pxmap.transforms.marks import Mean, Sum, local
@@ -49,6 +50,8 @@ from pxmap.transforms.pmap import pmap
 from pxmap.transforms.randomness import same_random
 from pxmap.transforms.shard import shard
 from pxmap.transport.custom import Transport
+
+_compiled.wrap_mx_compile()
 
 __all__ = [
     "Axis",

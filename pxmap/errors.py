@@ -13,6 +13,10 @@ class MismatchError(UsageError):
     """Ranks disagree where they must agree. Every rank of the group raises it, so none hangs."""
 
 
+class Untraceable(UsageError):
+    """pxmap needs an array's values, or another rank, while MLX is only tracing a function."""
+
+
 class RankError(PxmapError, RuntimeError):
     """Another rank is late or gone. The job cannot go on."""
 

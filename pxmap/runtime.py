@@ -20,6 +20,8 @@ class _Thread(threading.local):
     call: tuple[str, str, Callable[[], dict[str, str]] | None] = ("", "", None)
     #: Whether nothing is waiting yet for the thread's transfers, so that it may poll less often.
     relaxed: Callable[[], bool] = bool
+    #: The run of an `mx.compile` function that takes the thread's `backends.callback` calls.
+    compiled: Any = None
 
 
 @dataclasses.dataclass

@@ -23,7 +23,7 @@ AVERAGING = [
 
 
 def native_step(workload, *, split=True, average=lambda grads: grads, compile_whole=False):
-    """The usual MLX loop, compiled as a whole or in the two parts that pxmap can compile too."""
+    """The usual MLX loop, compiled as a whole or as the loss and the update."""
     model, rank = build(workload), world.rank()
     optimizer = optimizers.AdamW(LEARNING_RATE)
     # A list is the cheapest tree for MLX to walk on every step.
@@ -54,20 +54,18 @@ def native_step(workload, *, split=True, average=lambda grads: grads, compile_wh
 
 
 def pxmap_step(workload, transform):
-    """The usual pxmap loop, around `transform(train_step)`."""
+    """The usual pxmap loop, around `transform(mx.compile(train_step))`."""
     apply, params = px.functional(build(workload))
     opt = px.optimizer(optimizers.AdamW, learning_rate=LEARNING_RATE)
-    update = mx.compile(opt.update)
 
-    @mx.compile
     def loss_fn(params, batch):
         return cross_entropy(apply(params, batch["x"]), batch["y"])
 
     def train_step(params, state, batch):
         loss, grads = px.value_and_grad(loss_fn)(params, batch)
-        return *update(params, grads, state), loss
+        return *opt.update(params, grads, state), loss
 
-    return stepper(transform(train_step), params, opt.init(params))
+    return stepper(transform(mx.compile(train_step)), params, opt.init(params))
 
 
 def stepper(train_step, params, state):
@@ -93,19 +91,19 @@ def floor(workload, compile_whole):
 
 @SYSTEMS.add("pmap")
 def pmap(workload):
-    """`px.pmap` with every default check on; the loss and the update are compiled."""
+    """`px.pmap` with every default check on; the whole step is compiled."""
     return pxmap_step(workload, px.pmap(axis="dp", mesh=px.Mesh(dp=RANKS)))
 
 
 @SYSTEMS.add("mlx-dp", settings=AVERAGING, peer_of=["pmap"])
 def mlx_dp(workload, **setting):
-    """`nn.average_gradients`; the loss and the update are compiled, as for pmap."""
+    """`nn.average_gradients`; the loss and the update are compiled."""
     return native_step(workload, average=grad_sync(**setting))
 
 
 @SYSTEMS.add("mlx-dp-compiled", settings=AVERAGING, peer_of=["pmap"])
 def mlx_dp_compiled(workload, **setting):
-    """The same with the whole step inside `mx.compile`, which pxmap does not allow."""
+    """The same with the whole step inside `mx.compile`, as for pmap."""
     return native_step(workload, average=grad_sync(**setting), compile_whole=True)
 
 

@@ -14,7 +14,7 @@ NOTES = """\
 - **plain**: the framework's own loop. On MLX the loss and the update are compiled.
 - **pxmap**: the step of the tables above, with no transform around it.
 - **pmap**: the same inside `px.pmap`, on a mesh of one rank.
-- **plain-compiled**: MLX's whole step inside `mx.compile`, which pxmap does not allow."""
+- **plain-compiled**: MLX's whole step inside `mx.compile`, as for pxmap."""
 PAIRS = [("pxmap", "plain"), ("pmap", "plain"), ("pxmap", "plain-compiled")]
 
 

@@ -11,6 +11,7 @@ from pxmap.backends.base import Backend, named
 from pxmap.backends.modules import Absent
 from pxmap.backends.types import Array, F, cache_by_class
 from pxmap.errors import UsageError
+from pxmap.runtime import runtime
 
 __all__ = ["Array", "Backend", "named"]
 
@@ -103,5 +104,21 @@ def eager(fn: F) -> F:
         if not hidden:
             hidden.append(sys.modules["torch"].compiler.disable(fn))
         return hidden[0](*args, **kwargs)
+
+    return cast(F, wrapper)
+
+
+def callback(fn: F) -> F:
+    """`eager`, and a function that went through `mx.compile` calls `fn` again on each of its calls.
+
+    `fn` takes trees and returns one. It has no other way to the function's arrays.
+    """
+
+    @eager
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if run := runtime.thread.compiled:
+            return run.call(fn, args, kwargs)
+        return fn(*args, **kwargs)
 
     return cast(F, wrapper)

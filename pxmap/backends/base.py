@@ -90,6 +90,7 @@ class Backend(ABC):
     modules = Part[ModuleType]()
     optimizers = Part[ModuleType]()
     saving = Part[ModuleType]()
+    compiling = Part[Any]()
     unread = Part[ModuleType]()
     #: How a backend that `is_lazy` reads safetensors files by itself.
     files = Part[ModuleType]()

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from pxmap import backends
-from pxmap.backends import Array, Backend, dtypes, eager, is_array
+from pxmap.backends import Array, Backend, callback, dtypes, is_array
 from pxmap.backends.types import Shape
 from pxmap.collectives import buckets, ops, parcels, provenance
 from pxmap.collectives.calls import Call, Handle, History, differentiable, group_named
@@ -113,7 +113,7 @@ def _count_bools(call: Call) -> None:
         call.map(lambda s, x: s.backend.cast(x, np.dtype(np.int32)) if s.dtype.kind == "b" else x)
 
 
-@eager
+@callback
 def psum(
     tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
 ) -> Any:
@@ -141,7 +141,7 @@ def psum(
     )
 
 
-@eager
+@callback
 def pmean(
     tree: Tree,
     axis_name: AxisName,
@@ -223,7 +223,7 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
     return call.run(forward, backward, wait, linear=False)
 
 
-@eager
+@callback
 def pmax(
     tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
 ) -> Any:
@@ -231,7 +231,7 @@ def pmax(
     return _extreme("max", tree, axis_name, axis_index_groups, wait)
 
 
-@eager
+@callback
 def pmin(
     tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
 ) -> Any:
@@ -239,7 +239,7 @@ def pmin(
     return _extreme("min", tree, axis_name, axis_index_groups, wait)
 
 
-@eager
+@callback
 def psum_scatter(
     tree: Tree,
     axis_name: AxisName,
@@ -294,7 +294,7 @@ def axis_size(axis_name: AxisName) -> int:
     return group.size
 
 
-@eager
+@callback
 def barrier(axis_name: AxisName | None = None, *, wait: bool = True) -> Any:
     """Return once every rank along the axis, or by default of the whole mesh, has called it."""
     if mesh := scope.current().mesh:
@@ -349,7 +349,7 @@ def _gather_lists(call: Call, lists: dict[int, Any], paths: list[Any], tiled: bo
     return gathered
 
 
-@eager
+@callback
 def all_gather(
     tree: Tree,
     axis_name: AxisName,
@@ -396,7 +396,7 @@ def all_gather(
     return with_lists(result) if wait else Handle(result.done, lambda: with_lists(result.wait()))
 
 
-@eager
+@callback
 def all_to_all(
     tree: Tree,
     axis_name: AxisName,
@@ -443,7 +443,7 @@ def all_to_all(
     )
 
 
-@eager
+@callback
 def ppermute(
     tree: Tree, axis_name: AxisName, perm: Iterable[tuple[int, int]], *, wait: bool = True
 ) -> Any:
@@ -462,7 +462,7 @@ def ppermute(
     )
 
 
-@eager
+@callback
 def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = True) -> Any:
     """The tree of the rank at position `root`. The others pass one of the same shapes."""
     call = Call("broadcast", tree, axis_name)
@@ -632,7 +632,7 @@ def _peer(call: Call, position: int, option: str) -> int:
     return position
 
 
-@eager
+@callback
 def send(tree: Tree, axis_name: AxisName, dst: int, *, wait: bool = True) -> Any:
     """Send a copy of the tree to position `dst`. It does not wait for the matching `recv`.
 
@@ -643,7 +643,7 @@ def send(tree: Tree, axis_name: AxisName, dst: int, *, wait: bool = True) -> Any
     return None if wait else Handle(lambda: True, lambda: None)
 
 
-@eager
+@callback
 def recv(like: Tree, axis_name: AxisName, src: int, *, wait: bool = True) -> Any:
     """The next tree that position `src` sent. `like` gives its shapes, dtypes and framework."""
     call = Call("recv", like, axis_name)

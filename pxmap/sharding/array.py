@@ -306,6 +306,7 @@ def _linear(group: Group, x: Array, sum_forward: bool, sum_backward: bool) -> Ar
     return differentiable(group, _OPERATION, FlatTree.of(x), forward, backward)[0]
 
 
+@backends.callback
 def sum_over_parts(layout: Layout, x: Array) -> Array:
     """The sum of a scalar over the ranks that hold the parts."""
     for group, along_data in _groups(layout):

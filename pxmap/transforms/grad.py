@@ -18,6 +18,7 @@ from pxmap.mesh import direct, scope
 from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Tape
+from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import wrap
 from pxmap.sharding.gathering import TreeReducer
@@ -142,12 +143,18 @@ class Gradient(Transformed):
     @eager
     @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = GradientCall(self, args, kwargs)
-        with origins.differentiating(call.params.arrays):
-            (loss, aux), grads = call.run()
+        if run := runtime.thread.compiled:
+            (loss, aux), grads = run.gradient(self, args, kwargs)
+        else:
+            (loss, aux), grads = self.evaluate(args, kwargs)
         if self.with_value:
             return (loss, aux) if self.has_aux else loss, grads
         return (grads, aux) if self.has_aux else grads
+
+    def evaluate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Tree, Tree]:
+        call = GradientCall(self, args, kwargs)
+        with origins.differentiating(call.params.arrays):
+            return call.run()
 
 
 class GradientCall:
@@ -165,6 +172,7 @@ class GradientCall:
     modules: Sequence[scope.Applied] = ()
     #: The positions of the weights that no rank used.
     unused: set[int]
+    equalize: Callable[[Tree], Tree] | None = None
 
     def __init__(self, function: Gradient, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
@@ -208,22 +216,28 @@ class GradientCall:
             self._refuse(f"{self.name} holds rows of the batch. {_SAME}")
         return params.loaded()
 
-    def run(self) -> tuple[Tree, Tree]:
-        """The loss and aux, and the gradient, of the whole batch."""
-        here, microbatches, where = self.scope, self.microbatches, self.function.where
-        if microbatches:
-            microbatches.check(self.name, self.params)
+    def _find_weighing(self) -> swap_check.Checks | None:
+        """Set `weighing`, and return the checks that this gradient is subject to, if any."""
+        where, microbatches = self.function.where, self.microbatches
         if checks := self.checks if self.checks and self.checks.cuts else None:
             self.weighing = checks.weighing(where, self.owner)
         else:
             self.weighing = Weighing(where, due=False, by_rows=True)
         if device_kinds(self.group):
             self.weighing.by_rows = True  # another framework's ranks could not read the counts
+        if not self.function.check or (microbatches and microbatches.gradients > 1):
+            return None
+        return checks
+
+    def run(self) -> tuple[Tree, Tree]:
+        """The loss and aux, and the gradient, of the whole batch."""
+        here, microbatches = self.scope, self.microbatches
+        if microbatches:
+            microbatches.check(self.name, self.params)
+        checks = self._find_weighing()
         if here.trial and (observation := trials.observation_in(here)):
             self._observe(observation)
             raise Leave
-        if not self.function.check or (microbatches and microbatches.gradients > 1):
-            checks = None
         undo: list[Callable[[], None]] = []
         try:
             while True:
@@ -362,14 +376,17 @@ class GradientCall:
             self._evaluate([] if overlapping else grads)
         self.equalize = tape.equalize
         tape.token, tape.modules, tape.constants = None, {}, None  # they lead to the graph
-        if weighing.aux_undecided:
-            self.note = weighing.with_undecided(self.note, self.report)
-        if here.call:
-            self.note = weighing.with_batch(self.note, here.call.columns)
+        self._complete_note()
         if observation and not lean:
             with trials.unwatched():
                 observation.add_gradient(self.name, self.params.signature.specs, arrays, grads[:-1])
         return grads[:-1]
+
+    def _complete_note(self) -> None:
+        if self.weighing.aux_undecided:
+            self.note = self.weighing.with_undecided(self.note, self.report)
+        if self.scope.call:
+            self.note = self.weighing.with_batch(self.note, self.scope.call.columns)
 
     def _evaluate(self, grads: list[Array | None]) -> None:
         if grads:  # with the loss, which would cost MLX another trip to its thread

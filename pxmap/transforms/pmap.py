@@ -429,13 +429,15 @@ def _has_gradient(x: object) -> bool:
     backend = backends.of_type(type(x))
     if backend is None or not backend.has_autodiff:
         return False
-    return backend.recording() and backend.tracked(x) is not False
+    if backend.is_lazy:
+        return backend.compiling.is_transformed([x])
+    return backend.recording() and bool(backend.tracked(x))
 
 
 class _Outline(NamedTuple):
     """What `pmap` needs to know of a result's signature."""
 
-    #: A lazy array to compute at once, if there is one. That is how mx.compile is noticed.
+    #: A lazy array to compute at once, if there is one. That is how a trace is noticed.
     first: list[int]
     #: The leaves that could be a loss.
     scalars: list[int]

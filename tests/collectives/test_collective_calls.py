@@ -159,18 +159,6 @@ def test_receives_match_sends_in_order():
             assert (second.wait(), first.wait()) == (2, 1)
 
 
-@pytest.mark.ranks(1, 2)
-def test_collectives_raise_under_mx_compile(ranks):
-    calls = [px.psum, px.pmax, px.all_gather, px.broadcast, lambda *a: px.psum(*a, wait=False)]
-    if ranks == 2:
-        calls += [lambda *a, f=f: f(*a, 1 - px.axis_index("dp")) for f in (px.send, px.recv)]
-    for call in calls:
-        with px.Mesh(dp=-1), pytest.raises(px.PxmapError, match=r"mx\.compile"):
-            mx.compile(lambda x, call=call: call(x * 2, "dp"))(mx.ones(2))
-    with pytest.raises(px.PxmapError, match=r"mx\.compile"):  # even with no mesh
-        mx.compile(lambda x: px.psum(x, "dp"))(mx.ones(2))
-
-
 @pytest.mark.ranks(2, timeout=180)
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_collectives_work_under_torch_compile(backend):

@@ -220,12 +220,6 @@ def test_mlx_on_a_plain_tree_with_a_schedule():
     assert optimizer.step.item() == 2
 
 
-def test_mlx_refuses_to_compile_the_update():
-    optimizer = px.distributed(MLX.optim.SGD(1.0))
-    with pytest.raises(px.PxmapError, match=r"mx\.compile"):
-        mx.compile(optimizer.apply_gradients)({"w": mx.array(1.0)}, {"w": mx.array(1.0)})
-
-
 def test_bad_arguments(fw):
     module = scalar(fw)
     for wrong in fw.optim.SGD, module, None:

@@ -224,14 +224,6 @@ def test_whole_step_under_torch_compile():
     assert_close(step(params, batch), fw.value_and_grad(loss, params, batch))
 
 
-def test_gradient_refuses_mx_compile():
-    gradient = px.grad(lambda w, x: (w * x).mean())
-    w, x = mx.array(1.0), mx.ones(4)
-    for f in gradient, px.pmap(gradient), px.accumulate(gradient, 2):
-        with pytest.raises(px.PxmapError, match=r"cannot run under mx\.compile"):
-            mx.compile(lambda x, f=f: f(w, x))(x)
-
-
 @pytest.mark.ranks(1, 2)
 def test_autocast_and_no_grad():
     fw = FRAMEWORKS["torch"]

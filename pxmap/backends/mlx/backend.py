@@ -16,7 +16,7 @@ from pxmap.backends.base import Backend
 from pxmap.backends.mlx import modules, optimizers
 from pxmap.backends.numpy import backend as numpy_backend
 from pxmap.backends.types import Array, Objective, Output, Rule, Shape
-from pxmap.errors import UsageError
+from pxmap.errors import Untraceable, UsageError
 
 # Below this, a copy is quicker than a round trip to MLX's worker thread.
 _COPY_BYTES = 256 * 1024
@@ -73,10 +73,10 @@ class MlxBackend(Backend):
         except (ValueError, RuntimeError) as error:
             if "like compile" not in str(error) and "without a primitive" not in str(error):
                 raise
-            raise UsageError(
-                "pxmap's gradients, transforms and collectives cannot run under mx.compile or "
-                "mx.vmap: a cached graph would skip the communication. Compile the loss function "
-                "and the optimizer's update instead of the whole step."
+            raise Untraceable(
+                "pxmap's gradients, transforms and collectives cannot run under mx.vmap, nor under "
+                "an mx.compile that pxmap has not seen or that is shapeless: a cached graph would "
+                "skip the communication. Import pxmap before you import or call mx.compile."
             ) from error
 
     def host(self, x: Array) -> np.ndarray:
@@ -97,11 +97,15 @@ class MlxBackend(Backend):
             x = mx.zeros(shape, _mlx_dtype(dtype))
         return Output(self.host(x), lambda: x)
 
-    def pack(self, xs: Sequence[Array]) -> np.ndarray:
+    def views(self, xs: Sequence[Array]) -> list[np.ndarray]:
+        """The memory of arrays of one dtype. numpy sees bfloat16 as integers."""
         if xs[0].dtype == mx.bfloat16:
-            return self.pack([x.view(mx.uint16) for x in xs]).view(self.dtype(xs[0]))
+            xs = [x.view(mx.uint16) for x in xs]
         self.evaluate(xs)
-        return np.concatenate(list(map(np.asarray, xs)), axis=None)
+        return list(map(np.asarray, xs))
+
+    def pack(self, xs: Sequence[Array]) -> np.ndarray:
+        return np.concatenate(self.views(xs), axis=None).view(self.dtype(xs[0]))
 
     def unpack(self, flat: np.ndarray, like: Sequence[Array]) -> list[Array]:
         parts = numpy_backend.unpack(flat, like)
@@ -110,10 +114,7 @@ class MlxBackend(Backend):
         return [self.from_host(part, self.name) for part in parts]
 
     def sample(self, xs: Sequence[Array], positions: np.ndarray) -> bytes:
-        if xs[0].dtype == mx.bfloat16:
-            xs = [x.view(mx.uint16) for x in xs]
-        self.evaluate(xs)
-        return numpy_backend.sample(list(map(np.asarray, xs)), positions)
+        return numpy_backend.sample(self.views(xs), positions)
 
     # Operations.
 
@@ -135,9 +136,9 @@ class MlxBackend(Backend):
     def all_finite(self, xs: Sequence[Array]) -> Array:
         return mx.stack([mx.isfinite(x).all() for x in xs]).all()
 
-    def random_state(self) -> Any:
+    def random_state(self, key: Array | None = None) -> Any:
         # The state cannot be assigned, but it is one key, and seeding with its bits restores it.
-        high, low = self.host(mx.random.state[0]).tolist()
+        high, low = self.host(mx.random.state[0] if key is None else key).tolist()
         return high << 32 | low
 
     def random_bytes(self, state: Any) -> bytes:

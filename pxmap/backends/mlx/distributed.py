@@ -1,9 +1,10 @@
 """`px.distributed` for a live MLX optimizer."""
 
+import contextlib
 import functools
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from pxmap.backends.mlx.backend import backend
 from pxmap.backends.modules import Named
+from pxmap.runtime import runtime
 
 
 def attach(optimizer: Optimizer, grad_sync: Any) -> None:
@@ -46,16 +48,22 @@ def _options(optimizer: Optimizer) -> Any:
     return found | {"learning_rate": optimizer.state.get("learning_rate")}
 
 
-def _frozen(parameters: Any, names: Sequence[str] | None) -> Named:
+def _frozen(parameters: Any) -> Named:
     """A module's frozen arrays, among which MLX counts BatchNorm's statistics."""
     if not isinstance(parameters, nn.Module):
         return {}
-    found = _named(parameters)
-    wanted = names or found.keys() - _named(parameters.trainable_parameters())
-    return {name: found[name] for name in wanted if name in found}
+    trainable = _named(parameters.trainable_parameters())
+    return {name: x for name, x in _named(parameters).items() if name not in trainable}
+
+
+class _Earlier(float):
+    """While a step is traced: the weight that the optimizer had before."""
 
 
 class _Loop:
+    #: While a step is traced: what `optimizer.weight` is unless the step sets it.
+    earlier: Any = None
+
     def __init__(self, optimizer: Optimizer, grad_sync: Any) -> None:
         self.optimizer, self.grad_sync, self.apply = optimizer, grad_sync, optimizer.apply_gradients
         self.started = False
@@ -63,17 +71,36 @@ class _Loop:
         self.latest: tuple[Any, Any] | None = None
 
     def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
-        # Under mx.compile this raises: a cached graph would skip all that follows.
-        backend.evaluate(list(_named(parameters).values()))
+        run, weight = runtime.thread.compiled, self.optimizer.weight
+        if run:
+            run.prepare(self._noticing_weight, steady=self.started)
+            if self.grad_sync.accumulate > 1:
+                run.refuse("its optimizer accumulates gradients")
+        else:  # in a trace that pxmap has not seen, this raises
+            backend.evaluate(list(_named(parameters).values()))
         if not self.started:
             parameters, self.started = self._copy_first(parameters), True
-        grads, grad_sync = _named(gradients), self.grad_sync
         trained = _picked(parameters, gradients)
-        self._begin("update()", self.optimizer.weight, grads, trained, parameters)
-        if grad_sync.overlapping:  # each bucket travels while the layers before it are computed
-            for name in reversed(grads):
-                grad_sync.add(name, grads[name])
-        return self._finish(grads, trained, parameters)
+        args = _named(gradients), _named(trained), _options(self.optimizer)
+        if not run:
+            found = self._average(*args, functools.partial(_frozen, parameters), weight)
+            return self._finish(*found, trained, parameters)
+        given = {} if weight is self.earlier else {"weight": weight}
+        found = run.call(self._average, (*args, _frozen(parameters)), given, overwrites=True)
+        trained = self._finish(*found, trained, parameters)
+        if self.grad_sync.accumulate == 1 and not isinstance(parameters, nn.Module):
+            self.latest = None  # compiled calls could not keep it up to date
+        return trained
+
+    @contextlib.contextmanager
+    def _noticing_weight(self) -> Iterator[None]:
+        """A weight that the step sets belongs to its graph. Any other is read on each call."""
+        weight = self.optimizer.weight
+        self.earlier = self.optimizer.weight = _Earlier(weight)
+        try:
+            yield
+        finally:
+            self.earlier, self.optimizer.weight = None, weight
 
     def flush(self) -> Any:
         """Apply the window's gradients, if there are any, and return the new parameters."""
@@ -81,20 +108,35 @@ class _Loop:
             return None
         trained, parameters = self.latest
         trained = _picked(parameters, trained)
-        self._begin("flush()", None, _named(trained), trained, parameters)
-        updated = self._finish({}, trained, parameters)
+        args = _named(trained), _options(self.optimizer), functools.partial(_frozen, parameters)
+        copies, means = self._average(None, *args)
+        updated = self._finish(copies, means, trained, parameters)
         if isinstance(parameters, nn.Module):
             parameters.update(updated)
         return updated
 
-    def _begin(self, place: str, weight: Any, like: Any, trained: Any, parameters: Any) -> None:
-        frozen = functools.partial(_frozen, parameters)
-        self.grad_sync.begin(place, weight, like, _named(trained), _options(self.optimizer), frozen)
-        if copies := self.grad_sync.copies:
-            parameters.update(_replaced(parameters.parameters(), copies))
+    def _average(
+        self, grads: Named | None, params: Named, options: Any, frozen: Any, weight: Any = ...
+    ) -> tuple[Named, Named]:
+        """New values for some of `frozen`, which may be a function; and the mean gradients."""
 
-    def _finish(self, grads: Named, trained: Any, parameters: Any) -> Any:
-        means, _ = self.grad_sync.end(grads, set()) or ({}, None)
+        def buffers(names: Sequence[str] | None) -> Named:
+            found = frozen() if callable(frozen) else frozen
+            return {name: found[name] for name in names or found if name in found}
+
+        grad_sync, weight = self.grad_sync, self.optimizer.weight if weight is ... else weight
+        if grads is None:
+            grad_sync.begin("flush()", None, params, params, options, buffers)
+        else:
+            grad_sync.begin("update()", weight, grads, params, options, buffers)
+        if grads and grad_sync.overlapping:  # a bucket travels while earlier layers are computed
+            for name in reversed(grads):
+                grad_sync.add(name, grads[name])
+        return grad_sync.copies, (grad_sync.end(grads or {}, set()) or [{}])[0]
+
+    def _finish(self, copies: Named, means: Named, trained: Any, parameters: Any) -> Any:
+        if copies:
+            parameters.update(_replaced(parameters.parameters(), copies))
         if means:
             trained = self.apply(_replaced(trained, means), parameters)
         self.latest = trained, parameters if isinstance(parameters, nn.Module) else trained

@@ -13,7 +13,7 @@ from pxmap.backends.mlx.backend import backend
 from pxmap.backends.serialization import Serializer
 from pxmap.errors import UsageError
 
-_Transformed = type(mx.compile(lambda: None))
+_Transformed = type(mx.grad(lambda: None))
 _NATIVE_FUNCTIONS = (type(mx.exp), type(mx.array.sum))
 
 
@@ -46,20 +46,22 @@ class MlxSerializer(Serializer):
             path = f"{obj.__module__}.{obj.__qualname__}".removeprefix("mlx.core.")
             if obj.__module__.startswith("mlx.core"):
                 return pkgutil.resolve_name, (f"mlx.core:{path}",)
-        elif cls is _Transformed:
-            name = f"{obj.__module__}:{getattr(obj, '__qualname__', '')}"
-            with contextlib.suppress(ValueError, AttributeError, ImportError):
-                if obj.__module__ != "__main__" and pkgutil.resolve_name(name) is obj:
-                    return pkgutil.resolve_name, (name,)
-        if cls in (_Transformed, mx.custom_function):
-            # It has the name of the function inside, so pickle would quietly send f for mx.grad(f).
-            raise UsageError(
-                f"{getattr(obj, '__name__', 'a function')} went through mx.compile, mx.grad or "
-                "another of MLX's transforms, which cannot be sent to another process. Apply that "
-                "transform inside the function that runs on the ranks, or in a module that they "
-                "can import."
-            )
+        elif cls in (_Transformed, mx.custom_function):
+            return self.reduce_transformed(obj)
         return NotImplemented
+
+    def reduce_transformed(self, fn: Any) -> Any:
+        name = f"{getattr(fn, '__module__', '')}:{getattr(fn, '__qualname__', '')}"
+        with contextlib.suppress(ValueError, AttributeError, ImportError):
+            if fn.__module__ != "__main__" and pkgutil.resolve_name(name) is fn:
+                return pkgutil.resolve_name, (name,)
+        # It has the name of the function inside, so pickle would quietly send f for mx.grad(f).
+        raise UsageError(
+            f"{getattr(fn, '__name__', 'a function')} went through mx.compile, mx.grad or "
+            "another of MLX's transforms, which cannot be sent to another process. Apply that "
+            "transform inside the function that runs on the ranks, or in a module that they "
+            "can import."
+        )
 
     def modes(self) -> Any:
         return mx.default_device().type

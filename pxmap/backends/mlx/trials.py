@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from pxmap.backends.mlx import modules
+from pxmap.backends.mlx import compiling, modules
 
 unwatched = contextlib.nullcontext
 guarded = modules.copy
@@ -23,14 +23,6 @@ def _keyless(draw: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, key=None, **kwargs: draw(*args, **kwargs)
 
 
-def _compiles() -> bool:
-    """MLX does not tell whether `mx.disable_compile` has been called."""
-    traces: list[None] = []
-    probe = mx.compile(lambda: traces.append(None) or mx.zeros(()))  # type: ignore[func-returns-value]
-    probe(), probe()
-    return len(traces) == 1
-
-
 @contextlib.contextmanager
 def trial(repeatable: bool) -> Iterator[None]:
     changes: list[tuple[Any, str, Any]] = []
@@ -40,7 +32,7 @@ def trial(repeatable: bool) -> Iterator[None]:
         ]
         changes += [(mx.random, name, _keyless(getattr(mx.random, name))) for name in _DRAWS]
     with contextlib.ExitStack() as stack:
-        if _compiles():  # a graph that was traced without dropout must not be cached
+        if compiling.is_on():  # a graph that was traced without dropout must not be cached
             mx.disable_compile()
             stack.callback(mx.enable_compile)
         for owner, name, replacement in changes:
