@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,8 @@ from benchmarks.workloads import RANKS
 #: The number of float32 arrays, and their shape.
 TREES = {
     "20 of 16 KiB": (20, (64, 64)),
-    "1,000 of 16 KiB": (1000, (64, 64)),
-    "32 of 8 MiB": (32, (2048, 1024)),
+    "500 of 16 KiB": (500, (64, 64)),
+    "16 of 8 MiB": (16, (2048, 1024)),
 }
 PAIRS = [
     ("save", "dcp save"),
@@ -103,6 +104,7 @@ def measure(folder, count, shape, rounds):
 
 
 def main(options):
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     scratch, times = Path(os.environ["BENCHMARK_SCRATCH"]), {}
     (home := scratch / f"host{world.rank()}").mkdir()
     os.chdir(home)

@@ -21,6 +21,7 @@ def by_name(name: str) -> np.dtype:
     return np.dtype(name)
 
 
+@functools.cache
 def name_of(dtype: np.dtype) -> str:
     """The reverse of `by_name`."""
     return "float4_e2m1fn_x2" if dtype == FLOAT4_PAIR else dtype.name

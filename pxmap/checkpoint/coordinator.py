@@ -85,9 +85,14 @@ class Coordinator:
         other.channel = self.group.messages("checkpoints") if self.group.size > 1 else None
         return other
 
-    def handshake(self, description: dict[str, str]) -> None:
-        digest = checksum(repr(sorted(description.items())).encode())
-        self.group.handshake(self.operation, digest, lambda: description, None)
+    def handshake(self, description: Mapping[Any, str], name: Callable[[Any], str] = str) -> None:
+        """Check that all ranks have this description. `name` gives a key's name for the error."""
+        digest = checksum(repr(sorted(map(repr, description.items()))).encode())
+
+        def describe() -> dict[str, str]:
+            return {name(key): text for key, text in description.items()}
+
+        self.group.handshake(self.operation, digest, describe, None)
 
     def all_gather(self, value: T) -> list[T]:
         if not self.channel:

@@ -15,9 +15,11 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+import numpy as np
 
 from pxmap.checkpoint import index, tensorfile
 from pxmap.errors import DiskError, UsageError
@@ -26,6 +28,7 @@ from pxmap.errors import DiskError, UsageError
 # removes its mark. A "replaced" mark gives up the parts of the save before.
 _MARK = re.compile(r"\.pxmap-(?P<state>saving|replaced)-(?P<token>[0-9a-f]{12})")
 _LOCK = ".pxmap-lock"
+_WRITEBACK_BYTES = 4 * 2**20
 # The folder of a `FilesDraft`, and its list of the renames that it has begun.
 _WORK, _MOVES = ".pxmap-files", "moves.json"
 
@@ -156,6 +159,20 @@ def created(path: Path, like: Path | None, mode: str = "xb") -> Iterator[BinaryI
         _sync(file.fileno())
 
 
+def written_back(file: BinaryIO, values: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The arrays that are being written to `file`. The disk starts on each while the next is made.
+
+    Otherwise it would stay idle until the sync at the end.
+    """
+    start = unsent = 0
+    for flat in values:
+        yield flat
+        if (unsent := unsent + flat.nbytes) >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+            start, unsent = file.tell(), 0
+
+
 def _copy_permissions(old: os.stat_result, descriptor: int) -> None:
     for owner, group in (-1, old.st_gid), (old.st_uid, -1):
         with contextlib.suppress(OSError):  # only root may give a file away
@@ -234,7 +251,7 @@ def _named_parts(folder: Path) -> set[str] | None:
     """The files that the index names, or None if there is no index that can be read."""
     try:
         with tensorfile.open_regular(folder / index.NAME, follow=True) as file:
-            return set(index.decode(index.read(file, folder), folder).files)
+            return set(index.decode(index.read(file, folder), folder, only_files=True).files)
     except (UsageError, FileNotFoundError):
         return None
 

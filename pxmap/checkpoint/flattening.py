@@ -14,6 +14,7 @@ from pxmap.checkpoint import regions
 from pxmap.checkpoint.index import CONTAINERS, LOCAL, VALUES, Entry
 from pxmap.checkpoint.regions import Region
 from pxmap.errors import UsageError
+from pxmap.mesh.layout import Layout
 from pxmap.sharding.array import Sharded
 from pxmap.transforms.marks import Local, Resumable
 from pxmap.tree import Path, Tree
@@ -32,10 +33,13 @@ class Node(NamedTuple):
         return self.value.local if isinstance(self.value, Sharded) else self.value
 
     @property
+    def layout(self) -> Layout | None:
+        return self.value._layout if isinstance(self.value, Sharded) else None
+
+    @property
     def region(self) -> Region:
-        if isinstance(self.value, Sharded):
-            return regions.own_region(self.value._layout)
-        return regions.whole(self.entry.shape)
+        layout = self.layout
+        return regions.own_region(layout) if layout else regions.whole(self.entry.shape)
 
     def host(self) -> np.ndarray:
         try:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pxmap import tree
 from pxmap.backends.types import Shape
-from pxmap.checkpoint.regions import Cuts, Region, Span, grid_shape, overlaps, parts, tile, whole
+from pxmap.checkpoint.regions import Cuts, Region, Span, grid_shape, overlaps, parts_with, tile
 from pxmap.checkpoint.tensorfile import CODES, MALFORMED, Stamp, checksum, counts, damaged, shape_of
 from pxmap.errors import UsageError
 from pxmap.limited_json import Limits
@@ -75,7 +75,7 @@ class Entry(NamedTuple):
         """The pieces that hold some of `region`."""
         if not self.files:
             return [piece for piece in self.pieces if any(overlaps(piece.region, region))]
-        found = parts(whole(self.shape), self.cuts, region)
+        found = parts_with(self.shape, self.cuts, region)
         return [Piece(self.files[number], self.tensor, part, ()) for number, part in found]
 
     def __str__(self) -> str:
@@ -137,7 +137,7 @@ def read(file: BinaryIO, path: Path) -> bytes:
     return file.read()
 
 
-def decode(data: bytes, file: Path) -> Index:
+def decode(data: bytes, file: Path, *, only_files: bool = False) -> Index:
     """Read an index, trusting nothing in it."""
     try:
         top = LIMITS.loads(data)
@@ -156,6 +156,8 @@ def decode(data: bytes, file: Path) -> Index:
         files = {k: Stamp(counts([x["bytes"]])[0], x["header"]) for k, x in top["files"].items()}
         if strays := [name for name in files if not PART_NAME.fullmatch(name)]:
             raise ValueError(f"{strays[0]!r} cannot be a file of a checkpoint")
+        if only_files:
+            return Index([], files, 0)
         [chunk_bytes] = counts([top["chunk_bytes"]])
         if not chunk_bytes or chunk_bytes % 8:
             raise ValueError("chunk_bytes is not a multiple of 8")

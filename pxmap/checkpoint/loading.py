@@ -340,13 +340,18 @@ def _open(
 ) -> Source | None:
     """The save that rank 0 sees, or None where this rank's disk has none or has another."""
 
-    def look() -> Source:
-        if plain:
-            return from_files(paths)
-        return from_folder(paths[0], locks, coordinator.lock_seconds)
+    def look() -> Source | None:
+        try:
+            if plain:
+                return from_files(paths)
+            return from_folder(paths[0], locks, coordinator.lock_seconds)
+        except (UsageError, OSError):
+            if coordinator.rank:
+                return None
+            raise
 
     try:
-        source: Source | None = coordinator.on_rank_0(look)
+        source = coordinator.on_all(look)
     except NoCheckpointError:
         seen = coordinator.all_gather(
             any(map(os.path.exists, paths if plain else [paths[0] / index.NAME]))
@@ -358,9 +363,6 @@ def _open(
             ) from None
         raise
     identity = coordinator.all_gather(source and source.identity)[0]
-    if coordinator.rank:
-        with contextlib.suppress(UsageError, OSError):
-            source = look()
     return source if source and source.identity == identity else None
 
 

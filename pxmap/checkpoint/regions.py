@@ -1,5 +1,6 @@
 """Which elements of an array a rank or a file holds, and copying between two such sets."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,9 @@ Span: TypeAlias = tuple[int, int]  # a start, and a stop that is left out
 Spans: TypeAlias = tuple[Span, ...]
 Grid: TypeAlias = tuple[Spans, ...]  # the indices to keep along each dimension
 Cuts: TypeAlias = tuple[tuple[Split, int], ...]  # each with the number of parts that it makes
+
+# A tree has many arrays, but few shapes.
+_MOST_SHAPES = 256
 
 
 class Region(NamedTuple):
@@ -41,6 +45,7 @@ def grid_shape(grid: Grid) -> Shape:
     return tuple([sum(stop - start for start, stop in spans) for spans in grid])
 
 
+@functools.lru_cache(_MOST_SHAPES)
 def whole(shape: Shape) -> Region:
     return Region(tuple([((0, length),) for length in shape]), (0, math.prod(shape)))
 
@@ -54,6 +59,7 @@ def own_region(layout: Layout) -> Region:
     return region
 
 
+@functools.lru_cache(_MOST_SHAPES)
 def cut(region: Region, split: Split, index: int, ranks: int, count: int = 1) -> Region:
     """The elements that `split.cut` keeps at `count` positions, from `index` on.
 
@@ -95,6 +101,12 @@ def parts(region: Region, cuts: Cuts, wanted: Region, at: int = 0) -> Iterator[t
             yield from parts(part, tuple(later), wanted, at * ranks + first)
         else:
             yield at * ranks + first, part
+
+
+@functools.lru_cache(_MOST_SHAPES)
+def parts_with(shape: Shape, cuts: Cuts, wanted: Region) -> tuple[tuple[int, Region], ...]:
+    """The `parts` of a whole array."""
+    return tuple(parts(whole(shape), cuts, wanted))
 
 
 def _placed(spans: Spans) -> Iterator[tuple[int, int, int]]:

@@ -11,7 +11,7 @@ import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -74,12 +74,14 @@ def save(
 def _save(path: Path, tree: Tree, axis: AxisName | None, later: bool) -> Handle | None:
     coordinator = Coordinator("save", str(path), tree, axis)
     nodes, own = coordinator.on_all(lambda: _nodes(tree, coordinator.rank))
-    coordinator.handshake({trees.show(node.entry.path, "tree"): _describe(node) for node in nodes})
+    place = functools.cache(_Placement.of)
+    described = {node.entry.path: _describe(node, place) for node in nodes}
+    coordinator.handshake(described, lambda path: trees.show(path, "tree"))
     is_file = path.suffix == tensorfile.SUFFIX
     # Reading an array shows whether it can be read, which must be known before any is sent.
     reads = is_file and not later
     arrays = coordinator.on_all(
-        lambda: [_Array.of(x, coordinator.group.size, reads) for x in nodes if _is_array(x)]
+        lambda: [_Array.of(x, coordinator.group.size, reads, place) for x in nodes if _is_array(x)]
     )
     if any(node.entry.kind == LOCAL for node in nodes):
         _add_local(coordinator, own, nodes, arrays)
@@ -92,6 +94,8 @@ def _save(path: Path, tree: Tree, axis: AxisName | None, later: bool) -> Handle 
             begun.write(coordinator)
             return None
         coordinator.on_all(lambda: _copy(begun.own))
+        for array in arrays:  # or the write would keep the old weights alive
+            array.node = Node(array.node.entry, None)
         held, aside = stack.pop_all(), coordinator.in_background()
 
     def write() -> None:
@@ -124,7 +128,7 @@ def _nodes(tree: Tree, rank: int) -> tuple[list[Node], list[Node]]:
 
 def _checked(nodes: list[Node]) -> list[Node]:
     beside, holders = arrays_outside_modules(nodes), origins.holders()
-    saved = {id(node.local) for node in nodes if node.entry.kind == "array"}
+    saved = {id(node.local) for node in nodes if _is_array(node)}
     for k, node in enumerate(nodes):
         entry, problem = node.entry, ""
         if entry.kind != "array":
@@ -143,34 +147,60 @@ def _checked(nodes: list[Node]) -> list[Node]:
             problem = MASK_LOST
         elif entry.dtype not in tensorfile.CODES:
             problem = f"is {entry}, but a checkpoint's dtypes are {', '.join(tensorfile.CODES)}"
-        elif math.prod(node.local.shape) != node.region.size:
-            problem = f"has a part of shape {list(node.local.shape)}, which does not fit its layout"
         if problem:
             raise UsageError(f"save: {trees.show(entry.path, 'tree')} {problem}.")
     return nodes
 
 
-def _describe(node: Node) -> str:
+class _Placement(NamedTuple):
+    """Where the parts of the arrays with one layout lie."""
+
+    cuts: Cuts = ()
+    #: Equal for the layouts whose parts lie on the same ranks. A tree has only a few.
+    key: Hashable = ((), ())
+    #: The number of this rank's part, or None if the array is on another stage or rank.
+    part: int | None = 0
+    #: Over how many ranks the array is spread.
+    ranks: int = 1
+    text: str = ""
+
+    @staticmethod
+    def of(layout: Layout | None) -> "_Placement":
+        if layout is None:
+            return _Placement()
+        groups = [(split, layout.group(split.axes)) for split in layout.splits]
+        cuts = tuple([(split, group.size) for split, group in groups if split.kind != "stage"])
+        part = 0
+        for split, group in groups:
+            part = part if split.kind == "stage" else part * group.size + group.index
+        is_here = all(x.kind != "stage" or x.owner == group.index for x, group in groups)
+        mesh = tuple(layout.mesh.shape.items()) if layout.mesh else ()
+        key = mesh, tuple([(x.axes, x.kind == "stage", x.owner) for x, _ in groups])
+        details = [(x.dim, x.blocks, x.owner, group.size) for x, group in groups]
+        text = f", split {layout} with (dim, blocks, owner, ranks) {details}"
+        ranks = math.prod(group.size for _, group in groups)
+        return _Placement(cuts, key, part if is_here else None, ranks, text)
+
+
+Place: TypeAlias = Callable[[Layout | None], _Placement]
+
+
+def _describe(node: Node, place: Place) -> str:
     if node.entry.kind in VALUES:
         long = node.entry.kind == "int" and node.value.bit_length() > 64  # repr refuses the longest
         text = hex(node.value) if long else repr(node.value)
         return text if len(text) < 80 else f"{text:.40}... ({tensorfile.checksum(text.encode())})"
-    if not isinstance(node.value, Sharded):
-        return str(node.entry)
-    layout = node.value._layout
-    details = [(x.dim, x.blocks, x.owner, layout.group(x.axes).size) for x in layout.splits]
-    return f"{node.entry}, split {layout} with (dim, blocks, owner, ranks) {details}"
+    return f"{node.entry}{place(node.layout).text}"
 
 
 @dataclasses.dataclass(slots=True)
 class _Array:
-    """An array, as this rank sees it."""
+    """An array, as this rank sees it. `cuts`, `layout` and `part` come from its `_Placement`."""
 
     node: Node
+    region: Region
     cuts: Cuts
-    #: Equal for the arrays whose parts lie on the same ranks. A tree has only a few.
     layout: Hashable
-    #: The number of this rank's part, or None if the array is on another stage or rank.
     part: int | None
     #: Those of a part that no other rank has are left to its writer.
     checksums: str | None = None
@@ -178,10 +208,14 @@ class _Array:
     copy: np.ndarray | None = None
 
     @staticmethod
-    def of(node: Node, ranks: int, reads: bool) -> "_Array":
-        layout = node.value._layout if isinstance(node.value, Sharded) else None
-        cuts, key, part, spread = _placement(layout)
-        array = _Array(node, cuts, key, part)
+    def of(node: Node, ranks: int, reads: bool, place: Place = _Placement.of) -> "_Array":
+        cuts, key, part, spread, _ = place(node.layout)
+        array = _Array(node, node.region, cuts, key, part)
+        if math.prod(node.local.shape) != array.region.size:
+            raise UsageError(
+                f"save: {trees.show(node.entry.path, 'tree')} has a part of shape "
+                f"{list(node.local.shape)}, which does not fit its layout."
+            )
         if reads or spread < ranks:
             values = array.host()
             array.checksums = _checksums(values) if spread < ranks else None
@@ -191,21 +225,6 @@ class _Array:
         return self.node.host() if self.copy is None else self.copy
 
 
-def _placement(layout: Layout | None) -> tuple[Cuts, Hashable, int | None, int]:
-    """The `cuts`, `layout` and `part` of an `_Array`, and how many ranks it is spread over."""
-    if layout is None:
-        return (), ((), ()), 0, 1
-    groups = [(split, layout.group(split.axes)) for split in layout.splits]
-    cuts = tuple([(split, group.size) for split, group in groups if split.kind != "stage"])
-    part = 0
-    for split, group in groups:
-        part = part if split.kind == "stage" else part * group.size + group.index
-    is_here = all(x.kind != "stage" or x.owner == group.index for x, group in groups)
-    mesh = tuple(layout.mesh.shape.items()) if layout.mesh else ()
-    key = mesh, tuple([(x.axes, x.kind == "stage", x.owner) for x, _ in groups])
-    return cuts, key, part if is_here else None, math.prod(group.size for _, group in groups)
-
-
 def _checksums(values: np.ndarray) -> str:
     data, step = values.view(np.uint8).data, index.CHUNK_BYTES
     return " ".join([tensorfile.checksum(data[at : at + step]) for at in range(0, len(data), step)])
@@ -213,7 +232,7 @@ def _checksums(values: np.ndarray) -> str:
 
 def _copy(arrays: Sequence[_Array]) -> None:
     """One allocation takes far fewer page faults than many, since numpy asks for huge pages."""
-    sizes = [math.prod(x.node.local.shape) * _dtype(x.node).itemsize for x in arrays]
+    sizes = [x.region.size * _dtype(x.node).itemsize for x in arrays]
     memory, at = np.empty(sum(sizes), np.uint8), 0
     for array, size in zip(arrays, sizes, strict=True):
         values, place = array.host(), memory[at : at + size]
@@ -230,7 +249,7 @@ def _add_local(
         found = own if rank == coordinator.rank else [Node(entry, None) for entry in theirs]
         part = 0 if rank == coordinator.rank else None
         nodes += found
-        arrays += [_Array(node, (), (LOCAL, rank), part) for node in found if _is_array(node)]
+        arrays += [_Array(x, x.region, (), (LOCAL, rank), part) for x in found if _is_array(x)]
 
 
 #: By `_Array.layout`, and by the number of a part: the ranks that have it, with the same bits.
@@ -296,7 +315,7 @@ def _fetch(coordinator: Coordinator, array: _Array, region: Region, holder: int)
 def _assemble(coordinator: Coordinator, array: _Array, holders: Holders) -> np.ndarray:
     whole = regions.whole(array.node.entry.shape)
     values = np.empty(0 if coordinator.rank else whole.size, _dtype(array.node))
-    for number, region in regions.parts(whole, array.cuts, whole):
+    for number, region in regions.parts_with(array.node.entry.shape, array.cuts, whole):
         part = _fetch(coordinator, array, region, holders[array.layout][number][0])
         if region == whole:
             return part
@@ -337,7 +356,7 @@ class _FolderSave:
         arrays: Sequence[_Array],
         stack: contextlib.ExitStack,
     ) -> None:
-        self.nodes, self.arrays = nodes, arrays
+        self.entries, self.arrays = {node.entry.path: node.entry for node in nodes}, arrays
         holders = _find_holders(coordinator, arrays)
         self.draft = draft = stack.enter_context(disk.Draft())
         # The program may change its folder before the write is done. Each host has its own.
@@ -354,7 +373,7 @@ class _FolderSave:
             k
             for k, (x, files) in enumerate(zip(arrays, self.placed, strict=True))
             if x.part is not None and files[x.part] == self.files[coordinator.rank]
-            if 0 not in x.node.local.shape
+            if x.region.size
         ]
         self.own = [arrays[k] for k in self.numbers]
 
@@ -369,11 +388,12 @@ class _FolderSave:
                 tensors.append(Tensor(names[k], _dtype(arrays[k].node), region.shape))
                 metadata[index.CHECKSUMS + names[k]] = checksums
             with disk.created(self.destination.folder / name, self.destination.like) as file:
+                values = disk.written_back(file, values)
                 return {name: tensorfile.write(file, tensors, values, metadata)}
 
         def write_own() -> Stamps:
             for k, x in zip(self.numbers, self.own, strict=True):
-                own.append((k, x.node.region, x.checksums or _checksums(x.host())))
+                own.append((k, x.region, x.checksums or _checksums(x.host())))
             writes = self.sees_disk[me] and self.files[me] in used
             return write(self.files[me], own, map(_Array.host, self.own)) if writes else {}
 
@@ -387,7 +407,7 @@ class _FolderSave:
                 files |= stream_to_rank_0(coordinator, writer, sent) or {}
 
         def commit() -> None:
-            entries = {node.entry.path: node.entry for node in self.nodes}
+            entries = self.entries
             for array, where, name in zip(arrays, self.placed, names, strict=True):
                 entry = array.node.entry
                 entries[entry.path] = entry._replace(cuts=array.cuts, files=where, tensor=name)
@@ -469,7 +489,7 @@ class _FileSave:
             framework = self.arrays[0].node.entry.framework if self.arrays else "numpy"
             metadata = {"format": tensorfile.FORMATS[framework]}
             with disk.replaced(self.path, coordinator.lock_seconds) as file:
-                tensorfile.write(file, self.tensors, values, metadata)
+                tensorfile.write(file, self.tensors, disk.written_back(file, values), metadata)
 
         wholes = (_assemble(coordinator, x, self.holders) for x in self.arrays)
         stream_to_rank_0(coordinator, write, wholes)

@@ -37,7 +37,7 @@ class Source(NamedTuple):
         dtype = dtypes.by_name(entry.dtype)
         # Checked first, so that a false index cannot ask for any amount of memory.
         pieces, filled = [self._checked(entry, piece) for piece in entry.pieces_with(region)], 0
-        values, step = np.zeros(region.size, dtype), self.chunk_bytes // dtype.itemsize
+        values, step = np.empty(region.size, dtype), self.chunk_bytes // dtype.itemsize
         for piece in pieces:
             reader = self.reader(piece.file)
             if piece.checksums is None and (runs := regions.runs(piece.region, region)):
@@ -45,12 +45,17 @@ class Source(NamedTuple):
                     reader.read(piece.tensor, start, values[to : to + size])
                     filled += size
                 continue
-            buffer = np.empty(min(step, piece.region.size), dtype)
             for n, chunk in enumerate(piece.region.chunks(step)):
-                if not (moves := list(regions.overlaps(chunk, region))):
+                to = chunk.run[0] - region.run[0]
+                if chunk.grid == region.grid and 0 <= to <= region.size - chunk.size:
+                    buffer, moves = values[to : to + chunk.size], []  # it needs no copy
+                    filled += chunk.size
+                elif moves := list(regions.overlaps(chunk, region)):
+                    buffer = np.empty(chunk.size, dtype)
+                else:
                     continue
                 start, stop = 0, chunk.size
-                if piece.checksums is None:
+                if piece.checksums is None and moves:
                     starts, stops = zip(*(source.extent() for source, _ in moves), strict=True)
                     start, stop = min(starts), max(stops)
                 reader.read(piece.tensor, n * step + start, buffer[start:stop])

@@ -498,7 +498,8 @@ def test_every_lock_is_one_that_nfs_shares_between_hosts(saved, monkeypatch):
 
     def flock(descriptor, mode):
         writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-        locks.add((stat.S_ISREG(os.fstat(descriptor).st_mode), mode & fcntl.LOCK_EX, writable))
+        if mode != fcntl.LOCK_UN:
+            locks.add((stat.S_ISREG(os.fstat(descriptor).st_mode), mode & fcntl.LOCK_EX, writable))
 
     monkeypatch.setattr(fcntl, "flock", flock)
     for path in saved, saved.with_name("first"), saved.with_name("file.safetensors"):
