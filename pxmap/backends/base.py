@@ -87,6 +87,7 @@ class Backend(ABC):
     trials = Part[Trials]()
     #: Buffers that stay on their device, for a transport that takes tensors.
     on_device = Part[Any]()
+    loading = Part[ModuleType]()
     modules = Part[ModuleType]()
     optimizers = Part[ModuleType]()
     saving = Part[ModuleType]()
@@ -201,13 +202,14 @@ class Backend(ABC):
         """A hash of `earlier` and of the rows of `x` in their order, made on a GPU."""
         return earlier
 
-    # Operations. These six are the library's own functions, so a call adds no Python frame.
+    # Operations. These are the library's own functions, so a call adds no Python frame.
 
     copy: Callable[[Array], Array]
     #: Cuts an array off from autodiff.
     detach: Callable[[Array], Array]
     broadcast_to: Callable[[Array, Shape], Array]
     concatenate: Callable[[Sequence[Array], int], Array]
+    stack: Callable[[Any], Array]
     maximum: Callable[[Array, Array], Array]
     minimum: Callable[[Array, Array], Array]
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -70,10 +69,6 @@ def batches(
     kind = _Indexed if reading.is_indexable(data) or not isinstance(data, Iterable) else _Stream
     made = kind(data, int(size), collate, None if seed is None else int(seed), loader_options)
     return _Own(made) if isinstance(rows, Local) else made
-
-
-def _torch_loading() -> Any:
-    return importlib.import_module("pxmap.backends.torch.loading")
 
 
 class Batches(Resumable):
@@ -154,7 +149,7 @@ class _Indexed(_Shared):
         super().__init__(rows, *rest)
         self.count = reading.count(rows)
         if self.options:
-            _torch_loading().check(self.options)
+            backends.named("torch").loading.check(self.options)
 
     def __len__(self) -> int:
         return -(-self.count // self.size)
@@ -191,7 +186,7 @@ class _Pass:
             return self.reader.read(*task(start))
         if loader is None:
             tasks = map(task, range(start, len(self.order), self.size))
-            loader = _torch_loading().mapped(self.reader.read, tasks, self.options)
+            loader = backends.named("torch").loading.mapped(self.reader.read, tasks, self.options)
         made = next(loader)
         if start + self.size < len(self.order):
             self.ahead[cut] = start + self.size, loader

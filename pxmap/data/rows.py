@@ -156,7 +156,7 @@ def _stack(rows: Sequence[Any], framework: Backend, path: Path) -> Tree:
         if backend:
             if len(shapes := set(map(_shape, rows))) > 1:
                 raise ValueError(f"shapes {sorted(map(list, shapes))[:3]}")
-            return backend.concatenate([x[None] for x in rows], 0)
+            return backend.stack(rows)
         has_arrays = type(first) is list and any(map(backends.framework_of, first))
         if isinstance(first, Mapping | tuple) or has_arrays:
             if len(set(map(len, rows))) > 1:

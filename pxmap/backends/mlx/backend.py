@@ -30,6 +30,7 @@ class MlxBackend(Backend):
     detach = staticmethod(mx.stop_gradient)
     broadcast_to = staticmethod(mx.broadcast_to)
     concatenate = staticmethod(mx.concatenate)
+    stack = staticmethod(mx.stack)
     maximum = staticmethod(mx.maximum)
     minimum = staticmethod(mx.minimum)
     seed = set_random_state = staticmethod(mx.random.seed)

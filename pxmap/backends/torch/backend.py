@@ -38,6 +38,7 @@ class TorchBackend(Backend):
     detach = operator.methodcaller("detach")
     broadcast_to = staticmethod(torch.broadcast_to)
     concatenate = staticmethod(torch.cat)
+    stack = staticmethod(torch.stack)
     maximum = staticmethod(torch.maximum)
     minimum = staticmethod(torch.minimum)
     weights = modules.Weights
