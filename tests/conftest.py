@@ -8,7 +8,8 @@ of `simulated_device.py`. Only there may a test import that module, or `simulate
 Under `make test-gpu` they are the usual ranks, on the real GPU, and that import skips the test.
 
 `--launcher=torchrun` or `--launcher=openmpi` runs these tests under that launcher: those of the
-files given, or else the core's on 2 ranks.
+files given, or else the core's on 2 ranks. `--launcher=ring` runs them on MLX's ring, and the
+core's on 2, 3 and 4 ranks.
 """
 
 import inspect
@@ -50,7 +51,7 @@ sys.path += TEST_FOLDERS  # a test may use the helpers of one in another folder
 
 
 def pytest_addoption(parser):
-    launchers = ["pxmap", "mpiexec", "openmpi", "torchrun"]
+    launchers = ["pxmap", "mpiexec", "openmpi", "torchrun", "ring"]
     parser.addoption("--launcher", choices=launchers, default="pxmap", help="what starts the ranks")
 
 
@@ -72,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
     if launcher == "pxmap" and DEVICE == "cpu":
         return
     # Under torchrun every transport is Gloo, and Gloo is the same under every MPI.
-    repeats = {"torchrun": ("shm", "gloo")}.get(launcher, ("gloo",))
+    repeats = {"torchrun": ("shm", "gloo"), "ring": ("shm", "gloo")}.get(launcher, ("gloo",))
 
     def wanted(item):
         options = item.callspec.params if item.get_closest_marker("ranks") else {}
@@ -80,7 +81,8 @@ def pytest_collection_modifyitems(config, items):
         if DEVICE != "cpu":
             words = NOT_ON_A_GPU + NOT_SIMULATED * (DEVICE == "sim")
             return size <= 2 and not any(word in item.name for word in words)
-        chosen = size == 2 and not slow if _only_core(config) else size > 1
+        sizes = (2, 3, 4) if launcher == "ring" else (2,)
+        chosen = size in sizes and not slow if _only_core(config) else size > 1
         return chosen and options.get("transport") not in repeats
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -1,6 +1,7 @@
 """Running jobs in subprocesses, with a deadline, so that a hang fails one test."""
 
 import functools
+import json
 import os
 import shutil
 import signal
@@ -23,7 +24,8 @@ ROOT = Path(__file__).resolve().parent.parent
 def job_command(*argv, ranks=2, launcher="pxmap"):
     """The command that runs `python ARGV` under a launcher, or alone for None.
 
-    Launchers are "pxmap", "mpiexec" (MPICH's), "openmpi" and "torchrun".
+    Launchers are "pxmap", "mpiexec" (MPICH's), "openmpi", "torchrun", "mlx" (`mlx.launch`, whose
+    status is always 0) and "ring" (the same ring under `pxmap run`, which needs less CPU).
     """
     argv = [str(argument) for argument in argv]
     if launcher == "openmpi":
@@ -34,11 +36,25 @@ def job_command(*argv, ranks=2, launcher="pxmap"):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         options = ["--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
         return [*loopback_only(), *torchrun, *options, *argv]
+    if launcher == "mlx":
+        if not (program := Path(sys.executable).with_name("mlx.launch")).exists():
+            pytest.skip("needs mlx")
+        return [*loopback_only(), program, "-n", str(ranks), "--", sys.executable, *argv]
+    if launcher == "ring":
+        return [sys.executable, "-m", "pxmap", "run", "--hostfile", ring_file(ranks).name, *argv]
     return {
         "pxmap": [sys.executable, "-m", "pxmap", "run", "-n", str(ranks), *argv],
         "mpiexec": local_command(find_mpiexec(), ranks, [sys.executable, *argv]),
         None: [sys.executable, *argv],
     }[launcher]
+
+
+@functools.cache
+def ring_file(ranks):
+    file = tempfile.NamedTemporaryFile("w")  # noqa: SIM115 (it lasts as long as the tests)
+    hosts = [{"ssh": "localhost", "ips": ["127.0.0.1"]}] * ranks
+    print(json.dumps({"backend": "ring", "hosts": hosts}), file=file, flush=True)
+    return file
 
 
 @functools.cache

@@ -20,12 +20,14 @@ every_transport = pytest.mark.parametrize("transport", ["shm", "mpi", *ON_DEVICE
 @contextlib.contextmanager
 def on(transport, **config):
     """Enter a mesh of all ranks along "dp", and check that it did not fall back."""
-    transport = transport if job.has_mpi() or transport == "nccl" else "gloo"
+    name = transport = transport if job.has_mpi() or transport == "nccl" else "gloo"
+    if job.launch().name == "mlx":
+        name, transport = "ring", "auto"
     with px.Mesh(dp=-1, config=px.Config(transport=transport, timeout=50, **config)) as mesh:
         if mesh.size > 1 and transport == "nccl":
             gpus.assert_nccl(mesh, DEVICE)
         elif mesh.size > 1:
-            assert group_of(mesh, ("dp",)).transport.name == transport
+            assert group_of(mesh, ("dp",)).transport.name == name
         yield mesh
 
 

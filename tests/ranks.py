@@ -88,6 +88,9 @@ class Server:
         from frameworks import DEVICE
 
         import pxmap as px
+        from pxmap.transport import mlx_transport
+
+        mlx_transport.SMALLEST_BYTES["ring"] = 4096  # or few tests' arrays would reach MLX's ring
 
         sys.path += TEST_FOLDERS
         with Client(self.address) as connection, contextlib.suppress(EOFError):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from pxmap.errors import UsageError
-from pxmap.launch.hosts import Host, is_here, parse_hosts, place, read_hostfile
+from pxmap.launch.hosts import Host, is_here, links_of, parse_hosts, place, read_hostfile
 from pxmap.launch.starting import Job, start_here, start_on
 from pxmap.launch.supervisor import supervise
 
@@ -65,9 +65,10 @@ def run_program(
 
     def start(restart: int) -> AbstractContextManager[Job]:
         env = os.environ | settings | {"PXMAP_RESTART": str(restart)}
+        links = links_of(hosts)
         if all(map(is_here, hosts)):
-            return start_here(sum(host.ranks or 1 for host in hosts), program, env)
-        return start_on(hosts, program, env)
+            return start_here(sum(host.ranks or 1 for host in hosts), program, env, links)
+        return start_on(hosts, program, env, links)
 
     try:
         hosts, settings = placement(options, default_ranks)

@@ -245,7 +245,7 @@ class GradReducer:
             return False
         # On a window the ranks' own cores do all of the work, so there is no wait to hide.
         idle = group.transport.name != "shm" or group.links.spare_core or group.links.device_types
-        return bool(idle) and background.available()
+        return bool(idle) and group.transport.can_overlap and background.available()
 
     def _negotiate(self) -> None:
         """Settle with the other ranks whether the buckets overlap, and in which order."""

@@ -1,18 +1,22 @@
 """Lists of hosts: `--hosts`, MPI's host files, and MLX's JSON."""
 
+import contextlib
 import dataclasses
 import ipaddress
 import itertools
 import json
+import random
 import re
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pxmap.errors import UsageError
 from pxmap.limited_json import Limits
+from pxmap.transport.diagnostics import say
+from pxmap.transport.mlx_group import MlxLinks
 
 # Names reach ssh's command line and mpiexec's host file, so they hold nothing with a meaning there.
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
@@ -22,6 +26,18 @@ _COUNTS = ("slots", "cpu", "count")
 _MAXIMA = ("max_slots", "max-slots")
 _LIMITS = Limits(mib=4, values=1_000_000)
 _FORMS = "Write `name`, `name:2` or `name slots=2`, with `user@` before the name if need be."
+_BACKENDS = ("ring", "jaccl", "jaccl-ring", "nccl", "mpi")
+_PORTS = range(20000, 32000)  # below those that the system gives to outgoing connections
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What an MLX file says of one rank's links. `rdma` has an item for each of its entries."""
+
+    position: int
+    backend: str
+    ips: list[str]
+    rdma: list[Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +45,7 @@ class Host:
     name: str
     ranks: int | None = None  # None if the user gave no count
     user: str | None = None
+    entries: tuple[Entry, ...] = dataclasses.field(default=(), compare=False)
 
     def __str__(self) -> str:
         """As `--hosts` takes it.
@@ -121,7 +138,9 @@ def _read_json(text: str, path: str) -> tuple[list[Host], dict[str, str]]:
     _check_keys(data, ("hosts", "envs", "backend"), path, needs)
     if not isinstance(entries := data.get("hosts"), list):
         raise UsageError(f"{path}: {needs}")
-    hosts = [_entry(entry, f"{path}, host {n}") for n, entry in enumerate(entries, 1)]
+    if (backend := data.get("backend") or "") and backend not in _BACKENDS:
+        raise UsageError(f"{path}: the backend {backend!r:.80} is not one of {_BACKENDS}")
+    hosts = [_entry(x, n, backend, f"{path}, host {n + 1}") for n, x in enumerate(entries)]
     return _merged(hosts, path), _environment(data.get("envs") or [], path)
 
 
@@ -145,7 +164,7 @@ def _environment(settings: Any, path: str) -> dict[str, str]:
     return env
 
 
-def _entry(entry: Any, where: str) -> Host:
+def _entry(entry: Any, position: int, backend: str, where: str) -> Host:
     name = None
     if isinstance(entry, dict):
         remedy = "An entry is one rank, so repeat it for more."
@@ -153,7 +172,19 @@ def _entry(entry: Any, where: str) -> Host:
         name = entry.get("ssh")
     if not isinstance(name, str) or ":" in name:
         raise UsageError(f'{where}: expected {{"ssh": "name"}}, but found {json.dumps(entry):.200}')
-    return _host(name.strip(), where)
+    ips, rdma = entry.get("ips") or [], entry.get("rdma") or []
+    if not _are_names(ips):
+        raise UsageError(f'{where}: "ips" is a list of IPv4 addresses, not {json.dumps(ips):.200}')
+    if not isinstance(rdma, list) or not all(_are_names(x) or _are_names([x]) for x in rdma if x):
+        raise UsageError(f'{where}: "rdma" lists devices or null, not {json.dumps(rdma):.200}')
+    links = Entry(position, backend, ips, rdma)
+    return dataclasses.replace(_host(name.strip(), where), entries=(links,))
+
+
+def _are_names(items: Any) -> bool:
+    return isinstance(items, list) and all(
+        isinstance(item, str) and re.fullmatch(_NAME, item) for item in items
+    )
 
 
 def _merged(hosts: Iterable[Host], where: str) -> list[Host]:
@@ -163,7 +194,8 @@ def _merged(hosts: Iterable[Host], where: str) -> list[Host]:
         if earlier := merged.get(host.name.lower()):
             if earlier.user != host.user:
                 raise UsageError(f"{where}: {host.name} is named with two different users")
-            host = dataclasses.replace(earlier, ranks=(earlier.ranks or 1) + (host.ranks or 1))
+            ranks = (earlier.ranks or 1) + (host.ranks or 1)
+            host = dataclasses.replace(earlier, ranks=ranks, entries=earlier.entries + host.entries)
         merged[host.name.lower()] = host
     if not merged:
         raise UsageError(f"{where} names no host. {_FORMS}")
@@ -190,6 +222,52 @@ def place(hosts: Sequence[Host], ranks: int | None) -> list[Host]:
         taken = itertools.accumulate(counts, initial=0)
         counts = [min(count, ranks - before) for count, before in zip(counts, taken, strict=False)]
     return [dataclasses.replace(h, ranks=n) for h, n in zip(hosts, counts, strict=True) if n > 0]
+
+
+def links_of(hosts: Sequence[Host]) -> MlxLinks | None:
+    """The links that an MLX file gives these placed hosts, or None if MPI is to connect them."""
+    names = [host.name for host in hosts for _ in range(host.ranks or 1)]
+    entries = [x for h in hosts for x in itertools.islice(itertools.cycle(h.entries), h.ranks or 1)]
+    if len(entries) < 2 or (backend := entries[0].backend) == "mpi":
+        return None
+    if not backend and len(hosts) == 1:  # shared memory is faster than any link
+        return None
+    backend = backend or ("jaccl" if any(any(x.rdma) for x in entries) else "ring")
+    listening = entries if backend == "ring" else entries[:1]
+    if lacking := [name for name, x in zip(names, listening, strict=False) if not x.ips]:
+        if entries[0].backend or any(x.ips or x.rdma for x in entries):
+            say(
+                f'pxmap: {lacking[0]} has no "ips", so MPI connects the ranks, and not {backend}.\n'
+            )
+        return None
+    # MLX needs as many connections to the left as to the right.
+    count, ports = min(len(x.ips) for x in listening), _free_ports()
+    addresses = [[f"{ip}:{next(ports)}" for ip in x.ips[:count]] for x in listening]
+    rdma = _rdma(entries, names) if backend.startswith("jaccl") else []
+    return MlxLinks(backend, len(entries), addresses, rdma)
+
+
+def _rdma(entries: Sequence[Entry], names: Sequence[str]) -> list[list[Any]]:
+    """Each rank's device for each other rank. JACCL needs at least a ring of cables."""
+    rows = [[dict(enumerate(a.rdma)).get(b.position) or None for b in entries] for a in entries]
+    for rank, row in enumerate(rows):
+        for other in (rank - 1) % len(rows), (rank + 1) % len(rows):
+            if not row[other]:
+                raise UsageError(
+                    f'the host file\'s "rdma" has no device from rank {rank} ({names[rank]}) to '
+                    f"rank {other} ({names[other]}). JACCL needs a host for each rank, and a cable "
+                    'between neighbours. Add it, or set "backend" to "ring".'
+                )
+    return rows
+
+
+def _free_ports() -> Iterator[int]:
+    """Those that are free here. The other hosts cannot be asked, so a random one is safest."""
+    for port in random.sample(_PORTS, len(_PORTS)):
+        with contextlib.suppress(OSError):
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+            yield port
 
 
 def is_here(host: Host) -> bool:

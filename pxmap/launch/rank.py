@@ -22,6 +22,7 @@ from pxmap.launch.watchdog import Reporter
 from pxmap.mesh.launchers import Stage
 from pxmap.runtime import runtime
 from pxmap.transport import diagnostics
+from pxmap.transport.mlx_group import LINKS_VARIABLE, MlxLinks
 
 
 class BeforeImport:
@@ -44,6 +45,9 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
     # Whole lines keep the ranks' output apart, and leave nothing unwritten when one is killed.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+
+    if LINKS_VARIABLE in os.environ and MlxLinks.read(os.environ).backend == "nccl":
+        show_one_gpu(int(os.environ["MPI_LOCALRANKID"]))
 
     def prepare_mlx() -> None:
         if load_fast_blas() is None and mlx_needs_blas():
@@ -90,6 +94,12 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
             sys.excepthook(type(error), error, error.__traceback__)
         fail(1, text, "waited" if isinstance(error, RankError) else "error")
     report("finished")
+
+
+def show_one_gpu(local_rank: int) -> None:
+    """As `mlx.launch` does. MLX's NCCL picks a GPU by the rank, and its arrays lie on the first."""
+    gpus = (os.environ.get("CUDA_VISIBLE_DEVICES") or str(local_rank)).split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus[local_rank % len(gpus)]
 
 
 def run_script(argv: list[str], is_module: bool) -> None:

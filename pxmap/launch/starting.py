@@ -18,6 +18,7 @@ from pxmap.errors import UsageError
 from pxmap.launch import watchdog
 from pxmap.launch.environment import rank_environment, without_launchers
 from pxmap.launch.hosts import Host, own_address
+from pxmap.transport.mlx_group import MlxLinks
 from pxmap.transport.shared_files import check_room
 
 # Plain "mpiexec" belongs to whichever MPI was installed last.
@@ -98,6 +99,7 @@ def start_here(
     ranks: int,
     program: Sequence[str],
     env: Mapping[str, str],
+    links: MlxLinks | None = None,
     *,
     streams: Sequence[int] = (0, 1, 2),
     pass_fds: Sequence[int] = (),
@@ -109,9 +111,9 @@ def start_here(
     mpiexec when a job dies. They inherit `pass_fds`, and the socket of their reports, whose closing
     ends them. Without `linger`, so does the end of any one rank.
     """
-    if ranks > 1:
+    if ranks > 1 and not links:
         check_room(ranks)
-    owner, env = os.getpid(), rank_environment(ranks, env)
+    owner, env = os.getpid(), rank_environment(ranks, env) | (links.variable() if links else {})
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile() as log:
         with theirs, tempfile.TemporaryFile() as spec, contextlib.ExitStack() as stack:
@@ -155,12 +157,13 @@ def start_here(
 
 @contextlib.contextmanager
 def start_on(
-    hosts: Sequence[Host], program: Sequence[str], env: Mapping[str, str]
+    hosts: Sequence[Host], program: Sequence[str], env: Mapping[str, str], links: MlxLinks | None
 ) -> Iterator[Job]:
     """The same over ssh. Python, pxmap and the working folder have one path on all hosts."""
     if (ssh := shutil.which("ssh")) is None:
         raise UsageError("starting ranks on other hosts needs ssh, which is not on PATH")
     env = without_launchers(env) | {watchdog.JOB_VARIABLE: watchdog.pack({"program": program})}
+    env |= links.variable() if links else {}
     env["HYDRA_LAUNCHER_EXTRA_ARGS"] = f"{env.get('HYDRA_LAUNCHER_EXTRA_ARGS', '')} {_SSH_OPTIONS}"
     names = [host.name for host in hosts for _ in range(host.ranks or 1)]
     with tempfile.TemporaryFile("w+") as hostfile:

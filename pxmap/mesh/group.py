@@ -22,6 +22,7 @@ from pxmap.mesh.options import Config
 from pxmap.runtime import runtime
 from pxmap.transport import custom, diagnostics
 from pxmap.transport.base import ONE_ROUND_BYTES, Channel, Transport
+from pxmap.transport.mlx_transport import MlxTransport, MlxWorld
 
 T = TypeVar("T")
 Describe: TypeAlias = Callable[[], dict[str, str]]
@@ -99,7 +100,7 @@ class Links:
             )
         #: The types of device whose tensors can travel where they lie.
         self.device_types: set[str] = set()
-        if isinstance(kind, str) and (kind == "gloo" or not job.has_mpi()):
+        if isinstance(kind, str) and (kind == "gloo" or job.launch().name == "torchrun"):
             self.device_types.add("cpu")
         if kind in ("auto", "nccl") and gpus[0] and len(set(gpus)) == 1:
             self.device_types.add(gpus[0])
@@ -126,14 +127,19 @@ class Links:
         ranks, timeout = self.ranks, self.control.timeout
         if not isinstance(self.kind, str):
             return custom.CustomTransport(self.kind, self.control)
-        if not job.has_mpi():
+        if isinstance(world := job.world(), MlxWorld) and self.kind != "gloo":
+            if self.kind in ("shm", "mpi"):
+                self._warn("MLX's links", f'"{self.kind}" needs MPI, which this job does not start')
+            messages = open_messages(ranks, lane, timeout)
+            return MlxTransport(world, messages) if world.group else messages
+        if job.launch().name == "torchrun":
             if self.kind in ("shm", "mpi"):
                 self._warn("Gloo", f'"{self.kind}" needs MPI, which torchrun does not start')
             return open_messages(ranks, lane, timeout)
         if self.kind == "gloo":
             from pxmap.transport.process_groups import Connection, GlooChannel, open_store
 
-            where = open_store(world := job.world(), self.control, lane, self.one_host)
+            where = open_store(world, self.control, lane, self.one_host)
             connect = functools.partial(Connection, *where, ranks, world.rank)
             channel = GlooChannel(world, world.with_deadline(connect, ranks, timeout), ranks, lane)
             world.before_exit.append(channel.flush)

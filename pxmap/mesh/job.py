@@ -14,7 +14,9 @@ import functools
 import multiprocessing
 import os
 import pickle
+import sys
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 from pxmap import backends
@@ -23,7 +25,9 @@ from pxmap.mesh import launchers
 from pxmap.mesh.cores import usable_cores
 from pxmap.mesh.launchers import Launch
 from pxmap.runtime import runtime
+from pxmap.transport import mlx_group
 from pxmap.transport.base_world import BaseWorld
+from pxmap.transport.mlx_transport import MlxWorld
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 OWNER_VARIABLE = "PXMAP_RANK_OWNER"
@@ -42,6 +46,7 @@ def _identify() -> tuple[Launch, bool]:
     if owned != job or owner == str(os.getpid()):
         os.environ[OWNER_VARIABLE] = f"{job}:{os.getpid()}"
         _pass_on_the_mesh()
+        _answer_for_mlx()
         return launch, False
     if owner and _runs_parents_script():
         return launch, True
@@ -72,6 +77,56 @@ class _CurrentMesh:
 def _enter(mesh: Any) -> _CurrentMesh:
     runtime.scopes[0] = runtime.scopes[0]._replace(mesh=mesh)
     return _CurrentMesh()
+
+
+@functools.cache
+def _answer_for_mlx() -> None:
+    mlx_group.intercept(_init_for_mlx)
+
+
+@dataclasses.dataclass
+class _MlxGroup:
+    """The first group that `mx.distributed.init` gave, which is MLX's default from then on."""
+
+    group: Any = None
+
+
+def _init_for_mlx(init: Callable[[], Any], backend: str) -> Any:
+    """What `mx.distributed.init` does in a rank: it gives a group of the whole job, or raises."""
+    if launch().size == 1:
+        return init()
+    default = runtime.state(_MlxGroup)
+    # MLX can use Open MPI, but only if it is the one to start it.
+    by_mpi = backend == "mpi" or (launch().name == "openmpi" and "mpi4py.MPI" not in sys.modules)
+    if default.group is None and not by_mpi:
+        default.group = _start_mlx()
+    group = default.group if backend == "any" and default.group else init()
+    if group.size() != size():
+        raise UsageError(
+            f'mx.distributed.init(backend="{backend}") finds {group.size()} of the job\'s {size()} '
+            "ranks, so each would train alone. Leave `backend` out, or start the script with "
+            f"`pxmap run`, whose host file may name a backend."
+        )
+    default.group = default.group or group
+    return group
+
+
+def _start_mlx() -> Any:
+    """MLX's group on the job's links, or else on a ring that is made now. All ranks call it."""
+    refuse_worker("mx.distributed.init")
+    runtime.thread.call = "mx.distributed.init", "", None
+    if isinstance(joined := world(), MlxWorld):
+        if joined.group is None:
+            versions = [version or "none" for version in joined.versions]
+            raise UsageError(
+                f"mx.distributed needs one version of MLX on all ranks, but they have {versions}"
+            )
+        return joined.group
+    everyone = joined.channel(tuple(range(joined.size)), "mlx")
+    everyone.timeout = launchers.start_timeout()
+    ring = mlx_group.plan_ring(everyone, on_one_host())
+    joined.before_exit.append(ring.hang_up)
+    return ring.start(joined.rank, everyone.timeout)
 
 
 _identity = functools.cache(_identify)
@@ -112,10 +167,12 @@ def rank() -> int:
 
 
 def has_mpi() -> bool:
-    return launch().name != "torchrun"
+    return launch().name not in ("torchrun", "mlx")
 
 
 def on_one_host() -> bool:
+    if launch().name == "mlx":
+        return launchers.mlx_links(launch()).on_one_host()
     # A script that sets torch's variables itself often leaves the host's rank count out.
     told = "LOCAL_WORLD_SIZE" in os.environ or has_mpi()
     local = os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
@@ -135,7 +192,7 @@ def local_rank() -> int:
     """This rank's position among those of its host."""
     if is_worker() or has_mpi() or "LOCAL_RANK" in os.environ:
         return launch().local_rank
-    world()  # torch's variables were set by hand, so only the ranks' hosts can tell
+    world()  # the launcher did not say, so only the ranks' hosts can tell
     return runtime.state(_Placement).local_rank
 
 
@@ -155,9 +212,10 @@ def world() -> BaseWorld:
     """Join the launched job. The first call waits for every rank."""
     refuse_worker("this call")
     started, placement = launch(), runtime.state(_Placement)
-    joined = (
-        launchers.join_mpi(started) if has_mpi() else launchers.join_gloo(started, on_one_host())
-    )
+    if started.name == "torchrun":
+        joined = launchers.join_gloo(started, on_one_host())
+    else:
+        joined = launchers.join_mpi(started) if has_mpi() else launchers.join_mlx(started)
     placement.local_rank, sharers = started.local_rank, started.local_size
     if runtime.supervisor is None:  # the ranks of `pxmap run` share all of their host's cores
         position, overlapping = _compare_hosts(joined)

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import dataclasses
 import enum
-import json
 import os
 import re
 import signal
@@ -25,6 +24,8 @@ from pxmap.runtime import runtime
 from pxmap.transport import diagnostics, shared_files
 from pxmap.transport.base_world import BaseWorld
 from pxmap.transport.diagnostics import Stopwatch, name_ranks
+from pxmap.transport.mlx_group import LINKS_VARIABLE, MlxLinks
+from pxmap.transport.mlx_transport import MlxWorld
 
 START_VARIABLE = "PXMAP_START_TIMEOUT"
 SLOW_START = f"If that is only slow, set {START_VARIABLE} to more seconds."
@@ -37,7 +38,7 @@ _REMEDIES = {
     "a px.Mesh before anything else starts MPI.",
     "slurm": "Use `srun --mpi=pmi2`; or `srun --mpi=pmix` with MPI4PY_LIBMPI set to the "
     "cluster's own libmpi. To run alone, set SLURM_STEP_NUM_TASKS=1.",
-    "mlx": "Use `mlx.launch --backend mpi`, or `pxmap run --hostfile` with the same file.",
+    "mlx": "MLX_RANK needs the other variables that `mlx.launch` sets for its backend.",
     "unknown": "To connect through torch instead, set RANK, MASTER_ADDR and MASTER_PORT too.",
 }
 
@@ -72,7 +73,8 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
     # srun sets PMI_SIZE too, and MPICH's launcher starts its helpers with srun.
     in_step = "SLURM_STEP_NUM_TASKS" in env  # an allocation alone starts no ranks
     if "PMI_SIZE" in env and ("MPI_LOCALNRANKS" in env or not in_step):
-        return read("hydra", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+        name = "mlx" if LINKS_VARIABLE in env else "hydra"
+        return read(name, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     if all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return torch
     if "MLX_RANK" in env:
@@ -109,17 +111,22 @@ def _slurm_counts(text: str) -> list[int]:
 
 
 def _mlx_size(env: Mapping[str, str]) -> int:
-    """The ring and jaccl backends name a file with one entry per rank, empty for a single one."""
     try:
-        text = Path(env.get("MLX_HOSTFILE") or env["MLX_IBV_DEVICES"]).read_text()
-        return len(json.loads(text)) if text.strip() else 1
+        return MlxLinks.read(env).size
     except (KeyError, OSError, TypeError, ValueError):
         return 1
 
 
+def mlx_links(launch: Launch) -> MlxLinks:
+    try:
+        return MlxLinks.read(os.environ)
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise _refusal(launch, f"MLX's links cannot be read ({error!r})") from None
+
+
 def join_mpi(launch: Launch) -> BaseWorld:
     """Start MPI with the launcher's own library. It waits for every rank."""
-    if launch.name in ("mlx", "unknown"):
+    if launch.name == "unknown":
         raise _refusal(launch, "that launcher gives MPI no way to connect them")
     if launch.local_size == launch.size:
         os.environ.setdefault("UCX_TLS", shared_files.local_transports())
@@ -150,6 +157,12 @@ def join_gloo(launch: Launch, one_host: bool) -> BaseWorld:
         ) from None
     with deadline_to_join(launch.rank, launch.local_size):
         return GlooWorld(launch.rank, launch.size, one_host, start_timeout())
+
+
+def join_mlx(launch: Launch) -> BaseWorld:
+    """Connect ranks along MLX's links. It waits for every rank."""
+    with deadline_to_join(launch.rank, launch.local_size):
+        return MlxWorld(launch.rank, mlx_links(launch), start_timeout())
 
 
 def _refusal(launch: Launch, problem: str) -> UsageError:

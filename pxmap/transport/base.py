@@ -60,6 +60,8 @@ class Transport:
     on_device = False
     #: Whether its calls only queue work for a device, and so need no thread to overlap.
     is_async = False
+    #: Whether it is as fast on a thread beside the backward pass as on the main one.
+    can_overlap = True
     #: The library of its buffers.
     xp: ModuleType = np
 

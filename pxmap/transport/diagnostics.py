@@ -46,7 +46,7 @@ def stalled(message: str) -> RankError:
 
 def current_call() -> str:
     operation, axis, _ = runtime.thread.call
-    return f'{operation} along "{axis}"' if operation else "a transfer"
+    return f'{operation} along "{axis}"' if axis else operation or "a transfer"
 
 
 @dataclasses.dataclass

@@ -11,13 +11,12 @@ import ctypes
 import dataclasses
 import datetime
 import functools
-import ipaddress
 import os
 import socket
 import threading
 import time
 import zlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -31,10 +30,10 @@ from pxmap.runtime import runtime
 from pxmap.transport.base import Buffer, Buffers, Channel, Layered, messages_of
 from pxmap.transport.base_world import DEVICE_THREAD, BaseWorld, Worker
 from pxmap.transport.reduction import Reduction, as_tensor, scaled
+from pxmap.transport.sockets import LOOPBACK, address_towards
 
 _NEVER = datetime.timedelta(days=365)  # pxmap's own deadline must come first: it can explain
 _START = datetime.timedelta(seconds=600)
-LOOPBACK = "127.0.0.1"
 _HEADER_BYTES = 512  # a note's length and its start: most notes need no second message
 _ON_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _LOOK_SECONDS, _REPORT_SECONDS = 0.05, 3
@@ -86,22 +85,10 @@ def _attempt(store: dist.Store, rank: int, size: int) -> int:
     return ticket
 
 
-def _own_address(hosts: Iterable[str]) -> str | None:
-    """This host's address on the way to the first of `hosts` that is reached off loopback."""
-    for host in hosts:
-        with contextlib.suppress(OSError):
-            family, kind, *_, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, kind) as probe:
-                probe.connect(target)  # UDP: nothing is sent
-                if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
-                    return own
-    return None
-
-
 def _address_under_torchrun(store: dist.Store, rank: int, size: int) -> str | None:
     """The master's own host may know its name as 127.0.1.1. It then asks how others reach it."""
-    store.set(f"address/{rank}", (own := _own_address([os.environ["MASTER_ADDR"]])) or LOOPBACK)
-    return own or _own_address(store.get(f"address/{r}").decode() for r in range(size))
+    store.set(f"address/{rank}", (own := address_towards([os.environ["MASTER_ADDR"]])) or LOOPBACK)
+    return own or address_towards(store.get(f"address/{r}").decode() for r in range(size))
 
 
 def open_store(
@@ -113,7 +100,7 @@ def open_store(
     # MPICH's launcher tells a rank by which name or address it reached the rank's host.
     own = os.environ.get("PMI_HOSTNAME") or socket.gethostname()
     others = [x.decode() for x in dict.fromkeys(messages.share(own.encode())) if x != own.encode()]
-    address = LOOPBACK if one_host else _own_address(others)
+    address = LOOPBACK if one_host else address_towards(others)
     if messages.index:
         host, port = messages.share(b"")[0].decode().split()
         connect = functools.partial(dist.TCPStore, host, int(port), timeout=_START)

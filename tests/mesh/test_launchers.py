@@ -161,11 +161,10 @@ def test_mlx_launch_works_with_its_mpi_backend(script):
     assert job.stdout == "2 Open MPI 0\n" * 2, job.stderr
 
 
-def test_mlx_launch_is_refused_with_its_ring(script):
-    job = mlx_launch("ring", script)
-    assert "the launcher started 2 ranks" in job.stderr
-    assert "mlx.launch --backend mpi" in job.stderr
-    assert "MPICH" not in job.stdout
+def test_an_mlx_rank_that_is_not_told_its_links_is_refused(script):
+    job = run_job(script, launcher=None, env={"MLX_RANK": 1})
+    assert (job.returncode, job.stdout) == (1, "")
+    assert "the launcher started 2 ranks, but MLX's links cannot be read" in job.stderr
 
 
 def test_a_rank_that_mpi_leaves_alone_is_refused(script):
