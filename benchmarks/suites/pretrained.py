@@ -15,10 +15,12 @@ A Llama of {count:.0f} M random bfloat16 weights, whose file is in the page cach
 
 - **load**: until the weights have been used once, as each rank's half or as the whole. With the
   file's own dtype, transformers only maps the file, and reads it at that first use.
+- **load, update**: until each has been changed in place, as training does. A mapped page is then
+  copied.
 - **build**: with no use of the weights.
 - **save**: pxmap gathers from two ranks and waits for the disk. transformers is timed with the
   same wait."""
-SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 16}
+SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 12}
 SIZES |= {"num_attention_heads": 16, "vocab_size": 32000}
 
 
@@ -38,6 +40,11 @@ def alone(work):
 def use(arrays):
     for x in arrays:
         x.detach().reshape(-1)[:: 4096 // x.itemsize].sum()  # one entry of each page
+
+
+def update(arrays):
+    for x in arrays:
+        x.detach().mul_(0.5)
 
 
 def main(options):
@@ -69,6 +76,10 @@ def main(options):
         pairs = {
             "build": (lambda: px.load_pretrained(folder), lambda: load(folder)),
             "load": (parts, lambda: use(load(folder).parameters())),
+            "load, update": (
+                lambda: update(x.local for x in parts()[1].values()),
+                lambda: update(load(folder).parameters()),
+            ),
             "load as float32": (
                 lambda: parts("float32"),
                 lambda: use(load(folder, dtype="float32").parameters()),
@@ -78,7 +89,7 @@ def main(options):
         times = {
             name: timing.rotate(
                 {"pxmap": ours, "transformers": alone(theirs)},
-                rounds=2 if options.quick else 5,
+                rounds=2 if options.quick else 4,
                 turn_seconds=0,
                 min_calls=1,
             )

@@ -80,8 +80,8 @@ def _download(name: str, options: dict[str, Any]) -> Path:
         ) from error
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         raise UsageError(
-            f"load_pretrained: {name} is no folder, and the hub did not give a model of that name. "
-            f"Check its spelling, and run `hf auth login` if it is private. ({error})"
+            f"load_pretrained: {name} is no folder, and the hub gave no safetensors model of that "
+            f"name. Check its spelling, and run `hf auth login` if it is private. ({error})"
         ) from error
     return folder
 

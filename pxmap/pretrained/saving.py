@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -122,7 +122,7 @@ class _Save:
                 def write(values: Iterator[np.ndarray], name: str = name) -> None:
                     tensors = [x for batch in self.files[name] for x in batch.tensors]
                     with disk.created(draft.new / name, None) as file:
-                        tensorfile.write(file, tensors, values, metadata)
+                        tensorfile.write(file, tensors, _flushing(file, values), metadata)
 
                 stream_to_rank_0(coordinator, write, self._values(batches))
             coordinator.on_rank_0(lambda: draft.commit(self.outdated, self.keys))
@@ -187,6 +187,17 @@ class _Save:
             return next(flattening.walk(value, "save", "params", (name,)))
 
         return assembled(self.coordinator, node)
+
+
+def _flushing(file: BinaryIO, values: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Have the disk write each tensor while the next is gathered, and not all at the end."""
+    start = 0
+    for flat in values:
+        yield flat
+        del flat
+        if hasattr(os, "posix_fadvise") and (size := file.tell() - start) >= 2**23:
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+            start += size
 
 
 def _check(backend: Backend, name: str, x: Any, own: Array) -> None:

@@ -76,6 +76,7 @@ def count_reads(patcher):
 
 
 FAMILIES = ["llama", "gpt2", "gpt_neox", "qwen3_moe", "mixtral", "bert", "t5", "vit", "resnet"]
+FAMILIES += ["wav2vec2"]  # its initialiser writes to what it computes from a weight
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -20,7 +20,7 @@ from pxmap.errors import UsageError
 #: Gives the values of the input of this name.
 Read: TypeAlias = Callable[[str], Array]
 
-_ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default, torch.ops.aten.clone.default
+_ALIASES = torch.ops.aten.alias.default, torch.ops.aten.detach.default
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,8 +47,8 @@ class Recipe:
         """The input that it equals but for its dtype, if there is one."""
         if isinstance(self.origin, str):
             return self.origin
-        cast = self.origin.operator == "aten._to_copy.default"
-        return self.origin.arguments[0][0].copy_of() if cast else None
+        copies = self.origin.operator in ("aten._to_copy.default", "aten.clone.default")
+        return self.origin.arguments[0][0].copy_of() if copies else None
 
 
 def compute(recipes: Sequence[Recipe], read: Read) -> list[Array]:
@@ -79,11 +79,15 @@ class Recorded(torch.Tensor):
 
     recipe: Recipe
     read: Read
+    #: Whether no other tensor shows its values, so that a change in place can be recorded.
+    is_alone = False
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view:
+            args[0].is_alone = False
         if func in _ALIASES:
-            return _recorded(args[0].recipe, args[0], args[0].read)
+            return _recorded(args[0].recipe, args[0].shape, args[0].dtype, args[0].read)
         leaves, structure = optree.tree_flatten((args, kwargs or {}))
         read = next(x.read for x in leaves if isinstance(x, Recorded))
 
@@ -92,17 +96,23 @@ class Recorded(torch.Tensor):
 
         name = str(func).split(".")[1]
         if name.startswith("new_") or name.endswith("_like"):
-            args, kwargs = given(lambda x: torch.empty((), dtype=x.dtype).expand(x.shape))
-        elif name.endswith("_") and isinstance(args[0], Recorded):
-            raise UsageError(f"{name} would change {next(args[0].recipe.inputs())!r} in place")
+            args, kwargs = given(unread.blank)
+        elif name.endswith("_") and isinstance(x := args[0], Recorded):
+            if not x.is_alone:
+                raise UsageError(f"{name} would change {next(x.recipe.inputs())!r} in place")
+            x.recipe = Recipe(_Call(str(func), given(operator.attrgetter("recipe"))))
+            return x
         elif name.endswith("_") or name in ("equal", "allclose", "_local_scalar_dense"):
             args, kwargs = given(lambda x: compute([x.recipe], read)[0])
         else:
             call = _Call(str(func), given(operator.attrgetter("recipe")))
             args, kwargs = given(_on_meta, torch.Tensor | torch.device)
-            if isinstance(found := func(*args, **kwargs), torch.Tensor):
-                return _recorded(Recipe(call), found, read)
-            return type(found)(_recorded(Recipe(call, k), x, read) for k, x in enumerate(found))
+            single = isinstance(found := func(*args, **kwargs), torch.Tensor)
+            results = [
+                _recorded(Recipe(call, k), y.shape, y.dtype, read, not func.is_view)
+                for k, y in enumerate([found] if single else found)
+            ]
+            return results[0] if single else type(found)(results)
         return func(*args, **kwargs)
 
 
@@ -111,17 +121,15 @@ def _on_meta(x: Any) -> Any:
     return meta if isinstance(x, torch.device) else torch.empty(x.shape, dtype=x.dtype, device=meta)
 
 
-def _recorded(recipe: Recipe, like: Array, read: Read) -> Array:
-    x = private.without_storage(Recorded, like.shape, like.dtype, "cpu", False)
-    x.recipe, x.read = recipe, read
+def _recorded(recipe: Recipe, shape: Shape, dtype: Any, read: Read, alone: bool = False) -> Array:
+    x = private.without_storage(Recorded, shape, dtype, "cpu", False)
+    x.recipe, x.read, x.is_alone = recipe, read, alone
     return x
 
 
 def named(name: str, shape: Shape, dtype: str, read: Read) -> Array:
     """An input. `read` is called at once only for values that the library looks at."""
-    return _recorded(
-        Recipe(name), torch.empty(shape, dtype=getattr(torch, dtype), device="meta"), read
-    )
+    return _recorded(Recipe(name), shape, getattr(torch, dtype), read)
 
 
 def replace(module: nn.Module, weight: Callable[[str, Array], Array]) -> None:
