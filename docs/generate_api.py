@@ -29,7 +29,7 @@ SECTIONS = {
     "Meshes": "Mesh Axis Config Transport convert dispatch",
     "Transforms": "pmap shard accumulate tensor_parallel linear pipeline plan local same_random",
     "Gradients": "value_and_grad grad Mean Sum global_norm clip_by_global_norm all_finite",
-    "Modules and optimizers": "functional assign optimizer distributed",
+    "Modules and optimizers": "functional assign generate optimizer distributed",
     "Sharded arrays": "Sharded scatter gather gathered",
     "Data": "batches",
     "Checkpoints": "save load load_pretrained save_pretrained",

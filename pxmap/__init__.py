@@ -21,6 +21,7 @@ from pxmap.collectives.api import (
 )
 from pxmap.data.loader import batches
 from pxmap.errors import PxmapError
+from pxmap.generation.generate import generate
 from pxmap.launch.blas import load_fast_blas
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import Axis, Config
@@ -80,6 +81,7 @@ __all__ = [
     "functional",
     "gather",
     "gathered",
+    "generate",
     "global_norm",
     "grad",
     "launch",

@@ -14,6 +14,7 @@ FEATURES = [
     "pretrained",
     "checkpoint",
     "data",
+    "generation",
     "pipeline",
     "tensor",
 ]
@@ -23,6 +24,7 @@ LAYERS = ["__main__", "cli", "__init__", *FEATURES[1:], *CORE, *FOUNDATIONS]
 #: The pool's ranks are started by the launcher, and the two tools look into the pool.
 FEATURES_USED = {"cli": {"launch", "pool"}, "profiling": {"pool"}, "pool": {"launch"}}
 FEATURES_USED |= {"pretrained": {"checkpoint"}}  # it writes and reads the same kind of file
+FEATURES_USED |= {"generation": {"tensor"}}  # it runs split layers as they were trained
 
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -48,7 +48,7 @@ def gathered(layer_fn: Function) -> Function:
     @direct.entry
     @functools.wraps(layer_fn)
     def call(layer_params: Tree, *args: Any, **kwargs: Any) -> Any:
-        layer = _Layer(FlatTree.of(layer_params), lambda _: contextlib.nullcontext())
+        layer = Layer(FlatTree.of(layer_params), lambda _: contextlib.nullcontext())
 
         def run(wholes: Sequence[Array], *args: Any, **kwargs: Any) -> Any:
             params = layer.parts.unflatten(wrap(wholes, layer.gathering.layouts))
@@ -59,12 +59,12 @@ def gathered(layer_fn: Function) -> Function:
     return call
 
 
-def _plain(values: dict[str, Any], constants: Collection[str] = ()) -> dict[str, Array]:
+def plain(values: dict[str, Any], constants: Collection[str] = ()) -> dict[str, Array]:
     """What a module computes with: whole arrays, but for `tensor_parallel`'s parts."""
     here, flat = scope.current(), FlatTree.of(values)
     if here.tape and constants and flat.signature.sharded:
         with scope.entered(here._replace(tape=None)):
-            values = values | _plain({k: values[k] for k in values if k in constants})
+            values = values | plain({k: values[k] for k in values if k in constants})
         flat = FlatTree.of(values)
     values = gather_parts(flat, kept=here.roles.tensor, compute=precision.compute_dtype())
     return {name: local(x) for name, x in values.items()}
@@ -107,15 +107,15 @@ def gathering_binding(
     overrides = [*weights.overrides, *overrides]
     if not layered and not remat:
         return Binding(
-            weights.places, precision.prepared(weights, _plain(values, constants)), overrides
+            weights.places, precision.prepared(weights, plain(values, constants)), overrides
         )
     layers, rest, tiny = weights.layers
     traced = bool(here.tape and here.tape.framework.is_lazy)
 
-    def layer_of(places: Places, values: dict[str, Any]) -> _Layer:
-        parts = FlatTree.of({name: values[name] for name in places if name in values})
-        bind = functools.partial(_bind, weights, places, parts.signature.specs)
-        return _Layer(parts, bind, constants, watch and functools.partial(watch, places))
+    def layer_of(places: Places, values: dict[str, Any]) -> Layer:
+        return Layer.of(
+            weights, places, values, constants, watch and functools.partial(watch, places)
+        )
 
     def wrap_calls(calls: list[tuple[Any, Function]]) -> None:
         with Binding({}, {}, overrides):  # so that the wrappers go around the overrides
@@ -125,7 +125,7 @@ def gathering_binding(
     if remat and here.tape and not traced:
         recomputed = here.tape.framework.saving.recomputed
         wrap_calls([(x, functools.partial(recomputed, x)) for x, _ in (*layers, *tiny)])
-    chain: list[_Layer] = []
+    chain: list[Layer] = []
     calls, now, unchained = [], [rest], list(tiny)
     for module, places in layers:
         if not layered or not (layer := layer_of(places, values)).gathering.steps:
@@ -137,7 +137,7 @@ def gathering_binding(
             chain[-1].after, layer.before = weakref.ref(layer), chain[-1]
         chain.append(layer)
         calls.append((module, layer.call_module))
-    whole = _plain({k: values[k] for places in now for k in places if k in values}, constants)
+    whole = plain({k: values[k] for places in now for k in places if k in values}, constants)
     for module, places in unchained if remat and traced else ():  # the others run again anyway
         (layer := layer_of(places, whole)).remat = True
         calls.append((module, layer.call_module))
@@ -159,7 +159,7 @@ def _inside_torch_func() -> bool:
     return bool(tape and tape.framework.inside_function_transform())
 
 
-class _Layer:
+class Layer:
     """One layer's parts. `bind(wholes)` is a context in which the layer finds its weights."""
 
     #: Whether MLX runs it again for its gradient even if it has nothing to gather.
@@ -175,13 +175,21 @@ class _Layer:
         self.parts, self.bind, self.constants, self.watch = parts, bind, constants, watch
         kept, compute = scope.current().roles.tensor, precision.compute_dtype()
         self.gathering = gathering_of(parts, kept=kept, compute=compute)
-        self.before: _Layer | None = None
-        self.after: Callable[[], _Layer | None] = lambda: None
+        self.before: Layer | None = None
+        self.after: Callable[[], Layer | None] = lambda: None
         #: A gather that has begun, and the arrays while the backward pass is in this layer.
         self.started: Started | None = None
         self.wholes: list[Array] | None = None
         #: Where the next call may leave the reduction of its gradient, to be waited for later.
         self.deferred: list[Started] | None = None
+
+    @classmethod
+    def of(cls, weights: Weights, places: Places, values: dict[str, Any], *options: Any) -> "Layer":
+        """The layer of a module whose weights are at `places`."""
+        parts = FlatTree.of({name: values[name] for name in places if name in values})
+        return cls(
+            parts, functools.partial(_bind, weights, places, parts.signature.specs), *options
+        )
 
     def prefetch(self) -> None:
         group = self.gathering.steps[0].group
@@ -201,9 +209,9 @@ class _Layer:
             tape.token = tape.framework.saving.Collect.apply(reduced, tape.token, *parts)
             self.deferred = deferred
 
-    def fetch(self, then: "_Layer | None") -> list[Array]:
+    def fetch(self, then: "Layer | None") -> list[Array]:
         started, self.started = self.started, None
-        wholes = started() if started else self.gathering.gather(self.parts.arrays)
+        wholes = started() if started else self.gathering.gather(self.parts.arrays, recycle=True)
         if then:
             then.prefetch()
         return wholes
@@ -327,7 +335,7 @@ def _check_repeated(framework: Backend, first: Array, second: Array) -> None:
         )
 
 
-def _recomputing(layer: _Layer, run: Function, arguments: tuple[Any, Any]) -> Any:
+def _recomputing(layer: Layer, run: Function, arguments: tuple[Any, Any]) -> Any:
     """`run(wholes, *args, **kwargs)` under MLX, which keeps all that a traced value has touched.
 
     So the layer runs on untraced copies, and runs again when its gradient is due.

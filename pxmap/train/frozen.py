@@ -24,6 +24,15 @@ class FrozenParts:
         #: By name: what each value was made from, so that a new `key` reads only what has changed.
         self.made_from: dict[str, tuple[Any, ...]] = {}
 
+    def as_they_lie(self, weights: Weights) -> Named:
+        """The latest values, less those of weights that the module has since read or converted."""
+        own = weights.by_name() if self.values else {}
+        return {
+            name: x
+            for name, x in self.values.items()
+            if unread.source_of(own.get(name)) and own[name].dtype == x.dtype
+        }
+
     @eager
     def update(self, apply: Any, given: Named, here: Scope) -> None:
         weights: Weights = apply.weights

@@ -112,6 +112,13 @@ class _Applies(weakref.WeakValueDictionary[int, "Apply"]):
     """The live `apply` functions, oldest first."""
 
 
+def apply_of(module: Any) -> "Apply":
+    """The module's newest `apply`, which has the parts of its frozen weights, or else a new one."""
+    applies = runtime.state(_Applies).values()
+    known = [x for x in applies if x.module is module and x.method == "__call__"]
+    return known[-1] if known else Apply(module, True)
+
+
 def modules_of(flat: FlatTree) -> list[tuple[tree.Path, "Apply"]]:
     """The dicts in a tree that are some module's `params`: the path to each, and its `apply`.
 
@@ -336,6 +343,14 @@ class Apply:
                     "has no values. Build the module with real buffers, and pass frozen weights "
                     "to apply with px.functional(module, frozen=True)."
                 )
+
+    def prepare(self, values: Named) -> None:
+        """Check all of a call's weights, for a caller that is to bind them by itself."""
+        self._follow()
+        self._check(values)
+        self._check_values(values)
+        if (mesh := scope.current().mesh) and mesh.device and mesh.device != self.device:
+            self._move(mesh.device)
 
     def takes(self, values: Named) -> bool:
         """Whether these are all of the module's trainable weights, or else only frozen ones."""

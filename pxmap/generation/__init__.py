@@ -1,0 +1,1 @@
+"""`generate`, on weights in any layout."""
