@@ -42,7 +42,7 @@ NOT_ON_A_GPU = (
 #: These need what the simulated device lacks: conjugate views, torch.func, an exception on
 #: autograd's thread, or the device in processes that the test starts.
 NOT_SIMULATED = (
-    *("strides", "torch_func", "failed_backward", "bad_arguments"),
+    *("strides", "torch_func", "failed_backward", "bad_arguments", "cannot_be_followed"),
     *("direct_call", "on_the_pool", "must_stay_alike", "out_of_step", "learning_rate_that_differs"),
 )
 

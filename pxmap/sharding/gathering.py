@@ -269,6 +269,12 @@ class _TreePlan:
         ]
         #: The plan of one reduction that does all the work, and so may overlap the backward pass.
         self.single = self.replicas[0][1] if replicated else None
+        if gathers and data_axes and list(by_axes) == [data_axes] and compute is None:
+            # Weights that are split along a tensor axis stay so, and are summed as they are.
+            cut = list(filter(None, layouts))
+            along_dims = all(split.kind == "dim" for x in cut for split in x.splits)
+            if along_dims and has_accelerators(cut[0].group(data_axes)):
+                self.single = self.replicas[0][1]
         if self.gathering and len(self.gathering.steps) == 1 and not self.replicas:
             [only] = self.gathering.steps
             if only.axes == data_axes and self.gathering.covers_all:

@@ -178,7 +178,8 @@ class GradSync:
             )
         self.reduction = self._reduction(weights)
         self.positions = self.signature.derived(_positions)
-        if group.size > 1 and (unread or any(weights)) and like:
+        self.weighs = unread or any(weights)
+        if group.size > 1 and self.weighs and like:
             self._start_reducer()
 
     def _start_reducer(self) -> None:
@@ -253,7 +254,7 @@ class GradSync:
         group, names = self.group, list(self.positions)
         used = grads if ops.told(self.weight) else {}
         unused = [x for x in names if x not in self.earlier.sums and x not in used]
-        terms = self._terms(grads)
+        unused, terms = unused if self.weighs else names, self._terms(grads)
         if self.reducer and self.reducer.overlapping:
             self.reducer.flush(terms)
         own = unused, sparse, self.twice, self.coupled
