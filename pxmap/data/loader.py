@@ -96,7 +96,7 @@ class _Shared(Batches):
     ) -> None:
         self.rows, self.size, self.seed, self.options = rows, size, seed, options
         mesh = scope.current().mesh
-        self.reader = Reader(rows, collate, mesh and mesh.device)
+        self.reader = Reader(rows, collate, mesh.device if mesh else None)
         #: Without a seed, batches that are made anew for each pass must still draw anew.
         self.salt = runtime.serial("batches") if seed is None else seed
         #: The rows given out in this pass, and whether the next loop is to go on from there.

@@ -10,6 +10,7 @@ import xxhash
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, devices, generators
 from pxmap.errors import UsageError
+from pxmap.runtime import runtime
 from pxmap.transforms import lists
 from pxmap.tree import Path, Tree
 
@@ -74,15 +75,19 @@ def seeded(key: object, work: Callable[[], T]) -> tuple[T, bool]:
 
     Ranks with the same rows then augment them alike, and so does a resumed run.
     """
-    before, seed = generators.Snapshot(), xxhash.xxh3_64_intdigest(repr(key).encode())
+    # Reading a lazy framework's state may compute, which would hang in a loader's forked worker.
+    frameworks = [x for x in backends.loaded() if not (x.is_lazy and runtime.forked)]
+    sources: list[generators.Source] = [*frameworks, *generators.HOST]
+    before, seed = [x.random_state() for x in sources], xxhash.xxh3_64_intdigest(repr(key).encode())
     try:
-        for source, _ in before.states:
+        for source in sources:
             source.seed(seed)
-        start = [generators.state_bytes(source) for source, _ in before.states]
+        start = list(map(generators.state_bytes, sources))
         result = work()
-        return result, start != [generators.state_bytes(source) for source, _ in before.states]
+        return result, start != list(map(generators.state_bytes, sources))
     finally:
-        before.restore()
+        for source, state in zip(sources, before, strict=True):
+            source.set_random_state(state)
 
 
 class Reader(NamedTuple):

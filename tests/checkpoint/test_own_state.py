@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-from checkpoints import assert_loads, on_own_disk
+from checkpoints import FIXTURES, assert_loads, on_own_disk
 from frameworks import assert_same
 
 import pxmap as px
+
+FIXTURE = FIXTURES[2].with_name("checkpoint_format_2_local")
 
 
 def own_state(rank):
@@ -30,16 +32,19 @@ def test_each_rank_gets_its_own_value_back(fw, tmp_path, hosts, wait):
             assert_same(loaded, {"w": tree["w"], "rows": [rows]})
 
 
-def save_own(path):
-    px.save(path, {"step": 7, "own": px.local(own_state(px.axis_index("dp")))})
+@pytest.mark.ranks(2)
+def test_the_fixture_with_px_local_loads():
+    rank = px.axis_index("dp")
+    assert_same(px.load(FIXTURE), {"step": 7, "own": [rank, np.arange(rank + 1, dtype="i4")]})
 
 
-def test_another_number_of_ranks_can_load_only_the_rest(on_ranks, tmp_path):
-    on_ranks(2, save_own, path=tmp_path)
-    for like, partial in (None, True), ({"step": 0}, False), ({"own": own_state(0)}, True):
-        with pytest.raises(px.PxmapError, match=r'tree\["own"\] .* by 2 rank.* loaded on 1'):
-            px.load(tmp_path, like, partial=partial)
-    assert px.load(tmp_path, {"step": 0}, partial=True) == {"step": 7}
+@pytest.mark.ranks(1, 3)
+def test_another_number_of_ranks_can_load_only_the_rest():
+    message = rf'tree\["own"\] .* by 2 rank.* loaded on {px.axis_size("dp")}'
+    for like, partial in (None, True), ({"step": 0}, False), ({"own": [0, None]}, True):
+        with pytest.raises(px.PxmapError, match=message):
+            px.load(FIXTURE, like, partial=partial)
+    assert px.load(FIXTURE, {"step": 0}, partial=True) == {"step": 7}
 
 
 @pytest.mark.ranks(2)

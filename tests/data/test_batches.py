@@ -152,6 +152,24 @@ def test_ranks_along_other_axes_get_the_same_rows_and_draws(fw):
             assert_close(px.gather(gradient), wanted)
 
 
+@pytest.mark.ranks(4)
+def test_stages_get_the_same_rows(fw):
+    params, x, y = [fw.normal(0, 2, 2), fw.normal(1, 2, 2)], fw.normal(2, 7, 2), fw.normal(3, 7, 2)
+
+    def error(out, y):
+        return ((out - y) ** 2).mean()
+
+    def whole(params, x, y):
+        return error(x @ params[0] @ params[1], y)
+
+    with px.Mesh(stage=2, rows=2):
+        staged = px.pipeline([lambda w, x: x @ w] * 2, "stage", microbatches=2, loss=error)
+        step = px.shard(px.grad(staged), "rows")
+        for start, batch in zip((0, 6), px.batches((x, y), 6), strict=True):
+            wanted = fw.grad(whole, params, x[start : start + 6], y[start : start + 6])
+            assert_close(px.gather(step(params, batch)), wanted)
+
+
 @pytest.mark.ranks(2)
 def test_groups_shares_and_other_places_among_the_arguments():
     def own(f, batch, **options):
