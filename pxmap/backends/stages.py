@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from pxmap.backends.types import Array
+from pxmap.backends.modules import Override
+from pxmap.backends.types import Array, Shape
 
 Gradients: TypeAlias = list[Array | None]  # None where there is none
 
@@ -65,6 +66,15 @@ class Stages(Protocol):
 
     def unrecorded(self) -> AbstractContextManager[Any]:
         """A context in which no backward pass is prepared."""
+
+    def recorded(self) -> AbstractContextManager[Any]:
+        """A context in which one is, as in a differentiated function."""
+
+    def intercepting(self, layer: Any, wrapper: Callable[..., Any]) -> Override:
+        """What makes a layer's calls `wrapper(forward, *args, **kwargs)`, around any override."""
+
+    def absent(self, like: Array, shape: Shape, reason: str) -> Array:
+        """An array with no storage, of which any use is an error with this reason."""
 
     def readable(self, *trees: Any) -> AbstractContextManager[Any]:
         """Inside `unrecorded`: the trees again, such that `Losses.read` can read a loss of them."""

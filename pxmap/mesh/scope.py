@@ -178,6 +178,13 @@ class Hook:
         """The weights that a call of `apply` is to use, and attributes to override meanwhile."""
         return values, []
 
+    def call(self, apply: Any, forward: Callable[[], T]) -> T:
+        """Call a module, once its weights and the overrides of all hooks are in place."""
+        return forward()
+
+    def gradient(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """A function from `px.value_and_grad` has been called, and has done nothing yet."""
+
     def split(self, apply: Any, name: str, shape: tuple[int, ...]) -> Any:
         """The `Split` that this feature makes in a module's weight of this whole shape, if any."""
         return None

@@ -231,6 +231,16 @@ def pick(items: Sequence[Any], numbers: Iterable[int]) -> list[Any]:
     return list(map(items.__getitem__, numbers))
 
 
+def owner_of(layout: Layout | None, group: Group) -> int | None:
+    """The stage that holds an array, unless all do."""
+    first = layout and layout.splits[0]
+    return first.owner if first and first.kind == "stage" and first.axes == group.axes else None
+
+
+def without_stage(layout: Layout) -> Layout | None:
+    return layout_of(layout.mesh, layout.shape, rest) if (rest := layout.splits[1:]) else None
+
+
 class Trained(NamedTuple):
     """What one stage does with the parameters that are differentiated, by their numbers."""
 
@@ -250,17 +260,14 @@ class StageAssignment:
     numbered as in `FlatTree.arrays`.
     """
 
+    #: Whether each stage needs a random stream of its own.
+    draws_apart = True
+
     def __init__(
         self, layers: Layers, runs: Sequence[range], group: Group, params: FlatTree
     ) -> None:
         self.layers, self.runs, self.group = layers, runs, group
-        self.selections, signature = layers.select(params.treedef), params.signature
-        numbers = {i: k for k, i in enumerate(signature.arrays)}
-        #: The arrays that each run uses.
-        self.used = [
-            sorted({numbers[i] for n in run for i in self.selections[n].positions if i in numbers})
-            for run in runs
-        ]
+        self.used, signature = self._find_used(params), params.signature
         #: The stages that use each array, in the order of the layers.
         self.users: dict[int, list[int]] = {}
         for r, used in enumerate(self.used):
@@ -271,8 +278,8 @@ class StageAssignment:
             (x or spec).shape for x, spec in zip(params.layouts, signature.specs, strict=True)
         ]
         self.owners: dict[int, int] = {}
-        #: The cuts, other than by stage, with which a layer gets each array.
-        self.layouts: list[Layout | None] = [None] * len(numbers)
+        #: The cuts, other than by stage, with which a layer gets each array that this stage uses.
+        self.layouts = list(params.layouts)
         for k, layout in enumerate(params.layouts):
             if layout and k in self.users:
                 self._remove_stage(k, layout, tree.show(signature.specs[k].path, "params"))
@@ -282,18 +289,25 @@ class StageAssignment:
         self.borrowed = {peer: ks for peer in peers if (ks := self._between(peer, me))}
         self._latest: tuple[list[int], Trained] | None = None
 
+    def _find_used(self, params: FlatTree) -> list[list[int]]:
+        """The arrays that each run uses."""
+        self.selections = found = self.layers.select(params.treedef)
+        numbers = {i: k for k, i in enumerate(params.signature.arrays)}
+        return [
+            sorted({numbers[i] for n in run for i in found[n].positions if i in numbers})
+            for run in self.runs
+        ]
+
     def _remove_stage(self, k: int, layout: Layout, name: str) -> None:
         check_mesh(layout, self.group.mesh)
-        first, *rest = layout.splits
-        if first.kind == "stage" and first.axes == self.group.axes:
-            self.owners[k] = first.owner
-            self.layouts[k] = layout_of(layout.mesh, layout.shape, tuple(rest)) if rest else None
+        if (owner := owner_of(layout, self.group)) is not None:
+            self.owners[k] = owner
+            if self.group.index in self.users[k]:
+                self.layouts[k] = without_stage(layout)
         elif self.group.axes[0] in layout.axes:
             self.layers.refuse(
                 f"{name} is split {layout}, but not by stage. Use px.gather, and then `place`."
             )
-        else:
-            self.layouts[k] = layout
 
     def _between(self, owner: int, user: int) -> list[int]:
         return [k for k, stage in self.owners.items() if stage == owner and user in self.users[k]]
@@ -324,8 +338,9 @@ class StageAssignment:
             self._latest = wanted, Trained(list(own), by_run, held, replicated)
         return self._latest[1]
 
-    def forward(self, run: int, params: FlatTree, arrays: list[Array], x: Tree, m: int) -> Tree:
-        """A run of layers on microbatch `m`, with `arrays` in place of those of `params`."""
+    def forward(self, task: Any, run: int, arrays: list[Array], x: Tree, m: int) -> Tree:
+        """A run of layers on microbatch `m`, with `arrays` in place of the task's parameters."""
+        params = task.params
         leaves = params.signature.merge([*params.leaves, *wrap(arrays, self.layouts)])
         call, functions = scope.current().run, self.layers.functions
         for n in self.runs[run]:
@@ -335,6 +350,12 @@ class StageAssignment:
                 self.annotate(error, f"in {self.layers.name(n)}", m)
                 raise
         return x
+
+    def last_of(self, run: int) -> str:
+        return self.layers.name(self.runs[run][-1])
+
+    def all_of(self, run: int) -> str:
+        return f"layers {self.runs[run][0]} to {self.runs[run][-1]}"
 
     def annotate(self, error: Exception, place: str, m: int) -> None:
         stage = self.group.index

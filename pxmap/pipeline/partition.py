@@ -9,8 +9,8 @@ import dataclasses
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -22,9 +22,9 @@ from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.mesh import Mesh
+from pxmap.pipeline.cuts import Table, best_cut, maxima, sums
 from pxmap.pipeline.layers import Layers, floats, pick
-from pxmap.pipeline.schedules import ranges
-from pxmap.pipeline.stage import Home, find_home
+from pxmap.pipeline.mailbox import Home, find_home
 from pxmap.transforms.base import Function
 from pxmap.transforms.marks import Mark
 from pxmap.transforms.pmap import row_bounds
@@ -32,10 +32,6 @@ from pxmap.transforms.randomness import Streams
 from pxmap.tree import Tree
 
 _PER_STAGE = 4  # microbatches for each stage, which keeps the idle share below a fifth
-
-
-#: Entry [i, j] is about the run of the items from i up to, but not including, j.
-Table: TypeAlias = np.ndarray
 
 
 # Costs are taken to be linear in the rows. One row is a special case: more reshapes are views.
@@ -327,35 +323,3 @@ class Tables:
         held = in_flight * self.held[at]
         temporary = max(self.backward[at], self.update[at] - held)
         return Cost(*map(int, (*(x[at] for x in self.weights), held, temporary, self.flops[at])))
-
-
-def sums(values: Sequence[float]) -> Table:
-    ends = np.concatenate([[0.0], np.cumsum(values, dtype=float)])
-    return ends[None, :] - ends[:, None]
-
-
-def maxima(values: Sequence[float]) -> Table:
-    spread = np.broadcast_to(np.array([0.0, *values]), (len(values) + 1,) * 2)
-    return np.maximum.accumulate(np.triu(spread, 1), axis=1)
-
-
-def best_cut(
-    stages: int, cost: Callable[[int], Table], combine: np.ufunc
-) -> tuple[float, list[range]]:
-    """One run for each stage, none empty, with the least combined cost, and that cost.
-
-    >>> best_cut(2, lambda stage: sums([4, 2, 1, 4]), np.maximum)
-    (6.0, [range(0, 2), range(2, 4)])
-    """
-    starts, best = [], np.zeros(0)
-    for stage in range(stages):
-        table = cost(stage)
-        table = np.where(np.tri(len(table), dtype=bool), np.inf, table)  # no run is empty
-        # Transposed, so that the search runs along contiguous memory.
-        totals = combine(table.T, best, order="C") if stage else table[:1].T
-        starts.append(totals.argmin(axis=1))
-        best = totals[np.arange(len(totals)), starts[-1]]
-    bounds = [len(best) - 1]
-    for start in reversed(starts):
-        bounds.append(int(start[bounds[-1]]))
-    return float(best[-1]), ranges(reversed(bounds))

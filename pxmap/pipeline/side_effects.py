@@ -14,8 +14,8 @@ from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.mesh import scope
 from pxmap.mesh.group import group_of
 from pxmap.pipeline.layers import floats, pick
+from pxmap.pipeline.mailbox import Mailbox
 from pxmap.pipeline.stage import (
-    Mailbox,
     Task,
     copied,
     kept,
@@ -28,7 +28,7 @@ from pxmap.transforms import swap_check, trials
 from pxmap.transforms.marks import Mark
 from pxmap.tree import Tree
 
-_CAPTURED = (
+CAPTURED = (
     "{} uses an array that may need a gradient, but would get none, because it comes through a "
     "global variable, a closure or an attribute. Pass it in params or in the batch, or detach it."
 )
@@ -97,10 +97,10 @@ class _SideEffectTrials:
         for run, leaves in self.leaves.items():
             # A captured leaf is met in both runs. A layer's own derivative makes new ones.
             if leaves and leaves & (_or_none(self._alone, self._leaves) or {}).get(run, set()):
-                return _CAPTURED.format(self._name(run))
-        if len(self.microbatches) > 1 and (alone := _or_none(self._alone, _fingerprint)):
+                return CAPTURED.format(self._name(run))
+        if len(self.microbatches) > 1 and (alone := _or_none(self._alone, fingerprint)):
             for run, result in alone.items():
-                if result != self.results[run] and alone == _or_none(self._alone, _fingerprint):
+                if result != self.results[run] and alone == _or_none(self._alone, fingerprint):
                     return _CARRIED.format(self._name(run))
         for run in self.inputs if self.left_state else ():
             if run < self.last_run and self._is_read_later(run):
@@ -119,7 +119,7 @@ class _SideEffectTrials:
                         x = mail.get((run - 1) % group.size, (run, m))[0]
                     y = self._forward(inside, run, m, x)
                     self.leaves[run] = self._leaves(y) if self.differentiated else set()
-                    self.inputs[run], self.results[run] = x, _fingerprint(y)
+                    self.inputs[run], self.results[run] = x, fingerprint(y)
                     if run < self.last_run:
                         output = FlatTree.of(tree.map(kept, y))
                         mail.put((run + 1) % group.size, (run + 1, m), output)
@@ -151,11 +151,11 @@ class _SideEffectTrials:
         def together() -> tuple[FlatTree, Any]:
             with self._trial() as inside:
                 y = FlatTree.of(tree.map(kept, through(inside, own, _copy(self.inputs[run]))))
-                return y, _fingerprint(through(inside, range(own.stop, len(self.layers)), _copy(y)))
+                return y, fingerprint(through(inside, range(own.stop, len(self.layers)), _copy(y)))
 
         def apart(y: FlatTree) -> Any:
             with self._trial() as inside:
-                return _fingerprint(through(inside, range(own.stop, len(self.layers)), _copy(y)))
+                return fingerprint(through(inside, range(own.stop, len(self.layers)), _copy(y)))
 
         if not (found := _or_none(together)):
             return False
@@ -180,7 +180,7 @@ class _SideEffectTrials:
 
     def _forward(self, inside: scope.Scope, run: int, m: int, x: FlatTree) -> Tree:
         with self._microbatch(inside, m):
-            y = self.assignment.forward(run, self.task.params, self.arrays, _copy(x), m)
+            y = self.task.forward(self.task, run, self.arrays, _copy(x), m)
             return self._loss(m, y) if run == self.last_run else y
 
     def _loss(self, m: int, y: Tree) -> Tree:
@@ -190,7 +190,7 @@ class _SideEffectTrials:
         return self.layers.call_loss(y, _copy(_detached(target)))
 
     def _leaves(self, y: Tree) -> set[Hashable]:
-        framework, flat = self.task.home.backend, _unmarked(y)
+        framework, flat = self.task.home.backend, unmarked(y)
         return framework.stages.leaves(pick(flat.arrays, floats(flat, framework)))
 
     def _made_up(self, n: int) -> Tree:
@@ -291,14 +291,14 @@ def _copy(flat: FlatTree) -> Tree:
     return trials.snapshot(copied(flat))
 
 
-def _unmarked(y: Tree) -> FlatTree:
+def unmarked(y: Tree) -> FlatTree:
     return FlatTree.of(
         tree.map(lambda x: [t.value for t in x.terms] if isinstance(x, Mark) else x, y)
     )
 
 
-def _fingerprint(y: Tree) -> tuple[list[int], list[str]]:
+def fingerprint(y: Tree) -> tuple[list[int], list[str]]:
     """What is equal for two results that are the same."""
-    flat = _unmarked(y)
+    flat = unmarked(y)
     plain = [repr(x) for x in flat.leaves if isinstance(x, PLAIN_VALUES)]
     return [hash(_bits(x)) for x in flat.arrays], plain

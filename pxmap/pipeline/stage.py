@@ -1,30 +1,24 @@
-"""Running a schedule: one stage's forward and backward passes, and the messages between stages."""
+"""Running a schedule: one stage's forward and backward passes."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import itertools
-import threading
-import time
-import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from pxmap import backends, tree
-from pxmap.backends import Array, Backend
+from pxmap.backends import Array
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.modules import label
 from pxmap.backends.stages import Backward, Gradients, Trace
-from pxmap.collectives.api import Message, Messenger
-from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, placed
-from pxmap.errors import RankError, UsageError
-from pxmap.mesh import background, scope
-from pxmap.mesh.group import Group, watched_call
+from pxmap.collectives.flat_tree import FlatTree, placed
+from pxmap.mesh import scope
+from pxmap.mesh.group import watched_call
 from pxmap.mesh.scope import Scope, Tape
 from pxmap.pipeline import schedules
 from pxmap.pipeline.layers import Layers, StageAssignment, floats, pick
+from pxmap.pipeline.mailbox import Home, Mailbox
 from pxmap.runtime import runtime
 from pxmap.sharding.origins import differ
 from pxmap.transforms import marks, weighing
@@ -35,27 +29,6 @@ from pxmap.transforms.trials import Observation
 from pxmap.transforms.weighing import Note, Weighing, is_float_scalar
 from pxmap.transport.base import Transport
 from pxmap.tree import Tree
-
-_END, _FAILED, _READY = "end", "failed", "ready"
-_POLL_SECONDS = 0.0005
-# A stage that has failed waits only briefly: the others may be held up by a third rank.
-_FAREWELL_SECONDS = 5
-
-
-class Home(NamedTuple):
-    """Where a stage computes."""
-
-    backend: Backend
-    device: str
-
-
-def find_home(flats: Sequence[FlatTree]) -> Home:
-    """Where the first array of a framework is, or else the host."""
-    for flat in flats:
-        for backend, (first, *_) in flat.signature.by_backend.items():
-            if backend.has_autodiff:
-                return Home(backend, flat.signature.specs[first].device)
-    return Home(backends.named("numpy"), "numpy")
 
 
 class Wanted(NamedTuple):
@@ -84,6 +57,8 @@ class Task(NamedTuple):
     full_check: bool
     #: What carries arrays between the stages' accelerators, if they all have one.
     link: Transport | None
+    #: Runs a run of layers: it takes the task, the run, the arrays, the input and the microbatch.
+    forward: Callable[["Task", int, list[Array], Tree, int], Tree]
     #: The loss's counts and rows over all data ranks, where the seeds must be exact.
     totals: tuple[list[Weight], int] | None = None
     #: In a trial of the pipeline itself.
@@ -131,7 +106,8 @@ def execute(task: Task) -> tuple[Tree, Outcome, dict[int, Array], list[Array]]:
     }
     flats = task.params, task.x, task.target
     objects = [flat.leaves[i] for flat in flats for i in flat.signature.others]
-    streams = Streams(f"{group.name} {group.index}", objects) if group.size > 1 else Streams()
+    apart = group.size > 1 and assignment.draws_apart
+    streams = Streams(f"{group.name} {group.index}", objects) if apart else Streams()
     unrecorded = not training and task.home.backend.has_autodiff
     with Mailbox(group, task.home, task.link) as mail:
         mode = task.home.backend.stages.unrecorded() if unrecorded else contextlib.nullcontext()
@@ -190,7 +166,7 @@ def next_microbatch(inside: Scope) -> Scope:
 class Stage:
     """One stage's state during a call. `run` numbers a run of layers, and `m` a microbatch."""
 
-    def __init__(self, task: Task, mail: "Mailbox", outcome: Outcome) -> None:
+    def __init__(self, task: Task, mail: Mailbox, outcome: Outcome) -> None:
         self.task, self.mail, self.assignment, self.outcome = task, mail, task.assignment, outcome
         self.layers, self.last_run = self.assignment.layers, len(self.assignment.runs) - 1
         self.scope, self.training = microbatch_scope(self.layers.where), task.training
@@ -267,8 +243,7 @@ class Stage:
         try:
             self.mail.put(self.next, ("F", run + 1, m), output, wanted)
         except Exception as error:
-            name = self.layers.name(self.assignment.runs[run][-1])
-            self.assignment.annotate(error, f"after {name}", m)
+            self.assignment.annotate(error, f"after {self.assignment.last_of(run)}", m)
             raise
 
     def _keep_result(self, output: FlatTree, rows: int, weighed: bool) -> None:
@@ -288,7 +263,7 @@ class Stage:
         """The run's output, with no backward pass to come."""
         with scope.entered(self._scope(m, None)):
             given = x.rebuild(x.arrays) if run else copied(x)
-            y = self.assignment.forward(run, self.task.params, self.arrays, given, m)
+            y = self.task.forward(self.task, run, self.arrays, given, m)
             if target:
                 y, _ = self._loss(m, y, copied(target), None)
         # The layer may write to the same memory again before this has been sent.
@@ -305,7 +280,7 @@ class Stage:
             tape = Tape(self.framework, token)
             with scope.entered(inner := self._scope(m, tape)):
                 given = copied(x, wanted, xs)
-                y = self.assignment.forward(run, task.params, arrays, given, m)
+                y = task.forward(task, run, arrays, given, m)
                 if target:
                     given = copied(target, task.wanted.target, xs[len(wanted) :])
                     y, loss = self._loss(m, y, given, tape)
@@ -404,8 +379,7 @@ class Stage:
             with contextlib.nullcontext() if seed is None else self.recorder.unless_zero(seed):
                 backward(cotangents, send)
         except Exception as error:
-            layers = self.assignment.runs[run]
-            place = f"in the backward pass of layers {layers[0]} to {layers[-1]}"
+            place = f"in the backward pass of {self.assignment.all_of(run)}"
             self.assignment.annotate(error, place, m)
             raise
 
@@ -437,183 +411,6 @@ def _replaying(inner: Scope) -> Iterator[None]:
     assert inner.tape is not None
     with scope.entered(inner), inner.tape.replaying():
         yield
-
-
-class _Calls(collections.Counter[tuple[int, ...]]):
-    """How many calls each set of ranks has begun. Every message carries its call's number."""
-
-
-class Mailbox:
-    """A context for the stages' messages during one call. Each has a key.
-
-    Each stage's last message, to every other, says that it has ended or why it failed. So all of
-    them return or all of them raise, and the channel is left empty.
-
-    Through the host, sending never waits. With a `link` between accelerators, only the shapes go
-    that way. NCCL's send blocks until its receive is reached, and nothing may overtake it, so all
-    stages must make their transfers in one order. A sender first waits for its receiver to say that
-    it is ready, so that a stage that fails leaves no transfer without its other half.
-    """
-
-    def __init__(self, group: Group, home: Home, link: Transport | None = None) -> None:
-        self.group, self.home, self.link = group, home, link
-        self.peers = [peer for peer in range(group.size) if peer != group.index]
-        self.arrived: dict[tuple[int, Hashable], Message] = {}
-        #: The stages, this one among them, that have sent their last message.
-        self.ended: set[int] = set()
-        #: The first failure that this stage heard of: whether it was the user's, and its text.
-        self.failure: tuple[bool, str] | None = None
-        self.sending, self.receiving = threading.Lock(), threading.Lock()
-        self.courier: threading.Thread | None = None
-
-    def __enter__(self) -> Self:
-        if self.peers:
-            self.messenger = Messenger(self.group, "pipeline", "pipeline ", "pipeline wait")
-            calls = runtime.state(_Calls)
-            self.call = calls[self.group.ranks] = calls[self.group.ranks] + 1
-            # Within a host a transfer is one copy by the receiver, so a thread would gain nothing.
-            if self.group.transport.name != "shm" and not self.link and background.available():
-                self.closing = threading.Event()
-                self.courier = threading.Thread(target=self._deliver, daemon=True)
-                self.courier.start()
-        return self
-
-    def put(self, peer: int, key: Hashable, flat: FlatTree, extra: Any = None) -> None:
-        """Start sending a tree, whose arrays must not change, and a small Python value."""
-        for i in flat.signature.others + flat.signature.sharded:
-            if not isinstance(flat.leaves[i], PLAIN_VALUES):
-                raise UsageError(
-                    f"pipeline: output{flat.signature.names[i]} is a "
-                    f"{type(flat.leaves[i]).__name__}, which cannot pass to another stage. Use "
-                    "arrays, numbers, strings and None, in dicts, lists, tuples and dataclasses."
-                )
-        flat.evaluate()  # outside the lock, so that the courier goes on while MLX computes
-        device, direct = self.home.device, bool(self.link)
-        arrays = zip(flat.signature.specs, flat.arrays, strict=True) if direct else ()
-        staying = [spec.backend.on_device.host(x) for spec, x in arrays if spec.device == device]
-        with self.sending:
-            self.messenger.post(peer, flat, (self.call, key, extra), device, direct)
-        if staying:
-            self.get(peer, (_READY, key))
-            self._transfer(peer, staying, sending=True)
-
-    def accept(self, peer: int, key: Hashable) -> None:
-        """Wait for what `peer` put under this key, and keep it for `get`."""
-        while (peer, key) not in self.arrived:
-            with self.receiving:
-                if self.failure:
-                    raise (UsageError if self.failure[0] else RankError)(self.failure[1])
-                if (peer, key) not in self.arrived:
-                    self._receive(peer)
-        slots, (backend, device) = self.arrived[peer, key].slots, self.home
-        if awaited := [x for x in slots if not hasattr(x, "buffer")]:
-            for x in awaited:
-                x.buffer = backend.on_device.output(x.shape, x.dtype, device).host
-            self.put(peer, (_READY, key), FlatTree.of(None))
-            self._transfer(peer, [x.buffer for x in awaited], sending=False)
-
-    def get(self, peer: int, key: Hashable) -> tuple[FlatTree, Any]:
-        """The tree and the value that `peer` put under this key."""
-        self.accept(peer, key)
-        message = self.arrived.pop((peer, key))
-        return message.unpack(*self.home), message.extra[-1]
-
-    def exchange(
-        self, key: str, outgoing: dict[int, FlatTree], senders: Iterable[int], extra: Any = None
-    ) -> dict[int, tuple[FlatTree, Any]]:
-        """Put and get, by peer. Where sending waits, the stages send in turn."""
-        for peer in senders if self.link else ():
-            if peer < self.group.index:
-                self.accept(peer, key)
-        for peer, flat in outgoing.items():
-            self.put(peer, key, flat, extra)
-        if key == _END:
-            self.ended.add(self.group.index)
-        return {peer: self.get(peer, key) for peer in senders}
-
-    def finish(self, value: Tree, extra: Any) -> tuple[list[Tree], list[Any]]:
-        """Give every stage this one's last tree and value, and return those of all."""
-        flat = FlatTree.of(value)
-        found = self.exchange(_END, dict.fromkeys(self.peers, flat), self.peers, extra)
-        ends = [found.get(stage, (flat, extra)) for stage in range(self.group.size)]
-        return [x.treedef.unflatten(x.leaves) for x, _ in ends], [extra for _, extra in ends]
-
-    def lend(self, assignment: StageAssignment, arrays: list[Array]) -> list[Array]:
-        """The arrays, with those that this stage borrows filled in."""
-        lent = {peer: FlatTree.of(pick(arrays, ks)) for peer, ks in assignment.lent.items()}
-        for peer, (weights, _) in self.exchange("weights", lent, assignment.borrowed).items():
-            arrays = placed(arrays, assignment.borrowed[peer], weights.leaves)
-        return arrays
-
-    def repay(self, assignment: StageAssignment, grads: dict[int, Array]) -> None:
-        """Move the gradients of borrowed arrays to their owners."""
-        borrowed = assignment.borrowed.items()
-        owed = {peer: FlatTree.of({k: grads.pop(k, None) for k in ks}) for peer, ks in borrowed}
-        for repaid, _ in self.exchange("gradients", owed, assignment.lent).values():
-            for spec, x in zip(repaid.signature.specs, repaid.arrays, strict=True):
-                [k] = spec.path
-                grads[k] = x if grads.get(k) is None else grads[k] + x
-
-    def _transfer(self, peer: int, arrays: list[Array], sending: bool) -> None:
-        assert self.link
-        call = functools.partial(self.link.transfer, peer, [x.view(-1) for x in arrays], sending)
-        operation = self.messenger.sending if sending else self.messenger.receiving
-        self.group.run(operation, sum(x.nbytes for x in arrays), call)
-
-    def _receive(self, peer: int) -> None:
-        message = self.messenger.next(peer)
-        self.messenger.fill(peer, message)
-        call, key, extra = message.extra
-        if call != self.call:
-            return  # left over from a call that failed
-        if key in (_END, _FAILED):
-            self.ended.add(peer)
-        if key == _FAILED:
-            self.failure = self.failure or extra
-        self.arrived[peer, key] = message
-
-    def _poll(self) -> None:
-        """Move the sends along, and receive what is ready."""
-        channel = self.messenger.channel
-        for peer in self.peers:
-            with self.receiving:
-                with self.sending:
-                    channel.unfinished()
-                    ready = peer not in self.ended and channel.has_note(peer)
-                if ready:
-                    self._receive(peer)
-
-    def _deliver(self) -> None:
-        """Between hosts, MPI moves data only while it is being called, at both ends."""
-        try:
-            while not self.closing.wait(_POLL_SECONDS):
-                self._poll()
-        except Exception as error:
-            self.failure = self.failure or (False, f"a pipeline transfer failed: {error}")
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if self.courier:
-            self.closing.set()
-            if error is None:
-                self.courier.join()
-        if self.peers and error is None:
-            self.messenger.flush()
-        elif self.peers and isinstance(error, Exception):
-            with contextlib.suppress(RankError):  # the first error says more
-                self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        if self.link or self.group.index not in self.ended:  # a sender may be waiting for it
-            text = "".join(traceback.format_exception(error)).rstrip()
-            own = isinstance(error, UsageError), f"stage {self.group.index} failed:\n{text}"
-            for peer in self.peers:
-                self.put(peer, _FAILED, FlatTree.of(None), self.failure or own)
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while not self.ended.issuperset(self.peers) and time.monotonic() < deadline:
-            self._poll()
-            time.sleep(_POLL_SECONDS)
 
 
 def take_rows(flat: FlatTree, rows: range, least: int) -> FlatTree:

@@ -36,6 +36,7 @@ from pxmap.sharding.layers import gathering_binding
 from pxmap.sharding.origins import differ, has_values, local
 from pxmap.sharding.precision import narrowed
 from pxmap.train.frozen import FrozenParts
+from pxmap.transforms.microbatches import Leave
 
 #: How to watch a forward pass: whether to compare its weights' values too, whether it sees one of
 #: several microbatches, and whether its weights are copies of `params`.
@@ -245,7 +246,12 @@ class Apply:
         runtime.applying = True
         try:
             batch = in_parts and self.effects.enter_microbatch(here, self.given)
-            result = self._run(values, here, (full_check, *mode[1:]), forward)
+            try:
+                result = self._run(values, here, (full_check, *mode[1:]), forward)
+            except Leave:  # a hook needs only the first part of the forward pass
+                if batch:
+                    self.effects.leave_microbatch(batch)
+                raise
             if self.weights.grew():
                 self._follow(by_forward=True)
             if batch:
@@ -261,6 +267,8 @@ class Apply:
             forward = narrowed(forward, self.framework.has_autocast) if here.hooks else forward
         else:
             binding = weights.bound(values)
+        for hook in reversed(here.hooks):
+            forward = functools.partial(hook.call, self, forward)
         # A teacher under no_grad has no backward pass, and must not take the student's place.
         recording = self.framework.recording()
         if tape and recording and not tape.backward:

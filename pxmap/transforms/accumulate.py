@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pxmap import backends
@@ -11,7 +11,7 @@ from pxmap.backends import Array, dtypes, eager, generators
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.group import group_of
+from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.options import is_integer
 from pxmap.mesh.scope import Call, Scope
 from pxmap.sharding.heterogeneous import on_device
@@ -88,6 +88,16 @@ def microbatch_sizes(
     )
     sizes = [stop - start for start, stop in itertools.pairwise(bounds) if stop > start]
     return [0] * (count - len(sizes)) + sizes
+
+
+def counted(
+    outer: Scope, operation: str, run: Callable[[], Any], *groups: Group
+) -> tuple[list[Weight], int]:
+    """The loss's counts and rows in a trial of `run`, over these groups and the data ranks."""
+    swap_check.observe(outer, run, count := trials.Count(), None)
+    for group in *groups, group_of(outer.mesh, outer.roles.data):
+        totals = count.add_up(group, operation)
+    return totals, count.all_rows
 
 
 @dataclasses.dataclass
@@ -208,8 +218,7 @@ class Accumulate(Splitter):
             here = scope.current()
             self._run(here, arguments, sizes, Microbatches(self.where, here))
 
-        swap_check.observe(outer, run, count := trials.Count(), None)
-        return count.add_up(group_of(outer.mesh, outer.roles.data), self.kind)
+        return counted(outer, self.kind, run)[0]
 
     def _run(
         self,

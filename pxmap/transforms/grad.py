@@ -177,6 +177,8 @@ class GradientCall:
     def __init__(self, function: Gradient, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.scope = here = scope.current()
+        for hook in here.hooks:
+            hook.gradient(function, args, kwargs)
         if here.tape:
             self._refuse(
                 "it is inside another px gradient. For the inner one use the framework's own "

@@ -20,11 +20,53 @@ from pxmap import tree
 from pxmap.backends import generators
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.mlx.backend import backend
+from pxmap.backends.mlx.modules import AbsentArray
+from pxmap.backends.modules import Override
 from pxmap.backends.stages import Backward, Forward, Gradients, Layer, Trace, Usage
-from pxmap.backends.types import Array
+from pxmap.backends.types import Array, Shape
 from pxmap.tree import Tree
 
-unrecorded = contextlib.nullcontext
+unrecorded = recorded = contextlib.nullcontext
+
+
+def intercepting(layer: Any, wrapper: Callable[..., Any]) -> Override:
+    return (_Interceptor(layer), None), (type(layer), wrapper)
+
+
+class _Interceptor:
+    """A one-entry table for a `Binding`. It changes the class, where Python finds `__call__`."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def get(self, _: None) -> tuple[type, Any]:
+        return type(self.layer), None
+
+    def __setitem__(self, _: None, entry: tuple[type, Any]) -> None:
+        cls, wrapper = entry
+        if wrapper:
+            vars(self.layer)["_pxmap_stage"], cls = wrapper, _intercepted(cls)
+        else:
+            del vars(self.layer)["_pxmap_stage"]
+        object.__setattr__(self.layer, "__class__", cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _intercepted(cls: type) -> type:
+    def method(name: str) -> Callable[..., Any]:
+        def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            forward = functools.partial(getattr(cls, name), layer)
+            return vars(layer)["_pxmap_stage"](forward, *args, **kwargs)
+
+        return call
+
+    # The second is how MLX's embeddings serve as a tied head.
+    names = [name for name in ("__call__", "as_linear") if hasattr(cls, name)]
+    return type(cls.__name__, (cls,), {name: method(name) for name in names})
+
+
+def absent(like: Array, shape: Shape, reason: str) -> Array:
+    return AbsentArray(shape, like.dtype, reason)
 
 
 def readable(*trees: Tree) -> contextlib.AbstractContextManager[Tree]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -16,10 +17,11 @@ from torch.utils.flop_counter import flop_registry
 
 from pxmap import tree
 from pxmap.backends.accumulator import Accumulator
+from pxmap.backends.modules import Override
 from pxmap.backends.stages import Backward, Forward, Gradients, Layer, Usage
-from pxmap.backends.torch import private
+from pxmap.backends.torch import modules, private
 from pxmap.backends.torch.deferred import DeferredProducts
-from pxmap.backends.types import Array
+from pxmap.backends.types import Array, Shape
 from pxmap.errors import UsageError
 
 
@@ -56,6 +58,17 @@ def _refuse_torch_func() -> None:
 def unrecorded() -> torch.no_grad:
     _refuse_torch_func()
     return torch.no_grad()
+
+
+recorded = torch.enable_grad
+
+
+def intercepting(layer: Any, wrapper: Callable[..., Any]) -> Override:
+    return (vars(layer), "forward"), functools.partial(wrapper, layer.forward)
+
+
+def absent(like: Array, shape: Shape, reason: str) -> Array:
+    return modules.absent(shape, like.dtype, like.device, reason)
 
 
 @contextlib.contextmanager
