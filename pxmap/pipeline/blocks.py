@@ -58,26 +58,20 @@ class _Tree:
         return self.weights._is_list(node) or type(node).__name__ == "Sequential"
 
     def lists(self, path: str, node: Any) -> Iterator[list[Any]]:
-        """The members of each outermost list. One that is most of the model is opened too."""
-        members, half = [], self.size(list(self.weights.shapes)) / 2
-        for name, child in self.children(path, node):
+        """The members of each outermost list. A sole member, or a huge one, is opened too."""
+        members, half = list[Any](), self.size(list(self.weights.shapes)) / 2
+        children = list(self.children(path, node))
+        repeats = len(children) > 1 == len({type(x).__name__ for _, x in children})
+        for name, child in children:
             listed = self.is_list(node) and self.weights._is_callable(child)
-            if listed and self.size(self.names(child)) <= half:
-                members.append(child)
-            elif (inner := list(self.lists(name, child))) and not (listed and self._alike(node)):
-                if self.is_list(node):
-                    members += itertools.chain(*inner)
-                else:
-                    yield from inner
-            elif listed:
-                members.append(child)
+            small = len(children) > 1 and self.size(self.names(child)) <= half
+            inner = [] if listed and (repeats or small) else list(self.lists(name, child))
+            if not self.is_list(node):
+                yield from inner
+            else:
+                members += itertools.chain(*inner) if inner else [child] * listed
         if len(members) > 1:
             yield members
-
-    def _alike(self, node: Any) -> bool:
-        """Whether a list repeats one kind of block, which need not be opened."""
-        kinds = [type(x).__name__ for _, x in self.children("", node)]
-        return len(kinds) > 1 and len(set(kinds)) == 1
 
 
 def find_pieces(weights: Weights) -> list[Piece]:
@@ -137,7 +131,7 @@ class Deal:
             self.pieces = []
         size, runs = _Tree(weights).size, []
         if self.pieces:
-            loads, layers = np.zeros(self.blocks), as_layers(where, self.pieces)
+            loads, layers = [0] * self.blocks, as_layers(where, self.pieces)
             for piece in self.pieces:
                 loads[piece.block] += size(piece.names)
             counts = tuple(map(len, best_cut(stages, lambda _: sums(loads) ** 2, np.add)[1]))
@@ -154,25 +148,32 @@ class Deal:
             else self.owners[max(x.names, key=lambda name: size([name]))]
             for x in self.pieces
         }
-        #: The weights that stand in no piece too, and so are on every stage.
-        inside = {
-            id(weights._table(x)) for piece in self.pieces for x in _below(weights, piece.module)
-        }
+        # A weight that also stands outside the pieces is on every stage.
+        nodes = (x for piece in self.pieces for x in _below(weights, piece.module))
+        inside = set(map(id, map(weights._table, nodes)))
         for name, places in weights.places.items():
             if not inside.issuperset(id(table) for table, _ in places):
                 self.owners.pop(name, None)
         #: What is worked out from the deal, or read for it, and goes when it does.
         self.kept: dict[Any, Any] = {}
 
-    def why_not(self) -> str:
-        stages, name = self.options[0], type(self.weights.module).__name__
-        if self.blocks:
-            return f"{name} has {self.blocks} blocks for {stages} stages. Use fewer stages."
-        layers = [path for path, _ in _Tree(self.weights).children("", self.weights.module)]
+
+def why_not(deals: list[Deal]) -> str:
+    """The error for modules of which none could be dealt."""
+    if not deals:
         return (
-            f"{name} has no list of repeated blocks to deal to the stages, only {layers}. Keep its "
-            "blocks in a list, such as a ModuleList, or give px.pipeline a list of layers."
+            "the function calls no module of px.functional, so it has no blocks to deal to the "
+            "stages. Call apply(params, ...) in it, or give px.pipeline a list of layers."
         )
+    deal = max(deals, key=lambda deal: deal.blocks)
+    name = type(module := deal.weights.module).__name__
+    if deal.blocks:
+        return f"{name} has {deal.blocks} blocks for {deal.options[0]} stages. Use fewer stages."
+    layers = [path for path, _ in _Tree(deal.weights).children("", module)]
+    return (
+        f"{name} has no list of repeated blocks to deal to the stages, only {layers}. Keep its "
+        "blocks in a list, such as a ModuleList, or give px.pipeline a list of layers."
+    )
 
 
 def _below(weights: Weights, node: Any) -> Iterator[Any]:

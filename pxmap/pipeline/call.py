@@ -160,7 +160,8 @@ class PipelineCall:
         record.weighings[training] = weighing
         return Task(
             *(self.assignment, pipeline.schedule, self.home, params, x, target),
-            *(wanted, microbatches, weighing, least, full_check, self.link, self.forward),
+            *(wanted, microbatches, weighing, least, full_check, self.link),
+            forward=self.forward,
         )
 
     def _isolated(self, flat: FlatTree) -> FlatTree:

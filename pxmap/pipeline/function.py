@@ -2,7 +2,7 @@
 
 The function runs once on the whole batch, in lockstep. When it reaches `px.value_and_grad`, the
 pipeline takes the place of its loss: for each microbatch and stage, the function starts again on
-those rows, and goes as far as that stage's last piece. The first run then goes on with the gradient.
+those rows, and goes as far as that stage's last piece. Then the first run goes on.
 """
 
 import functools
@@ -22,6 +22,7 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.layout import Split
 from pxmap.mesh.mesh import Mesh
 from pxmap.pipeline import routes, schedules
+from pxmap.pipeline.blocks import why_not
 from pxmap.pipeline.call import (
     SAME_BATCH,
     SAME_PARAMS,
@@ -46,6 +47,7 @@ from pxmap.transforms.step_plan import Arguments, Planner, check_in_axes
 from pxmap.transforms.swap_check import Checks, Record, source_of
 from pxmap.tree import Tree
 
+_NOTHING = FlatTree.of(None)
 _KEPT = 32  # of routes, and of what is worked out for signatures
 
 
@@ -72,7 +74,7 @@ class PipelinedFunction(Splitter):
             self.refuse(f"put {fn.kind} outside, as in {fn.kind}(pipeline(f)).")
         check_in_axes(in_axes)
         self.axis, self.microbatches, self.schedule = axis, microbatches, schedule
-        self.split, self.in_axes = tuple(split) if isinstance(split, list) else split, in_axes
+        self.split, self.in_axes = split, in_axes
         self.finder = MeshFinder(self.where, (axis,), mesh)
         # A gradient of this function is a copy of it, made anew for each step, and shares these.
         self.routes, self.cache = direct.Cache(), direct.Cache(kept=False)
@@ -88,7 +90,8 @@ class PipelinedFunction(Splitter):
         return self.cache[key]
 
     def hook(self, group: Group) -> StageHook:
-        options = self.where, group, self.split, self.schedule == "interleaved"
+        split: Any = tuple(self.split) if isinstance(self.split, list) else self.split
+        options = self.where, group, split, self.schedule == "interleaved"
         return self.remembered(group, lambda: StageHook(*options))
 
     @eager
@@ -129,11 +132,11 @@ class PipelinedFunction(Splitter):
         return split_tree(flat, mesh, self.cuts(self.hook(group), [flat]))
 
     def cuts(self, hook: StageHook, flats: Sequence[FlatTree]) -> Callable[[Spec], Split | None]:
-        """The cut of each weight, and of what goes by its name and shape, as optimizer state does."""
+        """The cut of each weight, and of what has its name and shape, as optimizer state does."""
         applies = {apply: None for flat in flats for _, apply in modules_of(flat)}
         deals = list(map(hook.deal, applies))
         if deals and hook.group.size > 1 and not any(deal.pieces for deal in deals):
-            self.refuse(max(deals, key=lambda deal: deal.blocks).why_not())
+            self.refuse(why_not(deals))
 
         def choose(spec: Spec) -> Split | None:
             for key in reversed(spec.path):
@@ -163,18 +166,17 @@ class _Assignment(StageAssignment):
 
     def _find_used(self, params: FlatTree) -> list[list[int]]:
         group, used = self.group, [list[int]() for _ in self.runs]
-        for k, (spec, layout) in enumerate(
-            zip(params.signature.specs, params.layouts, strict=True)
-        ):
-            owner = owner_of(layout, group)
+        for k, spec in enumerate(params.signature.specs):
+            owner = owner_of(params.layouts[k], group)
             users = None if owner is None else self.route.users.get(spec.path[-1])
             for run, arrays in enumerate(used):
-                if users is None or run % group.size in (users or {owner}):
+                stage = run % group.size
+                if users is None or (stage in users if users else stage == owner):
                     arrays.append(k)
         return used
 
     @property
-    def applies(self) -> dict[str, Any]:  # type: ignore[override]
+    def applies(self) -> dict[str, Any]:
         found = {apply.serial: apply for apply in runtime.state(Deals)}
         return {str(n): found[x] for n, x in enumerate(self.route.modes) if x in found}
 
@@ -212,6 +214,9 @@ class _Call:
         self.args, columns = arguments.holding(arrays, self.device)
         # Copies, since the function may change its batch in place before the gradient.
         self.batch = FlatTree.of([backends.of(x).copy(x.swapaxes(0, dim)) for x, dim in columns])
+        self.uncut = None
+        if not arrays and len(self.args) > 1 and not FlatTree.of(self.args[-1]).signature.sharded:
+            self.uncut = FlatTree.of(copied(FlatTree.of(self.args[-1])))
         self.home = find_home([*arguments.flats[:1], self.batch, *arguments.flats])
         self._agree()
         key = self._key()
@@ -256,7 +261,14 @@ class _Call:
         # The other arguments hold the weights and the state, which change as they are laid out.
         batch = [(x.treedef, x.signature.types) for x in arguments.flats[max(count - 1, 1) :]]
         kinds = tuple(map(type, arguments.given)), tuple(sorted(arguments.kwargs)), *batch
-        return type(fn), source_of(fn), self.group.ranks, bool(self.outer.tape), flags, kinds
+        return (
+            isinstance(fn, Gradient),
+            source_of(fn),
+            self.group.ranks,
+            bool(self.outer.tape),
+            flags,
+            kinds,
+        )
 
     def _place(self) -> None:
         transform, arguments = self.transform, self.arguments
@@ -277,17 +289,11 @@ class _Call:
 
     def _arguments(self, batch: FlatTree) -> list[Any]:
         """The positional arguments with these rows, in containers that the function may change."""
-        arguments, dims = self.arguments, [rows.dim for rows in self.arguments.plan.rows]
-        columns = [
-            x.swapaxes(0, dim) if dim else x for x, dim in zip(copied(batch), dims, strict=True)
-        ]
-        args = arguments.holding(columns)[0]
-        if (
-            not dims
-            and len(args) > 1
-            and not (last := arguments.flats[len(args) - 1]).signature.sharded
-        ):
-            args[-1] = copied(last)
+        pairs = zip(copied(batch), self.arguments.plan.rows, strict=True)
+        columns = [x.swapaxes(0, rows.dim) if rows.dim else x for x, rows in pairs]
+        args = self.arguments.holding(columns)[0]
+        if self.uncut:
+            args[-1] = copied(self.uncut)
         return args
 
     def _find_route(self, key: Hashable) -> Route:
@@ -320,7 +326,7 @@ class _Call:
 
     def _in_lockstep(self) -> Tree:
         transform, route = self.transform, self.route
-        run, taken = Lockstep(self.hook, route, self.home, self.draws, "whole"), []
+        run, taken = Lockstep(self.hook, route, self.home, self.draws, "whole"), list[Any]()
 
         def at_gradient(function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
             if route.kind != "step":
@@ -350,24 +356,17 @@ class _Call:
         """The result from all microbatches. The `args` at these positions may have gradients."""
         transform, route, flats = self.transform, self.route, self.arguments.flats
         self.positions, self.constants = positions, []
-        for i, k in route.constants:
-            name, owner = (
-                flats[i].signature.specs[k].path[-1],
-                owner_of(flats[i].layouts[k], self.group),
-            )
-            if owner is not None and route.users.get(name, {None}) - {owner}:
-                if not (self.outer.tape and i in positions):
-                    self.constants.append({name: flats[i].leaves[flats[i].signature.arrays[k]]})
+        for i, k in () if self.outer.tape and positions else route.constants:
+            flat = flats[i]
+            name, owner = flat.signature.specs[k].path[-1], owner_of(flat.layouts[k], self.group)
+            if owner is not None and route.users.get(name) not in ({owner}, set()):
+                self.constants.append({name: flat.leaves[flat.signature.arrays[k]]})
         # Once for all microbatches: a sum over a data axis needs this rank's weight.
         variables = gather_parts(FlatTree.of([args[i] for i in positions]).loaded(), only_flat=True)
         params = FlatTree.of((variables, self.constants)).loaded()
-        options = transform.where, route, self.group, params
-        assignment = transform.remembered(
-            (id(route), params.signature), lambda: _Assignment(*options)
-        )
-        call = _Microbatches(
-            transform, assignment, params, self.batch, FlatTree.of(None), self.rows
-        )
+        assign = functools.partial(_Assignment, transform.where, route, self.group, params)
+        assignment = transform.remembered((id(route), params.signature), assign)
+        call = _Microbatches(transform, assignment, params, self.batch, _NOTHING, self.rows)
         call.forward, call.route = self._forward, route
         self.start = generators.Snapshot() if _is_repeatable(self.outer) else None
         result = call.run(False, is_full_check(self.calls))
@@ -388,8 +387,8 @@ class _Call:
         route, stages, last = self.route, self.home.backend.stages, run == self.route.runs - 1
         variables, constants = task.params.unflatten(wrap(arrays, task.assignment.layouts))
         lent: dict[Any, Array] = {}
-        for given, found in zip(self.constants, constants, strict=True):
-            [(name, part)] = given.items()
+        for held, found in zip(self.constants, constants, strict=True):
+            [(name, part)] = held.items()
             lent[name] = lent[id(part.local)] = getattr(found[name], "local", found[name])
 
         def given(args: list[Any]) -> list[Any]:
@@ -442,7 +441,6 @@ class _Microbatches(PipelineCall):
 
     def _wanted(self) -> list[list[int]]:
         params, specs = self.given[0], self.given[0].signature.specs
-        found = (
-            floats(params, self.framework) if self.route.kind == "step" else super()._wanted()[0]
-        )
+        is_step = self.route.kind == "step"
+        found = floats(params, self.framework) if is_step else super()._wanted()[0]
         return [[k for k in found if specs[k].path[0] == 0], [], []]

@@ -1,7 +1,7 @@
 """One run of the user's function on one stage, in which stand-ins replace the others' pieces.
 
 Every stage runs the code between the pieces, so it makes its own masks and positions. A stand-in
-computes nothing, and returns what the piece gave on its own stage. There are two ways to learn that:
+computes nothing, and returns what the piece gave on its own stage. It learns that in two ways:
 
 - `Lockstep`: all stages go through the function together, and each piece's result goes to all.
 - `Relay`: a stage gets the results so far in one message, and leaves at the first piece of a later
@@ -39,6 +39,7 @@ from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import relayout
 from pxmap.sharding.heterogeneous import on_device
+from pxmap.sharding.origins import local
 from pxmap.train.functional import Apply
 from pxmap.transforms.base import Function
 from pxmap.transforms.microbatches import Leave
@@ -197,7 +198,7 @@ class Pass:
     def __init__(self, hook: StageHook, route: Route, home: Home, draws: Draws, name: Any) -> None:
         self.hook, self.route, self.home, self.draws, self.name = hook, route, home, draws, name
         self.group, self.me = hook.group, hook.group.index
-        #: The calls of pieces, how many of them this pass has made, and the arrays of their results.
+        #: The calls of pieces, how many of them this pass has made, and their results' arrays.
         self.log: list[Entry] = []
         self.count, self.arrays = 0, dict[Key, Array]()
         self.in_piece = False
@@ -232,12 +233,9 @@ class Pass:
         """Each weight that this stage needs, with no cut by stage. The others are empty."""
         users, values, me, self.lacking = self.users(deal), dict(given), self.me, {}
         for name, x in given.items():
-            if type(x) is not Sharded:
-                continue
-            owner = owner_of(x._layout, self.group)
             if name in users and me not in users[name]:
                 values[name], self.lacking[name] = self._stand_ins(deal, name, x)
-            elif owner is not None:
+            elif type(x) is Sharded and (owner := owner_of(x._layout, self.group)) is not None:
                 if owner == me:
                     part = x.local
                 elif name in apply.frozen.values:
@@ -247,15 +245,15 @@ class Pass:
                 values[name] = Sharded(part, rest) if (rest := without_stage(x._layout)) else part
         return values
 
-    def _stand_ins(self, deal: Deal, name: str, x: Sharded) -> tuple[Array, Array]:
+    def _stand_ins(self, deal: Deal, name: str, x: Any) -> tuple[Array, Array]:
         """What `apply` handles quickly, and what the model finds, which is an error to use."""
         if (key := (name, x.dtype, self.home)) not in deal.kept:
             backend, device = self.home
-            empty = backend.from_host(np.empty(0, backend.dtype(x.local)), device)
+            empty = backend.from_host(np.empty(0, backend.dtype(local(x))), device)
             reason = (
-                f"{self.hook.where}: {label(name, deal.weights.module)} is on another stage, but is "
-                "used outside the call of the layer that holds it. Call each block as a whole, and "
-                "checkpoint no more than one at a time."
+                f"pipeline: {label(name, deal.weights.module)} is on another stage, but "
+                "is used outside the call of the layer that holds it. Call each block as a whole, "
+                "and checkpoint no more than one at a time."
             )
             deal.kept[key] = empty, backend.stages.absent(empty, x.shape, reason)
         return deal.kept[key]
@@ -312,8 +310,8 @@ class Pass:
                 given = list(map(id, _objects(args, kwargs)))
                 if id(x) not in given:
                     self.refuse(
-                        f'"{piece.path}" returns a {type(x).__name__}, which cannot pass to another '
-                        "stage. Return arrays, in dicts, lists, tuples and dataclasses."
+                        f'"{piece.path}" returns a {type(x).__name__}, which cannot pass to '
+                        "another stage. Return arrays, in dicts, lists, tuples and dataclasses."
                     )
                 leaves[i] = _Argument(given.index(id(x)))
         self.log.append(Entry(piece.path, leaves, treedef))
@@ -351,7 +349,7 @@ def _read_again(apply: Apply, deal: Deal, name: str) -> Array:
 
 
 class Lockstep(Pass):
-    """All stages run all of the function, with no gradient, so each has its own copy of the result."""
+    """All stages run all of the function, with no gradient, so each has the result."""
 
     link: Transport | None = None
     #: Whether the arrays stay in the log.
@@ -370,7 +368,7 @@ class Lockstep(Pass):
     def bind(self, apply: Apply, deal: Deal, given: Named) -> Named:
         users, stages = self.users(deal), set(range(self.group.size))
         lent: dict[int, Named] = collections.defaultdict(dict)
-        lenders, self.lent, any_lent = set(), {}, False
+        lenders, self.lent, any_lent = set(), dict[str, Array](), False
         for name, x in given.items():
             owner = owner_of(getattr(x, "_layout", None), self.group)
             if owner is not None and name not in apply.frozen.values:
@@ -432,19 +430,20 @@ class Relay(Pass):
     readable = False
 
     def receive(self, run: int, message: Tree, lent: dict[Any, Array]) -> None:
-        """`lent` has the borrowed constants, by name and by the id of the array that stands for it."""
+        """`lent` has the borrowed constants, by name and by the id of each one's empty part."""
         self.run, self.lent = run, lent
-        self.texts, self.arrays = message if run else ([], {})
+        self.texts, self.arrays = message if run else (list[bytes](), {})
         self.log = [entry for text in self.texts for entry in _loads(text)]
         self.received = len(self.log)
         #: The run that the function has reached, and whether its calls are those of the trial.
         self.at, self.on_route = 0, True
         self.calls: dict[str, int] = collections.Counter()
-        self.unused = self.route.unused[run + 1] if run + 1 < self.route.runs else None
+        self.is_last = run + 1 == self.route.runs
+        self.unused = set() if self.is_last else self.route.unused[run + 1]
 
     def message(self) -> Tree:
         """What the next stage gets. Off the route nothing is known, so all that is here goes."""
-        unused = self.unused if self.on_route and self.unused else ()
+        unused = self.unused if self.on_route else ()
         arrays = {key: x for key, x in self.arrays.items() if key not in unused}
         return [*self.texts, _dumps(self.log[self.received :])], arrays
 
@@ -478,12 +477,12 @@ class Relay(Pass):
                 result = self.compute(piece, forward, args, kwargs)
             return self._tracked(result)
         result = self.compute(piece, forward, args, kwargs)
-        for i in range(len(self.log[n].leaves)) if self.unused is not None else ():
-            if (n, i) in self.arrays and not (self.on_route and (n, i) in self.unused):
+        for key in [(n, i) for i, x in enumerate(self.log[n].leaves) if type(x) is _Slot]:
+            if self.is_last:
+                del self.arrays[key]
+            elif not (self.on_route and key in self.unused):
                 # The code that follows may change it in place, as the next stage's will.
-                self.arrays[n, i] = self.home.backend.copy(self.arrays[n, i])
-        if self.unused is None:
-            self.arrays = {k: x for k, x in self.arrays.items() if k[0] != n}
+                self.arrays[key] = self.home.backend.copy(self.arrays[key])
         return result
 
     def _tracked(self, result: Tree) -> Tree:

@@ -4,7 +4,6 @@ The function runs once in lockstep, up to its first gradient. Then the code betw
 again by itself, with blanks for some of their results. Those that change nothing need not travel.
 """
 
-import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -16,14 +15,14 @@ from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.errors import RankError, UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.group import Group, Watcher, group_of, watched
-from pxmap.pipeline.blocks import Deal, Piece
+from pxmap.pipeline.blocks import Deal, Piece, why_not
 from pxmap.pipeline.layers import floats, pick
 from pxmap.pipeline.mailbox import Home
 from pxmap.pipeline.passes import Draws, Key, Left, Lockstep, Route, StageHook
 from pxmap.pipeline.side_effects import CAPTURED, unmarked
-from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import gather_parts
 from pxmap.sharding.heterogeneous import device_kinds
+from pxmap.sharding.origins import local
 from pxmap.train.functional import Apply
 from pxmap.transforms import state, swap_check, trials
 from pxmap.transforms.base import Function
@@ -99,7 +98,7 @@ class _Probe(Lockstep):
         self.inputs: list[Any] = []
         self.called: list[tuple[Piece, int]] = []
         self.deals: dict[int, Deal] = {}
-        #: The ids of the arrays that reached `apply` as parts.
+        #: The ids of the arrays that reached `apply`, which are kept so that none comes again.
         self.bound: dict[int, Any] = {}
         #: By the error for each weight that this stage lacks, that weight and those beside it.
         self.readable: dict[str, list[str]] = {}
@@ -109,7 +108,7 @@ class _Probe(Lockstep):
     def bind(self, apply: Apply, deal: Deal, given: Named) -> Named:
         self.deals[apply.serial] = deal
         self.route.modes[apply.serial] = apply.module.training
-        self.bound |= {id(x.local): x for x in given.values() if type(x) is Sharded}
+        self.bound |= {id(local(x)): x for x in given.values()}
         values = super().bind(apply, deal, given)
         for piece in deal.pieces:
             for name in self.lacking.keys() & piece.names if not piece.is_block else ():
@@ -123,7 +122,7 @@ class _Probe(Lockstep):
             return self.stand_in(piece, args, kwargs)
         return super().piece(piece, stage, forward, args, kwargs)
 
-    def at_gradient(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:  # type: ignore[override]
+    def at_gradient(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         if self.is_step:
             self.refuse("the loss takes a gradient with pxmap. Use the framework's own autodiff.")
         self.is_step = True
@@ -158,10 +157,9 @@ class Trial:
         if after:
             probe.replay, probe.log = True, after.log
             probe.arrays = {key: x for key, x in after.arrays.items() if key not in unused}
-        quiet = warnings.catch_warnings(action="ignore") if after else contextlib.nullcontext()
         states = [(source, source.random_state()) for source in draws.sources]
         try:
-            with trials.trial(None), watched(_NoCollectives(self.hook)), probe.entered(), quiet:
+            with trials.trial(None), watched(_NoCollectives(self.hook)), probe.entered():
                 try:
                     probe.result = self.fn(*args, **kwargs)
                 except Left as left:
@@ -184,9 +182,8 @@ class Trial:
             if not any(errors):
                 return probe
             if self.route.shared.issuperset(read := set().union(*names)):
-                raise probe.error or RankError(
-                    f"another rank failed with {max(filter(None, errors))}"
-                )
+                failure = max(filter(None, errors))
+                raise probe.error or RankError(f"another rank failed with {failure}")
             self.route.shared |= read
 
     def find(self, rows: int | None) -> Route:
@@ -204,12 +201,7 @@ class Trial:
         group, backend = self.hook.group, self.home.backend
         deals = list(probe.deals.values())
         if group.size > 1 and not any(deal.pieces for deal in deals):
-            probe.refuse(
-                max(deals, key=lambda deal: deal.blocks).why_not()
-                if deals
-                else "the function calls no module of px.functional, so it has no blocks to deal to "
-                "the stages. Call apply(params, ...) in it, or give px.pipeline a list of layers."
-            )
+            probe.refuse(why_not(deals))
         paths, problem = [piece.path for piece, _ in probe.called], None
         # Each stage has run other pieces, so what those left behind makes the stages differ.
         shared = group.handshake("pipeline", None, dict, probe.inputs)
@@ -256,9 +248,12 @@ class Trial:
 
         def difference(unused: set[Key], first: int) -> int | None:
             """The first call from there on that gets another input without these arrays."""
-            again = self._run(probe, unused, first)
-            pairs = enumerate(zip([*again.inputs, ...], probe.inputs, strict=False))
-            found = next((n for n, (x, y) in pairs if n >= first and x != y), None)
+            with warnings.catch_warnings(action="ignore"):
+                warnings.filterwarnings("error", ".* on expanded tensors")  # a write to a blank
+                again = self._run(probe, unused, first)
+            pairs = enumerate(zip(again.inputs, probe.inputs, strict=False))
+            failed = len(again.inputs) if again.error else None
+            found = next((n for n, (x, y) in pairs if n >= first and x != y), failed)
             return min((n for n in self._all(found) if n is not None), default=None)
 
         def drop(keys: list[Key]) -> None:
