@@ -51,7 +51,7 @@ def _download(name: str, options: dict[str, Any]) -> Path:
         known = hub.try_to_load_from_cache(name, inside + file, options.get("cache_dir"), commit)
         if known is None or options.get("force_download"):
             try:
-                known = hub.hf_hub_download(name, file, **options | {"revision": commit})
+                known = hub.hf_hub_download(name, file, **options)
             except errors.LocalEntryNotFoundError as error:
                 if needed:
                     raise
@@ -65,6 +65,7 @@ def _download(name: str, options: dict[str, Any]) -> Path:
     try:
         folder = Path(hub.hf_hub_download(name, CONFIG, **options)).parent
         commit = folder.parts[-1 - len(Path(inside).parts)]  # so that all files are of one version
+        options["revision"] = commit
         if not get(WEIGHTS):
             files = tensorfile.read_index(folder / INDEX).values() if get(INDEX) else [WEIGHTS]
             for file in sorted(set(files)):

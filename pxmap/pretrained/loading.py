@@ -53,7 +53,8 @@ def load_pretrained(
     """The transformers or mlx-lm model of a hub name or a folder. Every rank calls it.
 
     No weight is read until it is used, and then a rank reads only the part that a transform has
-    given it. The files are checked now, and are kept open.
+    given it. The files are checked now, and are kept open. Every rank takes over rank 0's random
+    generator, so that new heads and adapters start the same on all.
 
     Args:
         name_or_folder: a model in safetensors files.
@@ -96,16 +97,10 @@ def load_pretrained(
         with explained(f"load_pretrained: cannot build {name}"):
             return library(backend.name).load(folder, _dtype(dtype), options, hub, weight)
 
-    # A head that the files lack is drawn at random, and must be the same on all ranks.
-    own = backend.random_state()
-    states = coordinator.all_gather((backend.name, own))
-    shared = next(state for kind, state in states if kind == backend.name)
-    backend.set_random_state(shared)
-    try:
-        model = coordinator.on_all(build)
-    finally:
-        if backend.random_bytes(own) != backend.random_bytes(shared):
-            backend.set_random_state(own)
+    # A new head is drawn now, and adapters are drawn next. Both must be the same on all ranks.
+    states = coordinator.all_gather((backend.name, backend.random_state()))
+    backend.set_random_state(next(state for kind, state in states if kind == backend.name))
+    model = coordinator.on_all(build)
     vars(model)[ORIGIN] = str(folder.path)
     return model
 

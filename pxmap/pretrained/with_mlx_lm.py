@@ -72,7 +72,7 @@ class _Loader:
                 (links / f"model-{k}.safetensors").symlink_to(reader.location())
             for other in filter(None, ["hf_quant_config.json", self.config.get("model_file")]):
                 (links / Path(other).name).symlink_to(self.folder.path / other)
-            options = self.options | {"lazy": True, "get_model_classes": classes}
+            options: dict[str, Any] = self.options | {"lazy": True, "get_model_classes": classes}
             return *utils.load_model(links, **options), stored
 
     def _anew(self) -> dict[str, Array]:

@@ -93,9 +93,11 @@ def _class(config: Any, remote: Callable[[str], Any] | None) -> Any:
     if not config.architectures:
         return transformers.MODEL_MAPPING[type(config)]
     name = config.architectures[0]
-    for reference in getattr(config, "auto_map", {}).values():
+    for auto, reference in getattr(config, "auto_map", {}).items():
         if remote and str(reference).endswith(f".{name}"):
-            return remote(reference)
+            cls = remote(reference)
+            cls.register_for_auto_class(auto)  # which marks its code as the model's own, to save
+            return cls
     if not hasattr(transformers, name):
         raise UsageError(
             f"load_pretrained: transformers {transformers.__version__} has no class {name!r}. "
@@ -154,7 +156,7 @@ def export(model: Any, weights: dict[str, Tensor]) -> Export:
     stored = revert_weight_conversion(model, {k: x for k, x in state.items() if k not in left_out})
 
     def write_configs(folder: Path) -> None:
-        config = copy.deepcopy(model.config)
+        config: Any = copy.deepcopy(model.config)
         floats = [x for x in weights.values() if dtypes.is_inexact(x.dtype)]
         config.dtype = max(floats, key=lambda x: x.nbytes).dtype.name
         config.architectures = [type(model).__name__]
@@ -222,6 +224,6 @@ def _batches(stored: dict[str, Array]) -> list[Batch]:
     ]
 
 
-def _converted(recipes: list[recorded.Recipe], values: dict[str, np.ndarray]) -> list[np.ndarray]:
+def _converted(recipes: list[Any], values: dict[str, np.ndarray]) -> list[np.ndarray]:
     found = recorded.compute(recipes, lambda name: _TORCH.from_host(values[name], "cpu"))
     return list(map(_TORCH.host, found))

@@ -156,7 +156,7 @@ def test_a_new_head_on_a_bare_model_is_the_same_on_all_ranks(tmp_path):
         assert both.shape == (2, 5, 16)
         assert both.std() > 0
         assert torch.equal(*both)
-        assert not torch.equal(*px.all_gather(torch.rand(3), "dp"))
+        assert torch.equal(*px.all_gather(torch.rand(3), "dp"))  # as an adapter would be
     assert_equal(model.bert.encoder.state_dict(), base.encoder.state_dict())
 
 
@@ -395,6 +395,24 @@ def test_bad_arguments_to_a_save_are_explained_and_write_nothing(tmp_path):
         with pytest.raises(px.PxmapError, match="has no values, and params lacks it"):
             px.save_pretrained(tmp_path / "out", model, {})
     assert not os.listdir(tmp_path)
+
+
+def test_a_models_own_code_runs_only_if_trusted_and_is_saved_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    model, _ = stored(tmp_path / "a")
+    code = "import transformers\nclass Own(transformers.LlamaForCausalLM):\n    pass\n"
+    (tmp_path / "a/own.py").write_text(code)
+    config = json.loads((tmp_path / "a/config.json").read_text())
+    config |= {"architectures": ["Own"], "auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (tmp_path / "a/config.json").write_text(json.dumps(config))
+    with pytest.raises(px.PxmapError, match=r"no class 'Own'.*trust_remote_code"):
+        px.load_pretrained(tmp_path / "a")
+    loaded = px.load_pretrained(tmp_path / "a", trust_remote_code=True)
+    px.save_pretrained(tmp_path / "b", loaded, {})
+    again = px.load_pretrained(tmp_path / "b", trust_remote_code=True)
+    assert type(again).__name__ == "Own"
+    assert_equal(again.state_dict(), model.state_dict())
 
 
 def test_only_long_work_shows_progress(tmp_path, capsys, monkeypatch):

@@ -88,7 +88,9 @@ class Recorded(torch.Tensor):
             args[0].is_alone = False
         if func in _ALIASES:
             return _recorded(args[0].recipe, args[0].shape, args[0].dtype, args[0].read)
-        leaves, structure = optree.tree_flatten((args, kwargs or {}))
+        arguments: Any = args, kwargs or {}
+        leaves: list[Any]
+        leaves, structure = optree.tree_flatten(arguments)
         read = next(x.read for x in leaves if isinstance(x, Recorded))
 
         def given(change: Callable[[Any], Any], kind: Any = Recorded) -> Any:
