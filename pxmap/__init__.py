@@ -38,7 +38,7 @@ from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import gather, scatter
 from pxmap.sharding.heterogeneous import convert, dispatch
 from pxmap.sharding.layers import gathered
-from pxmap.tensor.layers import linear
+from pxmap.tensor.hook import linear
 from pxmap.tensor.transform import tensor_parallel
 from pxmap.train.distributed import distributed
 from pxmap.train.functional import assign, functional

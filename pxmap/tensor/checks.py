@@ -40,16 +40,8 @@ from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
 from pxmap.sharding.array import Sharded
 from pxmap.sharding.heterogeneous import equalized
-from pxmap.tensor.layers import (
-    CallArgs,
-    CheckedModules,
-    Coverage,
-    Named,
-    ParallelOps,
-    Product,
-    SplitLayer,
-    TensorHook,
-)
+from pxmap.tensor.hook import CallArgs, CheckedModules, Coverage, Named, TensorHook
+from pxmap.tensor.ops import ParallelOps, Product, SplitLayer
 from pxmap.tensor.outline import holders, without_indices
 from pxmap.tensor.plan import ArgumentPlan, ModulePlan
 from pxmap.train.functional import Apply
@@ -199,6 +191,12 @@ def _widened(x: Array) -> Array:
     return backend.cast(backend.detach(x), dtypes.wide(backend.dtype(x)))
 
 
+def _is_one_token(call: CallArgs) -> bool:
+    """Attention over one token is the same for any head count, so it would pass any check."""
+    x: Any = next(iter((*call[0], *call[1].values())), None)
+    return getattr(x, "ndim", 0) == 3 and x.shape[1] == 1
+
+
 class _Case(NamedTuple):
     """One way to run a block."""
 
@@ -252,6 +250,8 @@ class BlockCheck:
             if found.blocks and self.strays:  # a block ran by some method other than its call
                 found.blocks, self.inputs = {"": None}, {"": (args, kwargs)}
             for path, call in self.inputs.items():
+                if path in self.module_plan.lenient - found.wide and _is_one_token(call):
+                    self._widen(path)
                 self.block(path, call, found.gradients, later=False)
                 found.fresh.add(path)
         finally:
@@ -818,7 +818,7 @@ class CheckingHook(TensorHook):
             gradients = framework.recording() and (bool(scope.current().tape) or True in tracked)
             if key not in known or gradients:
                 found = Coverage(module_plan.blocks, gradients)
-                found.wide = known.get(key, module_plan).wide
+                found.wide = module_plan.wide
                 found.summed = frozenset(module_plan.summed)
                 BlockCheck(self, apply, module_plan, found).first(given, values, *call)
                 known[key] = found

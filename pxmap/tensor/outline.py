@@ -66,8 +66,8 @@ def _class_name(layer: Any) -> str:
 def _integers(layer: Any) -> dict[str, int]:
     own = dict(vars(layer))
     if "head_dim" in own:
-        config = own.get("config")
-        own |= {f"config.{key}": getattr(config, key, None) for key in _IN_CONFIG if key not in own}
+        config = getattr(own.get("config"), "__dict__", {})
+        own |= {f"config.{key}": config.get(key) for key in _IN_CONFIG if key not in own}
     return {key: value for key, value in own.items() if is_integer(value)}
 
 

@@ -81,8 +81,8 @@ def _experts(layer: Any) -> Anatomy | None:
     weights = {up: Dims(outputs, None, blocks), f"{up}_bias": Dims(1, None, blocks)}
     weights |= {"down_proj": Dims(inputs=inputs), "down_proj_bias": Dims()}
     hidden = own["down_proj"].shape[inputs]
-    # Interleaved pairs must stay together, and grouped products want rows of whole 16 bytes.
-    return Anatomy("Experts", weights, hidden, hidden, 16 // own[up].dtype.itemsize)
+    interleaved = layer.has_gate and not layer.is_concatenated  # and pairs must stay together
+    return Anatomy("Experts", weights, hidden, hidden, 2 if interleaved else 1)
 
 
 def wrapped(layer: Any) -> list[str]:
