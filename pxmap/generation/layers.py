@@ -1,4 +1,4 @@
-"""Running a model's layers where their weights are, or on weights that are gathered for the call."""
+"""Running a model's layers where their weights are, or on weights gathered for the call."""
 
 import contextlib
 import functools
