@@ -50,7 +50,7 @@ def generate(model: Any, params: Mapping[str, Any], /, *args: Any, **options: An
     if not isinstance(params, Mapping):
         raise UsageError(f"generate takes the parameters second, not a {type(params).__name__}")
     apply = apply_of(model)
-    libraries.request(model, args, options)
+    libraries.request(model, args, options)  # so that a mistake is found before any rank starts
     here = scope.current()
     if here.call or here.roles != Roles():
         return _inside_step(apply, dict(params), args, options)
@@ -59,24 +59,30 @@ def generate(model: Any, params: Mapping[str, Any], /, *args: Any, **options: An
 
 def _inside_step(apply: Apply, params: Named, args: Any, options: Any) -> Any:
     here = scope.current()
-    values = {name: _detached(x) for name, x in params.items()}
+    if here.roles.stage:
+        raise UsageError(
+            "generate was called inside a pipeline, whose stages run the function again at "
+            "different times. Call it before, and pass its result to the pipelined function."
+        )
     with scope.entered(here._replace(tape=None)):
-        apply.frozen.update(apply, values, here)
-        values = apply.frozen.values | values
+        if not apply.frozen.as_they_lie(apply.weights):
+            apply.frozen.update(apply, params, here)
         if here.trial:
             here.trial.enter(apply)
-        request = libraries.request(apply.module, args, options)
-        group = group_of(here.mesh, here.roles.stage)
-        with randomness.drawing_alike(
-            group.handshake("generate", None, dict, randomness.digests())
-        ):
+        values = apply.frozen.as_they_lie(apply.weights) | params
+        same_rows = tuple(sorted({name for split in _cuts(values) for name in split.axes}))
+        shared = group_of(here.mesh, same_rows).handshake(
+            "generate", None, dict, randomness.digests()
+        )
+        with randomness.drawing_alike(shared):
+            request = libraries.request(apply.module, args, options)
             return _run(apply, request, here.roles.data, values)
 
 
-def _detached(x: Any) -> Any:
-    if getattr(x, "requires_grad", False):
-        return x.detach()
-    return x
+def _cuts(values: Named) -> set[Split]:
+    """Those by stage and by dimension. Along their axes, ranks work on the same rows."""
+    layouts = {x._layout for x in values.values() if type(x) is Sharded}
+    return {split for layout in layouts for split in layout.splits if split.kind != "flat"}
 
 
 @direct.entry
@@ -89,8 +95,7 @@ def _outside(apply: Apply, params: Named, args: Any, options: Any) -> Any:
         return direct.call(mesh, _outside, (apply, params, args, options), {})
     for layout in layouts:
         check_mesh(layout, mesh)
-    cuts = {split for x in layouts for split in x.splits if split.kind != "flat"}
-    axes = tuple(mesh.shape) if mesh else ()
+    cuts, axes = _cuts(values), tuple(mesh.shape) if mesh else ()
     free = tuple(name for name in axes if all(name not in split.axes for split in cuts))
     everyone, data = group_of(mesh, axes), group_of(mesh, free)
     with scope.entered(here._replace(mesh=mesh, gather="layer")):
@@ -100,17 +105,12 @@ def _outside(apply: Apply, params: Named, args: Any, options: Any) -> Any:
             values = _with_unread_split(apply, values, mesh, free)
         values = on_device(mesh, values)
         whole = libraries.request(apply.module, *_on_device(mesh, args, options))
-        request, row_axes = whole, free
+        request = whole
         if split := 1 < data.size <= whole.rows():
             request = whole.part(slice(*even_bounds(whole.rows(), data.size)[data.index :][:2]))
-        run = functools.partial(_run, apply, request, row_axes)
-        tensor_axes = {split.axes for split in cuts if split.kind == "dim"}
         try:
             with randomness.drawing_alike(shared):
-                if len(tensor_axes) == 1 and request.probe():
-                    result = _on_tensor_axes(run, tensor_axes.pop(), values)
-                else:
-                    result = run(values)
+                result = _run(apply, request, free, values)
         except Exception as error:
             if not isinstance(error, PxmapError):
                 everyone.handshake("the end of generate", None, dict, (repr(error), None, None))
@@ -143,39 +143,33 @@ def _with_unread_split(
     return values | fresh
 
 
-def _on_tensor_axes(run: Any, axes: tuple[str, ...], values: Named) -> Any:
-    results, started = [], list[None]()
+def _run(apply: Apply, request: Request, row_axes: tuple[str, ...], values: Named) -> Any:
+    """Under the model's own tensor plan, if the weights call for one."""
+    results, bound = [], False
 
     def generate(params: Named) -> None:
-        results.append(run(params, started))
+        nonlocal bound
+        here, overrides = scope.current(), []
+        apply.prepare(params)
+        args, kwargs = on_device(here.mesh, request.probe() or ((), {})) if here.hooks else ((), {})
+        with apply.framework.linears.no_grad():
+            for hook in here.hooks:
+                params, more = hook.bind(apply, params, args, kwargs)
+                overrides += more
+            with Layers(apply.weights, request, row_axes).bound(params, overrides):
+                bound = True
+                results.append(precision.narrowed(functools.partial(request.run), True)())
 
-    try:
-        tensor_parallel(generate, "auto", axes)(values)
-    except UsageError:
-        if started:
-            raise
-        return run(values)  # the model has no plan of its own, so its layers are gathered
+    axes = {split.axes for split in _cuts(values) if split.kind == "dim"}
+    if len(axes) == 1 and not scope.current().roles.tensor and request.probe():
+        try:
+            tensor_parallel(generate, "auto", axes.pop())(values)
+        except UsageError:
+            if bound:
+                raise
+    if not results:  # with no plan, split layers are gathered
+        generate(values)
     return results[0]
-
-
-def _run(
-    apply: Apply,
-    request: Request,
-    row_axes: tuple[str, ...],
-    values: Named,
-    started: list[None] | None = None,
-) -> Any:
-    here, overrides = scope.current(), []
-    apply.prepare(values)
-    args, kwargs = on_device(here.mesh, request.probe() or ((), {})) if here.hooks else ((), {})
-    with apply.framework.linears.no_grad():
-        for hook in here.hooks:
-            values, more = hook.bind(apply, values, args, kwargs)
-            overrides += more
-        if started is not None:
-            started.append(None)
-        with Layers(apply.weights, request, row_axes).bound(values, overrides):
-            return precision.narrowed(functools.partial(request.run), True)()
 
 
 def _joined(everyone: Group, request: Request, result: Any, position: int) -> Any:

@@ -8,29 +8,21 @@ import tokenizers
 import torch
 import transformers as hf
 from families import VOCABULARY, transformers_model
-from frameworks import assert_same
+from frameworks import assert_close, assert_same
 from optional import mlx, mx
 
 import pxmap as px
-from pxmap.collectives.flat_tree import FlatTree
-from pxmap.mesh.layout import Split
-from pxmap.sharding.gathering import split_tree
 
 OPTIONS = {"max_new_tokens": 6, "pad_token_id": 0}
 TEXTS = ["w5 w6 w7", "w9", "w11 w4", "w30 w8 w3 w20", "w17"]
 
 
-def laid_out(layout, mesh, params):
+def laid_out(layout, apply, params):
     """As the transforms leave them."""
     if "tp" in layout:
         params = px.tensor_parallel(lambda params: params, "auto")(params)
     if "pp" in layout:
-
-        def stage(spec):
-            blocks = [int(word) for word in spec.path[0].split(".") if word.isdigit()]
-            return Split("stage", ("pp",), owner=blocks[0] % 2) if blocks else None
-
-        params = split_tree(FlatTree.of(params), mesh, stage)
+        params = px.pipeline(apply, microbatches=1).place(params)
     return px.scatter(params) if "dp" in layout else params
 
 
@@ -62,8 +54,8 @@ def check_transformers(layout, name):
     scores = {"return_dict_in_generate": True, "output_logits": True}
     logits = model.generate(**prompts, **scores).logits
     with on(layout) as mesh:
-        _, params = px.functional(model)
-        params = laid_out(layout, mesh, params)
+        apply, params = px.functional(model)
+        params = laid_out(layout, apply, params)
         for more, wanted in zip(kinds, expected, strict=True):
             torch.manual_seed(1)
             assert_same(px.generate(model, params, **prompts | more), wanted)
@@ -112,8 +104,8 @@ def check_mlx_lm(layout):
     mx.random.seed(1)
     sampled = mlx_lm.generate(model, tokenizer, TEXTS[1], **sampling)
     with on(layout) as mesh:
-        _, params, frozen = px.functional(model, frozen=True)
-        params = laid_out(layout, mesh, params | frozen)
+        apply, params, frozen = px.functional(model, frozen=True)
+        params = laid_out(layout, apply, params | frozen)
         assert px.generate(model, params, tokenizer, TEXTS, max_tokens=5).texts == texts
         mx.random.seed(1)
         assert px.generate(model, params, tokenizer, TEXTS[1], **sampling) == sampled
@@ -209,3 +201,24 @@ def test_a_direct_call_of_a_modules_own_method():
     with px.Mesh(dp=2):
         for given in params, px.scatter(params):
             torch.testing.assert_close(px.generate(model, given, x, steps=3), expected)
+
+
+@pytest.mark.ranks(4)
+def test_a_step_that_generates_and_then_trains_in_a_pipeline():
+    model, prompts = language_model()
+    batch = {name: prompts.pop(name) for name in ("input_ids", "attention_mask")}
+    expected = model.generate(**batch, **prompts)
+    apply, params = px.functional(model)
+    gradient = px.pipeline(px.grad(lambda p, x: apply(p, x, labels=x).loss), microbatches=2)
+
+    @px.shard(gather="layer", remat=True, out_axes=(0, None))
+    def step(params, batch):
+        tokens = px.generate(model, params, **batch, **prompts)
+        return tokens[:, :10], gradient(params, tokens[:, :10])
+
+    with on("pp"):
+        found, grads = step(laid_out("pp", apply, params), batch)
+        assert_same(found, expected[:, :10])
+        assert_close(px.gather(grads), gradient.fn(params, found), 1e-4)
+        with pytest.raises(px.PxmapError, match="inside a pipeline"):
+            px.pipeline(lambda p, x: px.generate(model, p, x), microbatches=1)(params, found)

@@ -1,6 +1,7 @@
 """`shard`'s `compute_dtype` and `remat`, and quantized weights."""
 
 import collections
+import functools
 import gc
 import random
 import weakref
@@ -234,3 +235,27 @@ def test_integer_weights_are_split_and_other_integers_are_not(gather):
     with pytest.raises(px.PxmapError, match="split over the ranks"):
         model[0].codes.sum()
     assert_close(gradient(loss, params, frozen, order, x, gather=gather, remat=True), expected)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("inner", ["tp", "pp"])
+@each_gather
+def test_both_options_around_another_transform(fw, inner, gather):
+    if fw is TORCH:
+        model, batch = transformers_model("llama", num_hidden_layers=2, num_key_value_heads=2)
+
+        def loss(call, batch):
+            return call(**batch).loss
+    else:
+        model, (batch, _) = mlx_lm_model("llama", num_hidden_layers=2, num_key_value_heads=2)
+
+        def loss(call, x):
+            return fw.cross_entropy(call(x[:, :-1]), x[:, 1:]).mean()
+
+    expected = module_value_and_grad(model, lambda m: loss(m, batch))
+    apply, params = px.functional(model)
+    step = px.value_and_grad(lambda p, batch: loss(functools.partial(apply, p), batch))
+    step = px.tensor_parallel(step, "auto") if inner == "tp" else px.pipeline(step, microbatches=2)
+    with px.Mesh(dp=2, **{inner: 2}):
+        found = px.shard(step, gather=gather, compute_dtype="bfloat16", remat=True)(params, batch)
+        assert_near(px.gather(found), expected)
