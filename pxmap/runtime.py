@@ -22,6 +22,8 @@ class _Thread(threading.local):
     relaxed: Callable[[], bool] = bool
     #: The run of an `mx.compile` function that takes the thread's `backends.callback` calls.
     compiled: Any = None
+    #: torch's compiler, while a `backends.eager` function keeps it from the thread's frames.
+    compiler: Any = None
 
 
 @dataclasses.dataclass

@@ -1,13 +1,14 @@
 """numpy, torch and MLX behind one base class. A framework is imported only once the user has."""
 
 import functools
+import importlib
 import sys
-from collections.abc import Callable
 from typing import Any, cast
 
 from numpy import ndarray
 
 from pxmap.backends.base import Backend, named
+from pxmap.backends.imports import when_imported
 from pxmap.backends.modules import Absent
 from pxmap.backends.types import Array, F, cache_by_class
 from pxmap.errors import UsageError
@@ -85,27 +86,38 @@ def owner_of(cls: type) -> Backend | None:
     return next((named(n) for n in _FRAMEWORKS if n in roots), None)
 
 
+#: `torch/compiling.py`, once the program has imported torch's compiler.
+dynamo: Any = None
+
+
 def compiling() -> bool:
     """Whether torch.compile is tracing the caller."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    return dynamo is not None and sys.modules["torch"].compiler.is_compiling()
 
 
 def eager(fn: F) -> F:
     """Keep torch.compile out of `fn`: it would trace numpy calls on shared memory too."""
-    hidden: list[Callable[..., Any]] = []
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules or not (
-            sys.modules["torch"].compiler.is_dynamo_compiling()
-            or named("torch").watched_by_compiler()
-        ):
-            return fn(*args, **kwargs)
-        if not hidden:
-            hidden.append(sys.modules["torch"].compiler.disable(fn))
-        return hidden[0](*args, **kwargs)
+        if dynamo is not None and (dynamo.tracing() or dynamo.callback() is not None):
+            return dynamo.paused(fn, args, kwargs)
+        return fn(*args, **kwargs)
 
     return cast(F, wrapper)
+
+
+def resumed(fn: F) -> F:
+    """Inside an `eager` function: `fn`, compiled if that function was called from compiled code."""
+    compiler = runtime.thread.compiler
+    return fn if compiler is None or runtime.scopes[-1].trial else dynamo.resumed(fn, compiler)
+
+
+def _meet_dynamo(_: object) -> None:
+    global dynamo
+    module = importlib.import_module("pxmap.backends.torch.compiling")
+    module.skip_code(eager(eager).__code__)
+    dynamo = module
 
 
 def callback(fn: F) -> F:
@@ -122,3 +134,6 @@ def callback(fn: F) -> F:
         return fn(*args, **kwargs)
 
     return cast(F, wrapper)
+
+
+when_imported("torch._dynamo", _meet_dynamo)

@@ -6,6 +6,7 @@ that no rank has room for. It then becomes `Absent`, and any use of it is an err
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -75,12 +76,12 @@ def note(array: Array, weights: Sequence[WeightRef]) -> None:
     """`array` has the values that these weights have now, or a part of them."""
     key = id(array)
     if key not in runtime.origins:
-        runtime.origins[key] = _Origin(weakref.ref(array, lambda _: _dropped(key)), [])
+        runtime.origins[key] = _Origin(weakref.ref(array, functools.partial(_dropped, key)), [])
     origin = runtime.origins[key]
     origin.weights = [*(x for x in origin.weights if x.is_current()), *weights]
 
 
-def _dropped(key: int) -> None:
+def _dropped(key: int, _: object) -> None:
     origin = runtime.origins.pop(key, None) if runtime else None  # None while Python shuts down
     if origin and origin.split:
         retire(origin.weights, _SPLIT)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Hashable
 from typing import Any
 
+from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.linears import Call, Overrides
 from pxmap.backends.modules import Binding
@@ -113,7 +114,7 @@ class SplitModule:
 
         calls = {"Compound": compound, "Embedding": look_up, "Experts": experts}
         head = as_linear if anatomy.kind == "Embedding" else None
-        return self.api.replacing(layer, calls.get(anatomy.kind, plain), head)
+        return self.api.replacing(layer, backends.eager(calls.get(anatomy.kind, plain)), head)
 
 
 def _without(biases: list[tuple[Any, str]], forward: Call, /, *args: Any, **kwargs: Any) -> Array:

@@ -209,7 +209,20 @@ class Apply:
     def __call__(self, params: Mapping[str, Array], /, *args: Any, **kwargs: Any) -> Any:
         if type(params) is not dict and not isinstance(params, Mapping):
             raise UsageError(f"apply takes the parameters first, not a {type(params).__name__}")
+        target = self.module if self.method == "__call__" else getattr(self.module, self.method)
         values, here = dict(params), scope.current()
+        if backends.compiling() and (here.hooks or Sharded in map(type, values.values())):
+            return self._communicating(target, values, here, args, kwargs)
+        return self._call(target, values, here, args, kwargs)
+
+    @eager
+    def _communicating(self, target: Callable[..., Any], *call: Any) -> Any:
+        """Of a call that gathers or splits weights, only the module's own code is compiled."""
+        return self._call(backends.resumed(target), *call)
+
+    def _call(
+        self, target: Callable[..., Any], values: Named, here: Scope, args: Any, kwargs: Any
+    ) -> Any:
         trial, tape = here.trial, here.tape
         # A compiler's trace, a checkpoint's second run and an inner call have nothing to tell.
         watched = not (backends.compiling() or (tape and tape.backward) or runtime.applying)
@@ -233,7 +246,6 @@ class Apply:
             trial.enter(self)
         if here.call:
             here.call.modules[self.serial] = self
-        target = self.module if self.method == "__call__" else getattr(self.module, self.method)
         forward = functools.partial(target, *args, **kwargs)
         if not watched:
             return self._run(values, here, None, forward)

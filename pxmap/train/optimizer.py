@@ -497,6 +497,7 @@ def _beside(x: Array, scalar: Array) -> Any:
     return scalar if backends.of(x) is backends.of(scalar) else backends.number(scalar)
 
 
+@eager
 @direct.entry
 def global_norm(tree: Tree) -> Array:
     """The Euclidean norm of all the tree's floats together, computed in at least float32.
@@ -508,6 +509,7 @@ def global_norm(tree: Tree) -> Array:
     return np.float32(0) if squares is None else squares**0.5
 
 
+@eager
 @direct.entry
 def clip_by_global_norm(tree: Tree, max_norm: float) -> Tree:
     """The tree, scaled down so that its `global_norm` is at most `max_norm`."""
@@ -534,6 +536,7 @@ def clip_by_global_norm(tree: Tree, max_norm: float) -> Tree:
     return map_tree(scaled, tree)
 
 
+@eager
 @direct.entry
 def all_finite(tree: Tree) -> Array:
     """A boolean scalar: whether the tree is free of inf and NaN."""

@@ -43,6 +43,7 @@ _RESCALED_BYTES = 2**20
 _first, _weight = operator.itemgetter(0), operator.attrgetter("weight")
 
 
+@eager
 def value_and_grad(
     f: Function | None = None,
     argnums: int | Sequence[int] = 0,
@@ -69,6 +70,7 @@ def value_and_grad(
     return _differentiate(f, argnums, has_aux, True, check)
 
 
+@eager
 def grad(
     f: Function | None = None,
     argnums: int | Sequence[int] = 0,
@@ -402,7 +404,8 @@ class GradientCall:
         function, params = self.function, self.params.unflatten(wrap(leaves, self.reducer.layouts))
         for i, value in zip(self.positions, params if function.several else [params], strict=True):
             args[i] = value
-        loss, aux = self.scope.run(function.fn, args, self.kwargs), None
+        fn = function.fn if self.weighing.hidden else backends.resumed(function.fn)
+        loss, aux = self.scope.run(fn, args, self.kwargs), None
         if function.has_aux:
             if not isinstance(loss, tuple | list) or len(loss) != 2:
                 self._refuse(

@@ -271,7 +271,8 @@ class Step:
             objects.append(arguments.flats[i].leaves[k])
         self.streams = Streams(f"{group.name} {group.index}" if group.size > 1 else "", objects)
         with self.streams:
-            return arguments.run(self.checks, self.transform.fn, self.part, arguments.kwargs)
+            fn = backends.resumed(self.transform.fn)
+            return arguments.run(self.checks, fn, self.part, arguments.kwargs)
 
     def join(self, result: Tree) -> Tree:
         """The result for the whole batch: `out_axes` is applied, and all else is compared."""

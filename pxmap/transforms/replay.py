@@ -262,7 +262,9 @@ class _Graph(Run):
         ]
         return _Slots(form.emptied(), at)
 
-    def blanks(self, like: Mapping[int, tuple[Shape, np.dtype]]) -> tuple[dict[int, Array], _Blanks]:
+    def blanks(
+        self, like: Mapping[int, tuple[Shape, np.dtype]]
+    ) -> tuple[dict[int, Array], _Blanks]:
         """Arrays of these shapes and dtypes, and how to fill them."""
         found, blanks = dict[int, Array](), _Blanks([], [])
         for dtype in dict.fromkeys(dtype for _, dtype in like.values()):
@@ -446,6 +448,7 @@ class _LocalGradient(GradientCall):
     ) -> list[Array]:
         """Sets `returned`, the loss and aux, and `terms`. `seeds` takes those terms' values."""
         tape = Tape(self.framework, constants=(self._constants(), self.kwargs))
+        self._find_weighing()
 
         def objective(leaves: list[Array]) -> list[tuple[Array, Any]]:
             loss, _ = self.returned = self._forward(self._constants(), leaves)

@@ -34,6 +34,10 @@ DIVIDED = (
     f"so it is not a mean over rows. {MARK_THE_MEAN} For mlx-lm, that is "
     "px.Mean(*default_loss(...))."
 )
+_HIDDEN = (
+    "the loss is not a mean over rows, and torch.compile hides what it is a mean over. "
+    f"{MARK_THE_MEAN} Or compile the model, and compute the loss outside."
+)
 #: Counts that depend on the data. The others come from shapes, and usually follow the rows.
 FROM_DATA = ("labels", "divisor", "factor", "compiled")
 _NO_RECORDING = contextlib.nullcontext()
@@ -130,6 +134,8 @@ class Weighing:
     fresh: bool = False
     #: The rule that was found with torch.compile turned off, and that form's kinds.
     eager: tuple[Kinds, Rule, bool] | None = None
+    #: torch.compile has hidden the count, so pxmap lets no enclosing one reach the loss.
+    hidden: bool = False
     #: The arrays of the batch that the loss's divisor is computed from, where it cannot be read.
     #: The rows are the right weight for as long as all rows of these are alike.
     masks: tuple[int, ...] = ()
@@ -276,10 +282,7 @@ class Weighing:
             return mark, Note(rows, "compiled", _density(mark.weight, rows))
         problem = None
         if not even or kind == "divisor":
-            problem = (
-                "the loss is not a mean over rows, and torch.compile hides what it is a mean over. "
-                f"{MARK_THE_MEAN} Or compile the model, and compute the loss outside."
-            )
+            problem = _HIDDEN
         return RowMean(loss, rows), Note(rows, ROWS, problem=problem)
 
     def review(self, notes: Sequence[Note], rescaled: bool) -> None:
@@ -292,6 +295,9 @@ class Weighing:
         self.reviewed, given = None, (notes, rescaled)
         notes, retried, self.empty = [note for note in notes if note.rows], self.empty, False
         for note in notes:
+            if note.problem == _HIDDEN and not self.hidden:
+                self.hidden = True
+                raise Restart
             if note.problem:
                 raise UsageError(f"{self.where}: {note.problem}")
         if len({note.masks for note in notes}) > 1:

@@ -1,8 +1,11 @@
 """The behaviour that pxmap needs from each private name of torch's."""
 
+import numpy as np
 import pytest
 import torch
+from optional import mx
 
+from pxmap import backends
 from pxmap.backends.torch import private
 from pxmap.transport.process_groups import gloo_group
 
@@ -197,3 +200,37 @@ def test_a_process_group_gathers_into_and_scatters_from_one_flat_tensor():
     for method in group._allgather_base, group._reduce_scatter_base:
         method(out := torch.zeros(3), torch.arange(3.0)).wait()
         assert out.tolist() == [0, 1, 2]
+
+
+def test_a_paused_compiler_can_be_resumed():
+    def inner():
+        compiled, _ = backends.resumed(lambda x: (backends.compiling(), x + 1))(torch.ones(1))
+        return backends.dynamo.callback() is None, compiled
+
+    assert torch.compile(backends.eager(inner), backend="eager")() == (True, True)
+    assert backends.eager(inner)() == (True, False)
+
+
+def test_mlx_reads_what_numpy_wrote_into_a_compiled_graph():
+    compiling = backends.of(mx.ones(1)).compiling
+
+    def f(token):
+        memory, [x] = compiling.blanks(token, [((2,), np.dtype("f4"))])
+        other, [y] = compiling.blanks(token, [((2,), np.dtype("f4"))])
+        return memory, other, x - y
+
+    first, second, result = compiling.native(f)(compiling.TOKEN)
+    mx.eval(first, second)
+    compiling.fill(first, [mx.array([5.0, 7.0])])
+    compiling.fill(second, [mx.ones(2)])
+    assert result.tolist() == [4, 6]
+
+
+def test_mlx_tells_changed_and_differentiated_arrays():
+    a, b, seen = mx.ones(2), mx.ones(2), []
+    backend = backends.of(a)
+    pairs = [(x, backend.copy(x)) for x in (a, b)]
+    b += 1
+    assert backend.compiling.unchanged(pairs) == [True, False]
+    mx.grad(lambda x: seen.extend(map(backend.compiling.is_transformed, ([x], [a]))) or x.sum())(b)
+    assert seen == [True, False]

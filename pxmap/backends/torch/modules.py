@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pxmap import tree
+from pxmap import backends, tree
 from pxmap.backends import eager, modules, unread
 from pxmap.backends.modules import (
     Absent,
@@ -299,7 +300,8 @@ class Weights(modules.Weights):
         }
 
     def around(self, layer: nn.Module, wrapper: Callable[..., Any]) -> Override:
-        return (vars(layer), "forward"), functools.partial(wrapper, layer.forward)
+        call = backends.dynamo.around if backends.dynamo else operator.call
+        return (vars(layer), "forward"), functools.partial(call, wrapper, layer.forward)
 
     def bind_in_backward(self, binding: Binding, result: Any) -> None:
         # Autograd undoes calls in reverse order, so the latest hook has the right weights.

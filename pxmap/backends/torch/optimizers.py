@@ -10,14 +10,14 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, optim
 
 from pxmap import tree
-from pxmap.backends import dtypes, named, number, unread
+from pxmap.backends import dtypes, named, number, resumed, unread
 from pxmap.backends.flat_layout import BufferPool, FlatLayout
 from pxmap.backends.optimizers import (
     FUSED_BELOW_BYTES,
@@ -242,12 +242,16 @@ def _zeros(like: Tensor, lengths: dict[int, int]) -> Tensor:
 
 
 def _copy(x: Tensor) -> Tensor:
+    return _empty_like(x).copy_(x) if type(x) is Tensor else x.clone()
+
+
+def _empty_like(x: Tensor) -> Tensor:
     """A large one on the CPU takes the memory of an earlier result that nobody holds any more."""
     pool = runtime.state(BufferPool)
-    if type(x) is Tensor and x.is_cpu and x.nbytes >= pool.smallest and x.is_contiguous():
+    if x.is_cpu and x.nbytes >= pool.smallest and x.is_contiguous():
         block = torch.from_numpy(pool.empty((x.nbytes,), np.dtype(np.uint8)))
-        return block.view(x.dtype).view(x.shape).detach().copy_(x)  # a view would keep its base
-    return x.clone()
+        return block.view(x.dtype).view(x.shape).detach()  # a view would keep its base
+    return torch.empty_like(x)
 
 
 def _laid_out_as(p: Tensor, x: Any, reuse: bool) -> Any:
@@ -292,6 +296,54 @@ class _FusedAdam(Stepper):
             slots = [dict(zip(self.keys, row, strict=True)) for row in zip(*moments, strict=True)]
         private.fused_adam(grads, columns, count, settings)
         return params, slots, extra
+
+
+def _adam(
+    outs: Arrays, p: Tensor, mean: Tensor, square: Tensor, grad: Tensor, factors: Tensor
+) -> None:
+    """Adam's and AdamW's step, written so that a compiler makes one loop of it."""
+    new1, beta2, new2, step_size, correction, eps, kept, decay = factors.unbind()
+    grad = grad + decay * p
+    mean, square = mean + new1 * (grad - mean), beta2 * square + new2 * grad * grad
+    p = kept * p - step_size * mean / (square.sqrt() / correction + eps)
+    for out, x in zip(outs, (p, mean, square), strict=True):
+        out.copy_(x)
+
+
+def _compiled_adam(
+    inner: Stepper, params: Arrays, grads: Arrays, slots: list[Slots], update: Update
+) -> Step | None:
+    """Under torch.compile, a step into new memory in one pass. torch's own kernels need a copy."""
+    if (kernel := resumed(_adam)) is _adam or inner.optimizer is None:
+        return None
+    settings, keys, count = inner._settings(0, update), ("exp_avg", "exp_avg_sq"), update.done + 1
+    rows = [[p, *map(slot.get, keys), g] for p, g, slot in zip(params, grads, slots, strict=True)]
+    if settings["amsgrad"] or settings["maximize"]:
+        return None
+    for row in rows:
+        if not all(_is_plain_float32(x) and x.shape == row[0].shape for x in row):
+            return None
+    (beta1, beta2), rate = map(float, settings["betas"]), float(settings["lr"])
+    decay, apart = settings["weight_decay"], settings["decoupled_weight_decay"]
+    factors = [1 - beta1, beta2, 1 - beta2, rate / (1 - beta1**count), (1 - beta2**count) ** 0.5]
+    factors += [settings["eps"], *((1 - rate * decay, 0) if apart else (1, decay))]
+    on_device = torch.tensor(factors, dtype=torch.float32, device="cpu")
+    on_device = on_device.to(params[0].device, non_blocking=True)
+    params, slots = [], []
+    for row in rows:
+        outs = [_empty_like(row[0]) for _ in range(3)]
+        flat = [x.view(-1).detach() for x in (*outs, *row)]
+        for x in flat:  # one kernel serves all sizes
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+        kernel(flat[:3], *flat[3:], on_device)
+        params.append(outs[0])
+        slots.append(dict(zip(keys, outs[1:], strict=True)))
+    return params, slots, update.extra
+
+
+def _is_plain_float32(x: Any) -> bool:
+    plain = type(x) is Tensor and not x.requires_grad
+    return plain and x.dtype == torch.float32 and x.is_contiguous()
 
 
 class _Arena:
@@ -349,7 +401,10 @@ class _Elementwise(Stepper):
             ps, gs, ss = params, grads, slots
             if len(at) < len(params):
                 ps, gs, ss = ([xs[i] for i in at] for xs in (ps, gs, ss))
-            new = bundle.step(ps, gs, ss, update.of(at) if update.ages else update)
+            new = None
+            if self.cls in _ADAMS and not (update.donate or update.ages or type(bundle) is _Arena):
+                new = _compiled_adam(cast(Stepper, bundle), ps, gs, ss, update)
+            new = new or bundle.step(ps, gs, ss, update.of(at) if update.ages else update)
             for n, old in enumerate((ps, ss)):
                 if new[n] is not old:
                     results[n] = results[n].copy()
