@@ -8,6 +8,7 @@ from benchmarks.workloads import LARGE, RANKS, WORKLOADS
 SUITES = {
     "torch": RANKS,
     "mlx": RANKS,
+    "ring": RANKS,
     "jax": RANKS,
     "single": 1,
     "check": RANKS,

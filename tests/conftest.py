@@ -76,12 +76,14 @@ def pytest_collection_modifyitems(config, items):
     repeats = {"torchrun": ("shm", "gloo"), "ring": ("shm", "gloo")}.get(launcher, ("gloo",))
 
     def wanted(item):
-        options = item.callspec.params if item.get_closest_marker("ranks") else {}
+        options = item.callspec.params if (mark := item.get_closest_marker("ranks")) else {}
         size, slow = options.get("ranks", 1), "compile" in item.name or "gibibytes" in item.name
         if DEVICE != "cpu":
             words = NOT_ON_A_GPU + NOT_SIMULATED * (DEVICE == "sim")
             return size <= 2 and not any(word in item.name for word in words)
-        sizes = (2, 3, 4) if launcher == "ring" else (2,)
+        sizes = (2,)
+        if launcher == "ring":  # a simulated GPU would need jobs of its own, and not use the ring
+            sizes = () if mark and mark.kwargs.get("simulated") else (2, 3, 4)
         chosen = size in sizes and not slow if _only_core(config) else size > 1
         return chosen and options.get("transport") not in repeats
 

@@ -96,23 +96,26 @@ def _init_for_mlx(init: Callable[[], Any], backend: str) -> Any:
     if launch().size == 1:
         return init()
     default = runtime.state(_MlxGroup)
+    if backend == "any" and default.group:
+        return default.group
     # MLX can use Open MPI, but only if it is the one to start it.
-    by_mpi = backend == "mpi" or (launch().name == "openmpi" and "mpi4py.MPI" not in sys.modules)
-    if default.group is None and not by_mpi:
-        default.group = _start_mlx()
-    group = default.group if backend == "any" and default.group else init()
+    by_mpi = backend == "any" and launch().name == "openmpi" and "mpi4py.MPI" not in sys.modules
+    if backend != "mpi" and not by_mpi:
+        _start_mlx()
+    group = init()
     if group.size() != size():
         raise UsageError(
             f'mx.distributed.init(backend="{backend}") finds {group.size()} of the job\'s {size()} '
             "ranks, so each would train alone. Leave `backend` out, or start the script with "
-            f"`pxmap run`, whose host file may name a backend."
+            "`pxmap run`, whose host file may name a backend."
         )
     default.group = default.group or group
     return group
 
 
-def _start_mlx() -> Any:
-    """MLX's group on the job's links, or else on a ring that is made now. All ranks call it."""
+@functools.cache
+def _start_mlx() -> None:
+    """Start the group on the job's links, or else on a ring that is made now. All ranks call it."""
     refuse_worker("mx.distributed.init")
     runtime.thread.call = "mx.distributed.init", "", None
     if isinstance(joined := world(), MlxWorld):
@@ -121,12 +124,12 @@ def _start_mlx() -> Any:
             raise UsageError(
                 f"mx.distributed needs one version of MLX on all ranks, but they have {versions}"
             )
-        return joined.group
+        return
     everyone = joined.channel(tuple(range(joined.size)), "mlx")
     everyone.timeout = launchers.start_timeout()
     ring = mlx_group.plan_ring(everyone, on_one_host())
     joined.before_exit.append(ring.hang_up)
-    return ring.start(joined.rank, everyone.timeout)
+    ring.start(joined.rank, everyone.timeout)
 
 
 _identity = functools.cache(_identify)

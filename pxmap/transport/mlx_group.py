@@ -104,10 +104,14 @@ class MlxLinks:
                 "ring": {"MLX_HOSTFILE": file.name},
                 "jaccl": jaccl,
                 "jaccl-ring": jaccl | {"MLX_JACCL_RING": "1"},
-                "nccl": {"NCCL_HOST_IP": host, "NCCL_PORT": port, "MLX_WORLD_SIZE": self.size},
-            }[self.backend] | {"MLX_RANK": rank}  # type: ignore[operator]
+                "nccl": {
+                    "NCCL_HOST_IP": host,
+                    "NCCL_PORT": f"{port}",
+                    "MLX_WORLD_SIZE": f"{self.size}",
+                },
+            }[self.backend] | {"MLX_RANK": f"{rank}"}
             before = {name: os.environ.get(name) for name in variables}
-            os.environ.update({name: str(value) for name, value in variables.items()})
+            os.environ.update(variables)
             # Those that connect first wait a moment: a refusal would cost them a second.
             time.sleep(0.05 * (rank == self.size - 1 if self.backend == "ring" else rank > 0))
             # `init` has no deadline and holds the GIL, which this timer alone does not need.
@@ -202,6 +206,9 @@ class _AfterImport:
         finally:
             self._searching = False
         if spec:
-            run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (run(module), self.action(module))
+            spec.loader.exec_module = functools.partial(self._run, spec.loader.exec_module)
         return spec
+
+    def _run(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        execute(module)
+        self.action(module)

@@ -192,8 +192,8 @@ class SocketWorld(BaseWorld):
         self._early, self._wanted = _Queues(), _Queues()
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
-        # A loader's worker would keep a dead rank's connections open.
-        os.register_at_fork(after_in_child=lambda: [x.close() for x in connections.values()])
+        for connection in connections.values():  # a loader's worker would hide this rank's death
+            os.register_at_fork(after_in_child=connection.close)
         threading.Thread(target=self._serve, name="pxmap-sockets", daemon=True).start()
         super().__init__(rank, size, threaded=True)
 

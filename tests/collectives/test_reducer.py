@@ -10,6 +10,7 @@ from meshes import ON_DEVICE, device_transport, every_transport
 
 import pxmap as px
 from pxmap.backends.flat_layout import FlatLayout
+from pxmap.mesh import job
 from pxmap.mesh.group import Watcher, group_of, watched
 
 LAYERS, WIDTH = 4, 16
@@ -117,7 +118,7 @@ def test_a_bucket_arrives_before_the_backward_pass_ends(transport, steps):
 def test_a_window_overlaps_only_with_a_spare_core(fw):
     (params, loss), x, mesh = network(fw), fw.normal(0, 4, WIDTH), mesh_with("shm")
     links = group_of(mesh, ("dp",)).links
-    if links.device_types:
+    if not job.has_mpi():
         pytest.skip("this job has no shared window")
     for spare in False, True:
         with pytest.MonkeyPatch.context() as patch, watched(seen := Buckets()):

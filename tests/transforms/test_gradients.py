@@ -187,7 +187,7 @@ def test_one_collective_per_bucket(fw, transport):
         stats = mesh.stats()["dp"]
         assert set(stats) == {"agree", "gradient"}
         # pmap, accumulate, the gradient, the results; and over Gloo, where the arrays lie.
-        assert stats["agree"]["calls"] == (4 if job.has_mpi() else 5)
+        assert stats["agree"]["calls"] == (5 if job.launch().name == "torchrun" else 4)
         return stats["gradient"]["calls"], stats["gradient"]["bytes"]
 
     small = [fw.normal(i, 256) for i in range(40)]

@@ -62,6 +62,7 @@ JOBS = {
     | {"is_killed": ["signal 9"]},
     ("openmpi", "shm"): {name: REPORTS[name] for name in ("raises", "stalls")},
     ("torchrun", "gloo"): {"raises": REPORTS["raises"]},
+    ("ring", "auto"): {name: REPORTS[name] for name in ("other_shape", "deadlocks")},
     (None, "gloo"): REPORTS,
 }
 
