@@ -2,7 +2,19 @@
 
 
 class PxmapError(Exception):
-    """Base of every error that pxmap raises."""
+    """Base of every error that pxmap raises.
+
+    Catch this, or the built-in type in the second column. The subclasses are private, and are
+    listed because tracebacks show them. An exception from your own function keeps its type.
+
+    | In a traceback | Also a | Afterwards |
+    |---|---|---|
+    | `UsageError` | `ValueError` | The job can go on, if every rank made that call |
+    | `MismatchError` | `ValueError` | Every rank of the group raises it, so the job can go on |
+    | `RankError` | `RuntimeError` | A rank is late or gone, and every later collective raises |
+    | `NoCheckpointError` | `FileNotFoundError` | Every rank raises it; start afresh |
+    | `DiskError` | `OSError` | Every rank raises it; the earlier checkpoint is intact |
+    """
 
 
 class UsageError(PxmapError, ValueError):

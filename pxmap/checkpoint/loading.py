@@ -300,6 +300,20 @@ def load(
             array is unread, as after `load_pretrained` or `opt.init`, so is the result.
         partial: allow `like` to leave out some of what was saved.
         axis: as for `save`.
+
+    - With no `like`, arrays are whole, on the mesh's device or else on the CPU in the framework
+      that saved them, or numpy's. Modules, dataclasses and named tuples come back as dicts.
+    - Another shape or dtype, or a leaf that only one side has, is an error. Names are not
+      translated, so the state of torch's AdamW does not load as MLX's.
+    - A module on torch's meta device becomes real, except for its non-persistent buffers, which are
+      never saved. A tied weight is found under any of its names.
+    - A `px.local` value needs the same number of ranks, unless `like` leaves it out.
+    - A cut, changed or missing file, a newer format, or a broken link is an error that names the
+      file, and never a `FileNotFoundError`. Checksums guard against accidents, not forgery.
+    - Loading runs no code, and refuses a symbolic link inside a checkpoint.
+    - Of a plain file, a rank reads only the stretch that holds its part, and floats are widened
+      where `like` asks. Such a file has no checksums or lock: only a wrong length or header, or a
+      replacement during the load, is noticed. Tensors of 6-bit floats cannot be read.
     """
     several = isinstance(path, list | tuple)
     paths = [as_path(item, "load") for item in (path if several else [path])]  # type: ignore[union-attr]

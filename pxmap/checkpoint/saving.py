@@ -59,6 +59,29 @@ def save(
             leaving the mesh, and the end of the program.
         axis: only the ranks along this axis or tuple of axes save together, as one member of a
             sweep does, and with `()` each rank is alone. Give each member its own path.
+
+    **Leaves** are kept bit for bit, and keys are strings or integers. Nothing is pickled, so save a
+    scheduler's `state_dict()`. A module gives its parameters and persistent buffers; if it has
+    retired, its trainable weights must be in the tree as `params`. Numbers, strings and bytes go
+    into the index, so keep bulk data in arrays. A plain file holds only arrays.
+
+    **In the background** there is one write at a time, and one copy of this rank's share in host
+    memory. A kill abandons it, and leaves the old checkpoint. The call writes before it returns if
+    the tree lives on the pool, or if MPI has no support for threads.
+
+    **On disk.** There must be room for the old checkpoint and the new. A disk error is an `OSError`
+    on every rank, and `Config.timeout` must cover the slowest writer.
+
+    - A save touches only its own files, and removes what a killed one left. Hidden names that
+      contain ".pxmap-" are pxmap's. A leading `~` is expanded, and a URL is an error.
+    - A symbolic link stays, and its target is replaced. New files get the old ones' mode, and their
+      owner where the system allows. A hard link keeps the old contents.
+    - With no shared disk, restart with rank 0 on the same host.
+    - Jobs may share a folder if the file system has `flock`. Loads never wait for a save. A save
+      waits half of `Config.timeout` for loads of the old parts, and then leaves those to the next
+      save. It waits as long for another save, and then raises.
+    - Two members of a sweep that pass one path replace each other's checkpoint. In an item of
+      `px.parallel_map`, a rank is always alone.
     """
     target = as_path(path, "save")
     tree = replace_resumables(tree, operator.methodcaller("state_dict"))

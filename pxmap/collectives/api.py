@@ -637,6 +637,12 @@ def send(tree: Tree, axis_name: AxisName, dst: int, *, wait: bool = True) -> Any
     """Send a copy of the tree to position `dst`. It does not wait for the matching `recv`.
 
     So `wait=False` changes only the result, to a handle that is done already.
+
+    Messages arrive in order, and two ranks may each send before they receive.
+
+    On a GPU, NCCL carries the copy once the receiver is in `recv` and the sender next waits for any
+    rank. It goes through host memory instead if that takes over 0.25 s, if either rank has a
+    collective under way, or if the two share a GPU. `ppermute` always stays on the GPU.
     """
     call = Call("send", tree, axis_name)
     _transfer(call, _peer(call, dst, "dst"), _post, _take)

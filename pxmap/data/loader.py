@@ -51,6 +51,27 @@ def batches(
         loader_options: for torch's `DataLoader`, which then reads ahead: `num_workers`,
             `pin_memory`, `prefetch_factor`, `timeout`, `worker_init_fn`, `multiprocessing_context`.
 
+    **Rows.** Ranks along tensor and stage axes read the same rows. Every rank runs through all of a
+    stream, calling its `set_epoch` if it has one, and collates only its own rows. With `px.local`
+    rows, a rank that runs out gets empty batches until all have. Otherwise each batch compares the
+    ranks' seeds, positions, lengths and, except for a dataset object, a few rows.
+
+    **Collating.** `collate` may return any tree. It sees only one rank's rows, so pad to a fixed
+    length if the loss counts padding. The default makes arrays of the rows' framework, else the
+    mesh's, else the imported one, torch first. Draws from the global generators in the dataset and
+    the collator follow from the seed and the position, so they repeat after a resume on that mesh.
+
+    **Using a batch.** Pass it to the step and unpack it there, since `batch["x"]` or `x, y = batch`
+    reads all of it. If making it draws random numbers, looking at it after the step is an error.
+
+    **Workers** give the same batches. They serve MLX too, if the rows are numpy's and the mesh
+    names the device. For a stream, pass `DataLoader(stream, batch_size=None, num_workers=2)`.
+
+    **Resuming.** The mesh and `size` may change, but not the rows or the seed, nor for `px.local`
+    rows the number of ranks. A loop after one that was left early starts a new pass. A stream
+    resumes by its `state_dict`, which for a shuffled Hugging Face stream loses the buffered rows. A
+    stream that has none is read again up to the position.
+
     >>> [batch.tolist() for batch in batches(range(5), 2)]
     [[0, 1], [2, 3], [4]]
     """

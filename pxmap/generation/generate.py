@@ -46,6 +46,17 @@ def generate(model: Any, params: Mapping[str, Any], /, *args: Any, **options: An
     Args:
         model: the module that was given to `px.functional`.
         params: as for its `apply`, in any layout.
+
+    - Weights that are unread or split by `shard` are gathered a layer at a time for every token.
+      That is slow, so pass `px.gather(params)` if it fits.
+    - Weights that `tensor_parallel` split run under the plan "auto", or are gathered without one.
+    - Placed layers run on their stages. They are gathered instead if the cache is more than keys
+      and values, is passed in, or is returned. Generate before a pipelined function, not inside.
+    - Weights in no layer, such as the embedding, are whole meanwhile, unless a plan splits them.
+    - Outside a transform, greedy prompts are divided among the data ranks. Sampling and beam search
+      run all prompts on every rank, so that one seed gives one device's text.
+    - Inside `pmap` or `shard`, each rank draws its own samples and may finish at its own time. The
+      step's `gather` and `compute_dtype` apply.
     """
     if not isinstance(params, Mapping):
         raise UsageError(f"generate takes the parameters second, not a {type(params).__name__}")

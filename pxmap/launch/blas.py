@@ -25,6 +25,10 @@ def load_fast_blas() -> str | None:
 
     Call it before `mlx.core` is imported. Returns None if it is too late, if this MLX needs no
     help, or if no library is found.
+
+    MLX's wheel for Linux bundles the reference BLAS, which is tens of times slower. `pxmap run`
+    makes this call by itself. It takes the system's OpenBLAS, else the one that the `mlx` extra
+    installs, else torch's. On a CPU newer than 2023, prefer the system's.
     """
     if "mlx.core" in sys.modules or not mlx_needs_blas():
         return None

@@ -26,6 +26,21 @@ class Mesh:
     for every rank. Building a mesh starts nothing; `with mesh:` makes it the mesh of the
     transforms and collectives inside.
 
+    - In `Mesh(dp=2, tp=2)`, the groups along `tp` are ranks 0, 1 and 2, 3. A tuple of names, such
+      as `("dp", "tp")`, acts as one axis, again with the last name fastest.
+    - A mesh must have as many ranks as the job, and all ranks must use equal ones. Meshes are
+      immutable, comparable and picklable.
+    - A process joins its job when it first enters a mesh, asks for its rank, or communicates.
+    - A transform finds its mesh when it is called. It takes `mesh=`, else the enclosing one, else
+      the one that was active when it was built, else one axis over all launched ranks. With no
+      launcher either, that axis covers this host's CUDA GPUs if torch finds several, or one rank.
+
+    **Devices.** A name is a device of torch ("cpu", "cuda", "cuda:1", "mps", "xpu"), "mlx" for
+    MLX's default device, "mlx:cpu", or "numpy". A missing device is an error, unless a fallback
+    follows, as in "cuda|cpu". With no index, a rank takes the GPU of its position on its host, so
+    enter the mesh before you make arrays. A transform moves its arguments to the device, and a
+    module's buffers and frozen weights follow. With no device named, arrays stay where they are.
+
     >>> Mesh(dp=2, tp=3).shape
     {'dp': 2, 'tp': 3}
     """
@@ -122,6 +137,10 @@ class Mesh:
 
         Each holds `calls`, `bytes`, `seconds`, `waiting` (the seconds for which it kept this rank
         from other work) and `compression` (`bytes` over their compressed size).
+
+        A call is one bucket. "agree" counts the handshakes in which ranks compare what they are
+        about to do, and so holds most of the wait for a slower rank. On a GPU, `seconds` covers
+        only the queuing of the work. With no launcher, the figures are rank 0's.
         """
         found: dict[str, dict[str, dict[str, float]]] = {}
         for group in self._groups.values():

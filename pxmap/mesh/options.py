@@ -104,6 +104,26 @@ class Config:
         compression: send gradients as "bf16", or as "int8" with error feedback. It is lossy.
         strategy: how gradients are summed: by the transport's own "all_reduce", by
             "reduce_scatter" and then a gather, or by "all_gather" and a sum on every rank.
+
+    **Overlap** applies to `pmap`, the last microbatch of `accumulate` and `px.distributed`, and on
+    GPUs to `shard`. The first step records the order of the backward pass, and later ones use it.
+    Overlapped buckets hold about a sixteenth of the gradient, and at least 1 MiB (4 MiB on a GPU).
+    It is skipped for a single bucket, and in shared memory unless each rank has a spare core.
+
+    **Compression** pays on a slow link, and costs time in shared memory. All ranks still get the
+    same bits, and an inf or NaN reaches them all. With several ranks on a host, only the sum
+    between hosts is compressed, except under `shard`. Complex gradients travel whole.
+
+    - "bf16" halves the bytes, and sums in float32.
+    - "int8" sends 0.26 of them: 128 values share a scale, and the rounding error joins the next
+      step's gradient. That error takes up to 1.5 times the gradient's memory, for each of the last
+      8 losses, and is not in checkpoints. Under `gather="layer"` it would undo the saving, so
+      "bf16" is used there.
+
+    **Strategy.** For `B` bytes on `n` ranks or hosts, "all_gather" sends `(n - 1) B` in one round,
+    and "reduce_scatter" `2 (n - 1) B / n` in two, which with compression round twice. "auto" and
+    "all_reduce" use NCCL's or Gloo's own sum. Without one, or with compression, they take one round
+    for two ranks and two rounds for more.
     """
 
     bucket_mb: float = 25

@@ -44,6 +44,10 @@ def should_stop() -> bool:
     The first call turns SIGTERM, SIGHUP, Ctrl-C and a scheduler's warning (SIGUSR1, SIGUSR2) into
     that request: from then on they no longer end the process, so the script must. A second Ctrl-C
     still does. Call it once a step, and when it is true, save and return.
+
+    - It costs one small exchange, and works under any launcher, with none, and in `px.launch`.
+    - Your own handler for SIGTERM, SIGHUP or Ctrl-C still runs, if it was set before the first
+      call. If you have one for SIGUSR1 or SIGUSR2, that signal is yours alone.
     """
     _listen()
     if not _requests().announced:

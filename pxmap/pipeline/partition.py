@@ -122,6 +122,10 @@ def plan(
         optimizer_slots: the arrays of state that the optimizer keeps for each parameter.
         axis: the mesh axis of the stages.
         data_axis: the axis along which the rows are split, if the mesh has it.
+
+    The estimate is for placed parameters and `donate=True`. It leaves out what `shard` and
+    `tensor_parallel` save, and the allocator's overhead. If nothing fits, the error says by how
+    much.
     """
     found = Layers("plan", layers, loss)
     mesh = MeshFinder("plan", (axis,), mesh).find(scope.current())

@@ -64,6 +64,37 @@ def pipeline(
         group_size: as for `pmap`.
         in_axes: for a function, as for `pmap`.
 
+    **Schedules.** With `p` stages and `m` microbatches, a stage is idle for (p - 1) / (m + p - 1)
+    of a step. The first stage holds `p` microbatches under "1f1b", and all `m` under "gpipe".
+    "interleaved" gives each stage two runs of layers, which about halves the idle share, for twice
+    the transfers and 1.5 `p` microbatches. It needs two layers a stage. For more runs, let `split`
+    list them all: they are dealt to the stages in turn.
+
+    **A list of layers.** With a dotted prefix as its key, a layer gets the entries below it,
+    without the prefix. Call `f.place(params)` before `opt.init`, or every stage holds every
+    gradient.
+
+    - A key that is used twice is a tied weight. It lies on its first stage, and is sent to the
+      others on each call. For many short calls, pass it through `px.gather` once.
+    - Activations are trees, which may hold integers, strings and None, and may change shape. Only
+      arrays are cut into microbatches, so a list with an entry for each row is refused.
+    - In `aux` and the output, float scalars are averaged, and other arrays are joined along
+      dimension 0. Only the loss has a gradient, and only through `px.value_and_grad`.
+    - The backward passes run inside the call, so a float16 loss scale belongs inside `loss`.
+    - Stages may be unlike devices: write the layers with `px.dispatch`, and place the parameters.
+
+    **Limits.** The loss is checked as under `pmap`, and the rules of `accumulate` for microbatches
+    apply. A layer may not communicate along the pipeline's axis.
+
+    - The first call refuses a layer of a list that leaves a value for a later stage, as through a
+      hook, or that gets a differentiated array through a closure. State that passes between
+      microbatches, such as a cache, needs `microbatches=1`.
+    - Buffers that one stage changes reach all stages. Two stages may not change the same one.
+    - A loss with several counts takes one more forward pass, and is refused inside `accumulate`.
+    - Under `shard`, a stage gathers a list's layers once for all microbatches.
+    - On MLX, a stage with a collective, as under `tensor_parallel`, runs its forward pass twice.
+    - Between GPUs, a send waits for its receiver, and does not overlap the stage's computing.
+
     >>> import numpy as np
     >>> pipeline([np.multiply, np.add], microbatches=2)([2, 1], np.arange(3))
     array([1, 3, 5])

@@ -57,6 +57,33 @@ def launch(fn: Callable[..., T], /, *args: Any, mesh: Mesh | None = None, **kwar
         fn: any function; closures and a notebook's functions work.
         mesh: found as for `pmap`.
 
+    What `fn` does to its captured objects stays on the ranks, so return what you need.
+
+    **What is sent.** Each call of `launch`, or of a transform with no launcher, gets the present
+    values of these:
+
+    - Arguments, closures and the globals that the function uses, also in your own modules. Two
+      views of one array arrive as separate arrays.
+    - The global generators of torch, MLX, numpy and Python. Rank 0's states come back.
+    - torch's grad mode, autocast, default dtype and device, and its precision and determinism
+      flags; MLX's default device; the working folder, `sys.path`, `sys.argv` and the environment.
+    - Patches to a class that is sent, to its bases and to their modules, and the attributes of your
+      own classes. Make any other change to an installed package inside `fn`.
+
+    Locks, open files, generators and the results of MLX's transforms cannot be sent, so make them
+    inside `fn`. A `torch.compile` function that cannot be imported by name runs uncompiled.
+
+    **What a transform's call brings back.** Changes to buffers, generator objects, lists, dicts,
+    plain objects and arguments are copied back, from the first rank that made them. It is an error
+    if ranks put different arrays there, if an array in an argument is replaced and not returned, or
+    if a captured array changes. An argument's `.grad`, and attributes of a module or an optimizer
+    that hold no array, are not copied back.
+
+    **The pool.** pxmap keeps pools of the last two sizes, and any that holds `Sharded` values.
+    After an exception those values are kept, if the other ranks end the call or reach a collective
+    within 3.5 s. A killed rank, a stall or Ctrl-C loses them. The ranks are killed when the caller
+    ends, so their `atexit` functions do not run. They open no port or path.
+
     >>> launch(lambda x: x + 1, 2)
     3
     """

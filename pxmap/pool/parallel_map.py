@@ -55,6 +55,10 @@ def parallel_map(
         placement: `placement(index, item)` gives an item's rank. By default items go to whichever
             rank is free.
 
+    Results come back in order, in the framework that made them. `Config.timeout` does not apply to
+    an item. An exception stops the dealing, and is raised with the item's index in a note. A
+    generator inside an item keeps its own seed.
+
     >>> parallel_map(abs, [-1, 2])
     [1, 2]
     """

@@ -64,6 +64,16 @@ def load_pretrained(
         options: `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and
             `force_download` go to the hub. The rest go to transformers' `from_pretrained`, or to
             mlx-lm's `load_model`. On torch, `architectures=["BertForMaskedLM"]` chooses the class.
+
+    - Any use of a weight outside a transform reads it whole, so the model works as an ordinary one.
+    - Of a weight that the library converts, such as fused experts, a rank reads the whole and keeps
+      its part. Adding LoRA layers reads nothing, but DoRA reads the weights that it adapts.
+    - Each host downloads a model once. Its folder may then be replaced or removed, but do not
+      overwrite a file in place.
+    - A missing or gated model, a damaged file or a missing weight is an error on all ranks, from
+      this call. A new head is drawn at random.
+    - mlx-lm's quantized folders load in parts. For the quantized models of transformers, and for
+      `device_map`, use `from_pretrained`.
     """
     as_path(name_or_folder, "load_pretrained")
     name, hub = (

@@ -46,6 +46,13 @@ def save_pretrained(
         folder: on rank 0's disk. It may be the one that the model was loaded from.
         model: a model of transformers, PEFT or mlx-lm, however it was loaded.
         params: weights by name, in any layout. Those that it lacks are taken from `model`.
+
+    - An adapter opens with `PeftModel.from_pretrained` or `mlx_lm.load(base, adapter_path=folder)`.
+      A trainable weight for which it has no place is an error; `px.save` keeps any.
+    - The source's tokenizer files are copied, unless the folder has its own, or the model came from
+      mlx-lm's loader. Weights over 5 GB are cut into several files with an index.
+    - A kill during the final renames leaves the folder with no config, so that no library opens a
+      mixture. The next `load_pretrained` or `save_pretrained` puts the old files back.
     """
     path = as_path(folder, "save_pretrained")
     coordinator = Coordinator("save", str(path), params)

@@ -123,6 +123,9 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
 
     The figures are observed: `step(*args, **kwargs)` runs twice on copies of itself and of the
     arguments, and the second, warm call is reported. Under a launcher every rank calls it.
+
+    It needs memory for the copies. Arguments, buffers and generators stay as they were, even with
+    `donate=True`, but the step prints and writes its files twice.
     """
     if not callable(step):
         raise UsageError(f"explain takes a function and its arguments, but got {step!r} first")

@@ -137,6 +137,11 @@ def trace(path: str | os.PathLike[str]) -> Iterator[Trace]:
 
     Under a launcher every rank enters the block, and rank 0 writes the file. With no launcher,
     the block's calls are recorded on the pool's ranks.
+
+    - Computation that overlaps communication counts as communication.
+    - Times are the host's. A GPU's kernels and MLX's lazy operations show where something waits.
+    - Between hosts, clocks can be off by about one collective's latency.
+    - If the block raises under a launcher, no timeline is written.
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(

@@ -54,6 +54,13 @@ class Sharded(Part):
     arithmetic works with scalars and with arrays that are split alike. `sum`, `mean`, `max`, `min`,
     `any`, `all` and `norm` cover the whole array, so every rank must call them. For anything else,
     use `px.gather`.
+
+    On torch, `torch.lerp` and in-place forms such as `lerp_`, `copy_` and `torch._foreach_lerp_`
+    work too. MLX's functions take only its own arrays, so write `g.sqrt()` for `mx.sqrt(g)`, and
+    put the `Sharded` first in `g * scale`.
+
+    With no launcher the value stays on the ranks, and the caller holds a handle, on which all but
+    `local` works. Gather it to pass it to a mesh of another size.
     """
 
     __slots__ = ("__weakref__", "_written")

@@ -556,6 +556,10 @@ def scatter(
         init: `init(dotted_path, array)` makes each whole array instead, one at a time, for a model
             that no rank can hold. Then the tree's own values are never read or computed.
         mesh: found as for `pmap`.
+
+    To train a new model that no rank can hold, build it on torch's meta device, with real buffers,
+    and pass `init`. MLX's modules are lazy already. To start one from a file instead, call
+    `px.load(path, like=px.scatter(params))`, on MLX with an `init` that gives zeros.
     """
     axes = names(axis)
     mesh = MeshFinder("scatter", axes, mesh).find(scope.current())

@@ -182,6 +182,19 @@ def dispatch(**functions: Callable[..., Any]) -> Callable[..., Any]:
 
     That is the framework of the mesh's device, or with none named, of the arguments.
 
+    pxmap translates neither paths nor layouts, so each framework's module needs the same names and
+    shapes. Start from `px.broadcast(params, axis)`. No gradient flows between frameworks.
+
+    Frameworks round differently, and MLX's first AdamW step is 3.16 times torch's by default. To
+    keep replicas on unlike devices bit-identical:
+
+    - An optimizer computes in its own class's framework, which every rank must have installed.
+      Replicated weights and state are then copied from the first rank of that framework, on every
+      step. Under `shard` each rank updates its own part, and nothing is copied.
+    - Other float results with `out_axes=None` are taken from position 0. They must agree to 0.1% of
+      the array's largest value, or 5% for half types.
+    - A module's buffers are compared only between like devices.
+
     >>> import numpy as np
     >>> dispatch(torch=len, numpy=np.ndim)(np.zeros((2, 2, 2)))
     3

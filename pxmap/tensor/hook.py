@@ -281,6 +281,11 @@ def linear(x: Array, weight: Array | Sharded, bias: Array | Sharded | None = Non
     - "row": all outputs, from `x` or from its own part of `x`.
     - "column_gather" and "embedding": all outputs.
 
+    A pattern names the weight, or the dict of it and its bias, by its path in the argument. Take a
+    head count from the activation's shape, or divide it by `px.axis_size("tp")`. A whole weight
+    between "column" and "row" gets only this rank's share of its gradient: add it up with `px.psum`
+    after `px.value_and_grad`. The loss may hold no collective along the tensor axis.
+
     >>> import numpy as np
     >>> linear(np.ones(3), np.ones((2, 3)), np.arange(2))
     array([3., 4.])

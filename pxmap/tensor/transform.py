@@ -63,6 +63,58 @@ def tensor_parallel(
             a head count.
         axis: a mesh axis, or a tuple of them.
         mesh: found as for `pmap`.
+
+    **"auto"** follows the plan of a transformers model, also inside PEFT or your own module, and
+    otherwise names such as `q_proj`, `c_attn` and `lm_head`. Other layers stay whole. `px.explain`
+    lists the roles, and `{"**": "auto", "**.k_proj": "whole"}` leaves a layer out.
+
+    - LoRA and DoRA layers, MLX's quantized layers, fused projections, and tied or scaled embeddings
+      are split. Each rank holds some features of every expert; routers stay whole, and so do
+      experts inside a PEFT adapter.
+    - Widths need not divide. With fewer key-value heads than ranks, each rank holds one.
+    - If the heads do not divide, as 9 on 2 ranks, or a block fails the check, it is *gathered*: its
+      weights are split, but every rank computes all of its attention and holds its whole cache.
+    - A model with nothing to split, or with an unknown class where the plan has a role, such as a
+      `bitsandbytes` layer, is an error before any weight is read. `shard` takes any model.
+
+    **Written plans.** A "column" block followed by a "row" costs one sum in the forward pass. The
+    words of transformers, such as "colwise", work too. A pattern must match something.
+
+    | Role | Each rank holds | Input | Output |
+    |---|---|---|---|
+    | "column" | some outputs | whole | split |
+    | "column:3", "column:4,1,1" | some of each of 3 blocks, equal or 4:1:1 | whole | split |
+    | "column_gather" | some outputs | whole | whole |
+    | "row" | some inputs, and the whole bias | split or whole | whole |
+    | "embedding" | some ids | ids | whole |
+    | "experts" | some features of each packed expert of transformers | whole | whole |
+
+    - Roles fit `Linear`, `Embedding`, `Conv1D` and the layers above, but no `Linear` with a forward
+      pass of its own. A "row" with DoRA, or with quantization groups that do not divide, is split
+      by its outputs, which `px.explain` calls "row_gather".
+    - For a tied weight, name one of its layers. A whole weight between "column" and "row", such as
+      a norm over each head, has its gradient summed.
+    - A loss may not use a split activation, as through a hook, and a module may not read a split
+      weight without calling its layer.
+    - Only arguments and unread weights are kept split. To save the memory of frozen weights that
+      are loaded already, pass those of `px.functional(model, frozen=True)`.
+
+    **Logits.** On torch, those of `lm_head` stay split through casts, scaling, slices and
+    `F.cross_entropy`. Any other use gathers them, as class weights and label smoothing do, so all
+    ranks along the axis must read them, or none. On MLX they are always gathered.
+
+    **The check** runs each block whole and split, on random float32 weights, with dropout off. Code
+    that calls `px.linear` runs twice more on copies instead, for each `tensor_parallel` that is
+    built. It is repeated when a call takes a new route: a new layer, branch, flag or mode, or a
+    length past a power of two. A cache of split heads cannot be checked, nor can hand-written code
+    whose weights are sharded too. Begin with more than one token, or "auto" gathers every block.
+
+    **Random numbers** agree along the axis, except between "column" and "row", where each part has
+    its own. Drawing for a whole and a split activation needs a split layer between the draws.
+
+    All ranks along the axis use one kind of device. On GPUs, replicated gradients and results that
+    differ only by rounding are made the first rank's, but buffers are not. Around `accumulate` it
+    splits plain weights once, and inside it for each microbatch.
     """
     if f is None:
         return functools.partial(tensor_parallel, plan=plan, axis=axis, mesh=mesh)

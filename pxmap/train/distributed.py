@@ -53,6 +53,28 @@ def distributed(
         axis: a mesh axis, or a tuple of them.
         accumulate: how many gradients go into each update. Until then, steps do nothing.
         mesh: by default the enclosing one, else all launched ranks.
+
+    **Weights.** Set `weight` before `backward()` or `update()`; it stays as last set. A gradient of
+    weight 0 is never read, and if all are 0, nothing moves. A weight on the GPU is read only in the
+    first two updates and every 128th; in the others, all zeros step by a zero gradient, and a
+    negative one gives NaN. A loss that holds a collective along the axis needs equal weights.
+
+    **Accumulation** takes the weighted mean, so do not divide the loss. `state_dict` does not hold
+    an open window, so flush before saving. On torch, each `backward()` that reaches the parameters
+    counts, so freeze a GAN's discriminator during the generator's pass. Until the window is full,
+    `.grad` is None. Call a scheduler and a `GradScaler` once for each window.
+
+    **Checks.** Each update compares the optimizer's options and a sample of the parameters between
+    the ranks. So give a scheduler that follows a metric the `px.pmean` of it.
+
+    **On torch**, a gradient that is None counts as zero, and stays None if it is so on all ranks.
+    After each update, saved buffers are those of the first rank whose weight is not 0; register a
+    rank's own with `persistent=False`. Closures, checkpointing, sparse gradients and
+    `add_param_group` work. A parameter belongs to the optimizer that was wrapped last.
+
+    **On MLX**, gradients are averaged inside `update`, so to clip the whole batch's, call
+    `px.pmean` first. The first gradient comes from each rank's own weights: use one seed, or pxmap
+    warns. `update` keeps frozen arrays alike, and may be inside `mx.compile`.
     """
     framework = None if isinstance(optimizer, type) else backends.owner_of(type(optimizer))
     adapter: Any = framework and framework.distributed

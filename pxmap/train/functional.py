@@ -70,6 +70,23 @@ def functional(
             `apply({**params, **frozen}, ...)`. Otherwise they stay in the module.
         sync_batchnorm: BatchNorm uses the statistics of the whole batch. With False, each rank
             and microbatch uses its own, which is not what one device computes.
+
+    **Retired weights** keep their shapes, and their memory is freed. `apply`, `eval()`, frozen
+    weights and buffers work as before, and loading a state into the module revives it too. In a
+    loss, read a weight as `params["logit_scale"]`, not from the module.
+
+    **Changes to the module.** Load, freeze, prune and add adapters first. Later, `apply` follows a
+    new buffer or a replaced layer with no trainable weights. Other changes are errors: call
+    `px.assign`, make the change, and call `functional` and `opt.init` again.
+
+    - A gradient hook on a weight is an error, since it would never run. Change `grads` instead.
+    - Two `Parameter`s that share memory are an error. Tie them as one.
+    - On torch, a forward pass may write to a weight in place, also under `pmap`. Any other write is
+      an error, but is not looked for under `torch.compile`.
+
+    **Buffers** must come out the same on every rank and microbatch. Each microbatch starts from the
+    same ones, so a counter moves once for each batch, and a statistic of the rows is an error. On
+    MLX, buffers are the frozen arrays and those whose names start with `_`.
     """
     apply = Apply(module, sync_batchnorm, method)
     weights = apply.weights

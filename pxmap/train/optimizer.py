@@ -64,6 +64,12 @@ def optimizer(
             `"lr_scale"` multiplies a group's learning rate, whatever that is at each step.
         options: the class's own. Any number, or pair of numbers, may be a function of the step,
             counted from 0.
+
+    LBFGS, SparseAdam and MLX's `MultiOptimizer` are refused. So are a pattern that matches nothing,
+    and a group's fixed rate beside one that varies.
+
+    On torch, a weight that no rank's loss used stands still, as one with no `.grad` does.
+    `px.clip_by_global_norm` keeps track of such gradients, but other arithmetic makes them zeros.
     """
     return Optimizer(cls, options, groups or {})
 
@@ -123,7 +129,12 @@ class Optimizer:
 
     @direct.entry
     def init(self, params: Tree) -> dict[str, Any]:
-        """The state before the first step: a tree of arrays."""
+        """The state before the first step: a tree of arrays.
+
+        It is `{"step", "slots", "extra"}`, with the slots by dotted path. Large slots take no
+        memory until they are laid out or used. A torch class from outside `torch.optim` has none
+        until its first update, and its `train()` is called if it has one.
+        """
         mesh, framework = scope.current().mesh, self._framework
         device = mesh.device if mesh else None
         foreign = device and devices.library(device) != framework.name
@@ -153,6 +164,11 @@ class Optimizer:
         that saves a copy of the parameters and of the state, and using the old ones is an error.
 
         `options` replace those of `px.optimizer` for this step, as in `lr=x`, but not a group's.
+
+        To keep weights that will be donated, copy them with `px.tree.map(torch.clone, params)`. A
+        view of one keeps its values, at the cost of a copy in that step. Without `donate`, a loop
+        holds the weights and the state twice. MLX reuses memory by itself, and its old arrays stay
+        valid.
         """
         if self._rate in options:
             self._check_rates(f"update(..., {self._rate}=)")

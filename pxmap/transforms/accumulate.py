@@ -57,6 +57,15 @@ def accumulate(
         out_axes: as for `pmap`. By default float results are averaged, unless they are per-row.
         group_size: as for `pmap`.
 
+    - Under `pmap` the gradient is still reduced once.
+    - A step may take one gradient. For two, wrap each: `accumulate(value_and_grad(f), n)`.
+    - A collective along a data axis is an error inside a microbatch. So are a change in place, and
+      BatchNorm in training mode unless `sync_batchnorm=False`.
+    - A loss with several different counts takes one more forward pass, to count them. So does one
+      whose backward pass is not linear, as with a hook that clips.
+    - Keep the rows of arrays in `aux` in dimension 0, and mark an integer there as a `px.Sum`.
+    - Earlier microbatches leave `f` by a private `BaseException`, so do not catch that.
+
     >>> import numpy as np
     >>> float(accumulate(np.mean, steps=2)(np.array([10.0, 2.0, 0.0])))
     4.0

@@ -64,6 +64,39 @@ def value_and_grad(
         check: on a step's first call, test in trial runs that the parts of the batch give the
             whole's gradient, and raise if not. Turn it off for a loss that is meant to see only
             its own part.
+
+    **Losses.** Each part counts by its share of what the loss is a mean over. A regulariser may be
+    added. On torch, pxmap finds the count in `ignore_index`, class weights, `x[mask].mean()`, `(x *
+    mask).sum() / mask.sum()` and sums of those. On MLX such a loss must be a `px.Mean`, unless all
+    rows have the same mask. A part of weight zero is left out, even if it is NaN.
+
+    **Aux.** A float scalar must be a mean over the rows or over the loss's tokens; a maximum is
+    refused. An integer scalar is this rank's own inside the step, and the whole batch's count if
+    the step returns it as it is.
+
+    **Gradients** are yours to keep or change. Half types are summed in float32.
+
+    - A leaf that no rank uses gets zeros, which a torch optimizer skips.
+    - The differentiated argument must be the same on every rank. For a gradient with respect to the
+      batch, or inside a gradient, use the framework's own autodiff. Through synchronised BatchNorm,
+      that needs equal row counts.
+    - `backward()` or `mx.grad` inside `pmap` gives this rank's gradient; pass it to `px.pmean`.
+      From outside they cannot see through a transform, and raise.
+    - Autocast and non-reentrant activation checkpointing work.
+
+    **The swap check** runs the step up to its gradient on a few sets of rows, with dropout off. The
+    loss, its terms, `aux` and a sample of the gradient must add up over two halves, A and B. Where
+    noise blurs that, AB + BA must equal AA + BB. Generators, arguments and modules are put back
+    afterwards, and a step that fails raises on every rank before any update.
+
+    - A step with a collective is compared between one rank and several instead. One that calls
+      `px.axis_index` or `px.axis_size`, or sends to particular ranks, is not checked.
+    - It runs again when a `bool` or `str` argument takes a new value, a `float` one leaves 0,
+      padding first appears, or on torch the loss gains a term. It also does after a gradient of 0,
+      and when the row counts change if rows interact in groups.
+    - A step that is wrapped anew in each iteration is checked once, unless it captures new values.
+    - For a step's later gradients, only the loss runs again, since weights may have been updated.
+    - Parts of one row run in pairs, and with over 256 MiB of weights, without a backward pass.
     """
     if f is None:
         return functools.partial(value_and_grad, argnums=argnums, has_aux=has_aux, check=check)

@@ -186,7 +186,11 @@ class Local:
 
 
 def local(batch: Tree) -> Any:
-    """Mark an argument as this rank's own part already. Ranks may hold any number of rows."""
+    """Mark an argument as this rank's own part already. Ranks may hold any number of rows.
+
+    A rank may have no rows. If its arrays differ in length, as packed rows do, the loss must be a
+    `px.Mean` or a `px.Sum`. In `px.save` and `px.batches` it marks a rank's own value too.
+    """
     return batch if isinstance(batch, Local) else Local(batch)
 
 

@@ -85,6 +85,32 @@ def pmap(
         mesh: by default the enclosing one, else the one active now, else all launched ranks.
         group_size: no cut falls inside a run of this many rows, such as a preference pair.
 
+    **Splitting.** Arguments and results are trees of dicts, lists, tuples, dataclasses and other
+    mappings. Keyword arguments are never split.
+
+    - The default `in_axes` never guesses. It asks when another bare array has as many rows as the
+      batch, as in `f(params, x, y)`, or when arrays are passed by keyword.
+    - A list with an entry for each row, such as strings or chat messages, is split too. Any other
+      list stays whole. Sparse and nested tensors, and arrays in a plain object, are refused.
+    - A rank with no rows runs on a placeholder row, because models crash on empty input. That row
+      has weight zero, and is left out of results, reductions, gathers and statistics.
+    - Writes to the rows reach the caller's arrays. Any other array that `f` changes in place must
+      end up the same on every rank. Pass a cache of a rank's own rows in `px.local`.
+
+    **Checks.** Replicated arguments, the batch, `out_axes=None` results and a module's buffers must
+    be the same on all ranks, bit for bit. Every call compares the batch, arrays of up to 4 KiB, and
+    16 entries of each larger one. The first two calls and every 128th compare everything, and are
+    the only ones that read a GPU; the others add their batch to a checksum there. Captured arrays
+    and changes in place are looked at on calls 1, 2, 3, 5, 9 and so on, then every 128th.
+
+    **Random numbers.** The global generators of the framework, numpy and Python differ between the
+    ranks inside `f`, and so does a generator that is passed in. They follow from your seed, and
+    ranks that entered with one state leave with one. See `same_random`.
+
+    **Nesting.** `accumulate(pmap(f))` means `pmap(accumulate(f))`, and `value_and_grad(pmap(f,
+    out_axes="mean"))` means `pmap(value_and_grad(f))`; so too for `shard`. One must wrap the other
+    directly. `pmap(pmap(f, "a"), "b")` is `axis=("b", "a")`.
+
     >>> import numpy as np
     >>> pmap(lambda w, x: w * x, out_axes=0)(2, np.arange(3))
     array([0, 2, 4])

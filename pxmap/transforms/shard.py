@@ -58,6 +58,38 @@ def shard(
         out_axes: as for `pmap`.
         mesh: as for `pmap`.
         group_size: as for `pmap`.
+
+    Each rank holds a run of an array's flattened values. `pmap` around `shard`, on another axis, is
+    hybrid sharding. On the CPU, "step" keeps its memory for the next step, and frees it a few
+    seconds after the last.
+
+    **With `gather="layer"`**, a rank holds one layer whole, the next while it is fetched, and what
+    is in no layer.
+
+    - A layer is a member of the model's outermost `ModuleList`, `ModuleDict` or `Sequential`, or on
+      MLX of a list or dict. One that holds over half of the model is opened in the same way.
+    - Layers of up to 32,768 weights are gathered together, up to 1 M weights in all.
+    - Every rank must call the same layers, and a layer's weights are whole only inside its call.
+    - Each microbatch of `accumulate` gathers again. In `torch.func`, all layers are whole together.
+    - MLX runs each layer again for its gradient. So a layer takes and returns trees of arrays and
+      has no side effects, and a gradient inside a gradient is an error.
+
+    **With `compute_dtype`**, `params`, the optimizer's state and the results of `apply` stay
+    float32, and buffers keep their type. On torch the loss runs under autocast, and the weights of
+    torch's norm layers are widened again. On MLX, `apply` narrows its inputs and frozen weights; a
+    hand-written layer needs `x.astype(w.dtype)`. Gradients travel narrow, except where they are
+    added on the way: in NCCL, and between hosts of several ranks. The loss is not scaled.
+
+    **With `remat`**, the second run has the same random draws, leaves buffers alone, and needs no
+    gather. A layer must not change its input in place. Pass `use_cache=False` to a model of
+    transformers, or its cache keeps every layer's keys and values.
+
+    **On GPUs**, "layer" gathers the next layer and reduces the last one on a side stream, in the
+    order in which the model lists them. "step" overlaps only the reduction, and not if `params` has
+    scalars or several dtypes, or under hybrid sharding.
+
+    **Optimizers.** Elementwise ones update each rank's part. Muon and Adafactor gather one weight
+    at a time. Any other class, subclasses included, gathers everything for the update.
     """
     if gather not in ("step", "layer"):
         raise UsageError(f'shard: gather is "step" or "layer", not {gather!r}')
