@@ -99,7 +99,9 @@ class TrialHook(TensorHook):
     @contextlib.contextmanager
     def running(self) -> Iterator[trials.Trial]:
         here, run = scope.current(), trials.Trial()
-        hooks = *(x for x in here.hooks if not isinstance(x, TensorHook)), self
+        # In the real hook's place, since a pipeline's must see the weights after it.
+        hooks = tuple(self if isinstance(x, TensorHook) else x for x in here.hooks)
+        hooks += () if self in hooks else (self,)
         inside = here._replace(hooks=hooks, tape=None, microbatch=None)
         with run.running(inside), contextlib.ExitStack() as stack:
             for framework in backends.loaded():
