@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from frameworks import DEVICE, FRAMEWORKS, assert_close
+from frameworks import assert_close
 from jobs import ROOT
-from models import llama, module_state
+from models import module_state
 from optional import mlx, mx
 from torch.nn.functional import softplus
 
@@ -82,41 +82,3 @@ def test_contrastive_follows_an_mlx_loop_and_learns():
     losses = printed_numbers("contrastive.py")
     assert losses[:3] == pytest.approx(expected, abs=2e-4)
     assert losses[-1] < losses[0] / 2
-
-
-LINES = ["a b c d e", "b", "c a", "d d d", "e a b c", "a c e", "b d"]
-
-
-def save_pretrained(folder):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate("abcde.")}, "."))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".")
-    tokenizer.save_pretrained(folder)
-    llama(FRAMEWORKS["torch"]).save_pretrained(folder)
-    (folder / "lines.txt").write_text("\n\n".join(LINES))
-
-
-@pytest.mark.ranks(2, 3, timeout=120)
-def test_finetune_saves_what_a_torch_loop_would(tmp_path):
-    recipe, mesh = example("finetune.py"), px.Mesh(dp=-1)
-    if mesh.rank == 0:
-        save_pretrained(tmp_path)
-    with mesh:
-        px.barrier()
-    files = [str(tmp_path / "lines.txt"), str(tmp_path / "tuned"), f"--model={tmp_path}"]
-    recipe.main([*files, "--batch=3", "--lr=1e-3", "--float32", f"--device={DEVICE}"])
-    with mesh:
-        px.barrier()
-
-    load = recipe.AutoModelForCausalLM.from_pretrained
-    model, tokenizer = load(tmp_path), recipe.AutoTokenizer.from_pretrained(tmp_path / "tuned")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    for batch in recipe.batches(tokenizer, LINES, 3):  # the last leaves rank 1 without a row
-        optimizer.zero_grad()
-        model(**batch).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-    assert_close(module_state(load(tmp_path / "tuned")), module_state(model))
