@@ -647,7 +647,8 @@ class Effects:
         for k, (name, x) in enumerate(weights.items()):
             moved, counted = (old[k] != new[k] for old, new in zip(marks, now, strict=True))
             changed = bool(sums and sums[k] and checksum(x) not in (sums[k], None))
-            if moved and sums and not changed:
+            # A write that leaves a frozen weight as it was, such as a parametrization's, is none.
+            if sums and not changed and (moved or (counted and name in self.weights.frozen)):
                 self.moving.add(name)
             if not changed and (name in self.moving or not (moved or counted)):
                 continue

@@ -120,10 +120,11 @@ class Weights(modules.Weights):
         self.float32_only = {name for name in in_norms if own[name].dtype == torch.float32}
         settings = zip(own, map(private.gradient_settings, own.values()), strict=True)
         self.hooks = {name: hooks for name, (_, *hooks) in settings if hooks != [None, None]}
+        split = set(self.came_unread).intersection(self.frozen)
         self.special = {
             name: weight
             for name, weight in own.items()
-            if _usual_class(weight) not in _PLAIN or _attributes(weight)
+            if _usual_class(weight) not in _PLAIN or _attributes(weight) or name in split
         }
         # What `changed` reads. Most tables are empty, and only have to stay so.
         self.layers_alive = list(layers.values())  # or a new layer could get an old one's id
@@ -340,6 +341,8 @@ def _dressed(x: Any, weight: Array) -> Any:
     cls = _usual_class(weight)
     alias = x.as_subclass(torch.Tensor if cls in _PLAIN else cls)
     vars(alias).update(_attributes(weight))
+    if not weight.requires_grad:  # or a parametrization, as PEFT's, would take it for a buffer
+        private.mark_as_parameter(alias)
     return alias
 
 

@@ -55,6 +55,11 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def mark_as_parameter(x: torch.Tensor) -> None:
+    """Make `isinstance(x, nn.Parameter)` true, and leave it its class and its graph."""
+    x._is_param = True
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
