@@ -24,7 +24,12 @@ SUITES = {
     "checkpoints": RANKS,
     "batches": RANKS,
     "pretrained": RANKS,
+    "generate": RANKS,
+    "starting": 0,
+    "large": 0,
 }
+#: These answer a question during tuning. They run only by name, and are not on the page.
+BY_NAME = ("jax", "check", "calls", "growth", "traffic", "memory", "footprint", "pipeline")
 
 
 def parse(argv):
@@ -33,7 +38,7 @@ def parse(argv):
         description="Time pxmap beside its peers on two ranks, and print Markdown tables.",
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
+    add("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
     add("--workloads", nargs="+", choices=WORKLOADS | LARGE, default=list(WORKLOADS))
     add("--systems", nargs="+", help="names from the tables' first column (default: all)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="for the torch and single suites")
@@ -50,5 +55,7 @@ def parse(argv):
     for suite in options.suites:
         if suite not in valid:
             parser.error(f"no suite {suite!r} here; choose from {', '.join(valid)}")
-    options.suites = options.suites or list(valid)
+        if options.write and suite in BY_NAME:
+            parser.error(f"the page has no section for {suite}; drop --write")
+    options.suites = options.suites or [x for x in valid if options.check or x not in BY_NAME]
     return options

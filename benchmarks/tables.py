@@ -2,6 +2,9 @@
 
 import numpy as np
 
+#: A feature that takes longer than this, over its peer's time, has a gap.
+GAP = 1.2
+
 
 def table(header, rows):
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
@@ -39,6 +42,26 @@ def ratios(title, times, pairs):
     ]
     rows = [row for row in rows if any(row[1:])]
     return table([title, *times], rows) if rows else ""
+
+
+def duration(seconds):
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def survey(title, times, pairs):
+    """A row per pair: the first's time over the second's, bold if a gap, and the first's time."""
+
+    def cell(ours, theirs):
+        over = np.median(ours / theirs)
+        mark = "**" * bool(over > GAP)
+        return f"{mark}{figure(over)}{mark} ({duration(np.median(ours))})"
+
+    rows = [
+        [f"{a} / {b}", *(cell(t[a], t[b]) if a in t and b in t else "" for t in times.values())]
+        for a, b in pairs
+    ]
+    return table([title, *times], rows)
 
 
 def read(text, title):

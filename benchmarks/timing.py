@@ -40,6 +40,19 @@ def rotate(steps, *, rounds, turn_seconds, min_calls=3):
     return {name: np.array(seconds) for name, seconds in times.items()}
 
 
+def alone(work):
+    """A step in which rank 0 works, and may use both cores: the other rank sleeps."""
+
+    def step():
+        if world.rank() == 0:
+            work()
+        done = world.comm().Ibarrier()
+        while not done.Test():
+            time.sleep(0.002)
+
+    return step
+
+
 def fastest(steps, *, rounds):
     """The name of the step that wins a short trial."""
     if len(steps) == 1:

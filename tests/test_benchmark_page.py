@@ -21,7 +21,7 @@ def copy(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("suite", [suite for suite in options.SUITES if suite != "torch"])
+@pytest.mark.parametrize("suite", sorted(set(options.SUITES) - {"torch", *options.BY_NAME}))
 def test_a_suite_replaces_its_own_section_only(copy, suite):
     page.record(suite, "the first run", 1, copy)
     before = copy.read_text()

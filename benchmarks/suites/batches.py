@@ -9,8 +9,8 @@ from benchmarks.workloads import RANKS
 
 SIZE, BATCHES = 64, 40
 NOTES = f"""\
-A batch has {SIZE} rows, shuffled. The loader has a `DistributedSampler`, and its batches are passed
-in `px.local`. Both times include the call of `pmap`."""
+A pass of {BATCHES} shuffled batches of {SIZE} rows into `pmap`.
+The loader has a `DistributedSampler`."""
 
 
 class Images(torch.utils.data.Dataset):
@@ -51,7 +51,5 @@ def main(options):
     }
     with px.Mesh(dp=RANKS):
         times = {name: measure(*x, 5 if options.quick else 11) for name, x in cases.items()}
-    names = ["batches", "DataLoader"]
-    world.say(tables.medians("Microseconds a batch", times, names, scale=1e6 / BATCHES))
-    world.say(tables.ratios("Ratio", times, [names]))
+    world.say(tables.survey("Batches", times, [("batches", "DataLoader")]))
     world.say(NOTES)

@@ -33,15 +33,10 @@ PAIRS = [
     ("wait=False", "dcp async_save"),
 ]
 NOTES = """\
-- **save**, **load**: each rank has half of every array, and each save replaces the one before.
-  Loads find the files in the page cache.
-- **wait=False**, **dcp async_save**: the time until the call returns. The write ends off the clock.
-- **dcp**: `torch.distributed.checkpoint` on `DTensor`s. It syncs its files, and loads in place.
-- **safetensors**: each rank writes its halves with `save_file`, syncs and renames the file, and
-  waits for the other. `load_file` only maps the file, so the arrays are then copied. It has no
-  checksums, and loads on the same layout only.
-- **save, one file**: to a `.safetensors` path, through rank 0.
-- **save, no shared disk**: rank 1 cannot see rank 0's folder, and sends its halves."""
+Each rank has half of every array. Saves wait for the disk, and loads find the page cache. "dcp" is
+`torch.distributed.checkpoint`. With safetensors each rank writes a file of its own, with no
+checksums, that loads on the same layout only. Asynchronous saves are timed
+until the call returns."""
 
 
 def safetensors_save(path, halves):
@@ -77,8 +72,6 @@ def measure(folder, count, shape, rounds):
         "save": lambda: px.save(folder / "px", tree),
         "dcp save": lambda: dcp.save(state, checkpoint_id=folder / "dcp"),
         "safetensors save": functools.partial(safetensors_save, own, halves),
-        "save, one file": lambda: px.save(folder / "one.safetensors", tree),
-        "save, no shared disk": lambda: px.save("relative", tree),
     }
     loads = {
         "load": lambda: px.load(folder / "px", tree),
@@ -106,12 +99,9 @@ def measure(folder, count, shape, rounds):
 def main(options):
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     scratch, times = Path(os.environ["BENCHMARK_SCRATCH"]), {}
-    (home := scratch / f"host{world.rank()}").mkdir()
-    os.chdir(home)
     with gloo.process_group(), px.Mesh(dp=RANKS):
         for title, (count, shape) in TREES.items():
             (folder := scratch / f"{count}").mkdir(exist_ok=True)
             times[title] = measure(folder, count, shape, 3 if options.quick else 5)
-    world.say(tables.medians("Milliseconds", times, list(times[title]), scale=1e3))
-    world.say(tables.ratios("Ratio", times, PAIRS))
+    world.say(tables.survey("Checkpoints", times, PAIRS))
     world.say(NOTES)

@@ -1,88 +1,85 @@
-"""All-reduce of torch tensors: `px.psum`, copies included, beside Gloo and MPI."""
+"""Each collective on torch tensors, copies and checks included, beside MPI's own."""
 
 from functools import partial
 
+import numpy as np
 import torch
-import torch.distributed as dist
+from mpi4py import MPI
 
 import pxmap as px
-from benchmarks import gloo, tables, timing, world
-from benchmarks.systems import Systems
+from benchmarks import tables, timing, world
 from benchmarks.workloads import RANKS
 
-SIZES = {"1 KiB": 2**10, "1 MiB": 2**20, "16 MiB": 2**24, "64 MiB": 2**26}
-SYSTEMS = Systems()
+SIZES = {"1 KiB": 2**10, "1 MiB": 2**20, "32 MiB": 2**25}
+NOTES = """\
+A rank passes float32 of that size. pxmap compares the ranks' arguments and returns a new tensor.
+MPICH is called through mpi4py, and fills a buffer that is allocated once."""
 
 
-def psum_on(mesh, x):
-    def call():
-        with mesh:
-            return px.psum(x, "dp")
+def pairs_of(x):
+    """By name: pxmap's call, MPI's, and the buffer that MPI's fills."""
+    comm, me, own = world.comm(), world.rank(), x.numpy()
+    other, swap = 1 - me, [(0, 1), (1, 0)]
 
-    return call
+    def into(size, call):
+        out = np.empty(size, own.dtype)
+        return partial(call, own, out), out
 
+    def exchange():
+        if me == 0:
+            px.send(x, "dp", other)
+        received = px.recv(x, "dp", other)
+        if me == 1:
+            px.send(x, "dp", other)
+        return received
 
-@SYSTEMS.add("psum")
-def psum(x):
-    """`px.psum` of float32 into a new tensor. Each call also enters `with mesh:`."""
-    return psum_on(px.Mesh(dp=RANKS), x)
+    def plain_exchange(own, out):
+        if me == 0:
+            comm.Send(own, other)
+        comm.Recv(out, other)
+        if me == 1:
+            comm.Send(own, other)
 
+    def sendrecv(own, out):
+        comm.Sendrecv(own, other, recvbuf=out)
 
-@SYSTEMS.add("psum-bfloat16", peer_of=["psum"])
-def psum_bfloat16(x):
-    """The same number of elements in bfloat16, so half of the bytes."""
-    return psum_on(px.Mesh(dp=RANKS), x.bfloat16())
-
-
-@SYSTEMS.add("psum-mpi", peer_of=["psum"])
-def psum_mpi(x):
-    """`px.psum` of float32 with `Config(transport="mpi")`."""
-    return psum_on(px.Mesh(dp=RANKS, config=px.Config(transport="mpi")), x)
-
-
-@SYSTEMS.add("gloo", peer_of=["psum"])
-def gloo_all_reduce(x):
-    """torch's `all_reduce` on loopback, in place. It soon sums infinities, at the same speed."""
-    x = x.clone()
-
-    def call():
-        dist.all_reduce(x)
-        return x
-
-    return call
-
-
-@SYSTEMS.add("mpich")
-def mpich_allreduce(x):
-    """mpi4py's `Allreduce`, into a buffer that is allocated once."""
-    out = torch.empty_like(x)
-    allreduce = partial(world.comm().Allreduce, x.numpy(), out.numpy())
-
-    def call():
-        allreduce()
-        return out
-
-    return call
-
-
-def measure(names, nbytes, *, quick):
-    values = torch.arange(nbytes // 4, dtype=torch.float32) % 64  # exact in bfloat16 too
-    calls = {name: SYSTEMS[name].build(values + world.rank()) for name in names}
-    for name, call in calls.items():
-        if not torch.equal(call().float(), values * RANKS + sum(range(RANKS))):
-            raise RuntimeError(f"{name} gave a wrong sum at {nbytes} bytes")
-        timing.turn(call, 3)
-    return timing.rotate(calls, rounds=3 if quick else 15, turn_seconds=0.03)
+    n, copy = own.size, own.copy()
+    return {
+        ("psum", "Allreduce"): (partial(px.psum, x, "dp"), *into(n, comm.Allreduce)),
+        ("pmax", "Allreduce(MAX)"): (
+            partial(px.pmax, x, "dp"),
+            *into(n, partial(comm.Allreduce, op=MPI.MAX)),
+        ),
+        ("all_gather", "Allgather"): (
+            partial(px.all_gather, x, "dp", tiled=True),
+            *into(n * RANKS, comm.Allgather),
+        ),
+        ("psum_scatter", "Reduce_scatter_block"): (
+            partial(px.psum_scatter, x, "dp", tiled=True),
+            *into(n // RANKS, comm.Reduce_scatter_block),
+        ),
+        ("all_to_all", "Alltoall"): (
+            partial(px.all_to_all, x, "dp", tiled=True),
+            *into(n, comm.Alltoall),
+        ),
+        ("broadcast", "Bcast"): (partial(px.broadcast, x, "dp"), partial(comm.Bcast, copy), copy),
+        ("ppermute", "Sendrecv"): (partial(px.ppermute, x, "dp", swap), *into(n, sendrecv)),
+        ("send, recv", "Send, Recv"): (exchange, *into(n, plain_exchange)),
+    }
 
 
 def main(options):
-    names = SYSTEMS.chosen(options.systems)
-    if not names:
-        return
-    with gloo.process_group():
-        times = {size: measure(names, n, quick=options.quick) for size, n in SIZES.items()}
-    pairs = [(name, ours) for name in names for ours in SYSTEMS[name].peer_of]
-    world.say(tables.medians("Microseconds", times, names, scale=1e6))
-    world.say(tables.ratios("Over psum", times, pairs))
-    world.say(tables.ratios("Over MPICH", times, [("psum", "mpich")]))
-    world.say("\n".join(f"- **{name}**: {SYSTEMS[name].about}" for name in names))
+    times = {}
+    with px.Mesh(dp=RANKS):
+        for size, nbytes in SIZES.items():
+            pairs, calls = pairs_of(torch.arange(nbytes / 4) % 64 + world.rank()), {}
+            for names, (ours, theirs, expected) in pairs.items():
+                if options.systems and names[0] not in options.systems:
+                    continue
+                theirs()
+                if not np.array_equal(ours(), expected):
+                    raise RuntimeError(f"{names[0]} differs from MPI's at {size}")
+                calls.update(zip(names, (ours, theirs), strict=True))
+            times[size] = timing.rotate(calls, rounds=3 if options.quick else 9, turn_seconds=0.02)
+    world.say(tables.survey("Collectives", times, [x for x in pairs if x[0] in calls]))
+    world.say(NOTES)

@@ -1,7 +1,6 @@
 """`load_pretrained` and `save_pretrained` on two ranks, beside transformers on one."""
 
 import os
-import time
 from pathlib import Path
 
 import torch
@@ -11,30 +10,11 @@ import pxmap as px
 from benchmarks import tables, timing, workloads, world
 
 NOTES = """\
-A Llama of {count:.0f} M random bfloat16 weights, whose file is in the page cache.
-
-- **load**: until the weights have been used once, as each rank's half or as the whole. With the
-  file's own dtype, transformers only maps the file, and reads it at that first use.
-- **load, update**: until each has been changed in place, as training does. A mapped page is then
-  copied.
-- **build**: with no use of the weights.
-- **save**: pxmap gathers from two ranks and waits for the disk. transformers is timed with the
-  same wait."""
+A Llama of {count:.0f} M bfloat16 weights, from the page cache: pxmap on two ranks, transformers on
+one. "build" uses no weight, "load" reads each once, and "update" changes each, as training does.
+Both saves wait for the disk."""
 SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 12}
 SIZES |= {"num_attention_heads": 16, "vocab_size": 32000}
-
-
-def alone(work):
-    """Rank 0 works, and may use both cores: the other rank sleeps."""
-
-    def step():
-        if world.rank() == 0:
-            work()
-        done = world.comm().Ibarrier()
-        while not done.Test():
-            time.sleep(0.005)
-
-    return step
 
 
 def use(arrays):
@@ -70,7 +50,7 @@ def main(options):
         with open(scratch / "theirs" / "model.safetensors", "rb") as file:
             os.fsync(file.fileno())
 
-    alone(make)()
+    timing.alone(make)()
     with px.Mesh(dp=workloads.RANKS):
         (model, params), whole = parts(), load(folder)
         pairs = {
@@ -88,13 +68,12 @@ def main(options):
         }
         times = {
             name: timing.rotate(
-                {"pxmap": ours, "transformers": alone(theirs)},
+                {"pxmap": ours, "transformers": timing.alone(theirs)},
                 rounds=2 if options.quick else 4,
                 turn_seconds=0,
                 min_calls=1,
             )
             for name, (ours, theirs) in pairs.items()
         }
-    world.say(tables.medians("Time, ms", times, ["pxmap", "transformers"], scale=1e3))
-    world.say(tables.ratios("Ratio", times, [("pxmap", "transformers")]))
+    world.say(tables.survey("Pretrained", times, [("pxmap", "transformers")]))
     world.say(NOTES.format(count=whole.num_parameters() / 1e6))
