@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS) --disable-pip-version-check
 BENCH_REQUIREMENTS := $(wildcard benchmarks/requirements.txt)
 
 # test-gpu and bench-gpu use PYTHON's own torch. For a machine with no network, `make wheels`
-# elsewhere fetches all else that they need. See docs/clusters.md.
+# elsewhere fetches all else that they need. See docs/support.md.
 DEVICE ?= cuda
 GPU_VENV ?= .venv-gpu
 WHEELS ?= wheelhouse
@@ -21,12 +21,15 @@ GPU_NEEDS = hypothesis pytest safetensors $(shell $(PYTHON) -c 'import shlex, to
 NEEDS_GPU = @[ $(DEVICE) != cuda ] || $(GPU_PYTHON) -c 'import sys, torch; \
 	torch.cuda.is_available() or sys.exit("This needs a GPU, and a PYTHON whose torch has CUDA.")'
 
-.PHONY: demo test test-gpu bench bench-gpu wheels
+.PHONY: demo docs test test-gpu bench bench-gpu wheels
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m pxmap run -n $(RANKS) examples/train_gpt.py
 
-test: $(VENV)/.test
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build
+
+test: $(VENV)/.test docs
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m mypy pxmap
@@ -63,6 +66,10 @@ bench: $(VENV)/.bench
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e '.[torch]'
+	@touch $@
+
+$(VENV)/.docs: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e '.[docs]'
 	@touch $@
 
 $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/pip

@@ -4,10 +4,13 @@ import contextlib
 import importlib
 import io
 import re
+import string
 import sys
 
 import numpy as np
+from frameworks import FRAMEWORKS
 from jobs import ROOT
+from models import llama
 
 import pxmap as px
 
@@ -42,3 +45,23 @@ def curve(folder, output=None):
     assert steps.tolist() == list(range(1, len(steps) + 1))
     held_out = re.findall(r"held-out loss\D*(\S+)", output or (folder / "output").read_text())
     return np.array([*losses, *map(float, held_out)])
+
+
+def save_tiny_chat_model(folder):
+    """A random Llama whose tokens are single characters. Every rank calls it."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    with px.Mesh(dp=-1) as mesh:
+        if mesh.rank == 0:
+            letters = {x: i for i, x in enumerate("#$ +.?0123456789" + string.ascii_lowercase)}
+            tokens = Tokenizer(models.BPE(letters, [], unk_token="?"))
+            tokens.decoder = decoders.Fuse()
+            tokenizer = PreTrainedTokenizerFast(
+                tokenizer_object=tokens, pad_token="#", eos_token="$"
+            )
+            tokenizer.chat_template = "{{ messages[0].content }}"
+            tokenizer.save_pretrained(folder)
+            ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+            llama(FRAMEWORKS["torch"], vocab_size=len(letters), **ids).save_pretrained(folder)
+        px.barrier()

@@ -1,19 +1,17 @@
-"""Every Python block in the README and the docs is a whole script, and no link is broken."""
+"""The Python blocks of each page run as one script. `make docs` checks the manual's links."""
 
 import contextlib
 import doctest
 import importlib
 import re
+import textwrap
 
 import pytest
 from jobs import ROOT
+from scripts import EXAMPLES, save_tiny_chat_model
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = {
-    f"{page.stem}-{n}": code
-    for page in PAGES
-    for n, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
-}
 WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "pxmap").rglob("*.py"))
@@ -21,11 +19,26 @@ WITH_EXAMPLES = [
 ]
 
 
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
 @pytest.mark.ranks(2, timeout=120)
-@pytest.mark.parametrize("block", BLOCKS)
-def test_block_runs(block, tmp_path):
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+def test_page_runs(page, tmp_path):
+    script = "\n".join(blocks(page))
+    if MODEL in script:  # a folder of that name comes before the hub's model
+        save_tiny_chat_model(tmp_path / MODEL)
     with contextlib.chdir(tmp_path):
-        exec(compile(BLOCKS[block], block, "exec"), {"__name__": "__main__"})
+        exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
+
+
+def test_other_blocks_are_taken_from_the_examples():
+    """Those marked `py` do not run here, because the examples have tests of their own."""
+    sources = [path.read_text() for path in EXAMPLES.glob("*.py")]
+    for block in (block for page in PAGES for block in blocks(page, "py")):
+        included = re.fullmatch(r'--8<-- "examples/\w+\.py"\n', block)
+        assert included or any(textwrap.indent(block, "    ") in source for source in sources)
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
@@ -35,11 +48,14 @@ def test_docstring_examples(module):
     assert not failed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_outside_the_manual(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", (ROOT / page).read_text())
+    assert [target for target in targets if not (ROOT / target).exists()] == []
 
 
-def test_the_readme_shows_the_quickstart():
-    assert BLOCKS["README-0"] in (ROOT / "examples/quickstart.py").read_text()
+def test_the_source_names_pages_that_exist():
+    files = [ROOT / "Makefile", *ROOT.glob("pxmap/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
+    named = {name for file in files for name in re.findall(r"docs/\w+\.md", file.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -1,16 +1,62 @@
 """The public API can grow, but never break: no line of fixtures/public_api.txt may change."""
 
 import inspect
-import runpy
+import operator
+import re
 from pathlib import Path
 
 import pytest
 
 import pxmap as px
+from pxmap.collectives.calls import Handle
+from pxmap.data.loader import Batches
+from pxmap.pipeline.partition import Cost, Partition
+from pxmap.pipeline.transform import Pipeline
+from pxmap.profiling.explain import Bucket, Explanation, Placed, Traffic
+from pxmap.profiling.tracing import Trace
+from pxmap.train.optimizer import Optimizer
 
 ROOT = Path(__file__).parent.parent
-API = runpy.run_path(str(ROOT / "docs/generate_api.py"))
-NAMES = " ".join(API["SECTIONS"].values()).split()
+REFERENCE = (ROOT / "docs/api.md").read_text()
+NAMES = re.findall(r"^::: pxmap\.((?:tree\.)?\w+)$", REFERENCE, re.M)
+# By public name: the class of what it makes, a name for one of those, and its public members.
+RESULTS = {
+    "Mesh": (px.Mesh, "mesh", "shape size rank device index stats to_dict from_dict"),
+    "Axis": (px.Axis, "axis", "size shares transport"),
+    "Config": (px.Config, "config", "bucket_mb timeout transport overlap compression strategy"),
+    "Transport": (px.Transport, "transport", "connect"),
+    "Mean": (px.Mean, "mean", "value weight"),
+    "Sum": (px.Sum, "total", "value"),
+    "Sharded": (px.Sharded, "sharded", "local shape dtype ndim"),
+    "batches": (Batches, "batches", "epoch state_dict load_state_dict"),
+    "optimizer": (Optimizer, "opt", "init update eval"),
+    "pipeline": (Pipeline, "f", "place picture"),
+    "plan": (Partition, "plan", "split microbatches layers stages"),
+    "barrier": (Handle, "handle", "wait done"),
+    "explain": (Explanation, "explanation", "arguments buckets traffic"),
+    "trace": (Trace, "trace", "seconds slowest"),
+}
+NOT_CALLED = ("PxmapError", "Sharded", "Transport")
+
+
+def signature(name, function):
+    """The call, without annotations or `self`."""
+    parameters = [
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+    return f"{name}{inspect.Signature(parameters)}".replace("=Ellipsis", "=...")
+
+
+def spellings(name):
+    """That of a public name, and then those of its result's members."""
+    yield name if name in NOT_CALLED else signature(name, operator.attrgetter(name)(px))
+    cls, instance, members = RESULTS.get(name, (None, "", ""))
+    for member in members.split():
+        found = None if member in getattr(cls, "__dataclass_fields__", ()) else getattr(cls, member)
+        spelling = f"{cls.__name__ if inspect.ismethod(found) else instance}.{member}"
+        yield signature(spelling, found) if callable(found) else spelling
 
 
 def test_the_reference_has_every_exported_name():
@@ -18,37 +64,30 @@ def test_the_reference_has_every_exported_name():
     assert sorted(NAMES) == sorted(exported)
 
 
-def test_the_reference_is_current():
-    assert API["PAGE"].read_text() == API["page"](), "run `python docs/generate_api.py`"
-
-
 def test_names_and_signatures_are_as_released():
-    found = [spelling for name in NAMES for spelling, _ in API["entries"](name)]
-    assert sorted(found) == sorted(
-        (ROOT / "tests/fixtures/public_api.txt").read_text().splitlines()
-    )
+    released = (ROOT / "tests/fixtures/public_api.txt").read_text().splitlines()
+    assert sorted(x for name in NAMES for x in spellings(name)) == sorted(released)
 
 
-@pytest.mark.parametrize("name", API["RESULTS"])
+@pytest.mark.parametrize("name", RESULTS)
 def test_no_method_is_left_out_of_the_reference(name):
-    cls, _, members = API["RESULTS"][name]
+    cls, _, members = RESULTS[name]
     methods = {name for name, _ in inspect.getmembers(cls, inspect.isroutine) if name[0] != "_"}
-    assert methods <= set(members.split())
+    listed = "".join(re.findall(rf"\.{cls.__name__}\n +options:\n +members: \[(.*)\]", REFERENCE))
+    assert methods <= set(members.split()) & set(listed.split(", "))
 
 
 @pytest.mark.parametrize(
-    ("rows", "released"),
+    ("row", "released"),
     [
-        ("plan.layers", "parameters gradients optimizer activations temporary memory flops"),
-        ("plan.stages", "parameters gradients optimizer activations temporary memory flops"),
-        ("explanation.arguments", "argument arrays layout bytes bytes_here"),
-        ("explanation.buckets", "bucket axis bytes"),
-        ("explanation.traffic", "axis transport operation calls bytes"),
+        (Cost, "parameters gradients optimizer activations temporary memory flops"),
+        (Placed, "argument arrays layout bytes bytes_here"),
+        (Bucket, "bucket axis bytes"),
+        (Traffic, "axis transport operation calls bytes"),
     ],
 )
-def test_the_fields_of_rows_are_as_released(rows, released):
-    cls, documented = API["ROWS"][rows]
-    assert set(released.split()) <= set(documented.split()) <= set(dir(cls))
+def test_the_fields_of_rows_are_as_released(row, released):
+    assert set(released.split()) <= set(dir(row)) & set(re.findall(r"`(\w+)`", REFERENCE))
 
 
 def test_what_a_distributed_optimizer_gains():
@@ -57,5 +96,5 @@ def test_what_a_distributed_optimizer_gains():
         on_torch = px.distributed(torch.optim.SGD([torch.zeros(1, requires_grad=True)]))
         on_mlx = px.distributed(optimizers.SGD(0.1))
     assert on_torch.weight == on_mlx.weight == 1
-    assert API["signature"]("flush", on_torch.flush) == "flush(*, step=True)"
+    assert signature("flush", on_torch.flush) == "flush(*, step=True)"
     assert not inspect.signature(on_mlx.flush).parameters

@@ -50,7 +50,7 @@ def _is_default(option: Any) -> bool:
 class Sharded(Part):
     """An array that is split over ranks: a tree leaf, made by `shard`, `scatter` or `load`.
 
-    `shape` and `dtype` are those of the whole array, and `local` is this rank's part. Elementwise
+    `shape`, `ndim` and `dtype` are the whole array's, and `local` is this rank's part. Elementwise
     arithmetic works with scalars and with arrays that are split alike. `sum`, `mean`, `max`, `min`,
     `any`, `all` and `norm` cover the whole array, so every rank must call them. For anything else,
     use `px.gather`.
