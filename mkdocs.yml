@@ -14,6 +14,7 @@ nav:
       - finetuning.md
       - preference.md
       - clusters.md
+      - macs.md
       - notebooks.md
       - preemption.md
       - slow.md
