@@ -36,6 +36,7 @@ test: $(VENV)/.test docs
 	$(BIN)/python -m pytest
 	$(BIN)/python -m pytest --launcher=torchrun
 	$(BIN)/python -m pytest --launcher=openmpi
+	$(BIN)/python -m pytest --launcher=ring
 
 test-gpu: $(GPU_VENV)/.ready
 	$(NEEDS_GPU)

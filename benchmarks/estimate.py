@@ -44,24 +44,23 @@ def step_seconds(floor, nbytes, ranks, network, *, overlap=True):
 
 def report(times, nbytes):
     """Markdown. `times[workload][system]` is seconds by round, `nbytes[workload]` the gradient."""
-    rows, errors = [], []
-    for column, found in times.items():
-        for name in sorted({"pmap", "no-overlap"} & found.keys()) if "floor" in found else ():
-            floor, measured = np.median(found["floor"]), np.median(found[name])
-            model = step_seconds(floor, nbytes[column], 2, TWO_HOSTS, overlap=name == "pmap")
-            figures = map(tables.figure, (model * 1e3, measured * 1e3, model / measured))
-            rows.append([f"{column}, {name}", *figures])
-            errors.append(abs(model / measured - 1))
-    if not rows:
+    if not all({"floor", "pmap"} <= found.keys() for found in times.values()):
         return ""
+    columns = []
+    for column, found in times.items():
+        floor, measured = np.median(found["floor"]), np.median(found["pmap"])
+        wire = nbytes[column] / TWO_HOSTS.between
+        model = step_seconds(floor, nbytes[column], 2, TWO_HOSTS)
+        columns.append(
+            map(tables.figure, (wire * 1e3, measured / max(floor, wire), model / measured))
+        )
+    labels = "Wire time, ms", "Step / the larger of floor and wire", "Cost model / step"
     return "\n\n".join(
         [
-            "### The cost model against these measurements",
-            tables.table(["Step", "Model, ms", "Measured, ms", "Model / measured"], rows),
-            f"Its largest error here is {max(errors):.0%}. It is given the floor, the gradient's "
-            f"size, the link's rate and {TWO_HOSTS.hop_seconds * 1e6:.0f} us a hop; nothing is "
-            "fitted.",
-            "### An estimate for GPUs, not a measurement",
+            tables.table(["pmap", *times], zip(labels, *columns, strict=True)),
+            "The cost model is given the floor, the gradient's size, the link's rate and "
+            f"{TWO_HOSTS.hop_seconds * 1e6:.0f} us a hop; nothing is fitted. For GPUs it gives "
+            "**an estimate, not a measurement**:",
             _efficiencies(),
         ]
     )

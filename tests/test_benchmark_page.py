@@ -51,4 +51,5 @@ def test_the_cost_model():
     assert estimate.step_seconds(3, nbytes, 4, link, overlap=False) == 4.5
     assert estimate.step_seconds(3, nbytes, 2, link) == 3 + 1 / 16
     assert estimate.step_seconds(0.75, nbytes, 2, link) == 1.25
-    assert "gpt, pmap" in estimate.report(TIMES, dict.fromkeys(TIMES, nbytes))
+    found = tables.read(estimate.report(TIMES, dict.fromkeys(TIMES, nbytes)), "pmap")
+    assert found["Step / the larger of floor and wire"]["gpt"] == 1.5
