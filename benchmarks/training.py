@@ -41,7 +41,7 @@ def compare(systems, options, *, one_device, to_array):
         runs = {}
         for name in names:
             if workload.name in (systems[name].workloads or [workload.name]):
-                setting, runs[name] = _best_run(
+                setting, runs[name] = best_run(
                     name, systems[name], workload, batches, expected, options
                 )
                 if setting:
@@ -66,7 +66,7 @@ def matches(losses, expected, workload):
     return np.allclose(losses, expected, rtol=1e-5 if workload.device == "cpu" else 1e-4, atol=0)
 
 
-def _best_run(name, system, workload, batches, expected, options):
+def best_run(name, system, workload, batches, expected, options):
     runs = {}
     for setting in system.settings:
         label = ", ".join(f"{key}={value}" for key, value in setting.items())

@@ -9,7 +9,7 @@ Under `make test-gpu` they are the usual ranks, on the real GPU, and that import
 
 `--launcher=torchrun` or `--launcher=openmpi` runs these tests under that launcher: those of the
 files given, or else the core's on 2 ranks. `--launcher=ring` runs them on MLX's ring, and the
-core's on 2, 3 and 4 ranks.
+core's on 2, 3 and 4 ranks: torch's only on 2, since it sends the same bytes as MLX.
 """
 
 import inspect
@@ -23,6 +23,8 @@ from ranks import TEST_FOLDERS, Job
 from benchmarks.hosts import Unavailable, two_hosts
 
 CORE = ("collectives", "collective_calls", "reducer", "mesh", "gradients", "sharded")
+#: On MLX's ring, which has no subgroups, these files' tests on meshes of 2 x 2 run too.
+ON_TWO_AXES = ("pipeline_composed", "tensor_parallel", "distributed")
 #: What `make test-gpu` runs, on one rank and on two, unless it is given files.
 ON_A_GPU = (
     *("gpu", "accelerator", "transports", "reducer", "collectives", "collective_calls"),
@@ -64,7 +66,8 @@ def pytest_ignore_collect(collection_path, config):
     if DEVICE != "cpu" and by_default and collection_path.suffix == ".py":
         return collection_path.stem.removeprefix("test_") not in ON_A_GPU
     if _only_core(config) and collection_path.suffix == ".py":
-        return collection_path.stem.removeprefix("test_") not in CORE
+        files = CORE + ON_TWO_AXES * (_settings["launcher"] == "ring")
+        return collection_path.stem.removeprefix("test_") not in files
     return None
 
 
@@ -81,14 +84,19 @@ def pytest_collection_modifyitems(config, items):
         if DEVICE != "cpu":
             words = NOT_ON_A_GPU + NOT_SIMULATED * (DEVICE == "sim")
             return size <= 2 and not any(word in item.name for word in words)
-        sizes = (2,)
-        if launcher == "ring":  # a simulated GPU would need jobs of its own, and not use the ring
-            sizes = () if mark and mark.kwargs.get("simulated") else (2, 3, 4)
+        sizes = _sizes_on_the_ring(item, mark) if launcher == "ring" else (2,)
         chosen = size in sizes and not slow if _only_core(config) else size > 1
         return chosen and options.get("transport") not in repeats
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+def _sizes_on_the_ring(item, mark):
+    if mark and mark.kwargs.get("simulated"):  # it needs jobs of its own, and takes no ring
+        return ()
+    sizes = {2} if "torch" in item.name else {2, 3, 4}
+    return sizes if item.path.stem.removeprefix("test_") in CORE else sizes & {4}
 
 
 def pytest_configure(config):
