@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pxmap import tree
-from pxmap.errors import MismatchError, UsageError
+from pxmap.data.collation import Collation, agree, shapes_of
+from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import Group, group_of
 from pxmap.transforms import lists
@@ -46,27 +47,34 @@ def _run(cut: Cut, rows: int) -> tuple[int, int]:
 WHOLE = Cut()
 
 
+class Source(NamedTuple):
+    """Where a batch comes from."""
+
+    #: Makes a cut's part, and says whether that drew random numbers.
+    read: Callable[[Cut], tuple[Tree, bool]]
+    #: A cut's rows before they are collated.
+    rows: Callable[[Cut], list[Any]]
+    collation: Callable[[Group], Collation]
+
+
 class Batch:
     """Stands for what the collator makes of all the rows. Using it outside a transform reads them.
 
     Args:
-        read: makes a cut's part, and says whether that drew random numbers.
         terms: what must be the same on all ranks for their parts to make up one batch.
     """
 
-    __slots__ = ("_as_read", "_parts", "_read", "_rows", "_terms")
+    __slots__ = ("_as_read", "_parts", "_rows", "_source", "_terms")
 
-    def __init__(
-        self, rows: int, read: Callable[[Cut], tuple[Tree, bool]], terms: dict[str, object]
-    ) -> None:
-        self._rows, self._read, self._terms = rows, read, terms
+    def __init__(self, rows: int, source: Source, terms: dict[str, object]) -> None:
+        self._rows, self._source, self._terms = rows, source, terms
         self._parts: dict[Cut, tuple[Tree, bool]] = {}
         #: A hash of the whole batch when the program first looked at it.
         self._as_read: int | None = None
 
     def _part(self, cut: Cut) -> Tree:
         if cut not in self._parts:
-            made = self._read(cut)
+            made = self._source.read(cut)
             if made[1] and self._parts:
                 raise UsageError(
                     "this batch of px.batches has been used already, and reading it again with "
@@ -95,13 +103,23 @@ class Batch:
         if group.size == 1:
             return self._whole(looking=False)
         cut, failure = Cut(group.index, group.size, group.shares, group_size), None
-        is_whole = cut.run(self._rows) == (0, self._rows) or self._is_pinned()
+        collation, shapes = self._source.collation(group), None
+        is_whole = collation.needs_whole or cut.run(self._rows) == (0, self._rows)
+        is_whole = is_whole or self._is_pinned()
         try:
-            part = self._whole(looking=False) if is_whole else Local(self._part(cut))
+            part = self._whole(looking=False) if is_whole else self._part(cut)
+            shapes = None if is_whole else shapes_of(part)
         except Exception as error:
             failure = error
-        agree(group, self._terms | {"read whole, as when it is changed": is_whole}, failure)
-        return part
+        terms = self._terms | {"read whole, as when it is changed": is_whole}
+        told = agree(group, terms, failure, shapes)
+        if is_whole:
+            return part
+        part = collation.fitted(part, told, functools.partial(self._source.rows, cut))
+        if not collation.needs_whole:
+            return Local(part)
+        del self._parts[cut]
+        return self._for(group, group_size)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -152,10 +170,19 @@ _forward_operators()
 class OwnBatch(Batch):
     """A batch of which each rank has read its part from data of its own."""
 
-    __slots__ = ("_own", "_ranks")
+    __slots__ = ("_collation", "_listed", "_own", "_ranks", "_serial")
 
-    def __init__(self, own: Tree, ranks: int) -> None:
-        self._own, self._ranks = own, ranks
+    def __init__(
+        self,
+        own: Tree,
+        ranks: int,
+        serial: object,
+        batch: Batch | None,
+        collation: Callable[[Group], Collation],
+    ) -> None:
+        """`batch` made `own`, unless this rank has run out. `serial` is the same on all ranks."""
+        self._own, self._ranks, self._serial, self._collation = own, ranks, serial, collation
+        self._listed = None if batch is None else functools.partial(batch._source.rows, WHOLE)
 
     def _whole(self, looking: bool = True) -> Tree:
         if looking and self._ranks > 1:
@@ -166,32 +193,14 @@ class OwnBatch(Batch):
         return self._own
 
     def _for(self, group: Group, group_size: int | None) -> Tree:
-        return Local(self._own)
+        collation, rows, part = self._collation(group), self._listed or list, self._own
+        if not collation.needs_whole:
+            shapes = agree(group, {}, None, self._listed and shapes_of(part))
+            part = collation.fitted(part, shapes, rows)
+        return collation.whole(rows, self._serial) if collation.needs_whole else Local(part)
 
     def __repr__(self) -> str:
         return f"<batch of {self._ranks} ranks' own rows>"
-
-
-def agree(
-    group: Group, terms: dict[str, object], failure: Exception | None, value: Any = None
-) -> list[Any]:
-    """Every rank's `value`. All raise if their terms differ, or if one could not read its rows."""
-    own = terms, failure and f"{type(failure).__name__}: {failure}", value
-    told = group.handshake("batches", None, dict, own)
-    if failure:
-        raise failure
-    for rank, (theirs, problem, _) in zip(group.ranks, told, strict=True):
-        if problem:
-            raise UsageError(f"batches: rank {rank} could not read its rows. {problem}")
-        if theirs != (first := told[0][0]):
-            name = next(name for name in first if first[name] != theirs.get(name))
-            raise MismatchError(
-                f"batches: rank {group.ranks[0]} and rank {rank} are at different batches "
-                f"({name}: {first[name]} and {theirs.get(name)}). Every rank must have the same "
-                "rows in the same order, and treat its batches alike. If each has rows of its own, "
-                "pass px.local(rows)."
-            )
-    return [value for _, _, value in told]
 
 
 _BATCHES = frozenset((Batch, OwnBatch))

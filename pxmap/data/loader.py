@@ -3,14 +3,15 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pxmap import backends, tree
 from pxmap.data import rows as reading
-from pxmap.data.batch import Batch, Cut, OwnBatch, agree, read_batches
+from pxmap.data.batch import Batch, Cut, OwnBatch, Source, read_batches
+from pxmap.data.collation import Collation, agree
 from pxmap.data.rows import Reader
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
@@ -56,10 +57,17 @@ def batches(
     rows, a rank that runs out gets empty batches until all have. Otherwise each batch compares the
     ranks' seeds, positions, lengths and, except for a dataset object, a few rows.
 
-    **Collating.** `collate` may return any tree. It sees only one rank's rows, so pad to a fixed
-    length if the loss counts padding. The default makes arrays of the rows' framework, else the
-    mesh's, else the imported one, torch first. Draws from the global generators in the dataset and
-    the collator follow from the seed and the position, so they repeat after a resume on that mesh.
+    **Collating.** `collate` may return any tree. The default makes arrays of the rows' framework,
+    else the mesh's, else the imported one, torch first. Draws from the global generators in the
+    dataset and the collator follow from the seed and the position, so they repeat after a resume
+    on that mesh.
+
+    **Padding.** A rank gets its rows of the batch that one device would collate, padding included.
+    To learn how `collate` pads, one rank also calls it on a few ranks' rows, apart and together, in
+    the first few batches and then ever more seldom. If it does more across rows than pad with a
+    constant, as when it sorts or normalises them, every rank collates the whole batch. Two kinds
+    see only a rank's rows: one that mixes them at random, and one that packs them into arrays with
+    no entry for each row, such as one graph or one long sequence.
 
     **Using a batch.** Pass it to the step and unpack it there, since `batch["x"]` or `x, y = batch`
     reads all of it. If making it draws random numbers, looking at it after the step is an error.
@@ -122,6 +130,17 @@ class _Shared(Batches):
         self.salt = runtime.serial("batches") if seed is None else seed
         #: The rows given out in this pass, and whether the next loop is to go on from there.
         self._epoch, self.row, self.resumes = 0, 0, False
+        self.collations: dict[tuple[int, ...], Collation] = {}
+
+    def collation(self, group: Group) -> Collation:
+        if group.ranks not in self.collations:
+            rowwise = self.reader.collate is None
+            self.collations[group.ranks] = Collation(group, self.reader.collated, rowwise)
+        return self.collations[group.ranks]
+
+    def _source(self, this: "_Pass", start: int) -> Source:
+        read, rows = functools.partial(this.read, start), functools.partial(this.rows, start)
+        return Source(read, rows, self.collation)
 
     def __iter__(self) -> Iterator[Batch]:
         entry_hook.read_batches = read_batches
@@ -182,8 +201,8 @@ class _Indexed(_Shared):
         digest = reading.digest(self.rows)
         this = _Pass(self.reader, order, self.size, (self.salt, self._epoch, digest), self.options)
         for start in range(self.row, self.count, self.size):
-            read = functools.partial(this.read, start)
-            yield Batch(min(self.size, self.count - start), read, self._terms(digest))
+            count = min(self.size, self.count - start)
+            yield Batch(count, self._source(this, start), self._terms(digest))
 
 
 class _Pass:
@@ -196,6 +215,9 @@ class _Pass:
         self.key, self.options = key, options
         #: By cut: the first row of the batch after the latest, and the loader that is to make it.
         self.ahead: dict[Cut, tuple[int, Iterator[Any] | None]] = {}
+
+    def rows(self, start: int, cut: Cut) -> list[Any]:
+        return self.reader.listed(*_task(self.order, self.size, self.key, cut, start))
 
     def read(self, start: int, cut: Cut) -> tuple[Tree, bool]:
         task = functools.partial(_task, self.order, self.size, self.key, cut)
@@ -270,8 +292,8 @@ class _Stream(_Shared):
         while found := take(self.size):
             digest = lists.digest([found[0], found[-1]])
             reader, order = self.reader._replace(rows=found), np.arange(len(found))
-            read = functools.partial(_Pass(reader, order, self.size, (key, at, digest), {}).read, 0)
-            yield Batch(len(found), read, self._terms(digest))
+            this = _Pass(reader, order, self.size, (key, at, digest), {})
+            yield Batch(len(found), self._source(this, 0), self._terms(digest))
         if self.used == 0 and self._epoch:
             raise UsageError(
                 "batches: the rows are an iterator, which an earlier pass has used up. Pass an "
@@ -309,17 +331,18 @@ class _Own(Batches):
         self.waits, self.resumes = self.waits and self.resumes, False
         source = iter(() if self.waits else self.inner)
         while True:
-            own, rows, failure = None, 0, None
+            batch, own, rows, failure = None, None, 0, None
             try:
                 if (batch := next(source, None)) is not None:
                     own, rows = batch._whole(looking=False), batch._rows
             except Exception as error:
                 failure = error
-            counts = agree(group, {}, failure, rows)
+            counts, places = zip(*agree(group, {}, failure, (rows, self.inner.row)), strict=True)
             self.waits = any(counts) and not rows
             if not any(counts):
                 return
-            yield OwnBatch(own if all(counts) else _or_empty(group, own, counts), group.size)
+            own = own if all(counts) else _or_empty(group, own, counts)
+            yield OwnBatch(own, group.size, (self.epoch, places), batch, self.inner.collation)
 
     def state_dict(self) -> Local:
         return Local(self.inner.state_dict() | {"waits": self.waits})
@@ -329,7 +352,7 @@ class _Own(Batches):
         self.waits, self.resumes = state.get("waits", False), True
 
 
-def _or_empty(group: Group, own: Tree, counts: list[int]) -> Tree:
+def _or_empty(group: Group, own: Tree, counts: Sequence[int]) -> Tree:
     """`own`, or on a rank that has run out, another rank's batch with its rows taken away."""
     lender, rows = next((index, rows) for index, rows in enumerate(counts) if rows)
 

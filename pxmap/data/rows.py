@@ -100,9 +100,18 @@ class Reader(NamedTuple):
 
     def read(self, indices: np.ndarray, key: object) -> tuple[Tree, bool]:
         """The batch, and whether making it drew random numbers."""
-        if collate := self.collate:
-            return seeded(key, lambda: collate(_listed(self.rows, indices)))
+        if self.collate:
+            return seeded(key, lambda: self.collated(_listed(self.rows, indices)))
         return self._stacked(self.rows, indices, key, ())
+
+    def listed(self, indices: np.ndarray, key: object) -> list[Any]:
+        return seeded(key, lambda: _listed(self.rows, indices))[0]
+
+    def collated(self, rows: list[Any]) -> Tree:
+        if self.collate is None:
+            return _stack(rows, self._framework(rows[0]), ())
+        # Collators often pop the labels, and a row may be collated again.
+        return self.collate([row.copy() if type(row) is dict else row for row in rows])
 
     def _stacked(
         self, rows: Any, indices: np.ndarray, key: object, path: Path

@@ -146,7 +146,7 @@ def test_ranks_along_other_axes_get_the_same_rows_and_draws(fw):
         for nested in by_rows(split(step)), split(by_rows(step)):
             seen.clear()
             gradient, x = nested(params, next(iter(px.batches(range(4), 4, collate=collate))))
-            assert seen == [[0, 1], [2, 3]][mesh.index("rows")]
+            assert seen[:2] == [[0, 1], [2, 3]][mesh.index("rows")]
             assert len(set(to_numpy(x)[:, 1])) == 4
             wanted = fw.grad(lambda p, x: ((x @ p["up"].T) ** 2).mean(), params, x)
             assert_close(px.gather(gradient), wanted)
