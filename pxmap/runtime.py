@@ -44,8 +44,8 @@ class Runtime:
     pool: Any = None
     #: While a write goes on in the background: waits for it, if the mesh of its call has been left.
     on_leaving_mesh: Callable[[], None] | None = None
-    #: Whether this rank is at a task of its own, such as an item of `parallel_map`.
-    works_alone: bool = False
+    #: At an item of `parallel_map`, where this rank is alone: the call's name, and the index.
+    item: tuple[str, int] | None = None
 
     #: Whether this is a forked child, which must not use the connections of its parent.
     forked: bool = False

@@ -13,6 +13,7 @@ import numpy as np
 
 from pxmap import tree
 from pxmap.checkpoint import pending
+from pxmap.checkpoint.disk import Member
 from pxmap.checkpoint.tensorfile import checksum
 from pxmap.errors import DiskError, MismatchError, UsageError
 from pxmap.mesh import job, scope
@@ -58,7 +59,13 @@ class Coordinator:
             mesh = mesh or MeshFinder(operation, names(axis or "all"), None).find(here)
         axes = tuple(mesh.shape if mesh else ()) if axis is None else names(axis) if axis else ()
         # With no launcher this process works alone, even inside a mesh of several ranks.
-        self.group = group_of(mesh, axes if job.size() > 1 and not runtime.works_alone else ())
+        self.group = group_of(mesh, axes if job.size() > 1 and not runtime.item else ())
+        self.member: Member | None = None
+        if runtime.item:
+            self.member = Member(runtime.item[0], "item", [runtime.item[1]])
+        elif self.group.size < job.size():
+            ranks = list(self.group.ranks) if axes else [job.rank()]
+            self.member = Member(job.name(), "rank", ranks)
         self.operation, self.where, self.device = operation, where, mesh.device if mesh else None
         self.rank = self.group.index
         #: How long to wait for another job's lock: less than the other ranks will wait.

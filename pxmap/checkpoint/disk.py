@@ -27,7 +27,7 @@ from pxmap.errors import DiskError, UsageError
 # A "saving" mark is the file that becomes the index, so the rename that commits a save also
 # removes its mark. A "replaced" mark gives up the parts of the save before.
 _MARK = re.compile(r"\.pxmap-(?P<state>saving|replaced)-(?P<token>[0-9a-f]{12})")
-_LOCK = ".pxmap-lock"
+_LOCK, _MEMBER = ".pxmap-lock", ".pxmap-member"
 _WRITEBACK_BYTES = 4 * 2**20
 # The folder of a `FilesDraft`, and its list of the renames that it has begun.
 _WORK, _MOVES = ".pxmap-files", "moves.json"
@@ -209,13 +209,44 @@ def _drafting(path: Path, seconds: float) -> Iterator[Path]:
                 _remove(draft)
 
 
+class Member(NamedTuple):
+    """Those who save apart from the others of their job, or of their call of `parallel_map`."""
+
+    sweep: str
+    #: "rank" or "item", and which ones.
+    kind: str
+    numbers: list[int]
+
+    def __str__(self) -> str:
+        return f"{self.kind}{'s' * (len(self.numbers) > 1)} {', '.join(map(str, self.numbers))}"
+
+    def sign(self, note: Path, path: Path) -> None:
+        """Refuse a `path` that another member has saved. Members meet only on the disk."""
+        try:
+            other = Member(*json.loads(note.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            other = None
+        if other == self:
+            return
+        rival = other and other.sweep == self.sweep and set(other.numbers).isdisjoint(self.numbers)
+        if rival and path.exists():
+            raise UsageError(
+                f"save: {path} has the checkpoint of {other}, and that of {self} would replace it. "
+                "Give each member of a sweep its own path, or remove the checkpoint first."
+            )
+        with created(note, None, "wb") as file:
+            file.write(json.dumps(self).encode())
+
+
 @contextlib.contextmanager
-def replaced(path: Path, seconds: float) -> Iterator[BinaryIO]:
+def replaced(path: Path, seconds: float, member: Member | None = None) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` at the end, unless there is an error."""
     path = _behind_link(path)
     if os.path.lexists(path) and not path.is_file():
         raise UsageError(f"save: {path} is not a regular file. Save to another path.")
     with _drafting(path, seconds) as draft:
+        if member:
+            member.sign(path.with_name(f".{path.name}{_MEMBER}"), path)
         with created(draft, like=path) as file:
             yield file
         _rename(draft, path)
@@ -289,8 +320,18 @@ class Destination(NamedTuple):
 
 
 class _Exclusive(contextlib.ExitStack):
+    def __init__(self, member: Member | None = None) -> None:
+        super().__init__()
+        self.member = member
+
     def _claim(self, path: Path, seconds: float) -> Path:
         """The folder to write in, once no other save is under way."""
+        folder = self._locked(path, seconds)
+        if self.member:
+            self.member.sign(folder / _MEMBER, self.path)
+        return folder
+
+    def _locked(self, path: Path, seconds: float) -> Path:
         self.path = path if path.exists() else _behind_link(path)
         self.seconds = seconds
         if not os.path.lexists(self.path):

@@ -58,7 +58,9 @@ def save(
             An error of the write is raised by the first of `handle.wait()`, the next save or load,
             leaving the mesh, and the end of the program.
         axis: only the ranks along this axis or tuple of axes save together, as one member of a
-            sweep does, and with `()` each rank is alone. Give each member its own path.
+            sweep does, and with `()` each rank is alone, as it is in an item of `parallel_map`.
+            Each member needs its own path: one that another member of this job, or another item of
+            this call, has saved to is refused. A hidden ".pxmap-member" file says whose it is.
 
     **Leaves** are kept bit for bit, and keys are strings or integers. Nothing is pickled, so save a
     scheduler's `state_dict()`. A module gives its parameters and persistent buffers; if it has
@@ -381,7 +383,7 @@ class _FolderSave:
     ) -> None:
         self.entries, self.arrays = {node.entry.path: node.entry for node in nodes}, arrays
         holders = _find_holders(coordinator, arrays)
-        self.draft = draft = stack.enter_context(disk.Draft())
+        self.draft = draft = stack.enter_context(disk.Draft(coordinator.member))
         # The program may change its folder before the write is done. Each host has its own.
         here = Path() if path.is_absolute() else coordinator.on_all(Path.cwd)
         begun = coordinator.on_rank_0(lambda: draft.begin(here / path, coordinator.lock_seconds))
@@ -511,7 +513,7 @@ class _FileSave:
         def write(values: Values) -> None:
             framework = self.arrays[0].node.entry.framework if self.arrays else "numpy"
             metadata = {"format": tensorfile.FORMATS[framework]}
-            with disk.replaced(self.path, coordinator.lock_seconds) as file:
+            with disk.replaced(self.path, coordinator.lock_seconds, coordinator.member) as file:
                 tensorfile.write(file, self.tensors, disk.written_back(file, values), metadata)
 
         wholes = (_assemble(coordinator, x, self.holders) for x in self.arrays)

@@ -189,6 +189,13 @@ class _Placement:
     local_rank: int = 0
     #: Its share of the cores, which is under 1 if there are more ranks than cores.
     cores: float = 1
+    job_name: str = ""
+
+
+def name() -> str:
+    """What all ranks of this job, and of no other, call it."""
+    world()
+    return runtime.state(_Placement).job_name
 
 
 def local_rank() -> int:
@@ -219,6 +226,9 @@ def world() -> BaseWorld:
         joined = launchers.join_gloo(started, on_one_host())
     else:
         joined = launchers.join_mpi(started) if has_mpi() else launchers.join_mlx(started)
+    everyone = joined.channel(tuple(range(joined.size)), "name")
+    everyone.timeout = launchers.start_timeout()
+    placement.job_name = everyone.share(os.urandom(8))[0].hex()
     placement.local_rank, sharers = started.local_rank, started.local_size
     if runtime.supervisor is None:  # the ranks of `pxmap run` share all of their host's cores
         position, overlapping = _compare_hosts(joined)

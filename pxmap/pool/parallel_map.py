@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pkgutil
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -111,7 +112,7 @@ def _work(
     drawn = set[str]()
 
     def run(index: int) -> T:
-        with Streams(f"item {index}", captured) as streams, _alone():
+        with Streams(f"item {index}", captured) as streams, _alone(dealer.name, index):
             result = fn(on_device(mesh, items[index]()))
             FlatTree.of(result).evaluate()  # or a lazy result would be computed by whoever reads it
         drawn.update(streams.drawn)
@@ -139,13 +140,13 @@ def _one_for_each(count: int, x: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _alone() -> Iterator[None]:
-    before, runtime.works_alone = runtime.works_alone, True
+def _alone(call: str, index: int) -> Iterator[None]:
+    before, runtime.item = runtime.item, (call, index)
     try:
         with watched(_NoCollectives()):
             yield
     finally:
-        runtime.works_alone = before
+        runtime.item = before
 
 
 class _NoCollectives(Watcher):
@@ -178,12 +179,14 @@ class _Dealer:
         self.own_failure: Failure | None = None
         self.failure: Failure | None = None
         self.threaded = background.available()
+        #: Tells this call from all others, and becomes the same on every rank.
+        self.name = secrets.token_hex(8)
 
     def __iter__(self) -> Iterator[int]:
         if self.group.size == 1:
             yield from self.first_hand
             return
-        self.group.handshake(_NAME, self.terms, lambda: self.terms, None)
+        self.name = self.group.handshake(_NAME, self.terms, lambda: self.terms, self.name)[0]
         if self.threaded:
             threading.Thread(target=self._deal, name=DEALER_THREAD, daemon=True).start()
         hand, size = self.first_hand, 1

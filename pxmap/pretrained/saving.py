@@ -122,7 +122,7 @@ class _Save:
         self.in_files = set.intersection(*coordinator.all_gather(own))
         self.progress = Progress(f"Saving {path}", self.sizes)
         metadata = {"format": tensorfile.FORMATS[self.backend.name]}
-        with disk.FilesDraft() as draft:
+        with disk.FilesDraft(self.coordinator.member) as draft:
             coordinator.on_rank_0(lambda: self._begin(draft, path))
             for name, batches in self.files.items():
 

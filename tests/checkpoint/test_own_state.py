@@ -86,3 +86,32 @@ def test_items_of_parallel_map_save_alone(fw, tmp_path):
         px.parallel_map(trial, range(3))
     for k in range(3):
         assert_loads(tmp_path / str(k), fw.normal(k, 3))
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_members_cannot_replace_each_others_checkpoints(tmp_path, name):
+    with px.Mesh(trial=2, dp=-1) as mesh:
+        trial, path = mesh.index("trial"), tmp_path / name
+        tree = {"w": np.full(2, trial)}
+        for _ in range(2 * (not trial)):
+            px.save(path, tree, axis="dp")
+        px.barrier()
+        if trial:
+            with pytest.raises(px.PxmapError, match=r"checkpoint of ranks? 0.*its own path"):
+                px.save(path, tree, axis="dp")
+        assert px.load(path)["w"].tolist() == [0, 0]
+        try:  # at the same time
+            saved = px.save(tmp_path / f"new{name}", tree, axis="dp") is None
+        except px.PxmapError:
+            saved = False
+        assert px.psum(saved, "trial") == 1
+        px.save(path, {"w": np.ones(2)})  # the whole job is no rival
+
+
+@pytest.mark.ranks(1, 2)
+def test_items_cannot_replace_each_others_checkpoints(tmp_path):
+    for names in "ab", "ba":  # a later call may go on with another item's
+        px.parallel_map(lambda name: px.save(tmp_path / name, name), names)
+    with pytest.raises(px.PxmapError, match=r"checkpoint of item [01], and that of item"):
+        px.parallel_map(lambda k: px.save(tmp_path / "a", k), range(2))
