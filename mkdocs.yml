@@ -1,5 +1,6 @@
 site_name: pxmap
 strict: true  # a warning, such as that of a broken link, fails the build
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -37,7 +38,6 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
 
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.snippets: {check_paths: true}
   - pymdownx.superfences
@@ -51,6 +51,7 @@ plugins:
         python:
           options:
             docstring_section_style: list
+            extensions: [docs/extension.py]
             heading_level: 3
             members: false
             merge_init_into_class: true

@@ -24,7 +24,7 @@ def blocks(page, language="python"):
 
 
 @pytest.mark.ranks(2, timeout=120)
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.stem)
 def test_page_runs(page, tmp_path):
     script = "\n".join(blocks(page))
     if MODEL in script:  # a folder of that name comes before the hub's model

@@ -18,7 +18,10 @@ from pxmap.train.optimizer import Optimizer
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = (ROOT / "docs/api.md").read_text()
-NAMES = re.findall(r"^::: pxmap\.((?:tree\.)?\w+)$", REFERENCE, re.M)
+# Two functions have the name of a package, so the reference gives their full paths.
+NAMES = re.findall(
+    r"^::: pxmap\.(?:pipeline\.transform\.(?=p)|pool\.calls\.)?((?:tree\.)?\w+)$", REFERENCE, re.M
+)
 # By public name: the class of what it makes, a name for one of those, and its public members.
 RESULTS = {
     "Mesh": (px.Mesh, "mesh", "shape size rank device index stats to_dict from_dict"),
