@@ -27,7 +27,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m pxmap run -n $(RANKS) examples/train_gpt.py
 
 docs: $(VENV)/.docs
-	$(BIN)/python -m mkdocs build
+	$(BIN)/python -m zensical build --clean --strict
 
 test: $(VENV)/.test docs
 	$(BIN)/python -m ruff format --check .

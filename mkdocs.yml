@@ -1,11 +1,7 @@
+# Zensical builds the manual from this file: `make docs`.
 site_name: pxmap
-strict: true  # a warning, such as that of a broken link, fails the build
+use_directory_urls: false  # so that the pages also open from the disk
 exclude_docs: "*.py"
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 nav:
   - index.md
@@ -33,7 +29,6 @@ nav:
       - architecture.md
 
 theme:
-  name: material
   font: false  # the site fetches nothing
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
 
@@ -45,7 +40,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - offline  # so that site/index.html opens, with its search, from the disk
   - mkdocstrings:
       handlers:
         python:
