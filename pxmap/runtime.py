@@ -46,6 +46,8 @@ class Runtime:
     on_leaving_mesh: Callable[[], None] | None = None
     #: At an item of `parallel_map`, where this rank is alone: the call's name, and the index.
     item: tuple[str, int] | None = None
+    #: Puts back the default device of the process, while "mlx:cpu" has replaced it.
+    restore_device: Callable[[], None] | None = None
 
     #: Whether this is a forked child, which must not use the connections of its parent.
     forked: bool = False

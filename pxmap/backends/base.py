@@ -153,6 +153,10 @@ class Backend(ABC):
     def select(self, device: str) -> None:
         """Compute on this device from now on, where arrays do not say where they are."""
 
+    def computes_on_gpu(self) -> bool:
+        """Whether a GPU does the arithmetic on its arrays in host memory, as on a Mac."""
+        return False
+
     def to_device(self, x: Array, device: str) -> Array:
         """`x` on one of this library's devices."""
         return x

@@ -1,6 +1,7 @@
 """Device names, and moving an array to a device."""
 
 import re
+from typing import Any
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
@@ -81,9 +82,21 @@ def holds(device: str, backend: Backend, place: str) -> bool:
     return backend.name == library(device) and (backend.name != "torch" or place == device)
 
 
-def move(x: Array, device: str) -> Array:
-    """`x` on a resolved device, bit for bit, in the same memory where the libraries allow."""
+def model(device: str) -> str:
+    """What a resolved GPU is, as in "(NVIDIA H100)", where its library tells."""
+    listed: Any = backend(device).about().get("devices", ())
+    return next((x.partition(" ")[2] for x in listed if x.startswith(f"{device} ")), "")
+
+
+def move(x: Array, device: str, exact: bool = True) -> Array:
+    """`x` on a resolved device, bit for bit, in the same memory where the libraries allow.
+
+    Unless `exact`, float64 becomes float32 for MLX on a GPU, as it does in `mx.array`.
+    """
     source, target = backends.of(x), backend(device)
     if source is not target:
-        return target.from_host(source.host(x), device)
+        values = source.host(x)
+        if not exact and values.dtype == "float64" and device == "mlx" and target.computes_on_gpu():
+            values = values.astype("float32")
+        return target.from_host(values, device)
     return source.to_device(x, device)

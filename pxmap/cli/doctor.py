@@ -204,12 +204,12 @@ def _stale_files(folder: Path) -> list[str]:
     for file in folder.glob("mpich_*"):
         try:
             if re.fullmatch(r"\w+", file.name) and file.stat().st_uid == os.getuid():
-                own.add(str(file))
+                own.add(f"/{file.name}")
         except OSError:  # its job has just removed it
             continue
     for process in Path("/proc").glob("[0-9]*") if own else ():
         own -= shared_files.mapped_by(int(process.name))
-    return sorted(own)
+    return [f"{folder}{name}" for name in sorted(own)]
 
 
 def check_sum(facts: dict[str, Any] | str, across_hosts: bool) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from pxmap.mesh.cores import usable_cores
-from pxmap.transport.shared_files import local_transports
+from pxmap.transport.shared_files import local_settings
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -25,9 +25,7 @@ _LAUNCHERS = (
 
 def rank_environment(ranks: int, base: Mapping[str, str]) -> dict[str, str]:
     """Return `base` with defaults for `ranks` local ranks. Whatever the user set wins."""
-    env = without_launchers(base) | thread_environment(ranks, base)
-    env.setdefault("UCX_TLS", local_transports())
-    return env
+    return local_settings() | without_launchers(base) | thread_environment(ranks, base)
 
 
 def without_launchers(base: Mapping[str, str]) -> dict[str, str]:

@@ -41,7 +41,8 @@ PASSED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, 
 JOB_SIGNALS = (*PASSED_SIGNALS, signal.SIGTSTP, signal.SIGCONT)
 _MARK = b"\0pxmap:"
 _REPORT = re.compile(re.escape(_MARK) + rb"([^\0\n]*)\n")
-_PIECE = 300  # characters; JSON may need 12 bytes for one, and a pipe takes 4,096 at once
+# In characters. JSON may need 12 bytes for one, and on macOS a pipe takes only 512 at once.
+_PIECE = (select.PIPE_BUF - 64) // 12
 _USUAL_CAUSES: dict[int, str] = {
     signal.SIGKILL: ", as happens when memory runs out",
     signal.SIGBUS: ", as happens when /dev/shm is full",
@@ -186,7 +187,7 @@ def watch(pid: int, lifeline: int, report: Reporter, linger: bool) -> None:
     """
     remote, group, launcher = report.fd != lifeline, os.getpid(), os.getppid()
     statuses: list[int] = []
-    files = set() if remote else {shared_files.of_launcher(launcher)}
+    files = set() if remote else shared_files.of_launcher(launcher)
     ending, (signalled, alarm) = threading.Event(), os.pipe()
     # Leave the rank's process group, so that killing the group spares this process. mpiexec takes
     # much longer to end after one of its children was killed.

@@ -13,7 +13,7 @@ from pxmap.backends.types import F
 from pxmap.errors import UsageError
 from pxmap.mesh import job, scope
 from pxmap.mesh.group import watched_call
-from pxmap.mesh.mesh import Mesh
+from pxmap.mesh.mesh import Mesh, release_device
 from pxmap.mesh.scope import Scope
 from pxmap.runtime import runtime
 
@@ -83,19 +83,23 @@ def entry(fn: F) -> F:
             return fn(*args, **kwargs)
         if is_call and entry_hook.read_batches:
             args, kwargs = entry_hook.read_batches(args, kwargs)
-        if job.size() > 1 or runtime.pool is None:
-            return here(args, kwargs) if runtime.watchers else fn(*args, **kwargs)
-        outer = scope.current()
-        mesh = mesh_of(args[0]) if is_call else None
-        if not wanted(mesh):
-            mesh = runtime.pool.mesh_holding(args, kwargs)
-        if mesh is None:
-            try:
-                return here(args, kwargs)
-            except _SendOuter as needed:
-                if outer.tape or outer.call:
-                    raise
-                mesh = needed.args[0]
+        try:
+            if job.size() > 1 or runtime.pool is None:
+                return here(args, kwargs) if runtime.watchers else fn(*args, **kwargs)
+            outer = scope.current()
+            mesh = mesh_of(args[0]) if is_call else None
+            if not wanted(mesh):
+                mesh = runtime.pool.mesh_holding(args, kwargs)
+            if mesh is None:
+                try:
+                    return here(args, kwargs)
+                except _SendOuter as needed:
+                    if outer.tape or outer.call:
+                        raise
+                    mesh = needed.args[0]
+        finally:
+            if runtime.restore_device:
+                release_device()
         if is_call:
             return call(mesh, args[0], args[1:], kwargs)
         return call(mesh, wrapper, args, kwargs)

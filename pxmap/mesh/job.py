@@ -20,6 +20,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pxmap import backends
+from pxmap.backends.imports import when_imported
+from pxmap.backends.mlx.memory import share_memory
 from pxmap.errors import UsageError
 from pxmap.mesh import launchers
 from pxmap.mesh.cores import usable_cores
@@ -242,6 +244,7 @@ def world() -> BaseWorld:
         if not any(name in os.environ for name in _THREAD_COUNTS):
             backend.limit_threads(max(1, int(placement.cores)))
         backend.take_gpu(placement.local_rank)
+    when_imported("mlx.core", functools.partial(share_memory, sharers))
     return joined
 
 

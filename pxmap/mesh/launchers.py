@@ -129,7 +129,8 @@ def join_mpi(launch: Launch) -> BaseWorld:
     if launch.name == "unknown":
         raise _refusal(launch, "that launcher gives MPI no way to connect them")
     if launch.local_size == launch.size:
-        os.environ.setdefault("UCX_TLS", shared_files.local_transports())
+        for name, value in shared_files.local_settings().items():
+            os.environ.setdefault(name, value)
         for part, choice in ("pml", "ob1"), ("btl", "^tcp,ofi,uct"), ("osc", "sm"):
             os.environ.setdefault(f"OMPI_MCA_{part}", choice)  # the same, for Open MPI
     if "mpi4py.MPI" not in sys.modules:
@@ -201,10 +202,12 @@ def _load_open_mpi(chosen: str | None) -> bool:
 
 
 def _open_mpi_paths() -> Iterator[str]:
+    import psutil
+
     folders = [os.environ.get("OMPI_LIBDIR_LOC"), os.environ.get("DYLD_LIBRARY_PATH")]
     prefixes = [os.environ.get("OPAL_PREFIX")]
-    if os.path.exists(parent := f"/proc/{os.getppid()}/exe"):
-        prefixes.append(str(Path(parent).resolve().parent.parent))
+    with contextlib.suppress(psutil.Error, OSError):
+        prefixes.append(str(Path(psutil.Process(os.getppid()).exe()).parent.parent))
     folders += [os.path.join(p, lib) for p in prefixes if p for lib in ("lib", "lib64")]
     yield from (os.path.join(folder, _OPEN_MPI) for folder in folders if folder)
     yield os.environ.get("MLX_MPI_LIBNAME") or _OPEN_MPI
@@ -313,21 +316,19 @@ def _end_with(parent: int) -> None:
 
 
 def _hydra_siblings() -> dict[int, int]:
-    """The living ranks that MPICH's launcher started on this host, by local rank. Linux only.
+    """The living ranks that MPICH's launcher started on this host, by local rank.
 
     That launcher overlooks the death of a rank that has not started MPI.
     """
-    siblings = {}
-    try:
-        proxy = os.getppid()
-        while Path(f"/proc/{proxy}/comm").read_text().strip() != _HYDRA_PROXY:
-            proxy = int(Path(f"/proc/{proxy}/stat").read_text().rpartition(")")[2].split()[1])
-        children = Path(f"/proc/{proxy}/task/{proxy}/children").read_text().split()
-    except OSError:
+    if "MPI_LOCALRANKID" not in os.environ or runtime.supervisor:  # a watchdog would notice
         return {}
-    for child in children:
-        with contextlib.suppress(OSError, KeyError):  # a dead one has no environment
-            entries = Path(f"/proc/{child}/environ").read_bytes().split(b"\0")
-            env = dict(entry.partition(b"=")[::2] for entry in entries)
-            siblings[int(env[b"MPI_LOCALRANKID"])] = int(env[b"PMI_RANK"])
+    import psutil
+
+    siblings = {}
+    with contextlib.suppress(psutil.Error, OSError, StopIteration):
+        proxy = next(x for x in psutil.Process().parents() if x.name() == _HYDRA_PROXY)
+        for child in proxy.children():
+            with contextlib.suppress(psutil.Error, KeyError):  # a dead one has no environment
+                env = child.environ()
+                siblings[int(env["MPI_LOCALRANKID"])] = int(env["PMI_RANK"])
     return siblings

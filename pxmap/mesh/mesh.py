@@ -205,6 +205,8 @@ class Mesh:
 
     def __exit__(self, *_: object) -> None:
         runtime.scopes.pop()
+        if runtime.restore_device:
+            release_device()
         if runtime.on_leaving_mesh:
             runtime.on_leaving_mesh()
 
@@ -247,6 +249,13 @@ class Mesh:
         if self.config != Config():
             parts.append(f"config={self.config}")
         return f"Mesh({', '.join(parts)})"
+
+
+def release_device() -> None:
+    """Put MLX's default device back, unless the mesh that is current still needs the CPU."""
+    mesh = runtime.scopes[-1].mesh
+    if runtime.restore_device and not (mesh and vars(mesh).get("_resolved_device") == "mlx:cpu"):
+        runtime.restore_device()
 
 
 def names(axis: AxisName) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from pxmap.pipeline.mailbox import Home
 from pxmap.pipeline.passes import Draws, Key, Left, Lockstep, Route, StageHook
 from pxmap.pipeline.side_effects import CAPTURED, unmarked
 from pxmap.sharding.gathering import gather_parts
-from pxmap.sharding.heterogeneous import device_kinds
+from pxmap.sharding.heterogeneous import hardware_kinds
 from pxmap.sharding.origins import local
 from pxmap.train.functional import Apply
 from pxmap.transforms import state, swap_check, trials
@@ -205,7 +205,7 @@ class Trial:
         paths, problem = [piece.path for piece, _ in probe.called], None
         # Each stage has run other pieces, so what those left behind makes the stages differ.
         shared = group.handshake("pipeline", None, dict, probe.inputs)
-        for n, digests in enumerate(zip(*shared, strict=False) if not device_kinds(group) else ()):
+        for n, digests in enumerate(() if hardware_kinds(group) else zip(*shared, strict=False)):
             if not problem and any(x != digests[0] for x in digests):
                 problem = _LEFT_BEHIND.format(_name(paths, n))
         if scope.current().tape:

@@ -4,6 +4,7 @@ The arrays' bytes go through a `Mailbox`. A request also carries the state of th
 its `Generators`, `Modes` and `Environment`.
 """
 
+import _posixshmem
 import collections
 import contextlib
 import dataclasses
@@ -13,10 +14,12 @@ import linecache
 import mmap
 import os
 import re
+import secrets
+import socket
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -36,50 +39,82 @@ Kind: TypeAlias = Literal["launch", "each", "direct"]
 Key: TypeAlias = tuple[int, int] | int
 #: The name of the handshake with which ranks that are done free those that wait in a collective.
 ENDED = "the end of the call"
+NEW_MAILBOX = "new mailbox"
 _RECENT_MESSAGES = 16
 _SMALLEST_BYTES = 2**20
 _FRAME_WITHOUT_SOURCE = re.compile(r'  File "(.*)", line (\d+), in .*\n')
 _OWN_FRAME = f'  File "{os.path.dirname(__file__)}{os.sep}'
 
 
-def nameless_file() -> int:
-    """A file that only those who inherit it can open, and that goes when they do."""
-    if sys.platform == "linux":
+def nameless_file(size: int) -> int:
+    """Shared memory that only the holders of its descriptor can open, and that goes with them."""
+    if hasattr(os, "memfd_create"):
         fd = os.memfd_create("pxmap")  # unlike /dev/shm, it has no size limit in a container
         os.fchmod(fd, 0o600)
-        return fd
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    else:
+        name = f"/pxmap-{secrets.token_hex(8)}"
+        fd = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+        _posixshmem.shm_unlink(name)
+    os.ftruncate(fd, size)
+    return fd
 
 
 class Mailbox:
-    """A shared file that one process writes and others read. It holds one message at a time."""
+    """Shared memory that one process writes and others read. It holds one message at a time.
 
-    def __init__(self, fd: int | None = None) -> None:
-        self.fd = nameless_file() if fd is None else fd
-        self._mapped = np.empty(0, np.uint8)
+    macOS cannot resize shared memory. So the writer replaces it, and sends the readers the new one.
+    """
+
+    def __init__(self) -> None:
+        self._fd: int | None = None
+        self._mapped, self._is_new = np.empty(0, np.uint8), False
         self._recent: collections.deque[int] = collections.deque(maxlen=_RECENT_MESSAGES)
 
     def reserve(self, size: int) -> np.ndarray:
         """Room for the next message. Pages are kept, since new ones cost more than the copy."""
         self._recent.append(size)
-        held, needed = os.fstat(self.fd).st_size, max(*self._recent, _SMALLEST_BYTES)
-        if not needed <= held <= 4 * needed:
-            os.ftruncate(self.fd, needed + needed // 4)
+        needed = max(*self._recent, _SMALLEST_BYTES)
+        if not needed <= self._mapped.size <= 4 * needed:
+            self._map(nameless_file(needed + needed // 4))
+            self._is_new = True
         return self.view(size)
 
+    def announce(self, channels: Iterable[Connection]) -> None:
+        """Before a message: if the memory is new, readers get `NEW_MAILBOX`, and must `take` it."""
+        for channel in channels if self._is_new else ():
+            assert self._fd is not None
+            with contextlib.suppress(ConnectionError), _socket_of(channel) as link:
+                channel.send(NEW_MAILBOX)
+                socket.send_fds(link, [b"."], [self._fd])
+        self._is_new = False
+
+    def take(self, channel: Connection) -> None:
+        with _socket_of(channel) as link:
+            fds = socket.recv_fds(link, 1, 1)[1]
+        if not fds:
+            raise EOFError
+        os.set_inheritable(fds[0], False)
+        self._map(fds[0])
+
+    def _map(self, fd: int) -> None:
+        self.close()
+        size = os.fstat(fd).st_size  # `mmap` finds only a file's size by itself
+        self._fd, self._mapped = fd, np.frombuffer(mmap.mmap(fd, size), np.uint8)
+
     def view(self, size: int) -> np.ndarray:
-        if size > self._mapped.size:
-            self._mapped = np.frombuffer(mmap.mmap(self.fd, 0), np.uint8)
         return self._mapped[:size]
 
-    def empty(self) -> None:
-        """Give the pages back. No message may be on its way."""
-        os.ftruncate(self.fd, 0)
-
     def close(self) -> None:
-        self._mapped = np.empty(0, np.uint8)
-        os.close(self.fd)
+        """Let go of the memory. The next message then gets new memory."""
+        fd, self._fd, self._mapped, self._is_new = self._fd, None, np.empty(0, np.uint8), False
+        if fd is not None:
+            os.close(fd)
+
+
+def _socket_of(channel: Connection) -> socket.socket:
+    link = socket.socket(fileno=os.dup(channel.fileno()))
+    link.setblocking(True)  # a default timeout would have made the channel non-blocking too
+    return link
 
 
 class Descriptors(NamedTuple):
@@ -87,12 +122,10 @@ class Descriptors(NamedTuple):
 
     #: Holds the number of the last call that each rank has finished.
     progress: int
-    inbox: int
-    outboxes: list[int]
     channels: list[int]
 
     def all(self) -> list[int]:
-        return [self.progress, self.inbox, *self.outboxes, *self.channels]
+        return [self.progress, *self.channels]
 
 
 class Generators:

@@ -33,6 +33,7 @@ from pxmap.launch.starting import fill_standard_streams, start_here
 from pxmap.mesh import stopping
 from pxmap.mesh.mesh import Mesh
 from pxmap.pool.messages import (
+    NEW_MAILBOX,
     Descriptors,
     Environment,
     Key,
@@ -109,10 +110,9 @@ class Pool:
                 self._decoders[name] = codecs.getincrementaldecoder("utf-8")("replace")
             boxes = [keep(contextlib.closing(Mailbox())) for _ in range(self.size + 1)]
             self.inbox, *self.outboxes = boxes
-            theirs.callback(os.close, progress := nameless_file())
-            os.ftruncate(progress, 8 * self.size)
+            theirs.callback(os.close, progress := nameless_file(8 * self.size))
 
-            files = Descriptors(progress, self.inbox.fd, [x.fd for x in self.outboxes], channels)
+            files = Descriptors(progress, channels)
             program = ["module", f"{__package__}.worker", json.dumps(files)]
             options: dict[str, Any] = {"streams": streams, "pass_fds": files.all(), "linger": False}
             self._job = keep(start_here(self.size, program, _environment(), **options))
@@ -145,7 +145,7 @@ class Pool:
             if idle:
                 self.last_used = math.inf
                 for box in self.inbox, *self.outboxes:
-                    box.empty()
+                    box.close()
 
     def _tell(self, message: Request | Tidy | Rejoin, ranks: Iterable[int] | None = None) -> None:
         data = pickle.dumps(message, 5)
@@ -156,6 +156,7 @@ class Pool:
     def ask(self, request: Request) -> tuple[dict[int, Reply], bool]:
         """The replies in the order of their arrival, and whether the ranks are still in step."""
         self._listening.clear()
+        self.inbox.announce(self.channels)
         self._tell(request)
         replies: dict[int, Reply] = {}
         asked: set[int] = set()
@@ -191,7 +192,10 @@ class Pool:
             self._read_reports()
         for rank in sorted(ready):
             try:
-                yield rank, pickle.loads(self.channels[rank].recv_bytes())
+                if (message := pickle.loads(self.channels[rank].recv_bytes())) == NEW_MAILBOX:
+                    self.outboxes[rank].take(self.channels[rank])
+                else:
+                    yield rank, message
             except (EOFError, OSError):
                 while True:  # the watchdogs say why, or are gone too
                     self._read_reports()

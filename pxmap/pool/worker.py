@@ -20,8 +20,10 @@ from pxmap.errors import MismatchError, PxmapError, UsageError
 from pxmap.mesh import background, job, scope, stopping
 from pxmap.mesh.group import group_of
 from pxmap.mesh.mesh import Mesh
+from pxmap.pool import spawning
 from pxmap.pool.messages import (
     ENDED,
+    NEW_MAILBOX,
     Descriptors,
     Environment,
     Failure,
@@ -51,10 +53,11 @@ class Worker:
     def __init__(self, files: Descriptors, rank: int) -> None:
         self.rank = rank
         self.channel = Connection(files.channels[rank])
-        self.inbox, self.outbox = Mailbox(files.inbox), Mailbox(files.outboxes[rank])
+        self.inbox, self.outbox = Mailbox(), Mailbox()
         self.imports = Imports()
         #: The number of the present call, and of the last one that each rank has finished.
-        self.number, self.finished = 1, memoryview(mmap.mmap(files.progress, 0)).cast("q")
+        self.number = 1
+        self.finished = memoryview(mmap.mmap(files.progress, 8 * len(files.channels))).cast("q")
         #: `Sharded` values and caches, until the caller drops them.
         self.kept: dict[Key, Any] = {}
         self.mesh: Mesh | None = None
@@ -76,6 +79,9 @@ class Worker:
             if isinstance(message, Rejoin):
                 self.channel.send(self.rejoin())
                 continue
+            if isinstance(message, Tidy) and message.idle:
+                self.inbox.close()
+                self.outbox.close()
             for key in message.dropped:
                 self.kept.pop(key, None)
             if isinstance(message, Request):
@@ -90,7 +96,9 @@ class Worker:
                     cores = sorted(os.sched_getaffinity(0))
                     os.sched_setaffinity(0, [cores[self.rank * len(cores) // job.size()]])
                     stack.callback(os.sched_setaffinity, 0, cores)
-            return self.channel.recv()
+            while (message := self.channel.recv()) == NEW_MAILBOX:
+                self.inbox.take(self.channel)
+            return message
 
     def collect_garbage(self, everything: bool) -> None:
         """A function and its globals form a cycle, which would keep its captured arrays for long.
@@ -116,6 +124,7 @@ class Worker:
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 stream.flush()
+        self.outbox.announce([self.channel])
         self.channel.send_bytes(pickle.dumps(reply, 5))
 
     def rejoin(self) -> bool:
@@ -291,6 +300,7 @@ def main(description: str) -> None:
     for stream in sys.stdout, sys.stderr:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     sys.modules["__main__"] = types.ModuleType("__main__")  # for the classes of the caller's
+    spawning.send_main_by_value()
     worker = Worker(files, job.rank())
     runtime.absent_ranks = worker.done_ranks
     with contextlib.suppress(EOFError, ConnectionError):

@@ -9,12 +9,13 @@ import numpy as np
 import xxhash
 
 from pxmap import backends, tree
-from pxmap.backends import Array, devices, dtypes, eager
+from pxmap.backends import Array, Backend, devices, dtypes, eager
 from pxmap.collectives import ops
 from pxmap.collectives.consistency import Replicated
 from pxmap.collectives.flat_tree import FlatTree, Signature, picker, placed
 from pxmap.errors import MismatchError, UsageError
-from pxmap.mesh import direct, scope
+from pxmap.mesh import direct, job, scope
+from pxmap.mesh.cores import processor
 from pxmap.mesh.group import Group
 from pxmap.mesh.mesh import Mesh
 from pxmap.sharding import origins
@@ -26,6 +27,7 @@ _TOLERANCES = {1: 0.25, 2: 0.05}
 _TOLERANCE = 1e-3
 
 _kinds: "weakref.WeakKeyDictionary[Group, list[str]]" = weakref.WeakKeyDictionary()
+_hardware: "weakref.WeakKeyDictionary[Group, list[str]]" = weakref.WeakKeyDictionary()
 
 
 def device_kinds(group: Group) -> list[str]:
@@ -39,14 +41,31 @@ def device_kinds(group: Group) -> list[str]:
     return _kinds[group]
 
 
+def hardware_kinds(group: Group) -> list[str]:
+    """The same, but devices of one name differ too if their processors or GPUs do."""
+    if (found := _hardware.get(group)) is None:
+        found = device_kinds(group)
+        device = group.mesh.device if group.mesh and group.size > 1 else None
+        has_own_gpu = not found and devices.kind(device or "") == "cuda"
+        if group.size > 1 and (has_own_gpu or not job.on_one_host()):
+            own = f"{devices.kind(device)} {devices.model(device)}" if device else ""
+            kinds = group.handshake(
+                "comparing hardware", None, dict, f"{processor()} {own}".strip()
+            )
+            found = kinds if len(set(kinds)) > 1 else []
+        _hardware[group] = found
+    return found
+
+
 def _replicated_floats(
-    signature: Signature, axes: tuple[str, ...], on_gpu: bool = False
+    signature: Signature, axes: tuple[str, ...], on_gpu: tuple[Backend, ...] | None = None
 ) -> list[int]:
+    """With `on_gpu`, only those on an accelerator or of these backends."""
     return [
         k
         for k, (spec, layout) in enumerate(zip(signature.specs, signature.layouts, strict=True))
         if dtypes.is_inexact(spec.dtype) and not (layout and set(layout.axes) & set(axes))
-        if not on_gpu or devices.is_async(spec.device)
+        if on_gpu is None or devices.is_async(spec.device) or spec.backend in on_gpu
     ]
 
 
@@ -69,11 +88,16 @@ def equalized(group: Group, value: Tree, least: float = 0) -> Tree:
     """The tree with position 0's floats on a GPU, wherever this rank's differ only by rounding.
 
     Some of a GPU's kernels add in any order, so ranks that repeat a computation get other last
-    bits. The GPU decides what is close, so the host does not wait. An array that differs by more
-    than its dtype's tolerance, and more than the share `least`, stays for a check to find.
+    bits, as do unlike processors. The GPU decides what is close, so the host does not wait. An
+    array that differs by more than its dtype's tolerance, and more than the share `least`, stays
+    for a check to find.
     """
     flat = FlatTree.of(value)
-    specs, at = flat.signature.specs, flat.signature.derived(_replicated_floats, group.axes, True)
+    unlike = hardware_kinds(group)
+    on_gpu = tuple(
+        x for x in flat.signature.by_backend if x.computes_on_gpu() or (unlike and x.has_autodiff)
+    )
+    specs, at = flat.signature.specs, flat.signature.derived(_replicated_floats, group.axes, on_gpu)
     if group.size == 1 or not at:
         return value
     tolerance = max(least, _TOLERANCES.get(min(specs[k].dtype.itemsize for k in at), _TOLERANCE))
@@ -131,7 +155,8 @@ def convert(tree: Tree, device: str) -> Tree:
     >>> convert({"x": np.arange(2)}, "numpy")
     {'x': array([0, 1])}
     """
-    return moved(tree, devices.resolve(device))
+    flat, device = FlatTree.of(tree), devices.resolve(device)
+    return tree if is_on(flat, device) else flat.rebuild(moved_arrays(flat, device, exact=True))
 
 
 def on_device(mesh: Mesh | None, tree: Tree) -> Tree:
@@ -155,7 +180,9 @@ def _elsewhere(signature: Signature, device: str) -> list[int]:
     ]
 
 
-def moved_arrays(flat: FlatTree, device: str, arrays: Sequence[Array] = ()) -> list[Array]:
+def moved_arrays(
+    flat: FlatTree, device: str, arrays: Sequence[Array] = (), exact: bool = False
+) -> list[Array]:
     """The arrays of `flat` on a resolved device, or `arrays` that stand in their places."""
     signature, tape = flat.signature, scope.current().tape
     arrays = list(arrays or flat.arrays)
@@ -170,7 +197,7 @@ def moved_arrays(flat: FlatTree, device: str, arrays: Sequence[Array] = ()) -> l
                 "gradient would come back. Convert it outside."
             )
         try:
-            arrays[k] = devices.move(x, device)
+            arrays[k] = devices.move(x, device, exact)
         except (TypeError, UsageError) as error:
             raise UsageError(f'{name} is {spec}, which "{device}" cannot hold: {error}') from None
         origins.follow(x, arrays[k])

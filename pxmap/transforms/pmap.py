@@ -18,7 +18,7 @@ from pxmap.mesh.group import Group, group_of
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Call, Roles, Scope
 from pxmap.sharding.array import scalar_claims
-from pxmap.sharding.heterogeneous import device_kinds, reconciled
+from pxmap.sharding.heterogeneous import hardware_kinds, reconciled
 from pxmap.transforms import lists, marks, randomness, results, state
 from pxmap.transforms.base import Function, Splitter, grouped
 from pxmap.transforms.habits import explains_jax
@@ -202,7 +202,7 @@ class Step:
         self.full_check = is_full_check(self.history.calls)
         self.history.calls += 1
         #: Each rank's kind of device, unless all are alike. Unlike ones round differently.
-        self.device_kinds = device_kinds(group)
+        self.device_kinds = hardware_kinds(group)
         self.device = group.mesh.device if group.mesh else None
         self.moved = arguments.move(self.device) if self.device else []
         for i in arguments.plan.lazy:  # or a result that only ever comes back would grow a graph

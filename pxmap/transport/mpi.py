@@ -43,7 +43,7 @@ class World(BaseWorld):
     def __init__(self) -> None:
         self.comm = MPI.COMM_WORLD.Dup()  # the user's own messages can never match ours
         self.comm.Barrier()  # every rank has now opened MPI's shared files
-        shared_files.unlink(shared_files.mapped_by(os.getpid()))
+        shared_files.unlink(shared_files.of_this_rank())
         self._sending: list[MPI.Request] = []
         # If the user finalizes MPI, this is deleted first, and the watcher must stop by then.
         self._key = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._stop())

@@ -1,9 +1,11 @@
-"""The files behind MPI's shared memory, which it leaves in /dev/shm when a job is killed."""
+"""MPI among the ranks of one host: its settings, and its memory, which outlasts a killed job."""
 
+import _posixshmem
 import contextlib
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable
 
 from pxmap.errors import UsageError
@@ -12,30 +14,47 @@ QUEUE_BYTES = 1040 * 1024  # what MPICH takes for each rank of a host when it st
 
 
 def mapped_by(pid: int) -> set[str]:
-    """MPICH's files that a process has mapped, and that still have names. Linux only."""
+    """MPICH's segments that a process has mapped, and that still have names, if /proc tells."""
     try:
         with open(f"/proc/{pid}/maps", errors="replace") as maps:
-            return set(re.findall(r"/dev/shm/mpich_\w+$", maps.read(), re.MULTILINE))
+            return set(re.findall(r"/dev/shm(/mpich_\w+)$", maps.read(), re.MULTILINE))
     except OSError:
         return set()
 
 
-def of_launcher(pid: int) -> str:
-    """The file of the job that this mpiexec.gforker started, even if no living rank has it mapped.
+def of_launcher(pid: int) -> set[str]:
+    """The segments of the job that this mpiexec.gforker started, even if no rank is left."""
+    return _of_job(f"kvs_{pid}_0".encode(), hosts=1)
 
-    MPICH names it by the 32-bit FNV-1a hash of the launcher's name for the job.
-    """
+
+def of_this_rank() -> set[str]:
+    """This rank's segments, once MPI has started and before any other thread uses it."""
+    if os.path.exists("/proc/self/maps") or "PMI_FD" not in os.environ:
+        return mapped_by(os.getpid())
+    # The launcher knows the job's name. This is a request of PMI-1, which MPICH speaks to it.
+    with (
+        contextlib.suppress(OSError),
+        open(int(os.environ["PMI_FD"]), "r+b", 0, closefd=False) as pmi,
+    ):
+        pmi.write(b"cmd=get_my_kvsname\n")
+        if found := re.search(rb" kvsname=(\S+)", pmi.readline()):
+            return _of_job(found[1], hosts=int(os.environ["PMI_SIZE"]))
+    return set()
+
+
+def _of_job(name: bytes, hosts: int) -> set[str]:
+    """MPICH names them by the 32-bit FNV-1a hash of the job's name, and the host's number."""
     digest = 0x811C9DC5
-    for byte in f"kvs_{pid}_0".encode():
+    for byte in name:
         digest = (digest ^ byte) * 0x01000193 % 2**32
-    return f"/dev/shm/mpich_shm_{digest:x}_0"
+    return {f"/mpich_{kind}_{digest:x}_{n}" for kind in ("shm", "vci") for n in range(hosts)}
 
 
 def unlink(names: Iterable[str]) -> None:
     """Mappings stay valid, and the memory is freed when the last process ends, however it ends."""
     for name in names:
         with contextlib.suppress(OSError):
-            os.unlink(name)
+            _posixshmem.shm_unlink(name)  # on macOS they are not files
 
 
 def _size_and_room() -> tuple[float, float]:
@@ -64,12 +83,14 @@ def check_room(ranks: int) -> None:
     )
 
 
-def local_transports() -> str:
-    """UCX's transports for ranks of one host. With TCP among them, every rank would listen.
+def local_settings() -> dict[str, str]:
+    """The variables that keep MPICH's ranks of one host off the network.
 
-    "posix" memory is open to its owner only. "sysv" is open to the owner's group too, but stays
-    out of /dev/shm, which is small in containers.
+    On Linux it runs on UCX. Its "posix" memory is open to its owner only. "sysv" is open to the
+    owner's group too, but stays out of /dev/shm, which is small in containers. On macOS it runs on
+    libfabric, which always listens, and as it ends connects to the address that it listens at.
     """
     size, room = _size_and_room()
     roomy = os.path.isdir("/dev/shm") and size >= 2**30 and room >= 2**28
-    return "self,posix" if roomy else "self,sysv"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {"UCX_TLS": "self,posix" if roomy else "self,sysv", "FI_SOCKETS_IFACE": loopback}

@@ -17,30 +17,46 @@ from pxmap.backends.mlx import modules, optimizers
 from pxmap.backends.numpy import backend as numpy_backend
 from pxmap.backends.types import Array, Objective, Output, Rule, Shape
 from pxmap.errors import Untraceable, UsageError
+from pxmap.runtime import runtime
 
 # Below this, a copy is quicker than a round trip to MLX's worker thread.
 _COPY_BYTES = 256 * 1024
+
+
+def _with_float64(op: Callable[..., Any]) -> Callable[..., Any]:
+    """`op`, which falls back to the CPU where a GPU refuses float64."""
+    if not mx.is_available(mx.gpu):
+        return op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except ValueError as error:
+            if "float64" not in str(error):
+                raise
+        with mx.stream(mx.cpu):
+            return op(*args, **kwargs)
+
+    return call
 
 
 class MlxBackend(Backend):
     name = host_device = "mlx"
     has_autodiff = is_lazy = caches_memory = True
 
-    copy = staticmethod(modules.copy)
-    detach = staticmethod(mx.stop_gradient)
-    broadcast_to = staticmethod(mx.broadcast_to)
-    concatenate = staticmethod(mx.concatenate)
-    stack = staticmethod(mx.stack)
-    maximum = staticmethod(mx.maximum)
-    minimum = staticmethod(mx.minimum)
+    copy = staticmethod(_with_float64(modules.copy))
+    detach = staticmethod(_with_float64(mx.stop_gradient))
+    broadcast_to = staticmethod(_with_float64(mx.broadcast_to))
+    concatenate = staticmethod(_with_float64(mx.concatenate))
+    stack = staticmethod(_with_float64(mx.stack))
+    maximum = staticmethod(_with_float64(mx.maximum))
+    minimum = staticmethod(_with_float64(mx.minimum))
     seed = set_random_state = staticmethod(mx.random.seed)
     weights = modules.Weights
     stepper = optimizers.Stepper
     reach = staticmethod(optimizers.reach)
 
     def __init__(self) -> None:
-        #: The default device that "mlx:cpu" has replaced, if it has.
-        self._displaced: list[mx.Device] = []
         #: For each running gradient: whether its function has called `mx.jvp`.
         self._called_jvp: list[bool] = []
 
@@ -54,10 +70,13 @@ class MlxBackend(Backend):
 
     def select(self, device: str) -> None:
         if device == "mlx:cpu" and mx.default_device() != mx.cpu:
-            self._displaced.append(mx.default_device())
+            runtime.restore_device = functools.partial(_restore_device, mx.default_device())
             mx.set_default_device(mx.cpu)
-        elif device == "mlx" and self._displaced:
-            mx.set_default_device(self._displaced.pop())
+        elif device == "mlx" and runtime.restore_device:
+            runtime.restore_device()
+
+    def computes_on_gpu(self) -> bool:
+        return mx.default_device().type == mx.gpu
 
     def about(self) -> dict[str, object]:
         gpu = "Metal" if mx.metal.is_available() else "CUDA" if mx.cuda.is_available() else None
@@ -94,8 +113,7 @@ class MlxBackend(Backend):
         if values.nbytes < _COPY_BYTES:
             return Output(values, lambda: self.from_host(values, device))
         # MLX copies what it imports, so a large result is received into MLX's own memory.
-        with _stream_for(dtype):
-            x = mx.zeros(shape, _mlx_dtype(dtype))
+        x = _with_float64(mx.zeros)(shape, _mlx_dtype(dtype))
         return Output(self.host(x), lambda: x)
 
     def views(self, xs: Sequence[Array]) -> list[np.ndarray]:
@@ -123,19 +141,31 @@ class MlxBackend(Backend):
         # MLX's own copies may share memory, or keep their graph.
         return self.from_host(self.host(x), self.name)
 
+    @_with_float64
     def cast(self, x: Array, dtype: np.dtype) -> Array:
         return x.astype(_mlx_dtype(dtype))
 
+    @_with_float64
     def zeros(self, shape: Shape, like: Array) -> Array:
         return mx.zeros(shape, like.dtype)
 
+    @_with_float64
     def sum_of_squares(self, xs: Sequence[Array]) -> Array:
         wide = [self.cast(x, dtypes.wide(self.dtype(x))) for x in xs]
         real = [x.abs() if x.dtype == mx.complex64 else x for x in wide]
         return mx.stack([x.square().sum() for x in real]).sum()
 
+    @_with_float64
     def all_finite(self, xs: Sequence[Array]) -> Array:
         return mx.stack([mx.isfinite(x).all() for x in xs]).all()
+
+    @_with_float64
+    def where_close(self, xs: list[Array], ys: list[Array], tolerance: float) -> list[Array]:
+        sizes = mx.stack([self.sum_of_squares([x]) for x in xs]).sqrt()
+        gaps = mx.stack([self.sum_of_squares([x - y]) for x, y in zip(xs, ys, strict=True)]).sqrt()
+        # Some arrays are zero but for rounding, such as the gradient of a bias before a norm.
+        close = gaps <= tolerance * mx.maximum(sizes, 1e-4 * sizes.max())
+        return list(map(mx.where, close, xs, ys))
 
     def random_state(self, key: Array | None = None) -> Any:
         # The state cannot be assigned, but it is one key, and seeding with its bits restores it.
@@ -229,6 +259,7 @@ class MlxBackend(Backend):
                 reach, holder = end, k
         return private
 
+    @_with_float64
     def add_scaled(self, total: Array | None, x: Array, scale: float) -> Array:
         term = (x.astype(mx.float32) if x.itemsize < 4 else x) * scale
         return term if total is None else total + term
@@ -250,8 +281,9 @@ def _mlx_dtype(dtype: np.dtype) -> mx.Dtype:
     return found
 
 
-def _stream_for(dtype: np.dtype) -> contextlib.AbstractContextManager[Any]:
-    return mx.stream(mx.cpu) if dtype == np.float64 else contextlib.nullcontext()  # GPUs lack it
+def _restore_device(device: mx.Device) -> None:
+    runtime.restore_device = None
+    mx.set_default_device(device)
 
 
 def _view(x: Array) -> np.ndarray:
