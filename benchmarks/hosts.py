@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pxmap.launch.starting import find_mpiexec
+from pxmap.launch.sites import find_mpiexec
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 LINK = "e0"

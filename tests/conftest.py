@@ -53,7 +53,7 @@ sys.path += TEST_FOLDERS  # a test may use the helpers of one in another folder
 
 
 def pytest_addoption(parser):
-    launchers = ["pxmap", "mpiexec", "openmpi", "torchrun", "ring"]
+    launchers = ["pxmap", "mpiexec", "openmpi", "torchrun", "ring", "libfabric"]
     parser.addoption("--launcher", choices=launchers, default="pxmap", help="what starts the ranks")
 
 

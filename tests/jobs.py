@@ -16,7 +16,8 @@ import pytest
 from optional import lacked_in
 
 from pxmap.launch.environment import rank_environment
-from pxmap.launch.starting import find_mpiexec, local_command
+from pxmap.launch.sites import find_mpiexec
+from pxmap.launch.starting import local_command
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -25,7 +26,8 @@ def job_command(*argv, ranks=2, launcher="pxmap"):
     """The command that runs `python ARGV` under a launcher, or alone for None.
 
     Launchers are "pxmap", "mpiexec" (MPICH's), "openmpi", "torchrun", "mlx" (`mlx.launch`, whose
-    status is always 0) and "ring" (the same ring under `pxmap run`, which needs less CPU).
+    status is always 0), "ring" (the same ring under `pxmap run`, which needs less CPU) and
+    "libfabric" (`pxmap run` on the layer that MPICH has on macOS).
     """
     argv = [str(argument) for argument in argv]
     if launcher == "openmpi":
@@ -40,6 +42,9 @@ def job_command(*argv, ranks=2, launcher="pxmap"):
         if not (program := Path(sys.executable).with_name("mlx.launch")).exists():
             pytest.skip("needs mlx")
         return [*loopback_only(), program, "-n", str(ranks), "--", sys.executable, *argv]
+    if launcher == "libfabric":
+        layer = ["env", "MPIR_CVAR_CH4_NETMOD=ofi"]
+        return [*behind_a_vpn(), *layer, *job_command(*argv, ranks=ranks)]
     if launcher == "ring":
         return [sys.executable, "-m", "pxmap", "run", "--hostfile", ring_file(ranks).name, *argv]
     return {
@@ -73,6 +78,18 @@ def open_mpi():
 def loopback_only():
     """A command prefix that hides the network from launchers that listen on all of it."""
     return in_namespace("--net", "ip link set lo up")
+
+
+@functools.cache
+def behind_a_vpn():
+    """A command prefix for a host whose one address can be listened at, but not connected to."""
+    steps = [
+        *("link set lo up", "link add en0 type veth peer name far", "link set far up"),
+        *("address add 192.0.2.7/24 dev en0", "link set en0 up"),
+        *("rule add pref 1 lookup local", "rule del pref 0"),
+        "rule add pref 0 to 192.0.2.7 ipproto tcp prohibit",
+    ]
+    return in_namespace("--net", " && ".join(f"ip {step}" for step in steps))
 
 
 def in_namespace(kind, setup):

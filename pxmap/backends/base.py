@@ -157,6 +157,10 @@ class Backend(ABC):
         """Whether a GPU does the arithmetic on its arrays in host memory, as on a Mac."""
         return False
 
+    def with_float64(self, op: Callable[..., Array]) -> Callable[..., Array]:
+        """`op`, a pure function, which falls back to the CPU if that GPU refuses float64."""
+        return op
+
     def to_device(self, x: Array, device: str) -> Array:
         """`x` on one of this library's devices."""
         return x

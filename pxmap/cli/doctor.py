@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import pickle
 import platform
 import re
 import shutil
@@ -19,14 +20,16 @@ import numpy as np
 
 import pxmap as px
 from pxmap import backends
-from pxmap.cli.run import add_placement, placement
+from pxmap.cli import speeds
+from pxmap.cli.run import add_placement, placement, run_on
 from pxmap.errors import UsageError
 from pxmap.launch.blas import NONE_FOUND, load_fast_blas, mlx_needs_blas
 from pxmap.launch.environment import THREAD_VARIABLES
-from pxmap.launch.hosts import is_here
+from pxmap.launch.hosts import Host, is_here
 from pxmap.launch.starting import GFORKER, portless_command
-from pxmap.mesh.cores import usable_cores
+from pxmap.mesh.cores import processor, usable_cores
 from pxmap.mesh.group import group_of
+from pxmap.mesh.job import has_mpi
 from pxmap.transport import shared_files
 
 OK, NOTE, PROBLEM = "ok", "note", "problem"
@@ -51,21 +54,22 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
         hosts, settings = placement(options, default_ranks=2)
     except UsageError as error:
         parser.error(str(error))
-    # A host file may be a pipe, which can be read only once.
-    job = ["-m", "pxmap", "run", "--hosts", ",".join(map(str, hosts))]
+    job, across_hosts = (hosts, settings), not all(map(is_here, hosts))
     with ThreadPoolExecutor() as threads:
         probes = {x: threads.submit(probe, x) for x in _FRAMEWORKS if importlib.util.find_spec(x)}
-        summed = threads.submit(probe, "ranks", job, settings)
+        summed = threads.submit(probe, "ranks", job)
     probed = {name: future.result() for name, future in probes.items()}
     findings = [
         *check_python(),
         *check_frameworks(probed),
         *check_launcher(),
         *check_shared_memory(Path("/dev/shm")),
-        *check_sum(summed.result(), across_hosts=not all(map(is_here, hosts))),
+        *check_sum(summed.result(), across_hosts),
     ]
     if isinstance(torch := probed.get("torch"), dict) and len(torch["devices"]) > 1:
-        findings.append(check_gpu_sum(probe("gpus", job, settings)))
+        findings.append(check_gpu_sum(probe("gpus", job)))
+    if across_hosts and isinstance(summed.result(), dict):
+        findings += check_speeds(probe("speeds", job), hosts)
     if options.json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:
@@ -73,19 +77,17 @@ def main(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     return int(any(finding.status == PROBLEM for finding in findings))
 
 
-def probe(
-    name: str, launcher: Sequence[str] = (), settings: dict[str, str] | None = None
-) -> dict[str, Any] | str:
-    """The facts that `probe_<name>` found, or what went wrong.
+def probe(name: str, job: tuple[list[Host], dict[str, str]] | None = None) -> dict[str, Any] | str:
+    """The facts that `probe_<name>` found, or what went wrong. `job` has hosts and variables.
 
     It runs in a process of its own, since a broken library may crash or hang.
     """
-    command = [sys.executable, *launcher, "-m", "pxmap.cli.doctor", name]
+    # The hosts go as they were read, since a host file may be a pipe.
+    command = [sys.executable, "-m", __name__, name, *(["on hosts"] if job else [])]
     try:
         done = subprocess.run(
             command,
-            env=os.environ | (settings or {}),
-            stdin=subprocess.DEVNULL,
+            input=pickle.dumps(job).hex(),
             capture_output=True,
             errors="replace",
             timeout=_PROBE_SECONDS,
@@ -102,7 +104,7 @@ def probe(
 
 def check_python() -> Iterator[Finding]:
     version = next((wheel.version for wheel in metadata.distributions(name="pxmap")), "(source)")
-    system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    system = f"Python {platform.python_version()}, {processor()}"
     yield Finding("pxmap", OK, f"{version} on {system}")
     cores, chosen = usable_cores(), [name for name in THREAD_VARIABLES if os.environ.get(name)]
     count = os.environ[chosen[0]] if chosen else ""
@@ -218,13 +220,15 @@ def check_sum(facts: dict[str, Any] | str, across_hosts: bool) -> Iterator[Findi
         f"{_PIP} --force-reinstall mpi4py mpich"
     )
     if isinstance(facts, str):
-        if "/dev/shm" in facts:  # the error has its own remedy
+        if "/dev/shm" in facts or "host file" in facts:  # the error has its own remedy
             remedy = ""
         elif across_hosts:
             remedy = "Run `pxmap doctor` on each host, and see docs/clusters.md."
         yield Finding("sum", PROBLEM, f"failed: {facts}", remedy)
         return
-    if facts["threads"]:
+    if "library" not in facts:
+        yield Finding("MPI", OK, "not used: MLX's links connect these hosts")
+    elif facts["threads"]:
         yield Finding("MPI", OK, facts["library"])
     else:
         text = f"{facts['library']} allows one thread only, so communication cannot overlap"
@@ -249,6 +253,21 @@ def check_gpu_sum(facts: dict[str, Any] | str) -> Finding:
         remedy = "Tensors go through host memory. NCCL needs a CUDA GPU for each rank."
         return Finding("GPU sum", NOTE, f"right, {text}", remedy)
     return Finding("GPU sum", OK, f"right, {text}")
+
+
+def check_speeds(facts: dict[str, Any] | str, hosts: Sequence[Host]) -> Iterator[Finding]:
+    if isinstance(facts, str):
+        yield Finding("speed", PROBLEM, f"failed: {facts}", "Run `pxmap doctor` on each host.")
+        return
+    ranks = facts["ranks"]
+    names = [host.name for host in hosts for _ in range(host.ranks or 1)]
+    for rank, (name, own) in enumerate(zip(names, ranks, strict=True)):
+        text = f"{name}: {own['processor']}, {own['gib']:.0f} GiB; {own['gflops']:,.0f} GFLOP/s"
+        yield Finding(f"rank {rank}", OK, f'{text} on "{own["device"]}"')
+    yield Finding("link", OK, f"sums {facts['link'] / 1e6:,.0f} MB of gradients a second")
+    shares = speeds.shares([own["gflops"] for own in ranks])
+    mesh = f"px.Mesh(dp=px.Axis({json.dumps([own['device'] for own in ranks])}, shares={shares}))"
+    yield Finding("shares", OK, f"{shares}, by the speed of float32 matrix products", mesh)
 
 
 def show(findings: Sequence[Finding]) -> None:
@@ -287,17 +306,18 @@ def probe_ranks() -> dict[str, Any] | None:
         right = np.array_equal(total, values * sum(range(mesh.size + 1)))
         group = group_of(mesh, ("dp",))
         shared = group.all_gather_object("doctor", (right, os.uname().nodename))
-    from mpi4py import MPI
-
-    name, version = MPI.get_vendor()
     facts = {
         "ranks": mesh.size,
         "hosts": len({host for _, host in shared}),
         "right": all(right for right, _ in shared),
         "transport": group.transport.name if mesh.size > 1 else None,
-        "library": f"{name} {'.'.join(map(str, version))}",
-        "threads": MPI.Query_thread() == MPI.THREAD_MULTIPLE,
     }
+    if has_mpi():
+        from mpi4py import MPI
+
+        name, version = MPI.get_vendor()
+        facts["library"] = f"{name} {'.'.join(map(str, version))}"
+        facts["threads"] = MPI.Query_thread() == MPI.THREAD_MULTIPLE
     return None if mesh.rank else facts
 
 
@@ -313,5 +333,13 @@ def probe_gpus() -> dict[str, Any] | None:
     return None if mesh.rank else {"right": all(rights), "places": places, "transport": transport}
 
 
-if __name__ == "__main__" and (found := globals()[f"probe_{sys.argv[1]}"]()):
+probe_speeds = speeds.measure
+
+if __name__ == "__main__" and sys.argv[2:]:
+    try:
+        named_hosts, variables = pickle.loads(bytes.fromhex(input()))
+        sys.exit(run_on(named_hosts, variables, ["module", __spec__.name, sys.argv[1]]))
+    except (UsageError, FileNotFoundError) as error:
+        sys.exit(str(error))
+elif __name__ == "__main__" and (found := globals()[f"probe_{sys.argv[1]}"]()):
     print(json.dumps(found))

@@ -3,11 +3,13 @@
 import argparse
 import functools
 import os
+import signal
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from pxmap.errors import UsageError
 from pxmap.launch.hosts import Host, is_here, links_of, parse_hosts, place, read_hostfile
+from pxmap.launch.sites import Survey
 from pxmap.launch.starting import Job, start_here, start_on
 from pxmap.launch.supervisor import supervise
 
@@ -62,19 +64,26 @@ def run_program(
     default_ranks: int | None = None,
 ) -> int:
     """Run "script" or "module", with its name and arguments, where the options say."""
+    try:
+        return run_on(*placement(options, default_ranks), program, restarts)
+    except (UsageError, FileNotFoundError) as error:
+        parser.error(str(error))
+    except KeyboardInterrupt:  # before any rank has started
+        return 128 + signal.SIGINT
+
+
+def run_on(
+    hosts: Sequence[Host], settings: dict[str, str], program: Sequence[str], restarts: int = 0
+) -> int:
+    survey = None if all(map(is_here, hosts)) else Survey(hosts, settings)
 
     def start(restart: int) -> AbstractContextManager[Job]:
         env = os.environ | settings | {"PXMAP_RESTART": str(restart)}
-        links = links_of(hosts)
-        if all(map(is_here, hosts)):
-            return start_here(sum(host.ranks or 1 for host in hosts), program, env, links)
-        return start_on(hosts, program, env, links)
+        if survey:
+            return start_on(survey, program, env, links_of(survey.hosts))
+        return start_here(sum(host.ranks or 1 for host in hosts), program, env, links_of(hosts))
 
-    try:
-        hosts, settings = placement(options, default_ranks)
-        return supervise(start, restarts)
-    except (UsageError, FileNotFoundError) as error:
-        parser.error(str(error))
+    return supervise(start, restarts)
 
 
 def placement(

@@ -59,6 +59,13 @@ def _first_non_number(signature: Signature) -> Spec | None:
     return next((spec for spec in signature.specs if not dtypes.is_number(spec.dtype)), None)
 
 
+def _changed(
+    change: Callable[[Spec, Array], Array], flat: FlatTree, arrays: Sequence[Array]
+) -> list[Array]:
+    pairs = zip(flat.signature.specs, arrays, strict=True)
+    return [spec.backend.with_float64(change)(spec, x) for spec, x in pairs]
+
+
 def _hidden(flat: FlatTree) -> bool:
     """Whether torch.func hides the arrays' memory from all but a custom function."""
     return any(backend.inside_function_transform() for backend in flat.signature.by_backend)
@@ -197,8 +204,7 @@ class Call:
 
     def map(self, change: Callable[[Spec, Array], Array]) -> None:
         """Change the arrays with their framework's own operations, which it can differentiate."""
-        flat = self.flat
-        self.flat = flat.replace(list(map(change, flat.signature.specs, flat.arrays)))
+        self.flat = self.flat.replace(_changed(change, self.flat, self.flat.arrays))
 
     def cut_if_absent(self) -> None:
         if self.absent:
@@ -258,7 +264,7 @@ class Call:
     def result(self, arrays: list[Array], after: Callable[[Spec, Array], Array] | None) -> Tree:
         flat = self.flat
         if after:
-            arrays = list(map(after, flat.signature.specs, arrays))
+            arrays = _changed(after, flat, arrays)
         if self.numbers:
             arrays = [
                 x.item() if i in self.numbers and not x.ndim else x

@@ -22,6 +22,7 @@ from pxmap.transport.mlx_group import MlxLinks
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _HOST = re.compile(rf"(?:(?P<user>{_NAME})@)?(?P<name>{_NAME})(?::(?P<ranks>[^:]*))?")
 _SETTING = re.compile(r"[A-Za-z_]\w*=[^\0\ud800-\udfff]*")
+_PATHS = ("python", "folder")
 _COUNTS = ("slots", "cpu", "count")
 _MAXIMA = ("max_slots", "max-slots")
 _LIMITS = Limits(mib=4, values=1_000_000)
@@ -46,14 +47,13 @@ class Host:
     ranks: int | None = None  # None if the user gave no count
     user: str | None = None
     entries: tuple[Entry, ...] = dataclasses.field(default=(), compare=False)
+    #: Where its Python and its working folder are, if the host file says.
+    python: str | None = None
+    folder: str | None = None
 
-    def __str__(self) -> str:
-        """As `--hosts` takes it.
-
-        >>> str(Host("a", 2, "me")), str(Host("b"))
-        ('me@a:2', 'b:1')
-        """
-        return f"{self.user + '@' if self.user else ''}{self.name}:{self.ranks or 1}"
+    @property
+    def login(self) -> str:
+        return f"{self.user}@{self.name}" if self.user else self.name
 
 
 def parse_hosts(text: str) -> list[Host]:
@@ -93,13 +93,14 @@ def _line(line: str, where: str) -> Host:
     first, *options = re.sub(" ?([=:]) ?", r"\1", " ".join(line.split())).split()
     host = _host(first, where)
     given: dict[str, Any] = {"slots": host.ranks, "max_slots": None, "user": host.user}
+    given |= dict.fromkeys(_PATHS)
     for option in options:
         key, equals, text = option.partition("=")
         key = key.lower()
         key = "slots" if key in _COUNTS else "max_slots" if key in _MAXIMA else key
         if not equals or key not in given or (key == "user" and not re.fullmatch(_NAME, text)):
             raise UsageError(f"{where}: {option!r:.80} is not understood in {line!r:.80}. {_FORMS}")
-        value = text if key == "user" else _count(text, where)
+        value = _count(text, where) if key in ("slots", "max_slots") else text
         if given[key] not in (None, value):
             raise UsageError(
                 f"{where}: {option!r:.80} contradicts the {key} given before it, "
@@ -109,7 +110,15 @@ def _line(line: str, where: str) -> Host:
     ranks, most = given["slots"] or given["max_slots"], given["max_slots"]
     if most and ranks > most:
         raise UsageError(f"{where}: {ranks} slots contradict max_slots={most}. Change one of them.")
-    return Host(host.name, ranks, given["user"])
+    return _with_paths(Host(host.name, ranks, given["user"]), given, where)
+
+
+def _with_paths(host: Host, given: dict[str, Any], where: str) -> Host:
+    paths = {key: given[key] for key in _PATHS if given.get(key) is not None}
+    for key, path in paths.items():
+        if not (isinstance(path, str) and path and path.isprintable()):
+            raise UsageError(f'{where}: "{key}" is a path on that host, not {path!r:.80}')
+    return dataclasses.replace(host, **paths)
 
 
 def _host(word: str, where: str) -> Host:
@@ -168,7 +177,7 @@ def _entry(entry: Any, position: int, backend: str, where: str) -> Host:
     name = None
     if isinstance(entry, dict):
         remedy = "An entry is one rank, so repeat it for more."
-        _check_keys(entry, ("ssh", "ips", "rdma"), where, remedy)
+        _check_keys(entry, ("ssh", "ips", "rdma", *_PATHS), where, remedy)
         name = entry.get("ssh")
     if not isinstance(name, str) or ":" in name:
         raise UsageError(f'{where}: expected {{"ssh": "name"}}, but found {json.dumps(entry):.200}')
@@ -178,7 +187,8 @@ def _entry(entry: Any, position: int, backend: str, where: str) -> Host:
     if not isinstance(rdma, list) or not all(_are_names(x) or _are_names([x]) for x in rdma if x):
         raise UsageError(f'{where}: "rdma" lists devices or null, not {json.dumps(rdma):.200}')
     links = Entry(position, backend, ips, rdma)
-    return dataclasses.replace(_host(name.strip(), where), entries=(links,))
+    host = dataclasses.replace(_host(name.strip(), where), entries=(links,))
+    return _with_paths(host, entry, where)
 
 
 def _are_names(items: Any) -> bool:
@@ -192,8 +202,9 @@ def _merged(hosts: Iterable[Host], where: str) -> list[Host]:
     merged: dict[str, Host] = {}
     for host in hosts:
         if earlier := merged.get(host.name.lower()):
-            if earlier.user != host.user:
-                raise UsageError(f"{where}: {host.name} is named with two different users")
+            for key in "user", *_PATHS:
+                if getattr(earlier, key) != getattr(host, key):
+                    raise UsageError(f"{where}: {host.name} is named with two different {key}s")
             ranks = (earlier.ranks or 1) + (host.ranks or 1)
             host = dataclasses.replace(earlier, ranks=ranks, entries=earlier.entries + host.entries)
         merged[host.name.lower()] = host
@@ -271,9 +282,23 @@ def _free_ports() -> Iterator[int]:
 
 
 def is_here(host: Host) -> bool:
-    """Whether the name alone says that it is this host, and this user."""
+    """Whether the name alone says that it is this host, with this user and these paths."""
     names = ("localhost", "127.0.0.1", socket.gethostname().lower())
-    return host.name.lower() in names and not host.user
+    return host.name.lower() in names and not (host.user or host.python or host.folder)
+
+
+def is_local(host: Host) -> bool:
+    """Whether the name is one of this host's. mpiexec then starts its ranks without ssh."""
+    with contextlib.suppress(OSError, UnicodeError), socket.socket() as probe:
+        probe.bind((host.name, 0))
+        return True
+    return is_here(Host(host.name))
+
+
+def address_of(host: Host) -> str | None:
+    with contextlib.suppress(OSError, UnicodeError):
+        return socket.gethostbyname(_behind_alias(host.name))
+    return None
 
 
 def own_address(hosts: Sequence[Host]) -> str | None:

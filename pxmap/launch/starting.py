@@ -2,31 +2,26 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
-import shutil
+import shlex
 import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib import metadata
 
-from pxmap.errors import UsageError
 from pxmap.launch import watchdog
 from pxmap.launch.environment import rank_environment, without_launchers
-from pxmap.launch.hosts import Host, own_address
+from pxmap.launch.hosts import own_address
+from pxmap.launch.sites import Survey, find_mpiexec, ssh_command
 from pxmap.transport.mlx_group import MlxLinks
 from pxmap.transport.shared_files import check_room
 
-# Plain "mpiexec" belongs to whichever MPI was installed last.
-HYDRA = "mpiexec.hydra"
 GFORKER = "mpiexec.gforker"
-_WATCHDOG = [sys.executable, "-S", "-P", watchdog.__file__]
-# With no terminal, ssh could only hang on a question.
-_SSH_OPTIONS = "-o BatchMode=yes -o ConnectTimeout=20"
+_ISOLATED = ("-S", "-P")
 _ENDING_SECONDS = 2
 
 
@@ -41,22 +36,6 @@ class Job:
     reports: int
     #: What the launcher has printed, where the user has not seen that already.
     log: Callable[[], str] = str
-
-
-def find_mpiexec() -> str:
-    """Return the path of MPICH's launcher, whether or not the virtual environment is active."""
-    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
-    # With --user or --system-site-packages, the wheel is not beside the interpreter.
-    for wheel in metadata.distributions(name="mpich"):
-        files = [file.locate() for file in wheel.files or () if file.name == HYDRA]
-        folders += [os.path.dirname(file) for file in files]
-    found = shutil.which(HYDRA, path=os.pathsep.join([*folders, *os.get_exec_path()]))
-    if found is None:
-        raise FileNotFoundError(
-            f"MPICH's launcher, {HYDRA}, is neither in {folders[0]} nor on PATH. "
-            f"Install it with: {sys.executable} -m pip install mpich"
-        )
-    return os.path.abspath(found)
 
 
 def local_command(mpiexec: str, ranks: int, program: Sequence[str]) -> list[str]:
@@ -129,8 +108,9 @@ def start_here(
             # inherits those signals blocked.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, watchdog.JOB_SIGNALS)
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            each = [sys.executable, *_ISOLATED, watchdog.__file__]
             launcher = subprocess.Popen(
-                portless_command(ranks, [*_WATCHDOG, str(spec.fileno())]),
+                portless_command(ranks, [*each, str(spec.fileno())]),
                 env=launcher_environment(env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -157,25 +137,26 @@ def start_here(
 
 @contextlib.contextmanager
 def start_on(
-    hosts: Sequence[Host], program: Sequence[str], env: Mapping[str, str], links: MlxLinks | None
+    survey: Survey, program: Sequence[str], env: Mapping[str, str], links: MlxLinks | None
 ) -> Iterator[Job]:
-    """The same over ssh. Python, pxmap and the working folder have one path on all hosts."""
-    if (ssh := shutil.which("ssh")) is None:
-        raise UsageError("starting ranks on other hosts needs ssh, which is not on PATH")
-    env = without_launchers(env) | {watchdog.JOB_VARIABLE: watchdog.pack({"program": program})}
-    env |= links.variable() if links else {}
-    env["HYDRA_LAUNCHER_EXTRA_ARGS"] = f"{env.get('HYDRA_LAUNCHER_EXTRA_ARGS', '')} {_SSH_OPTIONS}"
+    """The same over ssh."""
+    hosts, (kind, name, *arguments) = survey.hosts, program
+    program = [kind, survey.relative(name), *arguments]
+    env = without_launchers(env) | (links.variable() if links else {})
+    programs = _programs(survey, env)
+    env |= {watchdog.JOB_VARIABLE: watchdog.pack({"program": program})}
+    # mpiexec cuts these arguments of the shell at spaces, so a tab has to stand for one.
+    env |= {"PXMAP_SSH": _ssh_script(survey, env)}
+    env |= {"HYDRA_LAUNCHER_EXTRA_ARGS": '-c eval\t"$PXMAP_SSH"'}
     names = [host.name for host in hosts for _ in range(host.ranks or 1)]
     with tempfile.TemporaryFile("w+") as hostfile:
-        for host in hosts:
-            user = f" user={host.user}" if host.user else ""
-            print(f"{host.name}:{host.ranks or 1}{user}", file=hostfile)
+        hostfile.writelines(f"{host.name}:{host.ranks or 1}\n" for host in hosts)
         hostfile.seek(0)
-        command = [find_mpiexec(), "-launcher", "ssh", "-launcher-exec", ssh, "-rmk", "user"]
+        command = [survey.here.mpiexec, "-launcher", "rsh", "-launcher-exec", "/bin/sh"]
         # By default the others call back to this host's name, which they often cannot resolve.
         if address := own_address(hosts):
             command += ["-localhost", address]
-        command += ["-f", f"/dev/fd/{hostfile.fileno()}", "-n", str(len(names)), *_WATCHDOG]
+        command += ["-rmk", "user", "-f", f"/dev/fd/{hostfile.fileno()}", *programs]
         launcher = subprocess.Popen(
             command,
             env=env,
@@ -198,6 +179,28 @@ def start_on(
                         os.kill(pid, signal.SIGTERM)
 
 
+def _programs(survey: Survey, env: Mapping[str, str]) -> list[str]:
+    """What mpiexec is to run, where, and how often. Hosts that are alike share a section."""
+    ranks = []
+    for index, (host, site) in enumerate(zip(survey.hosts, survey.sites, strict=True)):
+        changes = survey.changes(index, env)
+        words = [word for name, x in changes.items() if x is None for word in ("-u", name)]
+        words += [f"{name}={x}" for name, x in changes.items() if x is not None]
+        program = [*(["/usr/bin/env", *words] if words else []), site.python, *_ISOLATED]
+        ranks += [["-wdir", site.folder, *program, site.watchdog]] * (host.ranks or 1)
+    sections = ([":", "-n", str(len([*each])), *x] for x, each in itertools.groupby(ranks))
+    return [*itertools.chain(*sections)][1:]
+
+
+def _ssh_script(survey: Survey, env: Mapping[str, str]) -> str:
+    """What mpiexec calls for ssh, with a host, the path of its helper here, and arguments."""
+    cases = []
+    for host, site in zip(survey.hosts, survey.sites, strict=True):
+        helper = os.path.join(os.path.dirname(site.mpiexec), "hydra_pmi_proxy")
+        cases.append(f'{host.name}) set -- {shlex.join([host.login, shlex.quote(helper)])} "$@";;')
+    return f'shift; case $0 in {" ".join(cases)} esac; exec {shlex.join(ssh_command(env))} "$@"'
+
+
 def _await_closing(fd: int) -> bool:
     """Whether all processes that hold the other end are gone in time. Their data is dropped."""
     deadline = time.monotonic() + _ENDING_SECONDS
@@ -209,8 +212,8 @@ def _await_closing(fd: int) -> bool:
 
 
 def _ssh_children(parent: int) -> list[int]:
-    if not shutil.which("ps"):
-        return []
-    listing = subprocess.run(["ps", "-A", "-o", "ppid=,pid=,comm="], capture_output=True, text=True)
-    rows = (line.split(None, 2) for line in listing.stdout.splitlines())
-    return [int(row[1]) for row in rows if row[0] == str(parent) and row[-1].endswith("ssh")]
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return [child.pid for child in psutil.Process(parent).children() if child.name() == "ssh"]
+    return []

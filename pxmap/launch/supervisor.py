@@ -6,7 +6,6 @@ import math
 import os
 import re
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -328,8 +327,7 @@ class Supervisor:
         if hosts := sorted({host for host, rank in pairs if host and not rank.watchdog}):
             return (
                 f"pxmap: no rank started on {', '.join(hosts)}. Each host must accept ssh with no "
-                "password, be able to connect back to this one, and have "
-                f"{sys.executable} and {os.getcwd()}.\n"
+                "password, and be able to connect back to this one, so check its firewall.\n"
             )
         return f"{self.job.log()}pxmap: the job was ended from outside, or by MPI's launcher.\n"
 

@@ -91,7 +91,7 @@ class Worker:
     def next_message(self) -> Request | Tidy | Rejoin:
         """Wait on a core of this rank's own, or Linux wakes all ranks on the caller's."""
         with contextlib.ExitStack() as stack:
-            if sys.platform == "linux":
+            if hasattr(os, "sched_setaffinity"):
                 with contextlib.suppress(OSError):
                     cores = sorted(os.sched_getaffinity(0))
                     os.sched_setaffinity(0, [cores[self.rank * len(cores) // job.size()]])

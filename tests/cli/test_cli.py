@@ -207,14 +207,15 @@ def test_a_signal_to_the_launcher_leaves_no_rank(script, name):
             assert (status, process.stdout.read()) == (128 + number, "saved\n" * 2)
 
 
-def test_a_watchdog_removes_files_that_its_dying_rank_no_longer_maps(tmp_path):
-    (file := tmp_path / "shared").touch()
+@linux_only
+def test_a_watchdog_removes_files_that_its_dying_rank_no_longer_maps():
+    (file := Path(f"/dev/shm/pxmap-test-{os.getpid()}")).touch()
     code = """
         import os, sys
         from pxmap.launch import watchdog
 
         def maps():
-            yield {sys.argv[1]}
+            yield {"/" + os.path.basename(sys.argv[1])}
             os.close(held)  # the job ends
             while True:
                 yield set()

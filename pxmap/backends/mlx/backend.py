@@ -44,6 +44,7 @@ class MlxBackend(Backend):
     name = host_device = "mlx"
     has_autodiff = is_lazy = caches_memory = True
 
+    with_float64 = staticmethod(_with_float64)
     copy = staticmethod(_with_float64(modules.copy))
     detach = staticmethod(_with_float64(mx.stop_gradient))
     broadcast_to = staticmethod(_with_float64(mx.broadcast_to))
