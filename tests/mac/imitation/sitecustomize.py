@@ -10,6 +10,7 @@ import functools
 import mmap
 import multiprocessing
 import os
+import platform
 import select
 import sys
 import types
@@ -55,7 +56,9 @@ def imitate_macos():
     mmap.mmap = refusing(mmap.mmap, errno.EINVAL, lambda _, size, *rest: not size)
     del os.memfd_create, os.sched_getaffinity, os.sched_setaffinity, os.posix_fadvise
     uname, select.PIPE_BUF = os.uname, 512
-    os.uname = lambda: os.uname_result(("Darwin", *uname()[1:4], "arm64"))
+    mac = os.uname_result(("Darwin", *uname()[1:4], "arm64"))
+    os.uname = lambda: mac if by_pxmap() else uname()
+    platform.uname()  # it keeps its first answer, by which torch picks its libraries
     multiprocessing.set_start_method("spawn")
 
 
