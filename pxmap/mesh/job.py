@@ -9,6 +9,8 @@ it is a child and never joins the job:
 - Any other program is a job of one rank.
 """
 
+import atexit
+import ctypes
 import dataclasses
 import functools
 import multiprocessing
@@ -91,6 +93,7 @@ class _MlxGroup:
     """The first group that `mx.distributed.init` gave, which is MLX's default from then on."""
 
     group: Any = None
+    ends_mpi: bool = False
 
 
 def _init_for_mlx(init: Callable[[], Any], backend: str) -> Any:
@@ -100,8 +103,9 @@ def _init_for_mlx(init: Callable[[], Any], backend: str) -> Any:
     default = runtime.state(_MlxGroup)
     if backend == "any" and default.group:
         return default.group
-    # MLX can use Open MPI, but only if it is the one to start it.
+    # MLX can use Open MPI, but only if it finds the library and is the one to start it.
     by_mpi = backend == "any" and launch().name == "openmpi" and "mpi4py.MPI" not in sys.modules
+    by_mpi = by_mpi and sys.modules["mlx.core"].distributed.is_available("mpi")
     if backend != "mpi" and not by_mpi:
         _start_mlx()
     group = init()
@@ -111,6 +115,13 @@ def _init_for_mlx(init: Callable[[], Any], backend: str) -> Any:
             "ranks, so each would train alone. Leave `backend` out, or start the script with "
             "`pxmap run`, whose host file may name a backend."
         )
+    if (backend == "mpi" or by_mpi) and not default.ends_mpi:
+        default.ends_mpi = True
+        # MLX finalizes MPI when its group is freed, and a thread that is left at exit prevents
+        # that. So the group is never freed, and MPI ends as if pxmap had started it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+        atexit.register(launchers.finalize_mpi, os.getpid())
+        world()
     default.group = default.group or group
     return group
 

@@ -236,14 +236,16 @@ def _start_mpi() -> None:
         ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
         for comm in MPI.COMM_WORLD, MPI.COMM_SELF:  # as mpi4py's own start does
             comm.Set_errhandler(MPI.ERRORS_RETURN)
-        pid = os.getpid()
+        atexit.register(finalize_mpi, os.getpid())
 
-        @atexit.register
-        def finalize() -> None:
-            # mpi4py would finalize in a forked child too, which ruins the parent's connections.
-            if os.getpid() == pid and not MPI.Is_finalized():
-                BaseWorld.tell("exiting")  # said now, since this waits for every other rank
-                MPI.Finalize()
+
+def finalize_mpi(pid: int) -> None:
+    from mpi4py import MPI
+
+    # mpi4py would finalize in a forked child too, which ruins the parent's connections.
+    if os.getpid() == pid and not MPI.Is_finalized():
+        BaseWorld.tell("exiting")  # said now, since this waits for every other rank
+        MPI.Finalize()
 
 
 class Stage(enum.IntEnum):

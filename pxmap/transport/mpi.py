@@ -74,6 +74,7 @@ class World(BaseWorld):
 
     def close(self) -> None:
         MPI.COMM_SELF.Delete_attr(self._key)
+        MPI.Comm.Free_keyval(self._key)  # it would keep the script's objects, and MLX's group
         status = MPI.Status()  # UCX complains of messages that nobody took
         while message := self.comm.Improbe(MPI.ANY_SOURCE, MPI.ANY_TAG, status):
             message.Recv(bytearray(status.count))

@@ -7,7 +7,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from jobs import ROOT, job_command, run_command, run_job, side_by_side
+from jobs import ROOT, job_command, open_mpi, run_command, run_job, side_by_side
 from optional import mlx, mx, needs_mlx
 
 import pxmap as px
@@ -131,6 +131,24 @@ def test_mlxs_own_group_is_whole_or_refused(folder, body, message):
     job = run_job(write(folder, body))
     assert job.returncode == 1
     assert message in job.stderr
+
+
+@side_by_side(("pxmap", "libmpi.so.40"), ("sys", "libmpi.so.40"), ("pxmap", "absent"))
+def test_mlxs_own_group_under_open_mpi_is_whole_and_ends_cleanly(folder, first, library):
+    body = f"""
+        import os, {first}
+        os.environ["MLX_MPI_LIBNAME"] = "{open_mpi().parent / "lib" / library}"
+        import mlx.core as mx
+        group = mx.distributed.init()
+        import pxmap as px
+
+        def step(x):
+            return px.psum(x.sum(), "dp")
+
+        print(group.size(), px.pmap(step)(mx.ones(4)).item())
+    """
+    (folder / "job.py").write_text(textwrap.dedent(body))
+    assert run_job(folder / "job.py", launcher="openmpi", check=True).stdout == "2 4.0\n" * 2
 
 
 def test_a_ring_is_opened_only_on_demand_and_only_on_loopback(tmp_path):
