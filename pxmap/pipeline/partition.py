@@ -9,22 +9,27 @@ import dataclasses
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from pxmap import backends, tree
-from pxmap.backends import Array, dtypes
+from pxmap.backends import dtypes
 from pxmap.backends.stages import Usage
-from pxmap.collectives.flat_tree import FlatTree, placed
+from pxmap.backends.types import Shape
+from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh import scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.mesh import Mesh
+from pxmap.pipeline.blocks import Deal, Piece, as_layers, why_not
 from pxmap.pipeline.cuts import Table, best_cut, maxima, sums
-from pxmap.pipeline.layers import Layers, floats, pick
+from pxmap.pipeline.layers import Layers
 from pxmap.pipeline.mailbox import Home, find_home
+from pxmap.pipeline.measuring import BlockMeter, measured
+from pxmap.train.functional import Apply, modules_of
+from pxmap.transforms import trials
 from pxmap.transforms.base import Function
 from pxmap.transforms.marks import Mark
 from pxmap.transforms.pmap import row_bounds
@@ -91,7 +96,7 @@ def _refuse(problem: str) -> NoReturn:
 
 
 def plan(
-    layers: Sequence[Any],
+    layers: Function | Sequence[Any],
     params: Tree,
     batch: Tree,
     *,
@@ -110,7 +115,8 @@ def plan(
     It runs one layer at a time on a few rows, in this process alone, and starts no ranks.
 
     Args:
-        layers: as for `pipeline`.
+        layers: a list, as for `pipeline`. Or a loss or an `apply`, which is called as
+            `f(params, batch)`. Its blocks are then the layers, and no weight is read.
         params: whole, before `place`. On torch they may be on the meta device.
         batch: a whole batch: `x`, or with `loss`, `(x, target)`.
         mesh: found as for `pmap`.
@@ -127,7 +133,10 @@ def plan(
     `tensor_parallel` save, and the allocator's overhead. If nothing fits, the error says by how
     much.
     """
-    found = Layers("plan", layers, loss)
+    flat = FlatTree.of(params)
+    found, module = (
+        _blocks(flat, loss) if callable(layers) else (Layers("plan", layers, loss), None)
+    )
     mesh = MeshFinder("plan", (axis,), mesh).find(scope.current())
     stages, axes = found.count_stages(mesh, axis), dict(mesh.axes) if mesh else {}
     found.runs(stages, None, False)  # raises if there are too few layers
@@ -142,8 +151,8 @@ def plan(
         found.check_count("microbatches", microbatches)
     if not isinstance(optimizer_slots, int | float) or not 0 <= optimizer_slots < math.inf:
         _refuse(f"optimizer_slots must be a number from 0 up, not {optimizer_slots!r}")
-    flat, (x, target, rows) = FlatTree.of(params), found.unpair(batch)
-    if any(flat.layouts):
+    x, target, rows = found.unpair(batch)
+    if any(flat.layouts) and not module:
         _refuse("params are split over ranks already. Plan first, or use px.gather.")
     home = find_home([flat, x, target])
     if not home.backend.has_autodiff:
@@ -151,7 +160,10 @@ def plan(
     if mesh and data_axis in axes:
         rows = int(np.diff(row_bounds(rows, mesh.shape[data_axis], axes[data_axis].shares)).max())
 
-    estimates = Estimates(found, flat.replace(flat.arrays), batch, home, optimizer_slots)
+    if module:
+        estimates: Estimates = BlockEstimates(layers, *module, flat, batch, home, optimizer_slots)
+    else:
+        estimates = Estimates(found, flat.replace(flat.arrays), batch, home, optimizer_slots)
     count = min(rows, microbatches or _PER_STAGE * stages)
     while True:
         in_flight = [
@@ -163,6 +175,17 @@ def plan(
         if microbatches or count == rows:
             search.explain_shortfall(count)
         count = min(rows, 2 * count)
+
+
+def _blocks(params: FlatTree, loss: Function | None) -> tuple[Layers, Any]:
+    """The blocks of the module whose weights these are, and its `apply` with its pieces."""
+    if loss is not None:
+        _refuse("loss= is for a list of layers. A function computes its own loss.")
+    deals = {x: Deal("plan", x.weights, 1, None, False) for _, x in modules_of(params)}
+    for apply, deal in deals.items():
+        if deal.pieces:
+            return as_layers("plan", deal.pieces), (apply, deal.pieces)
+    _refuse(why_not(list(deals.values())))
 
 
 def _for_each(option: str, value: Any, stages: int) -> tuple[float, ...]:
@@ -224,15 +247,12 @@ class Estimates:
         self.layers, self.home, self.slots = layers, home, slots
         self.framework = home.backend
         self.costs, self.params = self.framework.stages, params
-        self.selections = layers.select(params.treedef)
         # As on a placeholder row, no BatchNorm statistic moves. The generators are put back too.
         with scope.entered(scope.Scope(rows=0)), Streams("plan"):
             self.few, self.more = (np.array(self._measure(batch, rows)) for rows in (_FEW, _MORE))
         self._count_weights()
 
-    def _measure(self, batch: Tree, rows: int) -> list[list[float]]:
-        """For each layer: its usage, and the bytes of its input."""
-
+    def _sample(self, batch: Tree, rows: int) -> Tree:
         def sample(x: Any) -> Any:
             if backends.framework_of(x) and x.shape:
                 values = self.framework.host(x[:rows])
@@ -241,7 +261,11 @@ class Estimates:
                 )
             return x[np.arange(rows) % len(x)] if backends.is_array(x) and x.shape else x
 
-        batch = tree.map(sample, batch)
+        return tree.map(sample, batch)
+
+    def _measure(self, batch: Tree, rows: int) -> Any:
+        """For each layer: its usage, and the bytes of its input."""
+        batch, self.selections = self._sample(batch, rows), self.layers.select(self.params.treedef)
         x, target = batch if self.layers.loss else (batch, None)
         found = []
         for n in range(len(self.layers)):
@@ -255,46 +279,58 @@ class Estimates:
         return found
 
     def _run(self, n: int, x: Tree, target: Tree) -> tuple[Usage, Tree]:
-        params, given = FlatTree.of(self.selections[n].of(self.params.leaves)), FlatTree.of(x)
-        outputs = []
-
-        def variables(flat: FlatTree) -> list[Array]:
-            return pick(flat.arrays, floats(flat, self.framework))
-
-        def holding(flat: FlatTree, arrays: list[Array]) -> Tree:
-            return flat.rebuild(placed(flat.arrays, floats(flat, self.framework), arrays))
-
-        def layer(weights: list[Array], xs: list[Array]) -> list[Array]:
-            y = self.layers.functions[n](holding(params, weights), holding(given, xs))
+        def layer(params: Tree, x: Tree) -> Tree:
+            y = self.layers.functions[n](params, x)
             if self.layers.loss and n == len(self.layers) - 1:
                 y = tree.leaves(self.layers.loss(y, target))[0]
-                y = y.value if isinstance(y, Mark) else y
-            outputs.append(FlatTree.of(y))
-            return variables(outputs[-1])
+            return y.value if isinstance(y, Mark) else y
 
-        usage = self.costs.measure(layer, variables(params), variables(given))
-        return usage, outputs[0].rebuild(list(map(backends.detach, outputs[0].arrays)))
+        return measured(self.home, layer, self.selections[n].of(self.params.leaves), x)
 
-    def _count_weights(self) -> None:
-        """A tied weight counts for its first layer, and for any other stage that borrows it."""
+    def _weights(self) -> Iterator[tuple[list[int], Shape, np.dtype, bool]]:
+        """For each weight: the layers that use it, its shape, its dtype, and if it is trained."""
         users = collections.defaultdict(list)
         for n, selection in enumerate(self.selections):
             for i in dict.fromkeys(selection.positions):
                 users[i].append(n)
+        for i, spec in zip(self.params.signature.arrays, self.params.signature.specs, strict=True):
+            yield users[i], spec.shape, spec.dtype, dtypes.is_inexact(spec.dtype)
+
+    def _count_weights(self) -> None:
+        """A tied weight counts for its first layer, and for any other stage that borrows it."""
         self.weights = np.zeros((len(self.layers), 3))
         #: For a layer and the one before it with the same weight: its bytes and its gradient's.
         self.tied: dict[tuple[int, int], np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-        for i, spec in zip(self.params.signature.arrays, self.params.signature.specs, strict=True):
-            trained = dtypes.is_inexact(spec.dtype)
-            gradient = trained * math.prod(spec.shape) * dtypes.wide(spec.dtype).itemsize
-            for n in users[i][:1]:
-                self.weights[n] += spec.nbytes, gradient, trained * self.slots * spec.nbytes
-            for pair in itertools.pairwise(users[i]):
-                self.tied[pair] += spec.nbytes, gradient
+        for users, shape, dtype, trained in self._weights():
+            nbytes = math.prod(shape) * dtype.itemsize
+            gradient = trained * math.prod(shape) * dtypes.wide(dtype).itemsize
+            for n in users[:1]:
+                self.weights[n] += nbytes, gradient, trained * self.slots * nbytes
+            for pair in itertools.pairwise(users):
+                self.tied[pair] += nbytes, gradient
 
     def for_rows(self, rows: int) -> "Tables":
         slope = np.maximum(self.more - self.few, 0) / (_MORE - _FEW)
         return Tables(self, np.maximum(self.more + slope * (rows - _MORE), 0))
+
+
+class BlockEstimates(Estimates):
+    """The layers are a module's blocks, each with what runs between it and the next."""
+
+    def __init__(self, fn: Any, apply: Apply, pieces: list[Piece], *rest: Any) -> None:
+        self.fn, self.apply, self.pieces = fn, apply, pieces
+        super().__init__(as_layers("plan", pieces), *rest)
+
+    def _measure(self, batch: Tree, rows: int) -> Any:
+        self.meter = BlockMeter(self.apply, self.pieces, self.home)
+        with trials.trial(None, hooks=(self.meter,)), trials.unwatched():
+            self.fn(self.params.rebuild(self.params.arrays), self._sample(batch, rows))
+        return self.meter.figures
+
+    def _weights(self) -> Iterator[tuple[list[int], Shape, np.dtype, bool]]:
+        meter = self.meter
+        for name, users in meter.users.items():
+            yield users, self.apply.weights.shapes[name], meter.dtypes[name], meter.is_trained(name)
 
 
 class Tables:

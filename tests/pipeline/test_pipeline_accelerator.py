@@ -4,8 +4,10 @@ import concurrent.futures
 
 import pytest
 import torch
-from frameworks import ACCELERATOR, assert_close
+from frameworks import ACCELERATOR, FRAMEWORKS, assert_close
+from models import module_value_and_grad
 from stacks import SCHEDULES
+from test_pipeline_function import loss_of, mean_loss, network, tokens
 
 import pxmap as px
 from pxmap.errors import RankError
@@ -182,3 +184,27 @@ def test_the_stand_in_holds_a_send_and_all_behind_it_until_the_receive():
         if not sends:
             link.transfer(0, [x], sends)
         assert x.tolist() == [0, 0]
+
+
+@on_gpus(2, 3)
+def test_a_function_matches_one_device_and_a_steady_step_stays_there():
+    import simulated_device
+    import simulated_nccl
+
+    fw = FRAMEWORKS["torch"]
+    with torch.device("cpu"):
+        model, data = network(fw).cpu(), px.convert(tokens(fw), "cpu")
+        expected = module_value_and_grad(model, lambda m: mean_loss(fw, m, data))
+    apply, params = px.functional(model)
+    simulated_nccl.calls.clear()
+    with mesh(pp=-1) as entered:
+        loss = px.pipeline(loss_of(fw, apply), microbatches=3)
+        params, data = loss.place(params), px.convert(data, ACCELERATOR)
+        for _ in range(4):
+            simulated_device.reset()
+            found = px.value_and_grad(loss)(params, data)
+        assert not simulated_device.host_reads
+        assert not simulated_device.moved
+        alone = px.pipeline(loss_of(fw, apply), microbatches=1)(params, data)
+        assert_close(px.convert((px.gather(found), alone), "cpu"), (expected, expected[0]))
+        assert_one_order(entered, simulated_nccl.calls)
