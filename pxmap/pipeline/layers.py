@@ -345,7 +345,7 @@ class StageAssignment:
         call, functions = scope.current().run, self.layers.functions
         for n in self.runs[run]:
             try:
-                x = call(functions[n], (self.selections[n].of(leaves), x), {}, n)
+                x = call(backends.resumed(functions[n]), (self.selections[n].of(leaves), x), {}, n)
             except Exception as error:
                 self.annotate(error, f"in {self.layers.name(n)}", m)
                 raise

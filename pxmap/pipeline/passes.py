@@ -280,7 +280,6 @@ class Pass:
         finally:
             vars(self).update(before)
 
-    @eager
     def _intercept(
         self, piece: Piece, stage: int, forward: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -341,7 +340,8 @@ def _read_again(apply: Apply, deal: Deal, name: str) -> Array:
     """A second stage that needs a frozen weight reads its own copy, once."""
     x = apply.frozen.values[name]
     if deal.kept.get(name, (None,))[0] is not x:
-        whole = FlatTree.of(apply.weights.by_name()[name])
+        own = apply.weights.by_name()[name]  # which is to stay unread
+        whole = FlatTree.of(unread.copy(own) if unread.source_of(own) else own)
         parts = on_device(x._layout.mesh, relayout(whole, [without_stage(x._layout)]))
         unread.load(parts)
         deal.kept[name] = x, parts[0]

@@ -20,6 +20,7 @@ TRANSFORMS = {
     "tensor": lambda step: px.tensor_parallel(
         step, {"**.up": "column", "**.down": "row"}, mesh=px.Mesh(tp=2)
     ),
+    "pipeline": lambda step: px.pipeline(step, microbatches=2, mesh=px.Mesh(pp=2)),
 }
 
 
@@ -114,6 +115,7 @@ def trains_alike(transform, what, criterion=token_mean):
         *(("layer", what) for what in ("loss", "blocks", "all")),
         *[("pmap", "step"), ("accumulate", "all"), ("shard", "step")],
         *[("remat", "blocks"), ("remat", "all"), ("tensor", "all")],
+        *(("pipeline", what) for what in ("loss", "blocks", "step", "all")),
     ],
 )
 def test_the_model_runs_compiled(transform, what):

@@ -149,6 +149,16 @@ def grad(ys: list[Any], seeds: list[Any], leaves: list[Any]) -> list[torch.Tenso
     ]
 
 
+def backward(ys: tuple[Any, ...], seeds: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
+    """`torch.autograd.backward`, less its Python for each leaf.
+
+    That would also turn off a trial's `TorchFunctionMode` for the layers that are recomputed.
+    """
+    torch.autograd.Variable._execution_engine.run_backward(
+        ys, seeds, False, False, inputs, True, True
+    )
+
+
 def fused_adam(
     grads: list[Any], written: list[list[Any]], step: torch.Tensor, group: dict[str, Any]
 ) -> None:

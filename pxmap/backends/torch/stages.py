@@ -15,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from pxmap import tree
+from pxmap import backends, tree
 from pxmap.backends.accumulator import Accumulator
 from pxmap.backends.modules import Override
 from pxmap.backends.stages import Backward, Forward, Gradients, Layer, Usage
@@ -64,7 +64,8 @@ recorded = torch.enable_grad
 
 
 def intercepting(layer: Any, wrapper: Callable[..., Any]) -> Override:
-    return (vars(layer), "forward"), functools.partial(wrapper, layer.forward)
+    call = backends.dynamo.around if backends.dynamo else operator.call
+    return (vars(layer), "forward"), functools.partial(call, wrapper, layer.forward)
 
 
 def absent(like: Array, shape: Shape, reason: str) -> Array:
@@ -119,9 +120,9 @@ class Recorder:
                 if trace.token is not None:
                     roots.append((trace.token, torch.zeros_like(trace.token)))
                 ys, seeds = zip(*roots, strict=True)
-                wanted = [*self.products.intercept(ys), *inputs, self.token]
+                wanted = *self.products.intercept(ys), *inputs, self.token
                 with trace.replaying(), _no_autocast():
-                    torch.autograd.backward(ys, seeds, inputs=wanted)
+                    private.backward(ys, seeds, wanted)
             send([x.grad for x in inputs])
             self._add_up(last=False)
 
