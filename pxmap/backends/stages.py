@@ -21,6 +21,8 @@ class Trace(NamedTuple):
     token: Array | None
     #: Gives the context in which the backward pass must run.
     replaying: Callable[[], AbstractContextManager[Any]]
+    #: Other data ranks wait in those collectives, so the backward pass runs even from no output.
+    awaited: bool = False
 
 
 #: Takes the float parameters and the float inputs, and gives the output's float arrays.

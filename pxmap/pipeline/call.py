@@ -6,7 +6,6 @@ when the enclosing backward pass arrives.
 """
 
 import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -62,6 +61,9 @@ _UNCHECKED = "check=False"
 
 class PipelineCall:
     """One call: the stages agree on it, check what is new, run, and share the result."""
+
+    #: See `Task`. It needs an enclosing gradient that weighs this loss as it is.
+    by_layer = False
 
     def __init__(
         self,
@@ -161,7 +163,7 @@ class PipelineCall:
         return Task(
             *(self.assignment, pipeline.schedule, self.home, params, x, target),
             *(wanted, microbatches, weighing, least, full_check, self.link),
-            forward=self.forward,
+            *(self.forward, self.by_layer),
         )
 
     def _isolated(self, flat: FlatTree) -> FlatTree:
@@ -231,10 +233,25 @@ class PipelineCall:
             loss = sum((marks.plain(x) * (share * correction) for x, share in pairs), 0 * loss)
         else:
             correction = 1 if outcome.assumed is None else marks.share(outcome.assumed, weight)
-        if backends.is_array(loss) and inputs and self.outer.tape:
-            pull = functools.partial(_pull, self.outer.tape, inputs, grads, correction)
+        framework, tape = self.framework, self.outer.tape
+        assert tape is not None
+
+        def pull(seeds: list[Array]) -> list[Array]:
+            if not tape.backward or not grads:
+                raise UsageError(_NATIVE)
+            factor = marks.read(seeds[0]) * correction
+            if self.by_layer:  # all have the same, but for a rank whose rows count for nothing
+                own = backends.number(factor)
+                factor = max(self.data_group.handshake("pipeline", None, dict, own), key=abs)
+            return _scaled(framework, inputs, grads, factor) + seeds[1:]
+
+        if inputs and self.by_layer:  # the token brings such a rank to its part of the gradient
+            zero, chained = framework.zeros((), tape.token), [*inputs, tape.token]
+            value = [loss if backends.is_array(loss) else zero + loss, zero]
+            loss, tape.token = framework.custom(lambda _: value, pull, chained, False)
+        elif inputs and backends.is_array(loss):
             value = [loss]
-            [loss] = self.framework.custom(lambda _: value, pull, inputs, False)
+            [loss] = framework.custom(lambda _: value, pull, inputs, False)
         if not task.totals and not outcome.marked[0] and type(form) is Mean:
             self.framework.losses.label(loss, weight)
         return loss
@@ -284,13 +301,10 @@ def differentiated(tape: Tape, flat: FlatTree) -> list[int]:
     return list(itertools.compress(found, flags))
 
 
-def _pull(
-    tape: Tape, inputs: list[Array], grads: list[Array], correction: Weight, seeds: list[Array]
+def _scaled(
+    framework: Backend, inputs: list[Array], grads: list[Array], factor: Weight
 ) -> list[Array]:
-    """The enclosing backward pass's rule: `grads`, which it empties, times the loss's seed."""
-    if not tape.backward or not grads:
-        raise UsageError(_NATIVE)
-    framework, factor = tape.framework, marks.read(seeds[0]) * correction
+    """The gradients of `inputs` for the enclosing backward pass. It empties `grads`."""
     is_one = not marks.on_device(factor) and factor == 1
     pulled, grads[:] = grads.copy(), []
     found = map(getattr, pulled, itertools.repeat("dtype"), itertools.repeat(None))

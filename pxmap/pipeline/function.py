@@ -101,6 +101,8 @@ class PipelinedFunction(Splitter):
         if self.axis in outer.roles.data + outer.roles.tensor or outer.roles.stage:
             self.refuse(f'"{self.axis}" is in use, or this is inside another pipeline.')
         group, fn = group_of(self.finder.find(outer), (self.axis,)), self.fn
+        if group.size == self.microbatches == 1:
+            return fn(*args, **kwargs)
         if self.microbatches == 1:
             in_axes, names = None, self.names
         elif self.in_axes is ... and any(map(backends.is_array, kwargs.values())):
@@ -229,15 +231,18 @@ class _Call:
         self.draws = self._draws()
         if route.kind == "step" and tape:
             transform.refuse("it takes a gradient, but is inside another px gradient.")
-        whole = transform.microbatches == 1 and not tape
         if route.kind == "loss" and tape:
             own = [i for i in range(len(self.args)) if i not in arguments.plan.split]
             if any(differentiated(tape, FlatTree.of(x)) for x in (arrays, arguments.kwargs)):
                 transform.refuse("only positional arguments outside the batch can have gradients.")
             return self._pipelined(own, self.args)
-        if route.kind in ("loss", "rows") and not whole:
-            return self._pipelined([], self.args)
-        return self._in_lockstep()
+        if route.kind == "step":
+            return self._in_lockstep()
+        whole = route.kind == "whole" or (transform.microbatches == 1 and not tape)
+        result = self._in_lockstep() if whole else self._pipelined([], self.args)
+        leaves, treedef = tree.flatten(result)
+        forbid_gradients(self.home.backend, arguments.flats, leaves)
+        return treedef.unflatten(leaves)
 
     def _agree(self) -> None:
         """Check that the stages make one call, and take the first one's random seed."""
@@ -342,15 +347,10 @@ class _Call:
         run.at_gradient, run.link = at_gradient, self.link
         try:
             with run.entered(), scope.entered(self.outer._replace(tape=None)):
-                result = self.fn(*self.args, **self.arguments.kwargs)
+                return self.fn(*self.args, **self.arguments.kwargs)
         finally:
             del run.at_gradient
             run.in_place_of_loss = None
-        if route.kind == "step":
-            return result
-        leaves, treedef = tree.flatten(result)
-        forbid_gradients(self.home.backend, self.arguments.flats, leaves)
-        return treedef.unflatten(leaves)
 
     def _pipelined(self, positions: Sequence[int], args: Sequence[Any]) -> Tree:
         """The result from all microbatches. The `args` at these positions may have gradients."""
@@ -361,13 +361,15 @@ class _Call:
             name, owner = flat.signature.specs[k].path[-1], owner_of(flat.layouts[k], self.group)
             if owner is not None and route.users.get(name) not in ({owner}, set()):
                 self.constants.append({name: flat.leaves[flat.signature.arrays[k]]})
-        # Once for all microbatches: a sum over a data axis needs this rank's weight.
-        variables = gather_parts(FlatTree.of([args[i] for i in positions]).loaded(), only_flat=True)
+        variables = [args[i] for i in positions]
+        by_layer = route.kind == "step" and self.outer.gather == "layer"
+        if not by_layer:  # what follows the call decides this rank's weight in the sum over ranks
+            variables = gather_parts(FlatTree.of(variables).loaded(), only_flat=True)
         params = FlatTree.of((variables, self.constants)).loaded()
         assign = functools.partial(_Assignment, transform.where, route, self.group, params)
         assignment = transform.remembered((id(route), params.signature), assign)
         call = _Microbatches(transform, assignment, params, self.batch, _NOTHING, self.rows)
-        call.forward, call.route = self._forward, route
+        call.forward, call.route, call.by_layer = self._forward, route, by_layer
         self.start = generators.Snapshot() if _is_repeatable(self.outer) else None
         result = call.run(False, is_full_check(self.calls))
         self.draws.reseed("after")

@@ -128,8 +128,9 @@ class _Probe(Lockstep):
         self.is_step = True
         for i in function.argnums:  # as a gradient passes them, and apart from the constants
             flat = FlatTree.of(args[i]).loaded()
-            detached = flat.rebuild(list(map(backends.detach, flat.arrays)))
-            args[i] = gather_parts(FlatTree.of(detached), only_flat=True)
+            args[i] = flat.rebuild(list(map(backends.detach, flat.arrays)))
+            if scope.current().gather != "layer":
+                args[i] = gather_parts(FlatTree.of(args[i]), only_flat=True)
         raise Left(function.fn(*args, **kwargs))
 
 

@@ -14,7 +14,7 @@ from pxmap.backends.modules import label
 from pxmap.backends.stages import Backward, Gradients, Trace
 from pxmap.collectives.flat_tree import FlatTree, placed
 from pxmap.mesh import scope
-from pxmap.mesh.group import watched_call
+from pxmap.mesh.group import group_of, watched_call
 from pxmap.mesh.scope import Scope, Tape
 from pxmap.pipeline import schedules
 from pxmap.pipeline.layers import Layers, StageAssignment, floats, pick
@@ -59,6 +59,8 @@ class Task(NamedTuple):
     link: Transport | None
     #: Runs a run of layers: it takes the task, the run, the arrays, the input and the microbatch.
     forward: Callable[["Task", int, list[Array], Tree, int], Tree]
+    #: The data ranks add up their gradients in each backward pass, a layer at a time.
+    by_layer: bool = False
     #: The loss's counts and rows over all data ranks, where the seeds must be exact.
     totals: tuple[list[Weight], int] | None = None
     #: In a trial of the pipeline itself.
@@ -186,6 +188,10 @@ class Stage:
         #: The gradients of the input and of the target, by microbatch.
         self.x_grads: dict[range, Gradients] = {}
         self.target_grads: dict[range, Gradients] = {}
+        #: Data ranks gather weights together in each backward pass, be they only frozen ones.
+        self.in_step = (
+            self.scope.gather == "layer" and getattr(task.observation, "seed", 1) is not None
+        )
         if self.training:
             self.trained = self.assignment.trained(task.wanted.params)
             params, sums = (pick(self.arrays, self.trained.own), Accumulator(self.framework))
@@ -277,7 +283,7 @@ class Stage:
 
         def forward(params: list[Array], xs: list[Array], token: Array) -> Trace:
             arrays = placed(self.arrays, pick(self.trained.own, used), params)
-            tape = Tape(self.framework, token)
+            tape = Tape(self.framework, token, cut=self.in_step)
             with scope.entered(inner := self._scope(m, tape)):
                 given = copied(x, wanted, xs)
                 y = task.forward(task, run, arrays, given, m)
@@ -293,7 +299,8 @@ class Stage:
             self.modules |= tape.modules
             self.tapes[run, m] = tape
             end = None if tape.token is token else tape.token
-            return Trace(ys, seed, end, functools.partial(_replaying, inner))
+            awaited = self.in_step and end is not None
+            return Trace(ys, seed, end, functools.partial(_replaying, inner), awaited)
 
         xs = pick(x.arrays, wanted) + (pick(target.arrays, task.wanted.target) if target else [])
         flags, backward = self.recorder.record(forward, used, xs)
@@ -338,6 +345,14 @@ class Stage:
             seeds, _ = weighing.seeds(terms, rows, task.totals[1], task.totals[0])
         elif len(terms) > 1 or task.weighing.exact_seeds:
             self.outcome.needs_totals, seeds = True, [0] * len(terms)
+        elif task.by_layer and not isinstance(terms[0], Sum):
+            # All data ranks add to one gradient too, so they agree on the total that they assume.
+            weight = backends.number(marks.weight_of(terms[0], not rows))
+            if not self.assumed:
+                ranks = group_of(self.scope.mesh, self.scope.roles.data)
+                weights = ranks.handshake(self.layers.where, None, dict, weight)
+                self.assumed = sum(weights) * len(task.microbatches)
+            seeds = [weight / (self.assumed or 1)]
         else:
             # All microbatches add to one gradient, so all must assume the same total.
             seeds, assumed = weighing.seeds(terms, rows, task.rows)
@@ -346,6 +361,8 @@ class Stage:
                     assumed = self.assumed + (self.assumed == 0) * assumed
                     seeds, _ = weighing.seeds(terms, rows, task.rows, [assumed])
                 self.assumed = assumed
+        if task.by_layer:  # once it is in the sum, a gradient of weight 0 cannot be taken out
+            seeds = list(map(backends.number, seeds))
         pairs = zip(terms, seeds, strict=True)
         roots = [(x.value, seed) for x, seed in pairs if not marks.is_zero(seed)]
         if len(terms) > 1 and roots:

@@ -127,7 +127,6 @@ def test_a_training_step_keeps_only_its_stages_weights(fw, schedule):
 WRAPPERS = {
     "pmap": px.pmap,
     "shard": px.shard,
-    "by layer": functools.partial(px.shard, gather="layer"),
     "accumulate": lambda f: px.pmap(px.accumulate(f, steps=2)),
 }
 
@@ -137,6 +136,40 @@ WRAPPERS = {
 def test_inside_other_transforms(fw, wrapper):
     with stages(dp=2):
         check_training(fw, lambda f: WRAPPERS[wrapper](px.pipeline(f, microbatches=2)), (7, 1))
+
+
+TERMS = {
+    "tokens": lambda losses, mask: px.Mean((losses * mask).sum() / mask.sum(), mask.sum()),
+    "rows": lambda losses, _: losses.mean(),
+    "sum": lambda losses, mask: px.Sum((losses * mask).sum()),
+    "two counts": lambda *x: TERMS["tokens"](*x) + TERMS["tokens"](x[0] ** 2, 1 - x[1]),
+}
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("term", [*TERMS, "accumulated"])
+def test_data_ranks_gather_each_layer_together_whatever_their_rows(fw, term):
+    model = network(fw)
+    for block in model.blocks[::3]:
+        block.requires_grad_(False) if fw.name == "torch" else block.freeze()
+    apply, params, frozen = px.functional(model, frozen=True)
+    sizes = set()
+
+    def loss(params, frozen, batch):
+        sizes.add(getattr(x := params["blocks.1.up.weight"], "local", x).shape[0])
+        losses = fw.cross_entropy(apply(params | frozen, batch["ids"]), batch["labels"])
+        return TERMS.get(term, TERMS["tokens"])(losses.reshape(-1, 3), batch["mask"])
+
+    # The first microbatch of one rank has no token, and then one rank has no row.
+    masks = np.tri(7, 3, -2, "f"), np.tri(1, 3, 0, "f")
+    batches = [tokens(fw, len(mask)) | {"mask": fw.array(mask)} for mask in masks]
+    expected = [px.value_and_grad(loss)(params, frozen, batch) for batch in batches]
+    sizes.clear()
+    with stages(dp=2) as mesh:
+        step = px.pipeline(px.value_and_grad(loss), microbatches=2)
+        step = px.shard(px.accumulate(step, 2) if term == "accumulated" else step, gather="layer")
+        assert_close(px.gather([step(params, frozen, x) for x in batches]), expected, 5e-5)
+        assert sizes == {8 * WIDTH // 2 if mesh.index("pp") == 0 else 0}
 
 
 @pytest.mark.ranks(2)
@@ -155,8 +188,8 @@ def test_a_loss_and_an_apply(fw):
     value, grads = module_value_and_grad(model, lambda m: mean_loss(fw, m, batch))
     apply, whole = px.functional(model)
     logits = apply(whole, batch["ids"])
-    with stages():
-        for microbatches in 1, 2:
+    with stages() as mesh:
+        for microbatches in 2, 1:
             loss = px.pipeline(loss_of(fw, apply), microbatches=microbatches)
             forward = px.pipeline(apply, microbatches=microbatches)
             for params in whole, loss.place(whole):
@@ -166,8 +199,9 @@ def test_a_loss_and_an_apply(fw):
                 assert_close(px.gather(px.grad(loss)(params, batch)), grads)
                 twice = px.grad(lambda p, batch, loss=loss: 2 * loss(p, batch))(params, batch)
                 assert_close(px.gather(twice), {k: 2 * x for k, x in grads.items()})
-            with pytest.raises(px.PxmapError, match="must wrap the whole loss"):
-                px.grad(lambda p, f=forward: f(p, batch["ids"]).mean())(params)
+                if mesh.size * microbatches > 1:  # or else it is the function itself
+                    with pytest.raises(px.PxmapError, match="must wrap the whole loss"):
+                        px.grad(lambda p, f=forward: f(p, batch["ids"]).mean())(params)
 
 
 @pytest.mark.ranks(2, 3)

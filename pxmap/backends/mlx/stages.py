@@ -164,18 +164,18 @@ class Recorder:
     ) -> tuple[list[bool], Backward]:
         blanks, draws = _Blanks(), generators.Snapshot()
 
-        def first_roots(trace: Trace) -> list[Array]:
+        def first_roots(trace: Trace) -> list[Array] | None:
             if trace.seed is not None:
                 return [y.reshape(()) * trace.seed for y in trace.outputs]
             if trace.token is not None:  # a collective's backward would send the blanks
-                return []
+                return None
             return [blanks.root(k, y) for k, y in enumerate(trace.outputs)]
 
         trace, grads = self._differentiate(forward, used, xs, first_roots)
         mx.eval(trace.outputs)
-        is_loss, count = trace.seed is not None, len(trace.outputs)
+        is_loss, count, awaited = trace.seed is not None, len(trace.outputs), trace.awaited
         if is_loss or (trace.token is None and blanks.unread()):
-            cut = is_loss and not count
+            cut = is_loss and not count and not awaited
 
             def finish(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
                 if cut or (not is_loss and all(g is None for g in cotangents)):
@@ -186,7 +186,7 @@ class Recorder:
             return [k in blanks.arrays for k in range(count)], finish
 
         def recompute(cotangents: Gradients, send: Callable[[Gradients], None]) -> None:
-            if all(g is None for g in cotangents):
+            if all(g is None for g in cotangents) and not awaited:
                 return send([None] * len(xs))
 
             def roots(trace: Trace) -> list[Array]:
@@ -204,19 +204,19 @@ class Recorder:
         forward: Forward,
         used: list[int],
         xs: list[Array],
-        roots: Callable[[Trace], list[Array]],
+        roots: Callable[[Trace], list[Array] | None],
     ) -> tuple[Trace, list[Array]]:
-        """The lazy gradients of the parameters and then the inputs."""
+        """The lazy gradients of the parameters and then the inputs, unless `roots` gives None."""
         traces = []
 
         def objective(leaves: list[Array]) -> Array:
             trace = forward(leaves[: len(used)], leaves[len(used) : -1], leaves[-1])
             traces.append(trace)
             terms = roots(trace)
-            if terms and trace.token is not None:
+            if terms is not None and trace.token is not None and (terms or trace.awaited):
                 terms.append(trace.token * 0)
             cleanup.enter_context(trace.replaying())
-            return sum(terms, mx.zeros(()))
+            return sum(terms or (), mx.zeros(()))
 
         with contextlib.ExitStack() as cleanup:
             grads = mx.grad(objective)([*(self.params[k] for k in used), *xs, mx.zeros(())])

@@ -116,7 +116,7 @@ class Recorder:
                 cotangents = [torch.empty_like(y).fill_(trace.seed) for y in trace.outputs]
             pairs = zip(trace.outputs, cotangents, strict=True)
             roots = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
-            if roots:
+            if roots or trace.awaited:
                 if trace.token is not None:
                     roots.append((trace.token, torch.zeros_like(trace.token)))
                 ys, seeds = zip(*roots, strict=True)
