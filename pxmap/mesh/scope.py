@@ -91,6 +91,8 @@ class Tape:
 
     framework: Backend
     token: Array = None
+    #: The arrays that are differentiated, during the forward pass.
+    leaves: Sequence[Array] = ()
     #: Whether the backward pass has begun.
     backward: bool = False
     #: This rank's loss has weight 0, and is left out of the backward pass.

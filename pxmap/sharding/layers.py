@@ -49,6 +49,8 @@ def gathered(layer_fn: Function) -> Function:
     @functools.wraps(layer_fn)
     def call(layer_params: Tree, *args: Any, **kwargs: Any) -> Any:
         layer = Layer(FlatTree.of(layer_params), lambda _: contextlib.nullcontext())
+        if layer.gathering.steps:
+            _check_same_layer(layer)
 
         def run(wholes: Sequence[Array], *args: Any, **kwargs: Any) -> Any:
             params = layer.parts.unflatten(wrap(wholes, layer.gathering.layouts))
@@ -57,6 +59,15 @@ def gathered(layer_fn: Function) -> Function:
         return layer.call(run, args, kwargs)
 
     return call
+
+
+def _check_same_layer(layer: "Layer") -> None:
+    """Hand-written layers have the same names and shapes, so the gather cannot tell them apart."""
+    here, first = scope.current(), layer.gathering.steps[0]
+    trees = [here.tape.leaves if here.tape else (), *(here.call.compared if here.call else ())]
+    known, part = list(map(id, itertools.chain(*trees))), id(first.pick(layer.parts.arrays)[0])
+    name = f"array {known.index(part)}" if part in known else "a computed array"
+    first.group.handshake("px.gathered", name, lambda: {"the layer's first weight": name}, None)
 
 
 def plain(values: dict[str, Any], constants: Collection[str] = ()) -> dict[str, Array]:

@@ -384,7 +384,9 @@ class GradientCall:
                 framework.losses.recording(lean) if observation else weighing.recording(framework)
             )
             with recording as scalars:
+                tape.leaves = leaves
                 given, aux = self._forward(args.copy(), leaves)
+                tape.leaves = ()
             self.modules = list(map(_first, tape.modules.values()))
             tape.begin_backward()  # already now, since a count may lie in a checkpointed region
             loss, note, reading = weighing.weigh(given, self.rows, scalars)

@@ -11,7 +11,7 @@ from pxmap.backends import Array, dtypes, eager
 from pxmap.collectives.api import all_gather
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Signature, placed
-from pxmap.errors import PxmapError, UsageError
+from pxmap.errors import MismatchError, PxmapError, UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
@@ -296,9 +296,14 @@ class Step:
         for i, k in arguments.plan.objects:
             objects.append(arguments.flats[i].leaves[k])
         self.streams = Streams(f"{group.name} {group.index}" if group.size > 1 else "", objects)
-        with self.streams:
-            fn = backends.resumed(self.transform.fn)
-            return arguments.run(self.checks, fn, self.part, arguments.kwargs)
+        try:
+            with self.streams:
+                fn = backends.resumed(self.transform.fn)
+                return arguments.run(self.checks, fn, self.part, arguments.kwargs)
+        except MismatchError as error:
+            if self.streams.drawn and "px.same_random" not in str(error):
+                error.args = (f"{error} {randomness.CHOSE}",)
+            raise
 
     def join(self, result: Tree) -> Tree:
         """The result for the whole batch: `out_axes` is applied, and all else is compared."""

@@ -19,6 +19,11 @@ DREW = (
     "The step drew random numbers, which differ between ranks. If they must not, as for noise "
     "that is added to the weights or the gradient, draw them inside `with px.same_random():`."
 )
+#: The same for ranks that have come to different calls.
+CHOSE = (
+    "The step drew random numbers, which differ between ranks. If they choose which layers or "
+    "collectives run, as in LayerDrop, draw them or call the model inside `with px.same_random():`."
+)
 
 _MOST_LABELS = 64
 

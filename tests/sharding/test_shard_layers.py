@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 from unittest import mock
@@ -133,6 +134,47 @@ def test_dropout_and_captured_parameters(fw):
         fw.seed(1)
         found.append(layered(loss, gather)(params, fw.normal(5, 6, 8)))
     assert_close(*found, 1e-4)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["module", "function"])
+def test_layers_that_are_skipped_at_random(fw, kind):
+    def skipping(layers, x):
+        skipped.append(int(fw.uniform(1).item() * len(layers)))
+        for n, layer in enumerate(layers):
+            x = x if n == skipped[-1] else x + layer(x)
+        return x
+
+    class Net(fw.nn.Module):
+        def forward(self, x):
+            return skipping(self.layers, x)
+
+        __call__ = forward
+
+    fw.seed(0)
+    model, skipped, x = Net(), [], fw.normal(0, 4, 3)
+    layers = [fw.nn.Linear(3, 3) for _ in range(4)]
+    model.layers = torch.nn.ModuleList(layers) if fw is TORCH else layers
+    call, params = px.functional(model)
+    if kind == "function":
+        layer, params = px.gathered(lambda w, x: x @ w), [fw.normal(n, 3, 3) for n in range(4)]
+
+        def call(params, x):
+            return skipping([functools.partial(layer, w) for w in params], x)
+
+    def loss(params, x):
+        return square_loss(functools.partial(call, params), x)
+
+    def alike(params, x):
+        with px.same_random():
+            return loss(params, x)
+
+    with pytest.raises(px.PxmapError, match=r"px\.same_random"):
+        for _ in range(8):
+            layered(loss)(params, x)
+    found = layered(alike)(params, x)
+    with mock.patch.object(type(fw), "uniform", lambda *_: fw.array((skipped[-1] + 0.5) / 4)):
+        assert_close(found, px.value_and_grad(loss)(params, x))
 
 
 @pytest.mark.ranks(2)
