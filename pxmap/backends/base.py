@@ -275,12 +275,20 @@ class Backend(ABC):
         """Whether autodiff follows `x`, or None if the framework does not tell."""
         return False
 
+    def may_be_tracked(self, xs: Sequence[Array]) -> list[bool]:
+        return [self.tracked(x) is not False for x in xs]
+
     def is_computed_from(self, x: Array, sources: Sequence[Array]) -> bool:
         """Whether the graph of an array that is still lazy holds any of these arrays."""
         raise NotImplementedError
 
-    def custom(self, forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
-        """`forward(xs)`, with `backward` as its gradient. Both may read their arrays' memory."""
+    def custom(
+        self, forward: Rule, backward: Rule, xs: list[Array], linear: bool, zeros: bool = True
+    ) -> list[Array]:
+        """`forward(xs)`, with `backward` as its gradient. Both may read their arrays' memory.
+
+        Without `zeros`, the cotangent of an unused result may be None.
+        """
         raise NotImplementedError
 
     def gradients(self, f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:

@@ -96,7 +96,7 @@ class FlatLayout:
         """A buffer with the arrays' values that is only to be read: it may be their own memory."""
         if len(arrays) == 1:
             return self.memory.host(arrays[0]).reshape(-1)
-        flat = self.view(arrays)
+        flat = self.view([backends.detach(arrays[0]), *arrays[1:]])
         return self.pack(arrays) if flat is None else flat
 
     def empty(self, pool: "BufferPool | None" = None) -> tuple[Array, Callable[[], list[Array]]]:

@@ -249,7 +249,11 @@ class Weights(ABC):
     def around(self, layer: Any, wrapper: Callable[..., Any]) -> Override:
         """An override that makes a layer's calls `wrapper(forward, *args, **kwargs)`."""
 
-    # The rest has nothing to do on MLX, whose arrays have one class and share no memory.
+    # MLX needs none of the rest. Its arrays have one class, and share no memory.
+
+    def only_reads(self) -> bool:
+        """Whether a call is known to change nothing in the module, and never to run again."""
+        return False
 
     def is_bound(self) -> bool:
         """Whether values from outside stand in the module now, as far as that shows."""

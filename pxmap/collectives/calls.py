@@ -5,7 +5,9 @@ Gradients follow one convention: each collective has a transpose, which is its b
 
 import contextlib
 import functools
+import itertools
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeAlias
@@ -355,11 +357,15 @@ def differentiable(
     *,
     linear: bool = True,
     collective: bool | None = True,
+    complete: Callable[[list[Array | None]], list[Array | None]] | None = None,
 ) -> list[Array]:
     """`forward(flat)`, recorded so that `backward` maps its cotangents to those of `flat`.
 
     Ranks agree on which arrays are differentiated if `collective`. With False all floats are, and
     with None each rank decides for itself, as ranks that hold parts of one array do alike.
+
+    `complete` gets a cotangent for each array, with None in place of torch's zeros for an unused
+    result, and gives those that `backward` is to have.
     """
     here = scope.current()
     tape: Tape | None = here.tape
@@ -367,10 +373,9 @@ def differentiable(
     if framework is None or not framework.recording():
         return forward(flat)
     specs, activity = flat.signature.specs, runtime.activity
-    wanted = [
-        spec.backend is framework and framework.tracked(x) is not False
-        for spec, x in zip(specs, flat.arrays, strict=True)
-    ]
+    at = flat.signature.by_backend.get(framework, [])
+    tracked = framework.may_be_tracked(list(map(flat.arrays.__getitem__, at)))
+    wanted = placed([False] * len(specs), at, tracked)
     if tape and collective:  # a value may be constant here and differentiated on another rank
         try:
             shared = group.handshake(operation, len(specs), flat.signature.describe, wanted)
@@ -381,58 +386,67 @@ def differentiable(
         wanted = [any(flags) for flags in zip(*shared, strict=True)]
     elif tape and collective is False:
         wanted = [spec.backend is framework and dtypes.is_inexact(spec.dtype) for spec in specs]
-    chosen = [k for k, flag in enumerate(wanted) if flag]
+    chosen = list(itertools.compress(itertools.count(), wanted))
     if not chosen:
         return forward(flat)
-    floats = [k for k in chosen if dtypes.is_inexact(specs[k].dtype)]
+    floats = sorted(flat.signature.derived(_floats).intersection(chosen))
     uneven = len(set(here.counts)) > 1 and not set(group.axes).isdisjoint(here.roles.data)
     # The rules below outlive this call, so they must not keep the inputs or the results alive.
-    blank, inputs = flat.replace([None] * len(specs)), list(flat.arrays)
-    constants = [None if flag else x for flag, x in zip(wanted, inputs, strict=True)]
-    positions = flat.signature.arrays
+    signature, treedef, nothing = flat.signature, flat.treedef, [None] * len(specs)
+    blank, constants = signature.merge(flat.leaves + nothing), placed(flat.arrays, chosen, nothing)
+    inputs, first = list(map(flat.arrays.__getitem__, chosen)), [flat]
     results: list[Array] = []
     pace = None
     if tape and tape.pace and not tape.backward and not _hidden(flat):
         pace = tape.pace((operation, group.name), activity)
 
-    def placed(arrays: dict[int, Array]) -> FlatTree:
-        leaves = blank.leaves.copy()
-        for k, x in arrays.items():
-            leaves[positions[k]] = x
-        return FlatTree(leaves, blank.treedef)
+    def tree_of(arrays: list[Array | None]) -> FlatTree:
+        return FlatTree(signature.merge(blank + arrays), treedef)
 
     def run(xs: list[Array]) -> list[Array]:
-        given = dict(enumerate(constants)) | dict(zip(chosen, xs, strict=False))
-        results[:] = forward(placed(given))
-        return [results[k] for k in chosen] + [framework.zeros((), x) for x in xs[len(chosen) :]]
+        arrays = placed(constants, chosen, xs)
+        same = first and all(map(operator.is_, arrays, first[0].arrays))
+        results[:] = forward(first[0] if same else tree_of(arrays))
+        tokens = [framework.zeros((), x) for x in xs[len(chosen) :]]
+        return [*map(results.__getitem__, chosen), *tokens]
 
     def pull(cotangents: list[Array]) -> list[Array]:
-        given = dict(zip(chosen, cotangents, strict=False))
-        own = placed({k: given[k] for k in floats})
-        if tape and tape.backward:
-            with pace() if pace else contextlib.nullcontext():
-                pulled = backward(own)
-        elif uneven:
+        given = placed(nothing, chosen, cotangents)
+        if len(floats) < len(chosen):
+            given = placed(nothing, floats, map(given.__getitem__, floats))
+        if uneven and not (tape and tape.backward):
             raise UsageError(
                 f'a native backward pass reached {operation} along "{group.name}", whose ranks '
                 f"hold {list(here.counts)} rows. Its gradient depends on those weights, which "
                 "only px.value_and_grad applies. Use that instead, or for a gradient inside a "
                 "gradient, give every rank as many rows."
             )
-        else:
-            runtime.native_backwards.update(group.axes)
-            pulled = differentiable(group, operation, own, backward, forward if linear else _once)
-        found = dict(zip(floats, pulled, strict=True))
-        return [found.get(k) for k in chosen] + cotangents[len(chosen) :]
+        with pace() if pace and tape and tape.backward else contextlib.nullcontext():
+            given = complete(given) if complete else given
+            used, own = [k for k, x in enumerate(given) if x is not None], tree_of(given)
+            if complete and not used:
+                pulled = []
+            elif tape and tape.backward:
+                pulled = backward(own)
+            else:
+                runtime.native_backwards.update(group.axes)
+                again = forward if linear else _once
+                pulled = differentiable(group, operation, own, backward, again)
+        found = placed(nothing, used, pulled)
+        return [*map(found.__getitem__, chosen), *cotangents[len(chosen) :]]
 
     token = [tape.token] if tape else []
-    outputs = framework.custom(run, pull, [inputs[k] for k in chosen] + token, linear)
+    outputs = framework.custom(run, pull, inputs + token, linear, zeros=complete is None)
     if tape and not tape.backward:  # a checkpoint's second run must not lengthen the chain
         tape.token = outputs[-1]
-    recorded = dict(zip(chosen, outputs, strict=False))
-    arrays = [recorded.get(k, x) for k, x in enumerate(results)]
+    arrays = placed(results, chosen, outputs)
     results.clear()
+    first.clear()
     return arrays
+
+
+def _floats(signature: Signature) -> frozenset[int]:
+    return frozenset(k for k, spec in enumerate(signature.specs) if dtypes.is_inexact(spec.dtype))
 
 
 def _once(_: FlatTree) -> list[Array]:

@@ -15,6 +15,7 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend
+from pxmap.backends.flat_layout import memory
 from pxmap.backends.numpy import MASK_LOST, is_masked
 from pxmap.backends.types import Shape
 from pxmap.backends.unread import is_unread, load
@@ -82,6 +83,12 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def zeros(self, on_device: bool) -> Array:
+        """With `on_device` they are made where they are to lie, and else on the host."""
+        output = memory(self.backend, on_device).output(self.shape, self.dtype, self.device)
+        output.host[...] = 0
+        return output.finish()
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -314,13 +314,9 @@ class GradReducer:
         return results
 
     def _fill_with_zeros(self, arrays: list[Array | None], positions: Sequence[int]) -> None:
-        memory = self._framework.on_device if self._transport.on_device else self._framework
         for k in positions:
             if arrays[k] is None:
-                spec = self.plan.specs[k]
-                output = memory.output(spec.shape, spec.dtype, spec.device)
-                output.host[...] = 0
-                arrays[k] = output.finish()
+                arrays[k] = self.plan.specs[k].zeros(self._transport.on_device)
 
     def _writable(self, arrays: list[Array]) -> set[int]:
         """The positions of the arrays that can be summed where they lie."""

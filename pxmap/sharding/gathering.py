@@ -1,6 +1,7 @@
 """Whole trees to parts and back, and the sum of a tree's gradient, whatever its layouts."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias, cast
@@ -168,6 +169,8 @@ class Gathering:
                     f"rank's part of {list(layout.shape)} has shape {list(layout.local_shape)}"
                 )
         self.steps: list[Transfer] = []
+        #: Each array once it has been gathered.
+        self.wholes = list(specs)
         left = list(layouts)
         while True:  # each turn undoes the last cut that remains
             alike: dict[Hashable, dict[int, Layout]] = {}
@@ -184,6 +187,8 @@ class Gathering:
             self.steps += [
                 Transfer(specs, list(x), list(x.values()), compute) for x in alike.values()
             ]
+        for step in self.steps:
+            self.wholes = step.merge(self.wholes + step.plan.specs)
         self.layouts: Layouts = tuple(left)
         #: Whether all of the arrays lie on one accelerator.
         places = {(spec.backend, spec.device) for spec in specs}
@@ -202,6 +207,17 @@ class Gathering:
         """Start the first transfer ahead of its use. Call the result to finish all of them."""
         first = self.steps[0].gather(list(parts), ahead=True)
         return lambda: self.gather(first(), done=1)
+
+    def complete(self, grads: list[Array | None], data_axes: Axes) -> list[Array | None]:
+        """The ranks compare their arrays. A gradient stays None only if it is None on all."""
+        missing = own = {k for k, x in enumerate(grads) if x is None}
+        for step in self.steps:
+            if not set(step.axes).isdisjoint(data_axes):
+                about = "a sharded gradient", step.plan.digest, step.plan.describe
+                missing = set.intersection(*step.group.handshake(*about, missing))
+        for k in own - missing:
+            grads[k] = self.wholes[k].zeros(on_device=True)
+        return grads
 
     def scatter_gradient(
         self,
@@ -247,6 +263,7 @@ class _TreePlan:
         gathers = signature.sharded and not layered
         self.gathering = Gathering(specs, layouts, True, (), compute) if gathers else None
         self.layouts = self.gathering.layouts if self.gathering else layouts
+        self.all_parts = layered and all(layouts)
         by_axes: dict[Axes, list[int]] = {}
         for k, (spec, layout) in enumerate(zip(specs, layouts, strict=True)):
             for split in layout.splits if layout else ():
@@ -332,7 +349,8 @@ class TreeReducer:
         """Whether `finish` copies every gradient, so that they may share memory."""
         if self.gathering:
             return self.gathering.covers_all and not self.overlapping
-        return bool(self._reducer and self._reducer.only_copies)
+        # By layer, the backward pass makes the copies.
+        return self._plan.all_parts or bool(self._reducer and self._reducer.only_copies)
 
     def finish(self, grads: list[Array], divisor: float) -> list[Array]:
         """The sums over `divisor`, laid out as `params`. It takes `grads` over; None means zeros.
@@ -389,6 +407,8 @@ def gather_parts(flat: FlatTree, **options: Any) -> Tree:
     gathering = gathering_of(flat, **options)
     if not gathering.steps:
         return flat.rebuild(flat.arrays)
+    if gathering.covers_all:
+        return flat.unflatten(wrap(gathered_arrays(flat, gathering), gathering.layouts))
     still = [k for k, x in enumerate(flat.layouts) if x is gathering.layouts[k]]
     moved = flat.without([flat.signature.arrays[k] for k in still]) if still else flat
     found = iter(gathered_arrays(moved, gathering_of(moved, **options)))
@@ -420,25 +440,31 @@ def gathered_arrays(
     def forward(parts: FlatTree) -> list[Array]:
         return pending.pop()() if pending else gathering.gather(parts.arrays)
 
-    def backward(grads: FlatTree) -> list[Array]:
+    def complete(grads: list[Array | None]) -> list[Array | None]:
         if expected and tape and tape.backward:
             raise UsageError(INNER_BACKWARD)
-        if any(getattr(x, "is_sparse", False) for x in grads.arrays):
+        return gathering.complete(grads, here.roles.data)
+
+    def backward(grads: FlatTree) -> list[Array]:
+        if any(map(getattr, grads.arrays, itertools.repeat("is_sparse"), itertools.repeat(False))):
             grads = grads.replace([x.to_dense() for x in grads.arrays])
         some, count = gathering, len(signature.specs)
         chosen = tuple(range(count))
-        if len(grads.arrays) < count:  # frozen weights have no cotangents
+        if len(grads.arrays) < count:  # frozen and unused weights have no cotangents
             paths = {spec.path for spec in grads.signature.specs}
             chosen = tuple(k for k, spec in enumerate(signature.specs) if spec.path in paths)
             some = gathering.of_some(chosen)
-        reduce = functools.partial(some.scatter_gradient, grads.arrays, here.roles.data)
-        if deferred is None or not (tape and tape.backward):
+        compared, data = bool(tape and tape.backward), here.roles.data
+        reduce = functools.partial(some.scatter_gradient, grads.arrays, data, in_step=compared)
+        if deferred is None or not compared:
             return reduce()
         deferred.append(first.plan.beside(lambda: placed([None] * count, chosen, reduce())))
         return [None] * len(chosen)
 
     token = tape and tape.token
-    wholes = differentiable(first.group, "gather", flat, forward, backward, collective=None)
+    wholes = differentiable(
+        first.group, "gather", flat, forward, backward, collective=None, complete=complete
+    )
     if tape and tape.token is not token and tape.framework.tracked(tape.token):
         expected.append(None)
         tape.token = tape.framework.saving.signal(tape.token, expected.clear)

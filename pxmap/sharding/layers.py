@@ -78,7 +78,7 @@ def plain(values: dict[str, Any], constants: Collection[str] = ()) -> dict[str, 
             values = values | plain({k: values[k] for k in values if k in constants})
         flat = FlatTree.of(values)
     values = gather_parts(flat, kept=here.roles.tensor, compute=precision.compute_dtype())
-    return {name: local(x) for name, x in values.items()}
+    return {name: local(x) for name, x in values.items()} if here.roles.tensor else values
 
 
 def _constants(weights: Weights, values: dict[str, Any], given: Collection[str]) -> set[str]:
@@ -116,7 +116,7 @@ def gathering_binding(
     layered = here.gather == "layer" and not _inside_torch_func()
     remat = bool((compute := here.hook(precision.Compute)) and compute.remat and here.tape)
     overrides = [*weights.overrides, *overrides]
-    if not layered and not remat:
+    if not (layered and weights.layers[0]) and not remat:
         return Binding(
             weights.places, precision.prepared(weights, plain(values, constants)), overrides
         )
@@ -153,10 +153,7 @@ def gathering_binding(
         (layer := layer_of(places, whole)).remat = True
         calls.append((module, layer.call_module))
     wrap_calls(calls)
-    binding, whole = Binding(weights.places, values, overrides), precision.prepared(weights, whole)
-    for places in now:
-        binding.changes += [(*at, whole[n]) for n in places if n in whole for at in places[n]]
-    return binding
+    return Binding(weights.places, values | precision.prepared(weights, whole), overrides)
 
 
 def _bind(weights: Weights, places: Places, specs: list[Spec], wholes: Sequence[Array]) -> Binding:
@@ -418,7 +415,9 @@ def _recomputing(layer: Layer, run: Function, arguments: tuple[Any, Any]) -> Any
         framework.evaluate([*grads, *again])
         for first, second in zip(firsts, again, strict=False):
             _check_repeated(framework, first, second)
-        summed = gathering.of_some(tuple(own)).scatter_gradient(grads[: len(own)], here.roles.data)
+        gathering.complete(placed([None] * len(wholes), own, grads), here.roles.data)
+        some = gathering.of_some(tuple(own))
+        summed = some.scatter_gradient(grads[: len(own)], here.roles.data, in_step=True)
         passed = list(map(framework.compact, grads[len(own) : -1]))
         return [*cotangents[:-1], *summed, *passed, cotangents[-1]]
 

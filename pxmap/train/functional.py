@@ -228,9 +228,9 @@ class Apply:
             raise UsageError(f"apply takes the parameters first, not a {type(params).__name__}")
         target = self.module if self.method == "__call__" else getattr(self.module, self.method)
         values, here = dict(params), scope.current()
-        if backends.compiling() and (here.hooks or Sharded in map(type, values.values())):
-            return self._communicating(target, values, here, args, kwargs)
-        return self._call(target, values, here, args, kwargs)
+        split = bool(here.hooks) or Sharded in map(type, values.values())
+        call = self._communicating if split and backends.compiling() else self._call
+        return call(target, values, split, here, args, kwargs)
 
     @eager
     def _communicating(self, target: Callable[..., Any], *call: Any) -> Any:
@@ -238,8 +238,9 @@ class Apply:
         return self._call(backends.resumed(target), *call)
 
     def _call(
-        self, target: Callable[..., Any], values: Named, here: Scope, args: Any, kwargs: Any
+        self, target: Any, values: Named, split: bool, here: Scope, args: Any, kwargs: Any
     ) -> Any:
+        """`split` says that a feature's hook or a `Sharded` value has a part in the call."""
         trial, tape = here.trial, here.tape
         # A compiler's trace, a checkpoint's second run and an inner call have nothing to tell.
         watched = not (backends.compiling() or (tape and tape.backward) or runtime.applying)
@@ -249,6 +250,7 @@ class Apply:
             if not (runtime.applying or (tape and tape.backward)):
                 self.frozen.update(self, values, here)
             values = self.frozen.values | values
+            split = split or Sharded in map(type, values.values())
         if trial and trial.skips_checks:
             watched = False  # nor has a trial of a gradient, if the real call is to follow
         if values.keys() != self.given:
@@ -263,11 +265,13 @@ class Apply:
             trial.enter(self)
         if here.call:
             here.call.modules[self.serial] = self
+        if watched and not split and target is self.module and self.weights.only_reads():
+            with Binding(self.weights.places, values, []):  # there is nothing to watch for
+                return target(*args, **kwargs)
         forward = functools.partial(target, *args, **kwargs)
         if not watched:
-            return self._run(values, here, None, forward)
+            return self._run(values, split, here, None, forward)
         in_parts = bool(here.microbatch and here.microbatch.partial)
-        split = bool(here.hooks) or Sharded in map(type, values.values())
         mode = self.module.training, in_parts, split or here.gather != "step"
         full_check = mode not in self.effects.modes
         if trial is None:
@@ -276,7 +280,7 @@ class Apply:
         try:
             batch = in_parts and self.effects.enter_microbatch(here, self.given)
             try:
-                result = self._run(values, here, (full_check, *mode[1:]), forward)
+                result = self._run(values, split, here, (full_check, *mode[1:]), forward)
             except Leave:  # a hook needs only the first part of the forward pass
                 if batch:
                     self.effects.leave_microbatch(batch)
@@ -289,9 +293,11 @@ class Apply:
         finally:
             runtime.applying = False
 
-    def _run(self, values: Named, here: Scope, watch: _Watch | None, forward: _Forward) -> Any:
+    def _run(
+        self, values: Named, split: bool, here: Scope, watch: _Watch | None, forward: _Forward
+    ) -> Any:
         weights, tape, traced = self.weights, here.tape, not watch and backends.compiling()
-        if here.hooks or Sharded in map(type, values.values()):
+        if split:
             binding = self._gathering(values, watch, forward)
             forward = narrowed(forward, self.framework.has_autocast) if here.hooks else forward
         else:

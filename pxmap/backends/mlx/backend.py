@@ -191,7 +191,9 @@ class MlxBackend(Backend):
         mx.export_to_dot(graph, x, **{f"pxmap_source_{n}": each for n, each in enumerate(sources)})
         return bool(re.search(r'"pxmap_source_\d+" ->', graph.getvalue()))
 
-    def custom(self, forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
+    def custom(
+        self, forward: Rule, backward: Rule, xs: list[Array], linear: bool, zeros: bool = True
+    ) -> list[Array]:
         if any(self._called_jvp):
             _refuse_jvp()
         function = mx.custom_function(lambda *xs: tuple(forward(list(xs))))

@@ -233,9 +233,16 @@ class TorchBackend(Backend):
             return None
         return x.requires_grad or forward_ad.unpack_dual(x).tangent is not None
 
-    def custom(self, forward: Rule, backward: Rule, xs: list[Array], linear: bool) -> list[Array]:
+    def may_be_tracked(self, xs: Sequence[Array]) -> list[bool]:
+        if private.inside_torch_func() or private.inside_forward_mode():
+            return super().may_be_tracked(xs)
+        return list(map(operator.attrgetter("requires_grad"), xs))
+
+    def custom(
+        self, forward: Rule, backward: Rule, xs: list[Array], linear: bool, zeros: bool = True
+    ) -> list[Array]:
         function = _Custom if private.inside_torch_func() else _QuickCustom
-        return list(function.apply(_Rules(forward, backward, linear), *xs))
+        return list(function.apply(_Rules(forward, backward, linear, zeros), *xs))
 
     def gradients(self, f: Objective, xs: list[Array], lent: bool = False) -> list[Array | None]:
         if torch.is_inference_mode_enabled() or private.inside_torch_func():
@@ -272,6 +279,8 @@ class TorchBackend(Backend):
 
     def writable(self, xs: Sequence[Array]) -> list[bool]:
         # Gradients of two views that were added together share their memory.
+        if _lie_apart(xs):
+            return [True] * len(xs)
         owners = [x.untyped_storage().data_ptr() for x in xs]
         users = collections.Counter(owners)
         return [
@@ -327,6 +336,15 @@ def _memory(itemsize: int) -> np.ndarray:
     return np.asarray(types.SimpleNamespace(__array_interface__=layout | {"version": 3}))
 
 
+def _lie_apart(xs: Sequence[Array]) -> bool:
+    """Whether each tensor is one run of memory, of which no other has a byte."""
+    if not all(map(torch.Tensor.is_contiguous, xs)) or any(map(torch.Tensor.is_conj, xs)):
+        return False
+    starts = list(map(torch.Tensor.data_ptr, xs))
+    ends = sorted(map(operator.add, starts, map(operator.attrgetter("nbytes"), xs)))
+    return all(map(operator.le, ends, sorted(starts)[1:]))
+
+
 def _seed(y: Array, seed: Any) -> Array:
     return seed.to(y) if torch.is_tensor(seed) else torch.full_like(y, seed)
 
@@ -343,18 +361,20 @@ class _Rules:
     forward: Rule
     backward: Rule
     linear: bool
+    zeros: bool
 
 
 class _Custom(torch.autograd.Function):
     @staticmethod
     def forward(rules: _Rules, *xs: Array) -> tuple[Array, ...]:
         # Detached, because autograd forbids in-place changes to views made in here.
-        return tuple(y.detach() for y in rules.forward(list(xs)))
+        return tuple(map(torch.Tensor.detach, rules.forward(list(xs))))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.rules = inputs[0]
-        if ctx.rules.linear:  # for `jvp`
+        ctx.set_materialize_grads(ctx.rules.zeros)
+        if ctx.rules.linear and private.inside_forward_mode():  # for `jvp`
             ctx.specs = [(x.shape, x.dtype, x.device) for x in inputs[1:]]
         ctx.save_for_backward(torch.empty(0))
 

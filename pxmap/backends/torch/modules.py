@@ -43,6 +43,16 @@ _NORMS = (
     nn.InstanceNorm3d,
     nn.RMSNorm,
 )
+# The `forward` methods that only compute with their weights. Any other may write to one or to a
+# buffer, or leave work for the backward pass, as a checkpoint does.
+_ONLY_READING = {
+    getattr(nn, name).forward
+    for name in """Sequential Identity Flatten Unflatten Linear Conv1d Conv2d Conv3d LayerNorm
+    GroupNorm RMSNorm Dropout ReLU LeakyReLU ELU GELU SiLU Mish Tanh Sigmoid Softplus Softmax
+    MaxPool2d AvgPool2d AdaptiveAvgPool2d""".split()  # noqa: SIM905
+    if getattr(nn, name).forward.__module__.startswith("torch.nn.")
+}
+_forward = operator.attrgetter("forward.__func__")
 
 
 def _attributes(weight: Array) -> dict[str, Any]:
@@ -135,6 +145,10 @@ class Weights(modules.Weights):
         self.sized = [*self.filled, *self.buffer_tables, *map(vars, own.values())]
         self.buffer_counts = list(map(len, self.buffer_tables))
         self.outline = self._outline()
+        # What `only_reads` reads. Hooks and other methods may come at any time.
+        stock = all(type(x).__module__.startswith("torch.nn.") for x in layers.values())
+        self.stock = stock and not (self.buffered or self.special)
+        self.hook_tables = private.all_hook_tables(self.layers_alive) if self.stock else []
 
     def _outline(self) -> tuple[list[Any], ...]:
         entries = itertools.chain.from_iterable(map(dict.values, self.filled))
@@ -153,6 +167,14 @@ class Weights(modules.Weights):
 
     def continue_from(self, old: "Weights") -> None:
         self.rebound = old.rebound
+
+    def only_reads(self) -> bool:
+        if not self.stock or any(self.hook_tables):
+            return False
+        try:
+            return _ONLY_READING.issuperset(map(_forward, self.layers_alive))
+        except AttributeError:  # a layer has a function of its own
+            return False
 
     def is_bound(self) -> bool:
         entries = (x for at in self.places.values() if (x := at[0][0].get(at[0][1])) is not None)

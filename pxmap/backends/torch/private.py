@@ -37,6 +37,11 @@ def unflatten(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Te
         return list(torch._C._nn.unflatten_dense_tensors(flat, like))
 
 
+def inside_forward_mode() -> bool:
+    """Whether a tensor may have a tangent, as in `forward_ad.dual_level` or `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def watching_frames() -> bool:
     """Whether torch.compile would look at a function that is called now."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
@@ -81,6 +86,13 @@ def is_built_module(x: Any) -> bool:
 def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """The dicts that hold a module's forward hooks."""
     return [module._forward_hooks, module._forward_pre_hooks]
+
+
+def all_hook_tables(modules: Sequence[torch.nn.Module]) -> list[dict[Any, Any]]:
+    """The dicts of every hook that a call of these modules, or its backward pass, would run."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    everywhere = [getattr(torch.nn.modules.module, f"_global{kind}") for kind in kinds]
+    return everywhere + [getattr(module, kind) for module in modules for kind in kinds]
 
 
 def saved_tensor_hooks() -> object:
