@@ -7,6 +7,7 @@ from benchmarks.workloads import LARGE, RANKS, WORKLOADS
 # The ranks that each suite starts on. One with none starts its own jobs.
 SUITES = {
     "torch": RANKS,
+    "smollm": RANKS,
     "mlx": RANKS,
     "ring": RANKS,
     "jax": RANKS,

@@ -69,7 +69,8 @@ def shard(
     - A layer is a member of the model's outermost `ModuleList`, `ModuleDict` or `Sequential`, or on
       MLX of a list or dict. One that holds over half of the model is opened in the same way.
     - Layers of up to 32,768 weights are gathered together, up to 1 M weights in all.
-    - Every rank must call the same layers, and a layer's weights are whole only inside its call.
+    - Every rank must call the same layers, so skip layers at random inside `same_random`. A layer's
+      weights are whole only inside its call.
     - Each microbatch of `accumulate` gathers again. In `torch.func`, all layers are whole together.
     - MLX runs each layer again for its gradient. So a layer takes and returns trees of arrays and
       has no side effects, and a gradient inside a gradient is an error.
