@@ -170,10 +170,9 @@ def test_layers_that_are_skipped_at_random(fw, kind):
             return loss(params, x)
 
     with pytest.raises(px.PxmapError, match=r"px\.same_random"):
-        for _ in range(8):
-            layered(loss)(params, x)
+        [layered(loss)(params, x) for _ in range(8)]  # the ranks' draws may agree by chance
     found = layered(alike)(params, x)
-    with mock.patch.object(type(fw), "uniform", lambda *_: fw.array((skipped[-1] + 0.5) / 4)):
+    with mock.patch.object(type(fw), "uniform", return_value=fw.array((skipped[-1] + 0.5) / 4)):
         assert_close(found, px.value_and_grad(loss)(params, x))
 
 
