@@ -32,6 +32,8 @@ theme:
   font: false  # the site fetches nothing
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.snippets: {check_paths: true}
@@ -47,6 +49,7 @@ plugins:
             docstring_section_style: list
             extensions: [docs/extension.py]
             heading_level: 3
+            line_length: 84
             members: false
             merge_init_into_class: true
             separate_signature: true

@@ -18,6 +18,8 @@ import pxmap as px
 
 PROMPT_TOKENS, REPLY_TOKENS = 48, 16
 KL_WEIGHT = 0.02
+# The loss takes the replies for draws from the policy itself, whatever the model's own defaults.
+SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 SUMS = random.Random(0).sample([(a, b) for a in range(30) for b in range(30)], 900)
 
 
@@ -28,8 +30,9 @@ def reward(reply, answer):
 
 def log_probs(forward, replies):
     """The log-probability of each token of the replies."""
-    ids = replies["ids"]
-    output = forward(ids, attention_mask=replies["mask"], logits_to_keep=REPLY_TOKENS + 1)
+    ids, mask = replies["ids"], replies["mask"]
+    at = (mask.cumsum(1) - 1).clamp(min=0)  # as in `generate`, padding takes no positions
+    output = forward(ids, attention_mask=mask, position_ids=at, logits_to_keep=REPLY_TOKENS + 1)
     return -cross_entropy(output.logits[:, :-1].mT, ids[:, -REPLY_TOKENS:], reduction="none")
 
 
@@ -76,7 +79,7 @@ def main(args, mesh):
 
     @px.shard(out_axes=0)
     def sample(params, batch):
-        replies = reply(params, *batch, do_sample=True, top_k=0, num_return_sequences=args.group)
+        replies = reply(params, *batch, **SAMPLING, num_return_sequences=args.group)
         groups = replies["reward"].view(-1, args.group)  # a prompt's replies are on one rank
         advantage = (groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-4)
         return replies | {"advantage": advantage.flatten()}

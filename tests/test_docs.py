@@ -48,10 +48,17 @@ def test_docstring_examples(module):
     assert not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
-def test_links_outside_the_manual(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", (ROOT / page).read_text())
-    assert [target for target in targets if not (ROOT / target).exists()] == []
+def test_links_to_files():
+    """The site's build checks only links between its pages."""
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
+        assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_page_is_in_the_site_and_in_the_readme():
+    pages = {page.name for page in PAGES[1:]}
+    assert set(re.findall(r"\w+\.md", (ROOT / "mkdocs.yml").read_text())) == pages
+    assert set(re.findall(r"docs/(\w+\.md)", PAGES[0].read_text())) == pages
 
 
 def test_the_source_names_pages_that_exist():

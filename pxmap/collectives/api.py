@@ -153,7 +153,8 @@ def pmean(
     """The mean of each array over the ranks along an axis.
 
     Along a data axis, a rank weighs as many rows as it holds; elsewhere ranks weigh equally.
-    `weight` overrides both. A rank of weight 0 is left out, even if it holds NaN.
+    `weight` overrides both. A rank of weight 0 is left out, even if it holds NaN. A weight on the
+    arrays' GPU is not read, so a negative one, or all zeros, then give NaN instead of an error.
     """
     usual = wait and axis_index_groups is None and weight is None
     if usual and (plain := _plain("pmean", tree, axis_name, "mean")):
@@ -227,7 +228,7 @@ def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait
 def pmax(
     tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
 ) -> Any:
-    """The elementwise maximum over the ranks along an axis. NaN wins."""
+    """The elementwise maximum over the ranks along an axis. NaN wins. Ties share the gradient."""
     return _extreme("max", tree, axis_name, axis_index_groups, wait)
 
 
@@ -235,7 +236,7 @@ def pmax(
 def pmin(
     tree: Tree, axis_name: AxisName, *, axis_index_groups: IndexGroups = None, wait: bool = True
 ) -> Any:
-    """The elementwise minimum over the ranks along an axis. NaN wins."""
+    """The elementwise minimum over the ranks along an axis. NaN wins. Ties share the gradient."""
     return _extreme("min", tree, axis_name, axis_index_groups, wait)
 
 

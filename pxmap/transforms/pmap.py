@@ -41,7 +41,8 @@ _BATCH = (
 )
 _RESULT = (
     "With out_axes=None a result must be the same on every rank. Reduce it with px.pmean, "
-    'or set out_axes to 0, "mean" or "sum". A native gradient needs px.pmean too.'
+    'or set out_axes to 0, "mean" or "sum". "mean" weighs by rows, so return a mean over tokens as '
+    "px.Mean(value, count). A native gradient needs px.pmean too."
 )
 _MODULE = (
     "A module's buffers and frozen weights must be the same on every rank: build it from one "
