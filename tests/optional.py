@@ -9,6 +9,7 @@ import importlib.util
 import pytest
 
 PACKAGES = "mlx", "mlx_lm", "transformers", "peft", "nbformat", "hatchling"
+PACKAGES += "accelerate", "lightning", "torchmetrics"
 ABSENT = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
 #: For a test whose job uses MLX, and whose failure would not show that.
 needs_mlx = pytest.mark.skipif("mlx" in ABSENT, reason="needs mlx")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from pxmap.errors import UsageError
+from pxmap.launch import libraries
 from pxmap.launch.hosts import Host, is_here, links_of, parse_hosts, place, read_hostfile
 from pxmap.launch.sites import Survey
 from pxmap.launch.starting import Job, start_here, start_on
@@ -78,7 +79,7 @@ def run_on(
     survey = None if all(map(is_here, hosts)) else Survey(hosts, settings)
 
     def start(restart: int) -> AbstractContextManager[Job]:
-        env = os.environ | settings | {"PXMAP_RESTART": str(restart)}
+        env = os.environ | settings | libraries.variable(hosts) | {"PXMAP_RESTART": str(restart)}
         if survey:
             return start_on(survey, program, env, links_of(survey.hosts))
         return start_here(sum(host.ranks or 1 for host in hosts), program, env, links_of(hosts))

@@ -1,5 +1,6 @@
 """The process behind `pxmap run`: it follows the ranks, and gives one report of a failure."""
 
+import atexit
 import contextlib
 import dataclasses
 import math
@@ -15,6 +16,7 @@ from pxmap.launch.blas import NONE_FOUND
 from pxmap.launch.starting import Job, fill_standard_streams
 from pxmap.launch.watchdog import JOB_SIGNALS, Reader, ending, readable
 from pxmap.mesh.launchers import SLOW_START, Stage, start_timeout
+from pxmap.transport import shared_files
 from pxmap.transport.diagnostics import Stopwatch, name_ranks, say
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -160,6 +162,8 @@ class Supervisor:
             case ["reached", stage]:
                 rank.stage = max(rank.stage, stage)
                 self.reached.setdefault(stage, now)
+            case ["temporary", path] if not self.remote:
+                atexit.register(shared_files.unlink, [path])
             case ["listening"]:
                 self.listening = True
             case ["stopped", stopped]:

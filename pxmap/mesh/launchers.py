@@ -29,6 +29,8 @@ from pxmap.transport.mlx_transport import MlxWorld
 
 START_VARIABLE = "PXMAP_START_TIMEOUT"
 SLOW_START = f"If that is only slow, set {START_VARIABLE} to more seconds."
+#: `pxmap run` sets torchrun's variables for other libraries, with this name for the job.
+OWN_RUN_ID = "pxmap-run"
 _HYDRA_PROXY = "hydra_pmi_proxy"
 _OPEN_MPI = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"
 _REMEDIES = {
@@ -65,7 +67,7 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         return Launch(name, own, count, number(local_rank, own), number(local_size, count))
 
     torch = read("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    if "TORCHELASTIC_RUN_ID" in env and "WORLD_SIZE" in env:
+    if _is_torchrun(env) and "WORLD_SIZE" in env:
         return torch
     if "OMPI_COMM_WORLD_SIZE" in env:
         names = (f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
@@ -86,6 +88,10 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         here = counts[number("SLURM_NODEID", 0) :] or [step.size]
         return dataclasses.replace(step, local_size=here[0])
     return dataclasses.replace(torch, name="unknown") if torch.size > 1 else Launch()
+
+
+def _is_torchrun(env: Mapping[str, str]) -> bool:
+    return env.get("TORCHELASTIC_RUN_ID", OWN_RUN_ID) != OWN_RUN_ID
 
 
 def _was_typed_at_a_prompt() -> bool:
@@ -298,7 +304,7 @@ def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
             os._exit(1)
 
     threading.Thread(target=watch, name="pxmap-joining", daemon=True).start()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if _is_torchrun(os.environ):
         threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     BaseWorld.tell("reached", Stage.JOINING)
     try:

@@ -15,6 +15,7 @@ import numpy as np
 from pxmap.backends import generators
 from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
+from pxmap.launch.libraries import hidden_job
 from pxmap.mesh import background, direct, scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, Watcher, group_of, watched, watched_call
@@ -58,7 +59,8 @@ def parallel_map(
 
     Results come back in order, in the framework that made them. `Config.timeout` does not apply to
     an item. An exception stops the dealing, and is raised with the item's index in a note. A
-    generator inside an item keeps its own seed.
+    generator inside an item keeps its own seed. Under `pxmap run`, a trainer inside an item sees a
+    job of one rank.
 
     >>> parallel_map(abs, [-1, 2])
     [1, 2]
@@ -75,7 +77,7 @@ def parallel_map(
         work = mesh, fn, [Deferred(item) for item in items], places, True
         parts = calls.call(mesh, _work, work, {}, "each", _NAME) if items else []
     else:
-        with mesh or contextlib.nullcontext():
+        with mesh or contextlib.nullcontext(), hidden_job():
             own = _work(mesh, fn, [lambda x=x: x for x in items], places, False)
             parts = _exchange(_everyone(mesh), own)
     results = {index: result for part in parts for index, result in part.items()}

@@ -72,6 +72,11 @@ def distributed(
     rank's own with `persistent=False`. Closures, checkpointing, sparse gradients and
     `add_param_group` work. A parameter belongs to the optimizer that was wrapped last.
 
+    **With a trainer.** Accelerate, Trainer and Lightning put the model in DistributedDataParallel,
+    which averages by itself. `px.distributed` is then not needed, costs one more exchange in each
+    step, and refuses `accumulate` and `weight`. It refuses FSDP, and a trainer that counts another
+    number of ranks than the axis has.
+
     **On MLX**, gradients are averaged inside `update`, so to clip the whole batch's, call
     `px.pmean` first. The first gradient comes from each rank's own weights: use one seed, or pxmap
     warns. `update` keeps frozen arrays alike, and may be inside `mx.compile`.

@@ -13,6 +13,7 @@ import datetime
 import functools
 import os
 import socket
+import tempfile
 import threading
 import time
 import zlib
@@ -113,6 +114,37 @@ def open_store(
     store = dist.TCPStore(host, port, timeout=_START, **options)
     messages.share(f"{host} {port}".encode())
     return store, address
+
+
+def default_group_store(world: BaseWorld, everyone: Channel, one_host: bool) -> dist.Store:
+    """Where all ranks meet for the user's own `init_process_group`. One host needs no port."""
+    address: str | None = LOOPBACK
+    if one_host:
+        path = ""
+        if not everyone.index:
+            fd, path = tempfile.mkstemp(prefix="pxmap-store-")
+            os.close(fd)
+            world.tell("temporary", path)  # torch removes it only after a clean end
+        store = dist.FileStore(os.fsdecode(everyone.share(os.fsencode(path))[0]), everyone.size)
+    else:
+        store, address = open_store(world, everyone, "default group", one_host)
+    _listen_at(address)
+    return store
+
+
+def lone_store() -> dist.Store:
+    _listen_at(LOOPBACK)
+    return dist.HashStore()
+
+
+def _listen_at(address: str | None) -> None:
+    """Left to itself, Gloo listens at whatever the host's name resolves to."""
+    import psutil
+
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            for library in ["GLOO", "NCCL"] if address == LOOPBACK else ["GLOO"]:
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface)
 
 
 def gloo_group(store: dist.Store, index: int, size: int, address: str | None) -> dist.ProcessGroup:

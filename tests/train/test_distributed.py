@@ -243,9 +243,7 @@ def test_the_ddp_example_is_ported_by_three_lines():
     lines = [[line for line in x.read_text().splitlines() if line] for x in (before, after)]
     changes = [line[0] for line in difflib.ndiff(*lines)]
     assert max(changes.count("-"), changes.count("+")) == 3
-    outputs = [
-        run_job(x, launcher="torchrun", check=True, timeout=150).stdout for x in (before, after)
-    ]
+    outputs = [run_job(x, check=True, timeout=150).stdout for x in (before, after)]
     expected, found = ([float(x) for x in re.findall(r"loss (\S+)", out)] for out in outputs)
     assert len(found) == 5
     assert found[-1] < found[0] / 2

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pxmap.backends import eager, number
 from pxmap.backends.modules import Named
-from pxmap.backends.torch import private
+from pxmap.backends.torch import private, trainers
 from pxmap.backends.types import Array
 from pxmap.errors import UsageError
 from pxmap.runtime import runtime
@@ -35,7 +35,20 @@ class _Owners(WeakIdKeyDictionary):
     """By parameter: the loop that averages its gradient, its name there, and its hooks."""
 
 
+@functools.cache
+def _watch_for_ddp() -> None:
+    """DistributedDataParallel may wrap a model after its optimizer has been given to pxmap."""
+
+    def registered(parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
+        if isinstance(parent, torch.nn.parallel.DistributedDataParallel) and child is not None:
+            for p in filter((owners := runtime.state(_Owners)).__contains__, child.parameters()):
+                owners[p][0].ddp_ranks = trainers.averaging_ranks([parent])
+
+    torch.nn.modules.module.register_module_module_registration_hook(registered)
+
+
 def attach(optimizer: Optimizer, grad_sync: Any) -> None:
+    _watch_for_ddp()
     loop = _Loop(optimizer, grad_sync)
     loop.adopt(optimizer.param_groups)
     plain_step, plain_add = optimizer.step, optimizer.add_param_group
@@ -100,14 +113,16 @@ def _ancestors(params: Mapping[int, str]) -> Iterable[torch.nn.Module]:
     return queue
 
 
-def _other_tensors(params: Mapping[int, str]) -> dict[str, _Place]:
+def _other_tensors(
+    params: Mapping[int, str], models: Iterable[torch.nn.Module]
+) -> dict[str, _Place]:
     """The other tensors of the models around these parameters, which are named by their ids.
 
     Each has a name for every module around it, since some ranks may have wrapped the model in a
     module that others lack. Ranks that have a name in common mean the same tensor by it.
     """
     found = collections.defaultdict(list)
-    for root in _ancestors(params):
+    for root in models:
         held = (f"{k} is {params[id(x)]}" for k, x in root.named_parameters() if id(x) in params)
         prefix = f"{type(root).__name__}({next(held, '')})"
         for inner, module in root.named_modules(prefix=prefix):
@@ -146,6 +161,10 @@ class _Loop:
         self.sparse: set[str] = set()
         #: Whether `step()` was called while the window was open, and not since it was full.
         self.waiting = False
+        #: Over how many ranks DistributedDataParallel averages these gradients. It then owns the
+        #: backward pass, and pxmap waits for `step()`.
+        self.ddp_ranks = 0
+        self.has_stepped = False
 
     def adopt(self, groups: list[dict[str, Any]]) -> None:
         new, self.options = {}, _options(groups)
@@ -174,7 +193,11 @@ class _Loop:
         if group.size == 1:
             return {}
         params = {name: ref() for name, ref in self.params.items()} | new
-        places = _other_tensors({id(p): name for name, p in params.items() if p is not None})
+        by_id = {id(p): name for name, p in params.items() if p is not None}
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            gc.collect()  # a wrapper that was dropped must be gone on all ranks
+        models = _ancestors(by_id)
+        self.ddp_ranks, places = trainers.averaging_ranks(models), _other_tensors(by_id, models)
         theirs = group.handshake("px.distributed", None, dict, list(places))
         common = set(places).intersection(*theirs)
         names = {places[name]: name for name in sorted(common)}
@@ -227,6 +250,8 @@ class _Loop:
 
     @eager
     def _arrive(self, name: str, p: Array) -> None:
+        if self.ddp_ranks:
+            return
         if self.ending() is None:
             if self.waiting and not self.grad_sync.count:
                 self.waiting = False
@@ -307,6 +332,9 @@ class _Loop:
 
     @eager
     def step(self, plain: Callable[..., Any], closure: Any = None, **options: Any) -> Any:
+        if not self.has_stepped and self.grad_sync.group.size > 1:
+            trainers.check_caller(self.optimizer(), self.grad_sync.group.size)
+        self.has_stepped = True
         if closure is None:
             self._settle()
             return None if self.grad_sync.count else plain(**options)
@@ -318,6 +346,10 @@ class _Loop:
         return loss if self.grad_sync.count else plain(lambda: loss, **options)
 
     def _settle(self) -> None:
+        if self.ddp_ranks:
+            weight = number(getattr(self.optimizer(), "weight", 1))
+            is_weighted = self.grad_sync.accumulate > 1 or weight != 1
+            trainers.check_beside_ddp(self.ddp_ranks, self.grad_sync.group.size, is_weighted)
         if not self.seen:  # the loop has set `.grad` by itself
             self.before = {}
             self._begin("step() with no backward()")
