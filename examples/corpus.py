@@ -1,4 +1,4 @@
-"""The text that the examples learn: a file in, batches out."""
+"""The text that `train_gpt.py` learns: a file in, batches out."""
 
 import codecs
 import contextlib
@@ -9,14 +9,14 @@ from pydoc_data.topics import topics
 import numpy as np
 
 
-def decode(data, encoding=None):
-    """Text with plain line ends. It is UTF-8, unless a byte order mark or `encoding` says not."""
+def decode(data):
+    """Text with plain line ends. It is UTF-8, unless a byte order mark says not."""
     marks = {
         "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
         "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     }
     marked = next((name for name in marks if data.startswith(marks[name])), "utf-8")
-    text = io.TextIOWrapper(io.BytesIO(data), encoding or marked).read()
+    text = io.TextIOWrapper(io.BytesIO(data), marked).read()
     return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
 
 

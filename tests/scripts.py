@@ -30,7 +30,7 @@ def run_main(name, options, folder):
     """Leave rank 0's output, and each step's loss, in `folder`."""
     script = example(name)
     args = script.parse_arguments([*map(str, options), f"--losses={folder / 'losses.csv'}"])
-    with getattr(args, "mesh", px.Mesh(dp=-1, device="cpu")) as mesh, io.StringIO() as output:
+    with args.mesh as mesh, io.StringIO() as output:
         with contextlib.redirect_stdout(output):
             script.main(args, mesh)
         if mesh.rank == 0:

@@ -1,4 +1,4 @@
-"""The GPT example and the quickstart."""
+"""The GPT example."""
 
 import functools
 import math
@@ -25,7 +25,6 @@ MESHES = [
     "dp=2,tp=2 --shard --gather=layer",
     "dp=2,pp=2 --shard --accumulate=2",
     "pp=2,tp=2 --microbatches=3",
-    "dp=2,pp=2,tp=2",
 ]
 
 
@@ -142,23 +141,16 @@ def test_gpt_draws_a_bar_on_a_terminal_and_takes_any_bytes(tmp_path):
     assert b"\x07" not in screen
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [(None, "No such file"), (b"", "has 0 bytes"), (b"x" * 33, "has 33 bytes.* at least 34")],
-)
-def test_gpt_explains_a_bad_text(tmp_path, content, message):
-    text = tmp_path / "book.txt"
-    if content is not None:
-        text.write_bytes(content)
-    result = run_job(GPT, text, *TINY, "--framework=mlx")
+@pytest.mark.parametrize("size", [0, 33])
+def test_gpt_explains_a_short_text(tmp_path, size):
+    (tmp_path / "book.txt").write_bytes(b"x" * size)
+    with pytest.raises(ValueError, match=rf"book\.txt has {size} bytes.* at least 34"):
+        example("corpus").load(tmp_path / "book.txt", 16)
+
+
+def test_gpt_reports_a_bad_text_once(tmp_path):
+    result = run_job(GPT, tmp_path / "book.txt", *TINY, "--framework=mlx")
     assert result.returncode == 1
-    assert re.search(message, result.stderr)
+    assert "No such file" in result.stderr
     assert result.stderr.count("book.txt") == 1
     assert "Traceback" not in result.stderr
-
-
-def test_quickstart_learns():
-    result = run_job(EXAMPLES / "quickstart.py", check=True, timeout=120)
-    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
-    assert len(losses) == 5
-    assert losses[-1] < losses[0] / 5

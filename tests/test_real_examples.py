@@ -32,6 +32,13 @@ def printed_numbers(name):
 
 
 @pytest.mark.ranks(2)
+def test_quickstart_learns():
+    losses = printed_numbers("quickstart.py")
+    assert len(losses) == 5
+    assert losses[-1] < losses[0] / 5
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("transform", ["pmap", "shard"])
 def test_gan_follows_a_torch_loop(transform):
     gan = example("gan.py")
