@@ -1,6 +1,7 @@
 """Every backend describes its arrays with numpy's dtypes."""
 
 import functools
+import numbers
 
 import numpy as np
 
@@ -40,3 +41,11 @@ def is_number(dtype: np.dtype) -> bool:
 def wide(dtype: np.dtype) -> np.dtype:
     """The dtype in which sums are done: float32 for narrower floats."""
     return FLOAT32 if dtype.itemsize < 4 and is_inexact(dtype) else dtype
+
+
+def holds(dtype: np.dtype, value: object) -> bool:
+    """Whether `value` is a number that the type keeps, up to rounding."""
+    if not isinstance(value, numbers.Real):
+        return False
+    with np.errstate(invalid="ignore"):
+        return is_inexact(dtype) or bool(np.asarray(value).astype(dtype).item() == value)

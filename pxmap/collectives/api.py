@@ -9,25 +9,29 @@ from typing import Any, NamedTuple, TypeAlias
 
 import cloudpickle
 import numpy as np
-import optree
 
 from pxmap import backends
 from pxmap.backends import Array, Backend, callback, dtypes, is_array
 from pxmap.backends.types import Shape
-from pxmap.collectives import buckets, ops, parcels, provenance
+from pxmap.collectives import buckets, ops, parcels, plain, provenance
 from pxmap.collectives.calls import Call, Handle, History, differentiable, group_named
-from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, Spec, placed
+from pxmap.collectives.flat_tree import FlatTree, Signature, Spec, placed
 from pxmap.collectives.ops import as_weight
-from pxmap.errors import UsageError
+from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import background, scope
 from pxmap.mesh.group import Group, group_of
-from pxmap.mesh.layout import take
+from pxmap.mesh.layout import padded, resized, take
 from pxmap.mesh.mesh import AxisName, names
 from pxmap.runtime import runtime
 from pxmap.transport.base import even_bounds
-from pxmap.tree import Path, Tree, flatten, show
+from pxmap.tree import Path, Tree, flatten, show, spread
 
 IndexGroups: TypeAlias = Sequence[Sequence[int]] | None
+
+_PADDING = (
+    "If the ranks have padded to different lengths, call px.all_gather(x, axis, tiled=True, "
+    "pad_value=...). A step can return that, with None for it in out_axes."
+)
 
 
 def _dtypes(signature: Signature) -> set[np.dtype]:
@@ -124,8 +128,8 @@ def psum(
     >>> psum({"n": 3}, "dp")  # in a single process, every axis has size one
     {'n': 3}
     """
-    if wait and axis_index_groups is None and (plain := _plain("psum", tree, axis_name, "sum")):
-        return plain[0]
+    if wait and axis_index_groups is None and (quick := _plain("psum", tree, axis_name, "sum")):
+        return quick[0]
     call = _reduction("psum", tree, axis_name, axis_index_groups)
     # `psum(1)` counts the ranks, unless the 1 may be a rank's count of rows.
     here = call.scope
@@ -157,8 +161,8 @@ def pmean(
     arrays' GPU is not read, so a negative one, or all zeros, then give NaN instead of an error.
     """
     usual = wait and axis_index_groups is None and weight is None
-    if usual and (plain := _plain("pmean", tree, axis_name, "mean")):
-        return plain[0]
+    if usual and (quick := _plain("pmean", tree, axis_name, "mean")):
+        return quick[0]
     call = _reduction("pmean", tree, axis_name, axis_index_groups)
     if not all(map(dtypes.is_inexact, call.flat.signature.derived(_dtypes))):
         call.map(lambda spec, x: x if dtypes.is_inexact(spec.dtype) else x / 1)
@@ -191,8 +195,8 @@ def pmean(
 
 
 def _extreme(op: str, tree: Tree, axis_name: AxisName, groups: IndexGroups, wait: bool) -> Any:
-    if wait and groups is None and (plain := _plain(f"p{op}", tree, axis_name, op)):
-        return plain[0]
+    if wait and groups is None and (quick := _plain(f"p{op}", tree, axis_name, op)):
+        return quick[0]
     call = _reduction(f"p{op}", tree, axis_name, groups)
     for spec in call.flat.signature.specs:
         if spec.dtype.kind == "c":
@@ -317,37 +321,27 @@ def _with_new_dim(shape: Shape, dim: int) -> Shape:
     return (*shape[:dim], 1, *shape[dim:])
 
 
-def _without_lists(tree: Tree, kinds: Any) -> tuple[list[Any], dict[int, Any], Any]:
-    """The leaves with None for strings and for lists of `kinds`; those, by position; the tree."""
-    if is_array(tree):
-        return [], {}, None
+def _pad_alike(call: Call, dims: dict[Path, int], pad_value: Tree) -> None:
+    """Give each array the widest shape that any rank has, but for its length along `dims`."""
+    specs = call.flat.signature.specs
+    paths = [spec.path for spec in specs]
+    fills = dict(zip(paths, spread(pad_value, paths, "pad_value", "tree"), strict=True))
+    for spec in specs:
+        fill = fills[spec.path]
+        if fill is not None and not dtypes.holds(spec.dtype, fill):
+            call.refuse(spec.path, f"is {spec}, which cannot hold pad_value={fill!r}")
+    shapes = {spec.path: spec.shape for spec in specs}
+    terms = {show(s.path, "tree"): f"{len(s.shape)}-D, padded with {fills[s.path]}," for s in specs}
+    told = call.group.handshake("all_gather", terms, terms.copy, None if call.absent else shapes)
 
-    def is_list(x: Any) -> bool:
-        return type(x) in (list, tuple) and all(isinstance(each, kinds) for each in x)
+    def pad(spec: Spec, x: Array) -> Array:
+        if (fill := fills[spec.path]) is None or not any(told):
+            return x
+        widest = tuple(map(max, zip(*(each[spec.path] for each in told if each), strict=True)))
+        shape = resized(widest, dims[spec.path], spec.shape[dims[spec.path]])
+        return padded(x[tuple(map(slice, shape))], shape, fill)  # a placeholder may be wider
 
-    leaves, treedef = optree.tree_flatten(tree, is_list, namespace=flatten(tree)[1].namespace)
-    lists = {i: x for i, x in enumerate(leaves) if isinstance(x, str | bytes) or is_list(x)}
-    return placed(leaves, list(lists), [None] * len(lists)), lists, treedef
-
-
-def _gather_lists(call: Call, lists: dict[int, Any], paths: list[Any], tiled: bool) -> list[Any]:
-    own = {show(paths[i], "tree"): x for i, x in lists.items()}
-    kinds = {
-        name: "a string" if isinstance(x, str | bytes) else "a list" for name, x in own.items()
-    }
-    shared = call.group.handshake("all_gather", kinds, lambda: kinds, None if call.absent else own)
-    gathered: list[Any] = []
-    for (i, x), name in zip(lists.items(), own, strict=True):
-        parts = [each[name] for each in shared if each]
-        if isinstance(x, str | bytes):
-            if len(set(parts)) > 1:
-                call.refuse(paths[i], "is a string that differs between ranks. Put it in a list.")
-            gathered.append(x)
-        elif tiled or not any(parts):
-            gathered.append(type(x)(itertools.chain(*parts)))
-        else:
-            gathered.append(parts)
-    return gathered
+    call.map(pad)
 
 
 @callback
@@ -357,29 +351,43 @@ def all_gather(
     *,
     axis: int = 0,
     tiled: bool = False,
+    pad_value: Tree = None,
     axis_index_groups: IndexGroups = None,
     wait: bool = True,
 ) -> Any:
     """Every rank's arrays, in rank order, stacked along a new dimension `axis`.
 
-    With `tiled` they are concatenated along `axis` instead, and their lengths may differ. A list
-    of strings is gathered like an array with one dimension, and with `tiled` so is one of numbers.
+    With `tiled` they are concatenated along `axis` instead, and their lengths may differ. With a
+    `pad_value`, or a tree prefix of them, so may all other lengths: arrays are padded at the end.
+
+    **Plain values.** A string, a path, a set or a list of them comes back as a list with an entry
+    for each rank, and a number as an array. With `tiled`, a list that holds no array is a run of
+    rows, of any length and content, and the ranks' lists are joined. So keep fields in a dict or a
+    tuple. A lone string must then be the same on all ranks, and stays as it is.
+
+    >>> all_gather({"name": "a"}, "dp"), all_gather([{"id": 7, "text": "a"}], "dp", tiled=True)
+    ({'name': ['a']}, [{'id': 7, 'text': 'a'}])
     """
-    leaves, lists, treedef = _without_lists(tree, PLAIN_VALUES if tiled else (str, bytes))
-    call = Call(
-        "all_gather", treedef.unflatten(leaves) if lists else tree, axis_name, axis_index_groups
-    )
-    gathered = _gather_lists(call, lists, treedef.paths(), tiled) if lists else []
+    values = plain.to_gather(tree, tiled, wait)
+    call = Call("all_gather", values.rest, axis_name, axis_index_groups)
+    gathered = plain.gathered(values, call, tiled)
     group, dims = call.group, call.dims(axis, "axis", extra=not tiled)
     if not tiled:
         call.map(lambda spec, x: x.reshape(_with_new_dim(spec.shape, dims[spec.path])))
+    if pad_value is not None:
+        _pad_alike(call, dims, pad_value)
     call.cut_if_absent()
     if call.absent and group.size > 1:
         call.map(lambda spec, x: take(x, dims[spec.path], 0, 0))
     lengths: ops.Lengths = {}
 
     def forward(flat: FlatTree) -> list[Array]:
-        results, found = ops.all_gather(group, "all_gather", flat, dims)
+        try:
+            results, found = ops.all_gather(group, "all_gather", flat, dims)
+        except MismatchError as error:
+            if pad_value is None and any(x.ndim > 1 for x in flat.arrays):
+                error.add_note(_PADDING)
+            raise
         lengths.update(found)
         return results
 
@@ -388,13 +396,7 @@ def all_gather(
         lambda flat: ops.reduce_scatter(group, "all_gather's gradient", flat, dims, lengths),
         wait,
     )
-    if not lists:
-        return result
-
-    def with_lists(arrays: Tree) -> Tree:
-        return treedef.unflatten(placed(treedef.flatten_up_to(arrays), list(lists), gathered))
-
-    return with_lists(result) if wait else Handle(result.done, lambda: with_lists(result.wait()))
+    return values.restored(result, gathered, wait)
 
 
 @callback
@@ -465,14 +467,16 @@ def ppermute(
 
 @callback
 def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = True) -> Any:
-    """The tree of the rank at position `root`. The others pass one of the same shapes."""
-    call = Call("broadcast", tree, axis_name)
-    group, root, flat = call.group, call.position(root, "root"), call.flat
-    if texts := flat.signature.values:
-        own = [flat.leaves[i] for i in texts]
-        shared = group.handshake("broadcast", flat.signature.digest, flat.signature.describe, own)
-        for i, text in zip(texts, shared[root], strict=True):
-            flat.leaves[i] = text
+    """The tree of the rank at position `root`. The others pass arrays of the same shapes.
+
+    For a part that holds no array, such as a string, a list or a dict of settings, they pass None
+    or any other plain value.
+    """
+    values = plain.to_broadcast(tree, wait)
+    call = Call("broadcast", values.rest, axis_name)
+    group, root = call.group, call.position(root, "root")
+    kind = f"a plain value from root {root}"
+    roots = [x for (x,) in values.shared(call, lambda _: kind, group.index == root)]
     tape = call.scope.tape
     # Cut, or a zero gradient could meet NaN here. But in mx.checkpoint's second run, MLX would
     # then skip this rank's backward.
@@ -484,7 +488,8 @@ def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = Tr
         pairs = zip(flat.signature.specs, totals, strict=True)
         return totals if group.index == root else [s.backend.zeros(s.shape, x) for s, x in pairs]
 
-    return call.run(lambda flat: ops.broadcast(group, "broadcast", flat, root), backward, wait)
+    result = call.run(lambda flat: ops.broadcast(group, "broadcast", flat, root), backward, wait)
+    return values.restored(result, roots, wait)
 
 
 class _Slot:

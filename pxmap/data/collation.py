@@ -20,7 +20,7 @@ from pxmap.backends.types import Shape
 from pxmap.data.rows import seeded
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh.group import Group
-from pxmap.mesh.layout import resized
+from pxmap.mesh.layout import padded, resized
 from pxmap.transforms import lists
 from pxmap.tree import Path, Tree
 
@@ -192,13 +192,7 @@ def _target(shape: Shape, padding: Padding, widest: Shape) -> Shape:
 
 
 def _padded(x: Array, padding: Padding, widest: Shape) -> Array:
-    backend = backends.of(x)
-    for dim, length in enumerate(_target(tuple(x.shape), padding, widest)):
-        if missing := length - x.shape[dim]:
-            values = np.full(resized(tuple(x.shape), dim, missing), padding.fill, backend.dtype(x))
-            block = backend.from_host(values, backend.device(x))
-            x = backend.concatenate([block, x] if padding.left else [x, block], dim)
-    return x
+    return padded(x, _target(tuple(x.shape), padding, widest), padding.fill, padding.left)
 
 
 def _aligned(parts: list[Tree], whole: Tree, above: Path) -> Iterator[tuple[Path, list[Any], Any]]:

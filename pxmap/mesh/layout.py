@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from pxmap import backends
 from pxmap.backends import Array
 from pxmap.backends.types import Shape
@@ -24,6 +26,17 @@ def take(x: Array, dim: int, start: int, stop: int) -> Array:
 
 def resized(shape: Shape, dim: int, length: int) -> Shape:
     return (*shape[:dim], length, *shape[dim + 1 :])
+
+
+def padded(x: Array, shape: Shape, fill: object, left: bool = False) -> Array:
+    """`x`, grown to `shape` by its framework's own operations, which it can differentiate."""
+    backend = backends.of(x)
+    for dim, length in enumerate(shape):
+        if missing := length - x.shape[dim]:
+            values = np.full(resized(tuple(x.shape), dim, missing), fill, backend.dtype(x))
+            block = backend.from_host(values, backend.device(x))
+            x = backend.concatenate([block, x] if left else [x, block], dim)
+    return x
 
 
 class Split(NamedTuple):

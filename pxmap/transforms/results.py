@@ -14,6 +14,7 @@ from pxmap.collectives import api, buckets, consistency
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
+from pxmap.mesh.layout import resized
 from pxmap.mesh.options import is_integer
 from pxmap.sharding.array import Sharded
 from pxmap.transforms import marks
@@ -198,14 +199,14 @@ def across_ranks(group: Group, flat: FlatTree, rules: dict[int, Any]) -> dict[in
     """Apply every rule but MARKED, with one collective for each kind."""
     combined: dict[int, Any] = {}
     for rule in sorted(set(rules.values()) - {MARKED}, key=str):
-        part = flat.without([i for i in range(len(flat.leaves)) if rules.get(i) != rule])
-        values = part.treedef.unflatten(map(backends.detach, part.leaves))
+        # By name, since `all_gather` would join a list that only the other rules' leaves fill.
+        chosen = {f"result{flat.signature.names[i]}": i for i in rules if rules[i] == rule}
+        values = {name: backends.detach(flat.leaves[i]) for name, i in chosen.items()}
         if is_integer(rule):
             values = api.all_gather(values, group.axes, axis=rule, tiled=True)
         else:
             values = _REDUCTIONS[rule](values, group.axes)
-        leaves = part.treedef.flatten_up_to(values)
-        combined |= {i: leaves[i] for i in rules if rules[i] == rule}
+        combined |= {i: values[name] for name, i in chosen.items()}
     return combined
 
 
@@ -248,6 +249,11 @@ def _why_not(values: list[Any], rule: Any) -> str | None:
         shapes = [_shape(x.terms[0].value if rule == MARKED else x) for x in values]
         if any(shape != shapes[0] for shape in shapes):
             return f"has the shapes {shapes} in the microbatches. If it is per-row, use out_axes=0."
+    elif len({resized(tuple(x.shape), rule % x.ndim, 0) for x in values}) > 1:
+        return (
+            f"has the shapes {list(map(_shape, values))} in the microbatches, so it cannot be "
+            "joined. Pad it to a fixed length, or return its .tolist()."
+        )
     return None
 
 

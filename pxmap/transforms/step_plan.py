@@ -34,6 +34,12 @@ Paths = tuple[tuple[Path, ...], ...]
 LAST = "last"
 # Batch shapes may change forever, so old plans are forgotten.
 _MOST_PLANS = 64
+_TWO_BATCHES = "That also serves for a second, smaller batch, which is then computed whole."
+_EACH = (
+    " To split both, pass each rank's own rows, as in px.local((a[i::n], b[i::n])) with i and n "
+    "from px.axis_index and px.axis_size, and return px.Mean(loss_a, len(a)) + px.Mean(loss_b, "
+    "len(b))."
+)
 _signature, _dim = operator.attrgetter("signature"), operator.attrgetter("dim")
 
 
@@ -204,7 +210,7 @@ class StepPlan:
                     "give it None in in_axes."
                 )
                 if self.cuts_local or not local or self.whole is not None:
-                    self._refuse(problem)
+                    self._refuse(f"{problem} {_TWO_BATCHES}{'' if self.cuts_local else _EACH}")
                 self.uncounted = self.uncounted or problem
         return found[0].length if found else None
 

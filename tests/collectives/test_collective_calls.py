@@ -1,6 +1,7 @@
 """How collectives are called: matching, counting, handles, messages and compilers."""
 
 import collections
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -229,10 +230,62 @@ def test_all_gather_joins_lists(fw):
             assert found.pop("x").tolist() == [0, 1]
             assert found == {"text": ["a", "b"], "n": (0, 5, 1, 5), "name": "set"}
         assert px.all_gather(texts, "dp") == [["a", "b"], []]
-        with pytest.raises(px.PxmapError, match="string that differs between ranks"):
-            px.all_gather(f"rank {mesh.rank}", "dp")
+        with pytest.raises(px.PxmapError, match=r"str that differs between ranks.*in a list"):
+            px.all_gather(f"rank {mesh.rank}", "dp", tiled=True)
         one_row = px.pmap(lambda x: px.all_gather([str(x[0])], "dp", tiled=True))
         assert one_row(np.array([7])) == ["7"]
+
+
+@pytest.mark.ranks(2)
+def test_all_gather_carries_plain_values(fw):
+    rank = px.axis_index("dp")
+    states = [np.random.default_rng(r).bit_generator.state["state"]["state"] for r in range(2)]
+    columns = {"file": ["a", "b"], "at": [5, None], "seed": states, "in": [{1}, Path("x")]}
+    found = px.all_gather({k: x[rank] for k, x in columns.items()} | {"n": rank, "no": None}, "dp")
+    assert (found.pop("n").tolist(), found) == ([0, 1], columns | {"no": None})
+    x, name = px.all_gather((fw.array(rank), "ab"[rank]), "dp", wait=False).wait()
+    assert (x.tolist(), name) == ([0, 1], ["a", "b"])
+    rows = [{"id": 0, "tokens": [1, 2], "score": None}, {"id": 1, "tokens": []}, [3, "c"]]
+    assert px.all_gather([rows[:1], rows[1:]][rank], "dp", tiled=True) == rows
+
+
+@pytest.mark.ranks(2)
+def test_broadcast_carries_plain_values(fw):
+    rank, settings = px.axis_index("dp"), {"to": Path("x"), "seed": 2**100, "names": ["a", "b"]}
+    for value in settings, "text", 1.5, None, []:
+        assert px.broadcast(value if rank else None, "dp", 1) == value
+    for wait in True, False:
+        found = px.broadcast((fw.array(rank), settings if rank else ["other"]), "dp", 1, wait=wait)
+        x, value = found if wait else found.wait()
+        assert (x.item(), value) == (1, settings)
+    with pytest.raises(px.PxmapError, match=r"tree is a plain value.* on rank 0 but float32"):
+        px.broadcast(fw.array(1.0) if rank else None, "dp", 1)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("lengths", [[2, 1, 5, 3], [4, 1]])
+def test_results_of_different_lengths_are_padded_and_joined(fw, lengths):
+    def rows(w, lengths):
+        return w * fw.array(np.arange(int(lengths.max())) < np.array(lengths.tolist())[:, None])
+
+    def joined(w, lengths):
+        pair = {"x": rows(w, lengths), "y": rows(w, lengths)}
+        return px.all_gather(pair, "dp", tiled=True, pad_value={"x": 0, "y": -100})
+
+    w, lengths = fw.array(2.0), fw.array(lengths)
+    found = px.pmap(joined)(w, lengths)
+    assert_same(found["x"], rows(w, lengths))
+    assert found["y"].tolist()[1][-1] == -100
+    gradient = px.pmap(px.grad(lambda w, n: (joined(w, n)["x"] ** 2).mean()))(w, lengths)
+    assert_close(gradient, fw.grad(lambda w, n: (rows(w, n) ** 2).mean(), w, lengths))
+    pair = px.pmap(lambda n: ([n.sum()], n), out_axes=("sum", 0))(lengths)
+    assert_same(pair, ([lengths.sum()], lengths))
+    with pytest.raises(px.PxmapError, match=r"(?s)different lengths.*pad_value="):
+        px.pmap(rows, out_axes=0)(w, lengths)
+    with pytest.raises(px.PxmapError, match=r"in the microbatches.*tolist"):
+        px.accumulate(rows, 2, out_axes=0)(w, lengths)
+    with pytest.raises(px.PxmapError, match=r"cannot hold pad_value=0\.5"):
+        px.all_gather(lengths, "dp", pad_value=0.5)
 
 
 @pytest.mark.ranks(4)

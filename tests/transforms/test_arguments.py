@@ -137,6 +137,28 @@ def test_the_code_after_the_gradient_sees_all_tensor_rows():
         assert texts == TEXTS
 
 
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("transform", [px.pmap, px.shard])
+def test_two_batches_of_different_lengths_are_split_as_the_error_says(fw, transform):
+    def terms(w, inside, edge):
+        return ((inside @ w) ** 2).mean(), ((edge @ w - 1) ** 2).sum() / max(len(edge), 1)
+
+    def loss(w, *points):
+        return sum(terms(w, *px.gather(points)))
+
+    def marked(w, points):
+        a, b = map(px.Mean, terms(w, *points), map(len, points))
+        return a + b
+
+    w, inside, edge = fw.normal(0, 3), fw.normal(1, 7, 3), fw.normal(2, 2, 3)
+    wanted, i, n = fw.grad(loss, w, inside, edge), px.axis_index("dp"), px.axis_size("dp")
+    with pytest.raises(px.PxmapError, match=r"7 rows.*None in in_axes.*px\.local.*px\.Mean"):
+        transform(px.grad(loss), in_axes=(None, 0, 0))(w, inside, edge)
+    whole_edge = transform(px.grad(loss), in_axes=(None, 0, None))(w, inside, edge)
+    both = transform(px.grad(marked))(w, px.local((inside[i::n], edge[i::n])))
+    assert_close(px.gather((whole_edge, both)), (wanted, wanted))
+
+
 @pytest.mark.ranks(2)
 def test_packed_local_parts_need_marks(fw):
     rank = px.Mesh(dp=-1).rank
