@@ -24,12 +24,14 @@ from pxmap.sharding.array import Sharded
 from pxmap.sharding.gathering import gather_parts, gathering_of, split_tree
 from pxmap.sharding.heterogeneous import on_device
 from pxmap.transforms.base import Function, checked_group_size
+from pxmap.transforms.habits import explains_jax
 from pxmap.transforms.swap_check import Records
 from pxmap.tree import Tree
 
 _ASSIGNMENTS_KEPT = 8
 
 
+@explains_jax
 def pipeline(
     layers: Function | Sequence[Any] | None = None,
     axis: str = "pp",

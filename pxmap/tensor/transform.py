@@ -25,6 +25,7 @@ from pxmap.tensor.checks import CheckingHook, unwrapped
 from pxmap.tensor.plan import ArgumentPlan, TensorPlan
 from pxmap.transforms import marks, randomness
 from pxmap.transforms.base import Function, Transformed
+from pxmap.transforms.habits import explains_jax
 from pxmap.transforms.marks import Local, Mark
 from pxmap.transforms.step_plan import argument_name
 
@@ -41,6 +42,7 @@ _RESULT = (
 _MODULE = "A module's buffers and frozen weights must be the same on every rank: use one seed."
 
 
+@explains_jax
 def tensor_parallel(
     f: Function | None = None,
     plan: Mapping[str, str] | str | None = None,

@@ -104,6 +104,33 @@ def test_one_cycle_ports_exactly(transform, fused):
     assert_close(px.gather(params), module_state(reference), 1e-4)
 
 
+@pytest.mark.ranks(2)
+def test_reduce_on_plateau_ports_exactly():
+    def loss(w, x):
+        return (x @ w - 1).abs().mean()
+
+    @px.shard
+    def step(w, state, rate, x):
+        value, grads = px.value_and_grad(loss)(w, x)
+        return *opt.update(w, grads, state, lr=rate), value
+
+    x, w, rate = TORCH.normal(0, 5, 3), TORCH.normal(1, 3), 1.0
+    native = torch.optim.Adam([reference := w.clone().requires_grad_()], lr=rate)
+    follower = torch.optim.SGD([torch.zeros(1)], lr=rate)  # only holds the scheduler's rate
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
+    theirs, ours = (plateau(each, factor=0.5, patience=0) for each in (native, follower))
+    state = (opt := px.optimizer(torch.optim.Adam)).init(w)
+    for _ in range(8):
+        native.zero_grad()
+        (value := loss(reference, x)).backward()
+        native.step()
+        theirs.step(value.item())
+        w, state, value = step(w, state, ours.get_last_lr()[0], x)
+        ours.step(value)
+    assert ours.get_last_lr() == theirs.get_last_lr() < [rate]
+    assert_close(px.gather(w), reference.detach(), 1e-4)
+
+
 def test_any_option_may_be_scheduled_or_overridden_for_one_step(fw):
     groups = {"b": {"weight_decay": 0.0, "lr_scale": 2}}
     options = {fw.lr: 0.25, "weight_decay": lambda step: float(step)}

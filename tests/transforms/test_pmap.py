@@ -324,7 +324,9 @@ def test_native_gradient_from_outside_is_refused(fw):
             fw.grad(f, fw.array(1.0), fw.array([1.0, 3.0]))
 
 
-@pytest.mark.parametrize("transform", [px.pmap, px.shard, px.accumulate])
+@pytest.mark.parametrize(
+    "transform", [px.pmap, px.shard, px.accumulate, px.pipeline, px.tensor_parallel]
+)
 @pytest.mark.parametrize(
     ("keyword", "spelling"),
     [("axis_name", "axis="), ("donate_argnums", "donate=True"), ("in_specs", "in_axes=")],
