@@ -6,6 +6,7 @@ feature's, is a class in that layer, and `runtime.state(cls)` gives its one inst
 
 import collections
 import dataclasses
+import math
 import os
 import threading
 import weakref
@@ -65,6 +66,10 @@ class Runtime:
     thread: _Thread = dataclasses.field(default_factory=_Thread)
     #: Sends an event to `pxmap run`, which hears of long waits and reports failures itself.
     supervisor: Callable[..., object] | None = None
+    #: When this rank last left a debugger's prompt, by `time.monotonic`; infinite while at one.
+    debugged_at: float = -math.inf
+    #: Whether any rank has been at a prompt. Ranks of one host know that before they have met.
+    job_is_debugged: Callable[[], bool] = bool
     #: On the pool: gives the ranks that live on, but have left the call that the others are in.
     absent_ranks: Callable[[], Collection[int]] = tuple
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pxmap.errors import RankError
-from pxmap.launch import libraries
+from pxmap.launch import debugging, libraries
 from pxmap.launch.blas import load_fast_blas, mlx_needs_blas
 from pxmap.launch.watchdog import Reporter
 from pxmap.mesh.launchers import Stage
@@ -48,6 +48,7 @@ def main(reports: int, kind: str, argv: list[str]) -> None:
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
 
     libraries.show_job(rank)
+    debugging.share_terminal(rank)
     if LINKS_VARIABLE in os.environ and MlxLinks.read(os.environ).backend == "nccl":
         show_one_gpu(int(os.environ["MPI_LOCALRANKID"]))
 

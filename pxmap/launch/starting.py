@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pxmap.launch import watchdog
+from pxmap.launch.debugging import TERMINAL_VARIABLE
 from pxmap.launch.environment import rank_environment, without_launchers
 from pxmap.launch.hosts import own_address
 from pxmap.launch.sites import Survey, find_mpiexec, ssh_command
@@ -97,8 +98,10 @@ def start_here(
     with ours, tempfile.TemporaryFile() as log:
         with theirs, tempfile.TemporaryFile() as spec, contextlib.ExitStack() as stack:
             streams = [os.dup(fd) for fd in streams]  # mpiexec puts its own pipes on 0, 1 and 2
-            for fd in streams:
+            terminal = os.dup(0), os.dup(stack.enter_context(tempfile.TemporaryFile()).fileno())
+            for fd in *streams, *terminal:
                 stack.callback(os.close, fd)
+            env[TERMINAL_VARIABLE] = " ".join(map(str, terminal))
             job = {"program": program, "env": env, "linger": linger}
             spec.write(
                 watchdog.pack(job | {"streams": streams, "socket": theirs.fileno()}).encode()
@@ -115,7 +118,7 @@ def start_here(
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[*streams, *pass_fds, spec.fileno(), theirs.fileno()],
+                pass_fds=[*streams, *terminal, *pass_fds, spec.fileno(), theirs.fileno()],
                 start_new_session=True,  # so that Ctrl-C reaches the ranks once, from the caller
             )
 

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import signal
+import termios
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -38,6 +39,7 @@ def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int
     """Run the job that `start(restart)` gives until it succeeds, and return the exit status."""
     join_seconds = start_timeout()
     fill_standard_streams()
+    modes = termios.tcgetattr(0) if os.isatty(0) else None
     with _catching_signals() as signals:
         for restart in range(restarts + 1):
             if restart:
@@ -45,6 +47,9 @@ def supervise(start: Callable[[int], AbstractContextManager[Job]], restarts: int
             with start(restart) as job:
                 supervisor = Supervisor(job, signals, join_seconds)
                 supervisor.run()
+            if supervisor.debugged and modes:  # a rank that is killed at a prompt leaves echo off
+                with contextlib.suppress(termios.error):
+                    termios.tcsetattr(0, termios.TCSANOW, modes)
             stop = supervisor.stop_signal
             status = supervisor.status or (128 + stop if stop in ENDING_SIGNALS else 0)
             if status and os.isatty(2):
@@ -123,6 +128,8 @@ class Supervisor:
         #: The hosts that have stopped reporting.
         self.silent: set[str] = set()
         self.said_slow_blas = False
+        #: Whether a rank has stopped in a debugger, so that someone is watching the job.
+        self.debugged = False
 
     def run(self) -> None:
         reader = Reader()
@@ -164,6 +171,8 @@ class Supervisor:
                 self.reached.setdefault(stage, now)
             case ["temporary", path] if not self.remote:
                 atexit.register(shared_files.unlink, [path])
+            case ["debugging"]:
+                self.debugged = True
             case ["listening"]:
                 self.listening = True
             case ["stopped", stopped]:
@@ -312,7 +321,7 @@ class Supervisor:
         return any(other.stage >= needed and not other.has_left() for other in self.ranks)
 
     def late_to_join(self, now: float) -> list[int]:
-        if Stage.JOINED in self.reached or not self.reached:
+        if Stage.JOINED in self.reached or not self.reached or self.debugged:
             return []
         if all(rank.stopped for rank in self.ranks):  # the whole job is suspended
             self.reached = dict.fromkeys(self.reached, now)

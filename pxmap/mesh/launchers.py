@@ -291,7 +291,7 @@ def deadline_to_join(rank: int, local_size: int) -> Iterator[None]:
                     first = rank - min(siblings)
                     ended = [first + i for i in range(local_size) if i not in siblings]
                     give_up(f"{name_ranks(ended)} ended before joining the job.")
-            elif seconds() > deadline:
+            elif seconds() > deadline and not runtime.job_is_debugged():
                 joined.wait(min(rank, 2))
                 give_up(f"not every rank joined the job within {timeout:g} s. {SLOW_START}")
 

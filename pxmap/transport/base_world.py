@@ -13,6 +13,7 @@ import itertools
 import json
 import os
 import queue
+import select
 import sys
 import threading
 import time
@@ -83,6 +84,9 @@ class BaseWorld(abc.ABC):
         self._answers: dict[int, tuple[int, Answer]] = {}  # with the question's serial
         self._waits: dict[int, Wait] = {}  # by thread
         self._outbox: collections.deque[tuple[int, bytes]] = collections.deque()
+        #: On rank 0, the ranks that want a line of input, with their prompts. Then, this rank's.
+        self._prompts: collections.deque[tuple[int, str]] = collections.deque()
+        self._typed = queue.SimpleQueue[str]()
         self._serials = itertools.count()
         self._wake, self._closed = threading.Event(), False
         self._pid, self._ending = os.getpid(), threading.Lock()
@@ -204,7 +208,11 @@ class BaseWorld(abc.ABC):
                 yield from self._check_deadlock(wait)
                 check *= 3
             yield from self._until(wait, timeout)
-            yield from self._survey(wait, answers := dict[int, Answer]())
+            while True:  # a rank that has been in a debugger has the whole timeout from then
+                yield from self._survey(wait, answers := dict[int, Answer]())
+                if (left := timeout - min(x.undisturbed for x in answers.values())) <= 0:
+                    break
+                yield from self._until(wait, wait.seconds() + left)
             raise stalled(diagnostics.explain_stall(self.rank, wait, answers, timeout))
         finally:
             self.tell("waiting", [], "")
@@ -254,7 +262,8 @@ class BaseWorld(abc.ABC):
 
     def _answer(self) -> Answer:
         waits = self._waits.copy()
-        answer = Answer(diagnostics.user_line(), diagnostics.stack_text())
+        undisturbed = max(0, time.monotonic() - runtime.debugged_at)
+        answer = Answer(diagnostics.user_line(), diagnostics.stack_text(), undisturbed=undisturbed)
         wait = next((wait for wait in waits.values() if wait.computes), None)
         if wait is None and waits and _awaits_a_thread():
             wait = next(iter(waits.values()))
@@ -291,9 +300,29 @@ class BaseWorld(abc.ABC):
                     self._send(rank, "here", serial, self._answer())
                 case ["here", rank, serial, answer]:
                     self._answers[rank] = serial, Answer(*answer)
+                case ["prompt", rank, text]:
+                    self._prompts.append((rank, text))
+                case ["typed", _, line]:
+                    self._typed.put(line)
+        if self._prompts:
+            self._pass_a_line()
         while self._outbox:
             self.post(*self._outbox[0])
             self._outbox.popleft()
+
+    def read_line(self, prompt: str) -> str:
+        """A line of rank 0's standard input, for a debugger."""
+        self._send(0, "prompt", prompt) if self.rank else self._prompts.append((0, prompt))
+        return self._typed.get()
+
+    def _pass_a_line(self) -> None:
+        (rank, prompt), self._prompts[0] = self._prompts[0], (self._prompts[0][0], "")
+        diagnostics.say(prompt)
+        if select.select([0], [], [], 0)[0]:
+            with open(0, "rb", buffering=0, closefd=False) as typed:
+                line = typed.readline().decode(errors="replace")
+            self._prompts.popleft()
+            self._send(rank, "typed", line) if rank else self._typed.put(line)
 
     def _leave(self, fate: str) -> None:
         self._left[self.rank] = fate

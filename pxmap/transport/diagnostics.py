@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import sys
 import sysconfig
@@ -74,6 +75,8 @@ class Answer(NamedTuple):
     #: Set only if nothing but another rank's arrival can move this rank on.
     stuck_in: int | None = None
     looks: int = 0
+    #: The seconds since it was at a debugger's prompt.
+    undisturbed: float = math.inf
 
 
 def current_leaves() -> str:

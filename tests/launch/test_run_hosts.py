@@ -189,6 +189,22 @@ def test_a_failure_on_another_host_is_reported_once(across, fault, message):
     assert f'rank 0 was waiting for rank 1 in psum along "dp", at {line("psum")}' in job.stderr
 
 
+def test_another_host_joins_torchs_group_and_gets_the_terminal(across, tmp_path):
+    body = """
+        import torch, torch.distributed as dist
+
+        dist.init_process_group()
+        dist.all_reduce(total := torch.tensor([dist.get_rank(), int(os.environ["GROUP_RANK"])]))
+        if dist.get_rank():
+            breakpoint()
+        print(px.psum(total, "dp").tolist())
+        dist.destroy_process_group()
+    """
+    command, options = across(write(tmp_path, body))
+    job = run_command(command, input="total += 10\nc\n", check=True, **options)
+    assert (job.stdout.count("[12, 12]"), job.stderr.count("[rank 1] (Pdb)")) == (2, 2)
+
+
 def test_a_job_that_fails_as_it_starts_is_restarted(across, tmp_path):
     body = """
         if os.environ["PXMAP_RESTART"] + os.environ["PMI_RANK"] == "01":
