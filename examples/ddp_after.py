@@ -1,6 +1,6 @@
 """A usual data-parallel script. `ddp_before.py` and `ddp_after.py` differ in three lines.
 
-Run either with `torchrun --standalone --nproc-per-node 2`. They print the same losses.
+Run either with `pxmap run -n 2`, or with `torchrun`. They print the same losses.
 """
 
 import torch
