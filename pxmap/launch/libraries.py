@@ -63,6 +63,8 @@ def hidden_job() -> Iterator[None]:
         yield
         return
     before = {name: env.pop(name, None) for name in _OF_THE_JOB}
+    # A group of one rank stays on loopback, which would not do for the job's later ones.
+    before |= {name: env.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
     env.update(RANK="0", WORLD_SIZE="1")  # or Accelerate would go by MPI's variables
     try:
         yield
