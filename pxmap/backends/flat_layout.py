@@ -14,7 +14,7 @@ import numpy as np
 
 from pxmap import backends
 from pxmap.backends import Array, Backend
-from pxmap.backends.types import Shape
+from pxmap.backends.types import Output, Shape
 
 
 def memory(backend: Backend, on_device: bool) -> Backend:
@@ -109,11 +109,11 @@ class FlatLayout:
                 else np.empty(self.size, self.dtype)
             )
             return buffer, functools.partial(self.unpack, buffer)
-        if pool is None or self.on_device or backend.caches_memory:
+        if pool is None or self.on_device:
             values, finish = self.memory.output(shape, self.dtype, device)
-            return values.reshape(-1), lambda: [finish()]
-        values = pool.empty(shape, self.dtype)
-        return values.reshape(-1), lambda: [backend.from_host(values, device)]
+        else:
+            values, finish = pool.output(backend, shape, self.dtype, device)
+        return values.reshape(-1), lambda: [finish()]
 
 
 # Work that repeats less often than this would hardly notice new pages.
@@ -162,6 +162,13 @@ class BufferPool:
         lent = np.frombuffer(block.data, np.uint8)
         weakref.finalize(lent, _give_back, weakref.ref(idle), block).atexit = False
         return lent.view(dtype).reshape(shape)
+
+    def output(self, backend: Backend, shape: Shape, dtype: np.dtype, device: str) -> Output:
+        """`backend.output`, in recycled memory."""
+        if backend.caches_memory:
+            return backend.output(shape, dtype, device)
+        values = self.empty(shape, dtype)
+        return Output(values, lambda: backend.from_host(values, device))
 
     def _expire(self) -> None:
         while self._wanted:

@@ -577,18 +577,29 @@ def _messenger(group: Group) -> Messenger:
     return Messenger(group, "send", "", "agree")
 
 
-def _post(group: Group, peer: int, flat: FlatTree) -> list[Array]:
+def _copy(values: np.ndarray) -> np.ndarray:
+    copy = runtime.state(buckets.Pools).results.empty(values.shape, values.dtype)
+    copy[...] = values
+    return copy
+
+
+def _post(group: Group, peer: int, flat: FlatTree) -> None:
     texts = [flat.leaves[i] for i in flat.signature.values]
     # A copy, so that send returns at once: two ranks may each send before they receive.
     flat.evaluate()
     pairs = list(zip(flat.signature.specs, flat.arrays, strict=True))
     place = parcels.place_of(group, flat.signature.specs)
     device = place.device if place else ""
-    copy = flat.replace([x if s.device == device else s.backend.host(x).copy() for s, x in pairs])
+    copy = flat.replace([x if s.device == device else _copy(s.backend.host(x)) for s, x in pairs])
     if place:
         parcels.keep(group, peer, place, [x for spec, x in pairs if spec.device == device])
     _messenger(group).post(peer, copy, (flat.signature.describe(), texts, place), device, True)
-    return [spec.backend.zeros(spec.shape, x) for spec, x in pairs]
+
+
+def _give(group: Group, peer: int, flat: FlatTree) -> list[Array]:
+    """`_post`, as the transpose of `_take`: it leaves zeros here."""
+    _post(group, peer, flat)
+    return [backends.of(x).zeros(x.shape, x) for x in flat.arrays]
 
 
 def _take(group: Group, peer: int, like: FlatTree, into: FlatTree | None = None) -> list[Array]:
@@ -611,7 +622,8 @@ def _take(group: Group, peer: int, like: FlatTree, into: FlatTree | None = None)
         into.leaves[:] = placed(into.leaves, into.signature.values, texts)
     specs, direct = like.signature.specs, [slot.direct for slot in message.slots]
     inline = (x for x, flag in zip(specs, direct, strict=True) if not flag)
-    outputs = [x.backend.output(x.shape, x.dtype, x.device) for x in inline]
+    pool = runtime.state(buckets.Pools).results
+    outputs = [pool.output(x.backend, x.shape, x.dtype, x.device) for x in inline]
     messenger.fill(peer, message, [output.host for output in outputs])
     kept = parcels.fetch(group, peer, place, [*itertools.compress(specs, direct)]) if place else []
     return [kept.pop(0) if flag else outputs.pop(0).finish() for flag in direct]
@@ -651,7 +663,10 @@ def send(tree: Tree, axis_name: AxisName, dst: int, *, wait: bool = True) -> Any
     collective under way, or if the two share a GPU. `ppermute` always stays on the GPU.
     """
     call = Call("send", tree, axis_name)
-    _transfer(call, _peer(call, dst, "dst"), _post, _take)
+    if call.scope.tape:
+        _transfer(call, _peer(call, dst, "dst"), _give, _take)
+    else:
+        _post(call.group, _peer(call, dst, "dst"), call.flat)
     return None if wait else Handle(lambda: True, lambda: None)
 
 
@@ -668,7 +683,7 @@ def recv(like: Tree, axis_name: AxisName, src: int, *, wait: bool = True) -> Any
             queue[0].wait()
         queue.popleft()
         take = functools.partial(_take, into=call.flat)
-        return call.result(_transfer(call, peer, take, _post), None)
+        return call.result(_transfer(call, peer, take, _give), None)
 
     def done() -> bool:
         while handle in queue and call.group.messages("send").has_note(peer):

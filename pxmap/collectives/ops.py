@@ -24,6 +24,7 @@ from pxmap.collectives.flat_tree import FlatTree, Signature
 from pxmap.errors import UsageError
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import resized, take
+from pxmap.runtime import runtime
 from pxmap.transport.base import Buffer, Buffers, Transport, empty
 from pxmap.transport.reduction import Reduction
 from pxmap.tree import Path
@@ -161,9 +162,13 @@ def _move(
     come in.
     """
     sends, recvs, finishes, nbytes, kinds = [], [], [], [], list[object]()
+    pool = runtime.state(buckets.Pools).results
     for k, (spec, x) in enumerate(zip(flat.signature.specs, flat.arrays, strict=True)):
         buffers = memory(spec.backend, transport.on_device)
-        values, finish = buffers.output(shapes[k], spec.dtype, spec.device)
+        output = (
+            functools.partial(pool.output, buffers) if buffers is spec.backend else buffers.output
+        )
+        values, finish = output(shapes[k], spec.dtype, spec.device)
         sends.append(cuts[0](k, buffers.host(x)) if cuts[0] else [empty(values, 0)])
         recvs.append(cuts[1](k, values))
         finishes.append(finish)
