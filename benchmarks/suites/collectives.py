@@ -80,6 +80,7 @@ def main(options):
                 if not np.array_equal(ours(), expected):
                     raise RuntimeError(f"{names[0]} differs from MPI's at {size}")
                 calls.update(zip(names, (ours, theirs), strict=True))
-            times[size] = timing.rotate(calls, rounds=3 if options.quick else 9, turn_seconds=0.02)
+            rounds = 3 if options.quick else 7
+            times[size] = timing.rotate(calls, rounds=rounds, turn_seconds=0.02, min_calls=12)
     world.say(tables.survey("Collectives", times, [x for x in pairs if x[0] in calls]))
     world.say(NOTES)

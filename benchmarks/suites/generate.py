@@ -11,7 +11,7 @@ from benchmarks import gloo, tables, timing, world
 from benchmarks.workloads import RANKS
 
 ROWS, PROMPT, NEW = 4, 16, 8
-MODELS = {"Llama, 3 M": (256, 4, 1024), "Llama, 94 M": (1024, 6, 8192)}
+MODELS = {"Llama, 3 M": (256, 4, 1024), "Llama, 34 M": (768, 4, 4096)}
 PAIRS = [
     ("whole", "one device"),
     ("tensor_parallel", "one device"),
@@ -32,13 +32,13 @@ def build(width, depth, vocabulary):
 
 
 def laid_out(model, transform, ids):
-    """A copy of the model, and its weights as a step under `transform` returns them."""
+    """A copy of the model, its weights as a step under `transform` returns them, and `apply`."""
     apply, params = px.functional(model := copy.deepcopy(model))
 
     def step(params, ids):
         return params, px.value_and_grad(lambda p: apply(p, ids, labels=ids).loss)(params)[0]
 
-    return model, transform(step)(params, ids)[0] if transform else params
+    return model, transform(step)(params, ids)[0] if transform else params, apply
 
 
 def measure(model, rounds):
@@ -53,7 +53,7 @@ def measure(model, rounds):
     expected, calls = model.generate(ids, **options), {}
     for name, transform in transforms.items():
         given = laid_out(model, transform, ids)
-        calls[name] = lambda given=given: px.generate(*given, ids, **options)
+        calls[name] = lambda given=given: px.generate(*given[:2], ids, **options)
         if not torch.equal(calls[name](), expected):
             raise RuntimeError(f"{name} generated other tokens than one device")
     calls["one device"] = timing.alone(lambda: model.generate(ids, **options))
@@ -66,6 +66,6 @@ def measure(model, rounds):
 
 def main(options):
     with gloo.process_group(), px.Mesh(x=RANKS):
-        times = {k: measure(build(*x), 2 if options.quick else 5) for k, x in MODELS.items()}
+        times = {k: measure(build(*x), 1 if options.quick else 5) for k, x in MODELS.items()}
     world.say(tables.survey("generate", times, PAIRS))
     world.say(NOTES)

@@ -54,6 +54,7 @@ class Handle:
         """The collective's result."""
         if not self._result:
             self._result.append(self._finish())
+            del self._done, self._finish  # they may hold this handle, and so its result, in a cycle
         return self._result[0]
 
 

@@ -64,3 +64,10 @@ def test_a_pipeline(fw):
     with px.Mesh(pp=2):
         loss = px.pipeline(layers, microbatches=2, loss=lambda y, x: (y * x).mean())
         train(fw, lambda f: f, loss, loss.place(params))
+
+
+@pytest.mark.ranks(2)
+def test_messages_and_handles(fw):
+    with px.Mesh(dp=2) as mesh, no_array_in_a_cycle():
+        px.send(x := fw.normal(0, 4), "dp", 1 - mesh.rank)
+        px.psum(px.recv(x, "dp", 1 - mesh.rank), "dp", wait=False).wait()
