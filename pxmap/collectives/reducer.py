@@ -86,8 +86,7 @@ class Bfloat16(Codec):
 
     def encode(self, xp: ModuleType, values: Buffer, place: int) -> Buffer:
         narrow = xp.empty(len(values), dtype=self._dtype(xp), device=values.device)
-        with np.errstate(all="ignore"):
-            narrow[...] = values
+        Reduction()(narrow, [values])
         return narrow.view(xp.uint8)
 
     def decode(self, xp: ModuleType, wire: Buffer, count: int) -> Buffer:
