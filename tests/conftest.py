@@ -95,8 +95,10 @@ def pytest_collection_modifyitems(config, items):
 def _sizes_on_the_ring(item, mark):
     if mark and mark.kwargs.get("simulated"):  # it needs jobs of its own, and takes no ring
         return ()
-    sizes = {2} if "torch" in item.name else {2, 3, 4}
-    return sizes if item.path.stem.removeprefix("test_") in CORE else sizes & {4}
+    if item.path.stem.removeprefix("test_") in CORE:
+        return (2,) if "torch" in item.name else (2, 3, 4)
+    # Four ranks would take long to import a library of models.
+    return (4,) if "mlx" in item.name and "llama" not in item.name else ()
 
 
 def pytest_configure(config):
