@@ -200,10 +200,10 @@ def _aligned(parts: list[Tree], whole: Tree, above: Path) -> Iterator[tuple[Path
     paths, found, _ = tree.flatten_until(whole, lists.is_list)
     tables = [dict(zip(*tree.flatten_until(x, lists.is_list)[:2], strict=True)) for x in parts]
     for path, x in zip(paths, found, strict=True):
-        theirs = [table.get(path) for table in tables]
+        theirs: list[Any] = [table.get(path) for table in tables]
         if lists.is_list(x) and all(lists.is_list(y) and len(y) == len(x) for y in theirs):
-            for i, (entry, *entries) in enumerate(zip(x, *theirs, strict=True)):
-                yield from _aligned(entries, entry, (*above, *path, i))
+            for i, entry in enumerate(x):
+                yield from _aligned([y[i] for y in theirs], entry, (*above, *path, i))
         else:
             yield (*above, *path), theirs, x
 
