@@ -20,7 +20,7 @@ from pxmap.errors import UsageError
 from pxmap.mesh import background, direct, scope
 from pxmap.mesh.direct import MeshFinder
 from pxmap.mesh.group import Group, group_of
-from pxmap.mesh.layout import Layout, Split, check_mesh, with_split
+from pxmap.mesh.layout import Layout, Split, check_mesh, layout_of, with_split
 from pxmap.mesh.mesh import AxisName, Mesh, names
 from pxmap.mesh.scope import Tape
 from pxmap.runtime import runtime
@@ -177,11 +177,15 @@ class Gathering:
             for k, (spec, layout) in enumerate(zip(specs, left, strict=True)):
                 if layout is None:
                     continue
-                split = layout.splits[-1]
+                split, rest = layout.splits[-1], layout.parent
+                if rest and rest.splits[-1].kind == "stage" and set(kept) & set(split.axes):
+                    # The cut by dimension stays, so only this rank's part comes from the stage.
+                    split, rest = layout.splits[0], layout_of(layout.mesh, layout.shape, (split,))
+                    layout = layout_of(layout.mesh, rest.local_shape, (split,))
                 if (split.kind == "flat" or not only_flat) and set(kept).isdisjoint(split.axes):
                     key = layout.mesh, split.axes, spec.backend, spec.device, spec.dtype
                     alike.setdefault(key, {})[k] = layout
-                    left[k] = layout.parent
+                    left[k] = rest
             if not alike:
                 break
             self.steps += [

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from families import VOCABULARY, transformers_model
 from frameworks import assert_close, assert_same
+from models import llama, module_value_and_grad, next_token_loss, token_batch
 from optional import mlx, mx
 
 import pxmap as px
@@ -44,7 +45,7 @@ def gathers(mesh):
     return sum(x.get("gather", {}).get("bytes", 0) for x in mesh.stats().values())
 
 
-LAYOUTS = [(2, "plain"), (3, "dp"), (2, "pp"), (2, "tp"), (4, "dp pp")]
+LAYOUTS = [(2, "plain"), (3, "dp"), (2, "pp"), (2, "tp"), (4, "dp pp"), (4, "tp pp")]
 
 
 def check_transformers(layout, name):
@@ -201,6 +202,24 @@ def test_a_direct_call_of_a_modules_own_method():
     with px.Mesh(dp=2):
         for given in params, px.scatter(params):
             torch.testing.assert_close(px.generate(model, given, x, steps=3), expected)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("tp", [1, 2])
+def test_placed_weights_under_tensor_parallel_alone(fw, tp):
+    """As when a model that was trained on all three axes is evaluated with no pipeline."""
+    model, tokens = llama(fw), token_batch(fw, 3)
+    expected = module_value_and_grad(model, lambda m: next_token_loss(fw, m, tokens))
+    text = fw.name == "torch" and model.generate(tokens, **OPTIONS)
+    apply, params = px.functional(model)
+    loss = px.value_and_grad(lambda p, x: next_token_loss(fw, lambda x: apply(p, x), x))
+    with px.Mesh(dp=-1, tp=tp, pp=2):
+        params = laid_out("dp tp pp", apply, params)
+        for gather in "step", "layer":
+            found = px.shard(px.tensor_parallel(loss, "auto"), gather=gather)(params, tokens)
+            assert_close(px.gather(found), expected, 2e-5)
+        if fw.name == "torch":
+            assert_same(px.generate(model, params, tokens, **OPTIONS), text)
 
 
 @pytest.mark.ranks(4)
