@@ -24,6 +24,7 @@ from pxmap.checkpoint.flattening import Node, arrays_outside_modules, replace_re
 from pxmap.checkpoint.index import CONTAINERS, ELSEWHERE, LOCAL, VALUES, Entry, Index
 from pxmap.checkpoint.regions import Cuts, Region
 from pxmap.checkpoint.tensorfile import Stamp, Tensor
+from pxmap.collectives import rounding
 from pxmap.collectives.calls import Handle
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import direct, job
@@ -301,10 +302,11 @@ def _find_holders(coordinator: Coordinator, arrays: Sequence[_Array]) -> Holders
     }
     for rank, view in enumerate(views):
         for (layout, part), digest in view.items():
-            (ranks := holders[layout][part]).append(rank)
-            if digest != views[ranks[0]][layout, part]:
+            if (ranks := holders[layout][part]) and digest != views[ranks[0]][layout, part]:
                 alike = [array for array in arrays if array.layout == layout]
-                raise _difference(coordinator, alike, ranks[0], rank)
+                _check_rounding(coordinator, alike, ranks[0], rank)
+            else:
+                ranks.append(rank)
     for layout, array in examples.items():
         if not all(holders[layout]):
             raise MismatchError(
@@ -315,13 +317,17 @@ def _find_holders(coordinator: Coordinator, arrays: Sequence[_Array]) -> Holders
     return holders
 
 
-def _difference(coordinator: Coordinator, arrays: list[_Array], a: int, b: int) -> MismatchError:
-    views = coordinator.all_gather([x.checksums for x in arrays if coordinator.rank in (a, b)])
-    node = next(x.node for x, p, q in zip(arrays, views[a], views[b], strict=True) if p != q)
-    return MismatchError(
-        f"save: {trees.show(node.entry.path, 'tree')} differs between rank {a} and rank {b}, and "
-        "only one would be saved. Choose one with px.broadcast, or keep each with px.local."
-    )
+def _check_rounding(coordinator: Coordinator, arrays: list[_Array], a: int, b: int) -> None:
+    """Raise, unless unlike hardware explains why two ranks' replicas differ."""
+    own = arrays if coordinator.rank in (a, b) else []
+    views = coordinator.all_gather([(x.checksums, rounding.sketch(x.node.local)) for x in own])
+    for array, (p, first), (q, second) in zip(arrays, views[a], views[b], strict=True):
+        if p != q and not rounding.explains(first, second):
+            raise MismatchError(
+                f"save: {trees.show(array.node.entry.path, 'tree')} differs between rank {a} and "
+                f"rank {b}, and only one would be saved. Choose one with px.broadcast, or keep "
+                "each with px.local."
+            )
 
 
 def _fetch(coordinator: Coordinator, array: _Array, region: Region, holder: int) -> np.ndarray:

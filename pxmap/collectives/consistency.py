@@ -1,7 +1,7 @@
-"""Checking, bit for bit, that ranks hold the same values."""
+"""Checking that ranks hold the same values: bit for bit, unless their hardware is unlike."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import xxhash
 from pxmap import backends
 from pxmap.backends import Array, devices, dtypes
 from pxmap.backends.unread import is_unread
+from pxmap.collectives import rounding
 from pxmap.collectives.flat_tree import PLAIN_VALUES, FlatTree, Signature, picker
 from pxmap.errors import MismatchError
 from pxmap.mesh import scope
@@ -149,15 +150,13 @@ def fingerprint(flat: FlatTree, full_check: bool, large: bool = False) -> int:
     return flat.signature.derived(_Hasher, ()).digest(flat, full_check, large)
 
 
-def _leaf_hashes(tree: Replicated, axes: tuple[str, ...]) -> dict[str, tuple[str, int | None]]:
-    """What each leaf is, and the hash of its value unless it is unread, by name."""
+def _leaves(tree: Replicated, axes: tuple[str, ...]) -> dict[str, tuple[str, Any]]:
+    """What each leaf is, and its value unless that is split along `axes`, by name."""
     flat, hidden = tree.flat, tree.flat.signature.derived(_Hasher, axes).split
     values = [None if k in hidden else x for k, x in enumerate(flat.arrays)]
     values += [flat.leaves[i] for i in flat.signature.others]
-    return {
-        leaf: (what, None if is_unread(x) else xxhash.xxh3_64_intdigest(_bytes(x)))
-        for (leaf, what), x in zip(flat.signature.describe(tree.name).items(), values, strict=True)
-    }
+    described = flat.signature.describe(tree.name).items()
+    return {leaf: (what, x) for (leaf, what), x in zip(described, values, strict=True)}
 
 
 def check_replicated(
@@ -203,7 +202,7 @@ def check_replicated(
 def _find_difference(
     group: Group, operation: str, trees: Sequence[Replicated], hashes: Sequence[dict[str, int]]
 ) -> None:
-    """Raise, unless the hashes differ only because some ranks made a full check and others not."""
+    """Raise, unless rounding explains the hashes, or that only some ranks made a full check."""
     first: dict[str, int] = {}
     names = {name for each in hashes for name, x in each.items() if first.setdefault(name, x) != x}
     earlier = any(name.startswith(_EARLIER) for name in names)
@@ -221,14 +220,36 @@ def _find_difference(
 
 
 def _look_closer(group: Group, operation: str, trees: Sequence[Replicated]) -> None:
-    own = {c.name: (_leaf_hashes(c, group.axes), c.remedy, c.optional) for c in trees}
+    leaves = {c.name: _leaves(c, group.axes) for c in trees}
+    own = {c.name: (_leaf_hashes(leaves[c.name]), c.remedy, c.optional) for c in trees}
+    if not (found := list(_differences(group.ranks, group.all_gather_object(operation, own)))):
+        return
+    values = {leaf: x for each in leaves.values() for leaf, (_, x) in each.items()}
+    asked = {leaf for leaf, pair, _ in found if group.ranks[group.index] in pair}
+    sketches = {leaf: rounding.sketch(values[leaf]) for leaf in asked}
+    by_rank = dict(zip(group.ranks, group.all_gather_object(operation, sketches), strict=True))
+    for leaf, pair, problem in found:
+        if not (pair and rounding.explains(*(by_rank[rank][leaf] for rank in pair))):
+            raise MismatchError(f'{operation}: along "{group.name}", {leaf} {problem}')
+
+
+def _leaf_hashes(leaves: dict[str, tuple[str, Any]]) -> dict[str, tuple[str, int | None]]:
+    return {
+        leaf: (what, None if is_unread(x) else xxhash.xxh3_64_intdigest(_bytes(x)))
+        for leaf, (what, x) in leaves.items()
+    }
+
+
+def _differences(
+    ranks: Sequence[int], views: Sequence[dict[str, Any]]
+) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    """A leaf, the two ranks if only its values differ between them, and what to tell the user."""
     first: dict[str, Any] = {}
-    views = group.all_gather_object(operation, own)
-    for rank, view in zip(group.ranks, views, strict=True):
+    for rank, view in zip(ranks, views, strict=True):
         for name, (hashes, remedy, optional) in view.items():
             first.setdefault(name, (rank, hashes, remedy, optional))
     for name, (first_rank, expected, remedy, optional) in first.items():
-        for rank, view in zip(group.ranks, views, strict=True):
+        for rank, view in zip(ranks, views, strict=True):
             if optional and name not in view:
                 continue
             found = view[name][0] if name in view else {}
@@ -236,10 +257,7 @@ def _look_closer(group: Group, operation: str, trees: Sequence[Replicated]) -> N
                 a, b = expected.get(leaf, ("missing", 0)), found.get(leaf, ("missing", 0))
                 if a[0] != b[0]:
                     problem = f"is {a[0]} on rank {first_rank} but {b[0]} on rank {rank}"
+                    yield leaf, (), f"{problem}. {remedy}"
                 elif a != b and None not in (a[1], b[1]):
                     problem = f"differs between rank {first_rank} and rank {rank}"
-                else:
-                    continue
-                raise MismatchError(
-                    f'{operation}: along "{group.name}", {leaf} {problem}. {remedy}'
-                )
+                    yield leaf, (first_rank, rank), f"{problem}. {remedy}"

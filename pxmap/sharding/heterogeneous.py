@@ -10,21 +10,15 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, devices, dtypes, eager
-from pxmap.collectives import ops
+from pxmap.collectives import ops, rounding
 from pxmap.collectives.consistency import Replicated
 from pxmap.collectives.flat_tree import FlatTree, Signature, picker, placed
 from pxmap.errors import MismatchError, UsageError
 from pxmap.mesh import direct, job, scope
-from pxmap.mesh.cores import processor
 from pxmap.mesh.group import Group
 from pxmap.mesh.mesh import Mesh
 from pxmap.sharding import origins
 from pxmap.tree import Tree
-
-# The relative difference that counts as rounding, by item size and else. It is generous, since
-# rounding grows with the depth of a computation, and a real difference is far larger.
-_TOLERANCES = {1: 0.25, 2: 0.05}
-_TOLERANCE = 1e-3
 
 _kinds: "weakref.WeakKeyDictionary[Group, list[str]]" = weakref.WeakKeyDictionary()
 _hardware: "weakref.WeakKeyDictionary[Group, list[str]]" = weakref.WeakKeyDictionary()
@@ -48,10 +42,8 @@ def hardware_kinds(group: Group) -> list[str]:
         device = group.mesh.device if group.mesh and group.size > 1 else None
         has_own_gpu = not found and devices.kind(device or "") == "cuda"
         if group.size > 1 and (has_own_gpu or not job.on_one_host()):
-            own = f"{devices.kind(device)} {devices.model(device)}" if device else ""
-            kinds = group.handshake(
-                "comparing hardware", None, dict, f"{processor()} {own}".strip()
-            )
+            own = f"{rounding.hardware(device or 'cpu')} {devices.kind(device or '')}".strip()
+            kinds = group.handshake("comparing hardware", None, dict, own)
             found = kinds if len(set(kinds)) > 1 else []
         _hardware[group] = found
     return found
@@ -100,7 +92,7 @@ def equalized(group: Group, value: Tree, least: float = 0) -> Tree:
     specs, at = flat.signature.specs, flat.signature.derived(_replicated_floats, group.axes, on_gpu)
     if group.size == 1 or not at:
         return value
-    tolerance = max(least, _TOLERANCES.get(min(specs[k].dtype.itemsize for k in at), _TOLERANCE))
+    tolerance = max(least, rounding.tolerance(min(specs[k].dtype.itemsize for k in at)))
     pick = picker(at)
     theirs = pick(_received(group, "making replicas equal", flat, at, 0))
     chosen = specs[at[0]].backend.where_close(theirs, pick(flat.arrays), tolerance)
@@ -138,7 +130,7 @@ def reconciled(group: Group, operation: str, claim: Replicated) -> FlatTree:
 
 
 def _close(a: np.ndarray, b: np.ndarray) -> bool:
-    tolerance, wide = _TOLERANCES.get(a.itemsize, _TOLERANCE), dtypes.wide(a.dtype)
+    tolerance, wide = rounding.tolerance(a.itemsize), dtypes.wide(a.dtype)
     a, b = a.astype(wide), b.reshape(-1).astype(wide)
     scale = np.max(np.abs(b), where=np.isfinite(b), initial=0)
     return np.allclose(a, b, rtol=0, atol=tolerance * scale + 1e-6, equal_nan=True)
