@@ -1,5 +1,6 @@
 """The ranks of one save or load. When one of them fails, all raise its error."""
 
+import contextlib
 import copy
 import errno
 import os
@@ -43,6 +44,14 @@ def as_path(value: Any, operation: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def _portable(where: str) -> str:
+    """Paths without the working folder and the home, which differ between a Mac and Linux."""
+    with contextlib.suppress(FileNotFoundError):  # the working folder has been removed
+        for folder, name in (os.getcwd(), "."), (os.path.expanduser("~"), "~"):
+            where = re.sub(f"(^|, ){re.escape(folder)}(?=/|$)", rf"\1{name}", where)
+    return where
+
+
 class Coordinator:
     """By default all ranks take part. With an `axis`, only those along it do."""
 
@@ -75,11 +84,11 @@ class Coordinator:
             pending.finish()
         except (UsageError, DiskError) as error:
             failure = error
-        told = self.group.handshake(operation, None, dict, (where, failure))
-        if failure := failure or next((found for _, found in told if found), None):
+        told = self.group.handshake(operation, None, dict, (where, _portable(where), failure))
+        if failure := failure or next((found for *_, found in told if found), None):
             raise failure
-        for rank, (path, _) in zip(self.group.ranks, told, strict=True):
-            if path != told[0][0]:
+        for rank, (path, portable, _) in zip(self.group.ranks, told, strict=True):
+            if path != told[0][0] and portable != told[0][1]:
                 raise MismatchError(
                     f"{operation}: the path is {told[0][0]} on rank {self.group.ranks[0]} but "
                     f"{path} on rank {rank}. Every rank must pass the same. For a checkpoint of "

@@ -147,7 +147,7 @@ def start_on(
     program = [kind, survey.relative(name), *arguments]
     env = without_launchers(env) | (links.variable() if links else {})
     programs = _programs(survey, env)
-    env |= {watchdog.JOB_VARIABLE: watchdog.pack({"program": program})}
+    env |= {watchdog.JOB_VARIABLE: watchdog.pack({"program": program, "usr1": signal.SIGUSR1})}
     # mpiexec cuts these arguments of the shell at spaces, so a tab has to stand for one.
     env |= {"PXMAP_SSH": _ssh_script(survey, env)}
     env |= {"HYDRA_LAUNCHER_EXTRA_ARGS": '-c eval\t"$PXMAP_SSH"'}

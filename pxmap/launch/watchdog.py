@@ -139,7 +139,7 @@ def main(arguments: list[str]) -> None:
         env = job["env"] | {name: env[name] for name in env if name.startswith("PMI_")}
         env |= {"MPI_LOCALRANKID": str(rank), "MPI_LOCALNRANKS": env["PMI_SIZE"]}
     else:
-        lifeline, reports = fork_with_lifeline(), os.dup(2)
+        lifeline, reports = fork_with_lifeline(job["usr1"]), os.dup(2)
         os.set_inheritable(reports, True)
         if rank:  # mpiexec gives these ranks an input that never ends
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -163,10 +163,11 @@ def adopt_streams(fds: list[int], rank: int) -> None:
         os.close(fd)
 
 
-def fork_with_lifeline() -> int:
+def fork_with_lifeline(usr1: int) -> int:
     """Go on in a child, and return a pipe that closes when mpiexec kills the parent.
 
-    Across hosts a job ends by mpiexec's SIGKILL, which would leave no time to clean up.
+    Across hosts a job ends by mpiexec's SIGKILL, which would leave no time to clean up. It passes
+    signals on by their numbers on its own host, and SIGUSR1 has another on macOS than on Linux.
     """
     lifeline, held = os.pipe()
     if (watchdog := os.fork()) == 0:
@@ -174,6 +175,7 @@ def fork_with_lifeline() -> int:
         return lifeline
     for number in PASSED_SIGNALS:
         signal.signal(number, lambda number, _: os.kill(watchdog, number))
+    signal.signal(usr1, lambda *_: os.kill(watchdog, signal.SIGUSR1))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.waitpid(watchdog, 0)
     os._exit(1)
