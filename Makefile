@@ -21,7 +21,7 @@ GPU_NEEDS = hypothesis pytest safetensors $(shell $(PYTHON) -c 'import shlex, to
 NEEDS_GPU = @[ $(DEVICE) != cuda ] || $(GPU_PYTHON) -c 'import sys, torch; \
 	torch.cuda.is_available() or sys.exit("This needs a GPU, and a PYTHON whose torch has CUDA.")'
 
-.PHONY: demo docs test test-gpu bench bench-gpu wheels
+.PHONY: demo docs test test-mac test-gpu bench bench-gpu wheels
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m pxmap run -n $(RANKS) examples/train_gpt.py
@@ -37,6 +37,11 @@ test: $(VENV)/.test docs
 	$(BIN)/python -m pytest --launcher=torchrun
 	$(BIN)/python -m pytest --launcher=openmpi
 	$(BIN)/python -m pytest --launcher=ring
+	$(BIN)/python -m pytest --launcher=libfabric
+
+# With HOSTFILE=FILE, it tries those hosts too. See docs/macs.md.
+test-mac: $(VENV)/.mac
+	$(BIN)/python tests/mac/mac_report.py $(if $(HOSTFILE),--hostfile '$(HOSTFILE)')
 
 test-gpu: $(GPU_VENV)/.ready
 	$(NEEDS_GPU)
@@ -75,6 +80,10 @@ $(VENV)/.docs: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e '.[torch,mlx,test]'
+	@touch $@
+
+$(VENV)/.mac: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e '.[torch,mlx]' mlx-lm
 	@touch $@
 
 $(VENV)/.bench: pyproject.toml constraints.txt $(BENCH_REQUIREMENTS) | $(BIN)/pip

@@ -10,6 +10,7 @@ Under `make test-gpu` they are the usual ranks, on the real GPU, and that import
 `--launcher=torchrun` or `--launcher=openmpi` runs these tests under that launcher: those of the
 files given, or else the core's on 2 ranks. `--launcher=ring` runs them on MLX's ring, and the
 core's on 2, 3 and 4 ranks: torch's only on 2, since it sends the same bytes as MLX.
+`--launcher=libfabric` runs them on the network layer that MPICH has on macOS.
 """
 
 import inspect
@@ -85,6 +86,8 @@ def pytest_collection_modifyitems(config, items):
             words = NOT_ON_A_GPU + NOT_SIMULATED * (DEVICE == "sim")
             return size <= 2 and not any(word in item.name for word in words)
         sizes = _sizes_on_the_ring(item, mark) if launcher == "ring" else (2,)
+        if launcher == "libfabric" and mark and mark.kwargs.get("simulated"):
+            return False  # it needs a job of its own, and its data takes no MPI
         chosen = size in sizes and not slow if _only_core(config) else size > 1
         return chosen and options.get("transport") not in repeats
 

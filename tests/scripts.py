@@ -47,8 +47,8 @@ def curve(folder, output=None):
     return np.array([*losses, *map(float, held_out)])
 
 
-def save_tiny_chat_model(folder):
-    """A random Llama whose tokens are single characters. Every rank calls it."""
+def save_tiny_chat_model(folder, bits=None):
+    """A random Llama whose tokens are characters, with `bits` mlx-lm's. Every rank calls it."""
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
@@ -63,5 +63,17 @@ def save_tiny_chat_model(folder):
             tokenizer.chat_template = "{{ messages[0].content }}"
             tokenizer.save_pretrained(folder)
             ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-            llama(FRAMEWORKS["torch"], vocab_size=len(letters), **ids).save_pretrained(folder)
+            if bits:
+                save_quantized_llama(folder, bits, vocab_size=len(letters))
+            else:
+                llama(FRAMEWORKS["torch"], vocab_size=len(letters), **ids).save_pretrained(folder)
         px.barrier()
+
+
+def save_quantized_llama(folder, bits, **sizes):
+    from mlx_lm import utils
+
+    model = llama(FRAMEWORKS["mlx"], hidden_size=64, intermediate_size=64, **sizes)
+    model, config = utils.quantize_model(model, vars(model.args), 32, bits)
+    utils.save_model(folder, model)
+    utils.save_config({k: x for k, x in config.items() if x is not None}, folder / "config.json")

@@ -11,6 +11,7 @@ from jobs import ROOT
 from scripts import EXAMPLES, save_tiny_chat_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MLX_MODEL = "mlx-community/Llama-3.3-70B-Instruct-4bit"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -29,6 +30,8 @@ def test_page_runs(page, tmp_path):
     script = "\n".join(blocks(page))
     if MODEL in script:  # a folder of that name comes before the hub's model
         save_tiny_chat_model(tmp_path / MODEL)
+    if MLX_MODEL in script:
+        save_tiny_chat_model(tmp_path / MLX_MODEL, bits=4)
     with contextlib.chdir(tmp_path):
         exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,10 +21,10 @@ import numpy as np
 import psutil
 
 import pxmap as px
+from pxmap.collectives import rounding
 from pxmap.mesh import job
 from pxmap.mesh.cores import usable_cores
 from pxmap.mesh.group import group_of
-from pxmap.sharding import heterogeneous
 from pxmap.transport import shared_files
 
 IDS = np.random.default_rng(0).integers(0, 32, (6, 9))
@@ -147,7 +148,10 @@ def segments():
     """MPI's shared memory cannot outlast the job"""
     import _posixshmem
 
-    # On Linux a removed segment has no name to try.
+    if os.path.exists("/proc/self/maps"):  # Linux can tell whether the names were the right ones
+        mapped = [x for x in Path("/proc/self/maps").read_text().splitlines() if "/shm/mpich" in x]
+        assert mapped
+        assert all(line.endswith("(deleted)") for line in mapped), mapped
     for name in (names := shared_files.of_this_rank()):
         with contextlib.suppress(FileNotFoundError):
             os.close(_posixshmem.shm_open(name, os.O_RDONLY, 0))
@@ -217,19 +221,18 @@ def pipeline():
 
 
 def unlike_macs():
-    """Macs with different chips keep equal weights"""
-    with contextlib.ExitStack() as stack:
-        for owner, name, value in [
-            (heterogeneous, "processor", lambda: f"Apple M{job.rank()}"),
-            (job, "on_one_host", lambda: False),
-        ]:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+    """so do all of them on chips that round differently"""
+    exact, error = optim.SGD.apply_single, 3e-7 * job.rank()
+    with (
+        mock.patch.object(rounding, "hardware", return_value=f"Apple M{job.rank()}"),
+        mock.patch.object(job, "on_one_host", return_value=False),
+        mock.patch.object(optim.SGD, "apply_single", lambda *args: exact(*args) * (1 + error)),
+    ):
         with px.Mesh(dp=-1):
             found = px.pmap(lambda x: mx.ones(2) + 1e-6 * px.axis_index("dp"))(mx.ones(4))
         assert found.tolist() == [1, 1]
-        pmap()
-        compiled()
+        for check in pmap, compiled, shard, tensor_parallel, pipeline:
+            check()
 
 
 def late_rank():
@@ -240,7 +243,7 @@ def late_rank():
 
 
 def lora():
-    """4-bit LoRA of a model that no rank holds whole"""
+    """4-bit LoRA, with the model split over the ranks"""
     need("mlx_lm")
     from mlx_lm.models import llama
     from mlx_lm.tuner.utils import linear_to_lora_layers
@@ -251,7 +254,8 @@ def lora():
         linear_to_lora_layers(model.freeze(), 2, {"rank": 2, "scale": 1.0, "dropout": 0.0})
         return model
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as own, contextlib.chdir(own):
+        folder = "model"
         mx.random.seed(0)
         sizes = llama.ModelArgs("llama", 128, max(2, job.size()), 128, 2, 1e-5, 32)
         nn.quantize(model := llama.Model(sizes), group_size=32, bits=4)

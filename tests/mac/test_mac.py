@@ -11,13 +11,17 @@ import venv
 from pathlib import Path
 
 import mac_report
+import numpy as np
 import pytest
 import torch
+from frameworks import assert_same
 from jobs import ROOT, behind_a_vpn, run_command
+from test_distributed import sgd, squares, step
 
 import pxmap as px
 from pxmap.cli import doctor, speeds
-from pxmap.errors import UsageError
+from pxmap.collectives import rounding
+from pxmap.errors import MismatchError, UsageError
 from pxmap.launch import sites
 from pxmap.launch.hosts import Entry, Host, links_of, read_hostfile
 from pxmap.mesh import cores
@@ -35,10 +39,12 @@ def like_a_mac(monkeypatch):
 def assert_passed(launcher, names):
     lines = list(mac_report.run(launcher, names))
     assert [line.split()[0] for line in lines] == ["ok"] * len(names), "\n".join(lines)
+    return "\n".join(lines)
 
 
 def test_a_job_on_a_mac_whose_own_address_is_unreachable(like_a_mac):
-    assert_passed([*behind_a_vpn(), *mac_report.PXMAP, "run", "-n", "2"], mac_report.ONE_MAC)
+    launcher = [*behind_a_vpn(), *mac_report.PXMAP, "run", "-n", "2"]
+    assert "(0 on loopback)" not in assert_passed(launcher, mac_report.ONE_MAC)  # libfabric listens
 
 
 def test_the_pool_on_a_mac(like_a_mac):
@@ -49,6 +55,48 @@ def test_a_report_fits_the_pipes_of_a_mac(like_a_mac):
     code = "from pxmap.launch.watchdog import Reporter; Reporter(1, 9999).text('\\U0001f34e' * 400)"
     lines = run_command([sys.executable, "-c", code], check=True).stdout.splitlines(keepends=True)
     assert 400 < max(map(len, lines)) <= 512
+
+
+def test_sigusr1_arrives_although_a_mac_gives_it_another_number():
+    code = """
+import os, signal
+from pxmap.launch import watchdog
+signal.pthread_sigmask(signal.SIG_SETMASK, [30, *watchdog.JOB_SIGNALS])
+watchdog.fork_with_lifeline(30)
+os.kill(os.getppid(), 30)
+print(signal.sigwait(watchdog.JOB_SIGNALS).name, flush=True)
+"""
+    assert run_command([sys.executable, "-c", code]).stdout == "SIGUSR1\n"
+
+
+@pytest.mark.ranks(2)
+def test_unlike_hardware_may_round_differently_and_no_more(fw, tmp_path):
+    def train_and_save(error):
+        fw.seed(0)
+        model = fw.nn.Linear(40, 40, bias=False)
+        optimizer = px.distributed(sgd(fw, model))
+        for seed in range(3):
+            step(fw, model, optimizer, squares(fw.normal(seed, 4, 40)))
+            if fw.name == "mlx":
+                model.weight = model.weight * (1 + error * mesh.rank)
+            else:
+                model.weight.data *= 1 + error * mesh.rank
+        px.save(tmp_path / "saved", weights := [model.weight])
+        return weights
+
+    with px.Mesh(dp=2) as mesh, pytest.MonkeyPatch.context() as patch:
+        with pytest.raises(MismatchError, match=r"weight.* differs between rank 0 and rank 1"):
+            train_and_save(3e-7)
+        patch.setattr(rounding, "hardware", lambda device: f"chip {mesh.rank}")
+        first = px.broadcast(train_and_save(3e-7), "dp")
+        assert_same(px.load(tmp_path / "saved"), first)
+        with pytest.raises(MismatchError, match=r"weight.* differs between rank 0 and rank 1"):
+            train_and_save(0.01)
+        one_entry = fw.array(np.where(np.arange(10**4) == 777, mesh.rank, 0.5))
+        with pytest.raises(MismatchError, match="differs between rank 0 and rank 1"):
+            px.pmap(lambda x: x, out_axes=0)(one_entry)
+        with pytest.raises(MismatchError, match="differs between rank 0 and rank 1"):
+            px.save(tmp_path / "saved", [one_entry])
 
 
 def test_the_report_names_a_failure_and_goes_on():
@@ -117,6 +165,8 @@ import os, sys
 sys.path.append({str(IMITATION.parent)!r})
 import mac_checks, pxmap as px
 mac_checks.mixed()
+px.save(os.path.abspath("saved"), [mac_checks.IDS])
+assert (px.load(os.path.abspath("saved"))[0] == mac_checks.IDS).all()
 facts = [sys.prefix, os.getcwd(), os.environ["HOME"], os.environ["DATA"], os.getenv("LD_OURS")]
 print(repr([px.Mesh(dp=2).rank, *facts, mac_checks.collectives()]))
 """
