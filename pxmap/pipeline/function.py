@@ -102,7 +102,7 @@ class PipelinedFunction(Splitter):
             self.refuse(f'"{self.axis}" is in use, or this is inside another pipeline.')
         group, fn = group_of(self.finder.find(outer), (self.axis,)), self.fn
         if group.size == self.microbatches == 1:
-            return fn(*args, **kwargs)
+            return backends.resumed(fn)(*args, **kwargs)
         if self.microbatches == 1:
             in_axes, names = None, self.names
         elif self.in_axes is ... and any(map(backends.is_array, kwargs.values())):

@@ -295,7 +295,7 @@ class Pass:
         """Really call the piece, and add it to the log."""
         self.in_piece = True
         try:
-            result = forward(*args, **kwargs)
+            result = backends.resumed(forward)(*args, **kwargs)
         except Exception as error:
             error.add_note(f'This was in "{piece.path}", on pipeline stage {self.me}.')
             raise

@@ -115,7 +115,7 @@ def trains_alike(transform, what, criterion=token_mean):
         *(("layer", what) for what in ("loss", "blocks", "all")),
         *[("pmap", "step"), ("accumulate", "all"), ("shard", "step")],
         *[("remat", "blocks"), ("remat", "all"), ("tensor", "all")],
-        *(("pipeline", what) for what in ("loss", "blocks")),
+        *(("pipeline", what) for what in ("loss", "blocks", "step", "all")),
     ],
 )
 def test_the_model_runs_compiled(transform, what):
