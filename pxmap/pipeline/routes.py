@@ -4,6 +4,7 @@ The function runs once in lockstep, up to its first gradient. Then the code betw
 again by itself, with blanks for some of their results. Those that change nothing need not travel.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -224,7 +225,8 @@ class Trial:
                 for name in deal.owners.keys() & piece.names:
                     stages = {deal.stages[piece.path]} if piece.is_block else set()
                     route.users[name] = route.users.get(name, set()) | stages
-        for piece, stage in probe.called:
+        skipped = _skipped(probe) if route.drawn else {}
+        for n, (piece, stage) in enumerate(probe.called):
             if piece.is_block:
                 at += (stage - at) % size
             else:
@@ -233,6 +235,8 @@ class Trial:
                     route.users[name].add(at % size)
             route.calls.append(piece.path)
             runs.append(at)
+            for stage in skipped.get(n, ()):
+                at += (stage - at) % size
         route.runs = (at // size + 1) * size
         for name in route.shared:
             route.users.pop(name, None)
@@ -277,6 +281,17 @@ class Trial:
                 drop([key for key in keys if key[0] < before and key not in unused])
             route.unused.append(unused)
             before = first
+
+
+def _skipped(probe: _Probe) -> dict[int, list[int]]:
+    """By call: the stages of the blocks after it that were left out, perhaps only by LayerDrop."""
+    found = {}
+    for deal in probe.deals.values():
+        blocks = {id(x): deal.stages[x.path] for x in deal.pieces if x.is_block}
+        calls = [(n, x.block) for n, (x, _) in enumerate(probe.called) if id(x) in blocks]
+        for (n, block), (_, after) in itertools.pairwise([*calls, (0, -1)]):
+            found[n] = list(blocks.values())[block + 1 : after if after >= block else None]
+    return found
 
 
 def _name(paths: list[str], n: int) -> str:

@@ -178,7 +178,7 @@ def test_router_logits_are_refused():
 @pytest.mark.ranks(3, timeout=180)
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_cache_of_keys_and_values(family):
-    model, batch = deep_model(family, sliding_window=3)
+    model, batch = deep_model(family, sliding_window=3 if family == "gemma2" else None)
     ids, (apply, params) = batch["input_ids"][:2], px.functional(model.eval())
     expected = model(ids).logits.detach()
     with stages(), torch.no_grad():
