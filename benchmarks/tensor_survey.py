@@ -1,8 +1,9 @@
 """Try `tensor_parallel(f, "auto")` on a tiny model of every family, against one device's gradient.
 
-    pxmap run -n 2 benchmarks/tensor_survey.py [--mlx] [FAMILY ...]
+    pxmap run -n 2 benchmarks/tensor_survey.py [--mlx] [--pipeline] [FAMILY ...]
 
 It takes the families of transformers that publish a tensor plan, or with --mlx all of mlx-lm's.
+With --pipeline it tries `pipeline(f)` instead.
 The exit status is 1 if any gives other numbers than one device.
 """
 
@@ -59,6 +60,7 @@ VARIANTS = [
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 MASK = np.arange(8) < np.array([[8], [5], [3]])
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, MASK.shape) * MASK
+ROWS = np.arange(len(MASK))
 
 
 def tiny_options(known, depth, variant):
@@ -108,10 +110,10 @@ def transformers_case(name, cls, variant, precise=False):
     model = build(config).to(torch.float64 if precise else torch.float32).eval()
     for x in model.parameters():  # some start at zero, which would hide a fault
         x.data.nan_to_num_(0, 0, 0).clamp_(-4, 4).add_(torch.randn_like(x) / 8)
-    ids, mask = torch.tensor(IDS), torch.tensor(MASK)
-    batch = {"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}
 
-    def loss(call):
+    def loss(call, rows=ROWS):
+        ids, mask = torch.tensor(IDS[rows]), torch.tensor(MASK[rows])
+        batch = {"input_ids": ids, "attention_mask": mask.long(), "use_cache": False}
         if build.__name__.endswith("ForCausalLM"):
             return call(**batch, labels=ids.masked_fill(~mask, -100)).loss
         return call(**batch)[0][mask].sin().mean()
@@ -145,17 +147,17 @@ def mlx_case(name, source, variant, precise=False):
     if (size := sum(x.size for _, x in utils.tree_flatten(model.parameters()))) > MOST_WEIGHTS:
         raise ValueError(f"it still has {size} weights")
     model.train()  # some of its fast kernels have no gradient
-    lengths = mx.array([[0, n - 1] for n in MASK.sum(1).tolist()])
 
-    def loss(call):
-        return default_loss(call, mx.array(IDS), lengths)[0]
+    def loss(call, rows=ROWS):
+        lengths = mx.array([[0, n - 1] for n in MASK[rows].sum(1).tolist()])
+        return px.Mean(*default_loss(call, mx.array(IDS[rows]), lengths))
 
-    value, grads = nn.value_and_grad(model, loss)(model)
+    value, grads = nn.value_and_grad(model, lambda model: loss(model).value)(model)
     mx.eval(value, grads)
     return model, loss, value, dict(utils.tree_flatten(grads))
 
 
-def attempt(make):
+def attempt(make, pipeline):
     """The outcome, and what to say about it."""
     try:
         model, loss, value, grads = make()
@@ -166,9 +168,9 @@ def attempt(make):
         return "not built", repr(error)
     try:
         apply, params = px.functional(model)
-        step = px.value_and_grad(lambda params: loss(functools.partial(apply, params)))
-        step = px.tensor_parallel(step, "auto")
-        value, grads = step(params)
+        step = px.value_and_grad(lambda params, rows: loss(functools.partial(apply, params), rows))
+        step = px.pipeline(step, microbatches=2) if pipeline else px.tensor_parallel(step, "auto")
+        value, grads = step(params, ROWS)
     except px.PxmapError as error:
         return "refused", str(error)
     except Exception as error:
@@ -181,6 +183,8 @@ def attempt(make):
             return "WRONG", f"{name} is {off:.1%} off"
     sizes = [(np.prod(x.shape), isinstance(x, px.Sharded)) for x in grads.values()]
     share = sum(size for size, split in sizes if split) / sum(size for size, _ in sizes)
+    if pipeline:
+        return "works", f"{share:.0%} of the weights on one stage only"
     [rows] = next(iter(step.setups.values())).hook.tables().values()
     wide = {row.layers.split(".")[-2] for row in rows if row.note.startswith("gathered")}
     return "works", f"{share:.0%} of the weights split" + f"; gathered in {sorted(wide)}" * bool(
@@ -188,12 +192,12 @@ def attempt(make):
     )
 
 
-def survey(case):
+def survey(case, pipeline):
     failures = []
     for variant in VARIANTS:
-        found = attempt(functools.partial(case, variant))
+        found = attempt(functools.partial(case, variant), pipeline)
         if found[0] == "WRONG":  # a deep recurrence can magnify rounding
-            again = attempt(functools.partial(case, variant, precise=True))
+            again = attempt(functools.partial(case, variant, precise=True), pipeline)
             return (again[0], f"{again[1]}; in float64") if again[0] == "works" else found
         if found[0] != "not built":
             return found
@@ -204,6 +208,7 @@ def survey(case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mlx", action="store_true")
+    parser.add_argument("--pipeline", action="store_true")
     parser.add_argument("families", nargs="*")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -211,9 +216,11 @@ def main():
         (mlx_families, mlx_case) if options.mlx else (transformers_families, transformers_case)
     )
     families, counts = listed(), collections.Counter()
-    with px.Mesh(tp=-1) as mesh:
+    with px.Mesh(**{"pp" if options.pipeline else "tp": -1}) as mesh:
         for name in options.families or families:
-            outcome, remark = survey(functools.partial(case, name, families[name]))
+            outcome, remark = survey(
+                functools.partial(case, name, families[name]), options.pipeline
+            )
             counts[outcome] += 1
             gc.collect(1)
             if mesh.rank == 0:

@@ -46,6 +46,9 @@ class Usage(NamedTuple):
 class Recorder(Protocol):
     """Runs the passes of one call through a stage's parameters."""
 
+    #: Set when the weights' gradients may wait until `gradients`, whatever memory that takes.
+    hurried: bool
+
     def record(
         self, forward: Forward, used: list[int], xs: list[Array]
     ) -> tuple[list[bool], Backward]:

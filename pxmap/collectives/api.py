@@ -492,32 +492,45 @@ def broadcast(tree: Tree, axis_name: AxisName, root: int = 0, *, wait: bool = Tr
     return values.restored(result, roots, wait)
 
 
-class _Slot:
-    """An array's place in a tree. `apart` is "numpy" or "cpu" if it is off its sender's device."""
+class _Slot(NamedTuple):
+    """An array of a message. `apart` is "numpy" or "cpu" if it is off its sender's device."""
 
-    #: The array's values, once they have been received.
-    buffer: Array
+    position: int
+    shape: Shape
+    dtype: np.dtype
+    apart: str | None
+    #: Whether it goes from device to device, and so is not among the message's bytes.
+    direct: bool
 
-    def __init__(self, spec: Spec, device: str, direct: bool) -> None:
-        self.shape, self.dtype, self.nbytes = spec.shape, spec.dtype, spec.nbytes
-        self.apart = spec.device if spec.device in {"numpy", "cpu"} - {device} else None
-        #: Whether it goes from device to device, and so is not among the message's bytes.
-        self.direct = direct and spec.device == device
+
+def _slots(signature: Signature, device: str, direct: bool) -> tuple[list[_Slot], bytes]:
+    slots = []
+    for i, spec in zip(signature.arrays, signature.specs, strict=True):
+        apart = spec.device if spec.device in {"numpy", "cpu"} - {device} else None
+        slots.append(_Slot(i, spec.shape, spec.dtype, apart, direct and spec.device == device))
+    return slots, pickle.dumps(slots)
+
+
+_read_slots = functools.lru_cache(256)(pickle.loads)
+_IN_NOTE_BYTES = 4096  # for so few, a second transfer costs more than copying them
 
 
 class Message(NamedTuple):
-    #: The tree with slots, the same slots in the order of the buffers, and a Python value.
+    #: The tree with no arrays, where they belong, and a Python value.
     skeleton: Tree
     slots: list[_Slot]
     extra: Any
+    #: The arrays' bytes, if they came in the note.
+    data: list[bytes] | None
+    #: By position, the arrays that have been received.
+    buffers: dict[int, Array]
 
     def unpack(self, backend: Backend, device: str) -> FlatTree:
         """The tree. The arrays that were on the sender's device are now on this one."""
         leaves, treedef = flatten(self.skeleton)
-        for i, x in enumerate(leaves):
-            if type(x) is _Slot:
-                as_is = x.direct or x.apart == "numpy"
-                leaves[i] = x.buffer if as_is else backend.from_host(x.buffer, x.apart or device)
+        for i, _, _, apart, direct in self.slots:
+            x = self.buffers[i]
+            leaves[i] = x if direct or apart == "numpy" else backend.from_host(x, apart or device)
         return FlatTree(leaves, treedef)
 
 
@@ -525,7 +538,7 @@ class Messenger:
     """A group's messages for one purpose, which never mix with those of another.
 
     A message is a pickled note, followed by each array's bytes. The note holds the tree with a
-    `_Slot` in place of each array, so a rank of any framework can read it.
+    `_Slot` for each array, so a rank of any framework can read it.
 
     `prefix` starts the names of its counters, and `waiting` counts the time spent idle.
     """
@@ -540,29 +553,41 @@ class Messenger:
         With `direct`, the arrays on `device` are only announced, and the caller must send them.
         """
         flat.evaluate()
-        slots = [_Slot(spec, device, direct) for spec in flat.signature.specs]
+        slots, described = flat.signature.derived(_slots, device, direct)
         leaves = zip(flat.signature.specs, flat.arrays, slots, strict=True)
         buffers = [spec.backend.host(x).ravel() for spec, x, slot in leaves if not slot.direct]
-        message = flat.unflatten(slots), slots, extra
+        nbytes = sum(x.nbytes for x in buffers)
+        data = [x.tobytes() for x in buffers] if nbytes <= _IN_NOTE_BYTES else None
+        message = flat.unflatten([0] * len(slots)), described, extra, data
         try:  # by name where possible, so that the other rank gets its own classes
             note = pickle.dumps(message)
         except (pickle.PicklingError, AttributeError):
             note = cloudpickle.dumps(message)
-        post = functools.partial(self.channel.post, peer, note, buffers)
-        self.group.run(self.sending, sum(x.nbytes for x in buffers), post)
+        post = functools.partial(self.channel.post, peer, note, () if data else buffers)
+        self.group.run(self.sending, nbytes, post)
         self.channel.unfinished()  # lets go of the arrays that have left
 
     def next(self, peer: int) -> Message:
         """Wait for the start of the next message from `peer`. A call of `fill` must follow."""
         take = functools.partial(self.channel.take_note, peer)
-        return Message(*pickle.loads(self.group.run(self.receiving, 0, take, self.waiting)))
+        note = self.group.run(self.receiving, 0, take, self.waiting)
+        skeleton, slots, extra, data = pickle.loads(note)
+        return Message(skeleton, _read_slots(slots), extra, data, {})
 
     def fill(self, peer: int, message: Message, buffers: list[np.ndarray] | None = None) -> None:
         """Receive the message's arrays, into these contiguous buffers or into new ones."""
-        for k, slot in enumerate(slots := [x for x in message.slots if not x.direct]):
-            slot.buffer = buffers[k] if buffers else np.empty(slot.shape, slot.dtype)
-        take = functools.partial(self.channel.take, peer, [x.buffer.ravel() for x in slots])
-        self.group.run(self.receiving, sum(x.nbytes for x in slots), take)
+        for k, slot in enumerate(x for x in message.slots if not x.direct):
+            buffer = buffers[k] if buffers else np.empty(slot.shape, slot.dtype)
+            message.buffers[slot.position] = buffer
+        flat = [x.ravel() for x in message.buffers.values()]
+
+        def take() -> None:
+            if message.data is None:
+                return self.channel.take(peer, flat)
+            for x, data in zip(flat, message.data, strict=True):
+                x[:] = np.frombuffer(data, x.dtype)
+
+        self.group.run(self.receiving, sum(x.nbytes for x in flat), take)
 
     def flush(self) -> None:
         """Wait until all that was posted has left."""

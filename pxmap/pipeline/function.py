@@ -177,6 +177,9 @@ class _Assignment(StageAssignment):
                     arrays.append(k)
         return used
 
+    def _find_plain(self, params: FlatTree) -> dict[int, Any]:
+        return {}
+
     @property
     def applies(self) -> dict[str, Any]:
         found = {apply.serial: apply for apply in runtime.state(Deals)}

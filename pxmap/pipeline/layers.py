@@ -15,6 +15,7 @@ from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Layout, check_mesh, layout_of
 from pxmap.mesh.mesh import Mesh
 from pxmap.mesh.options import is_integer
+from pxmap.pipeline.plain import PlainLayers
 from pxmap.pipeline.schedules import ranges
 from pxmap.sharding.array import wrap
 from pxmap.train.functional import Apply
@@ -288,6 +289,22 @@ class StageAssignment:
         self.lent = {peer: ks for peer in peers if (ks := self._between(me, peer))}
         self.borrowed = {peer: ks for peer in peers if (ks := self._between(peer, me))}
         self._latest: tuple[list[int], Trained] | None = None
+        self.plain = self._find_plain(params)
+
+    def _find_plain(self, params: FlatTree) -> dict[int, PlainLayers]:
+        """For each of this stage's runs."""
+        whole = [None if layout else k for k, layout in enumerate(self.layouts)]
+        numbers = params.signature.merge([*[None] * len(params.leaves), *whole])
+        functions, own = (
+            self.layers.functions,
+            range(len(self.runs))[self.group.index :: self.group.size],
+        )
+        return {
+            r: PlainLayers(
+                {n: (functions[n], self.selections[n].of(numbers)) for n in self.runs[r]}
+            )
+            for r in own
+        }
 
     def _find_used(self, params: FlatTree) -> list[list[int]]:
         """The arrays that each run uses."""
@@ -340,15 +357,20 @@ class StageAssignment:
 
     def forward(self, task: Any, run: int, arrays: list[Array], x: Tree, m: int) -> Tree:
         """A run of layers on microbatch `m`, with `arrays` in place of the task's parameters."""
-        params = task.params
-        leaves = params.signature.merge([*params.leaves, *wrap(arrays, self.layouts)])
-        call, functions = scope.current().run, self.layers.functions
-        for n in self.runs[run]:
-            try:
-                x = call(backends.resumed(functions[n]), (self.selections[n].of(leaves), x), {}, n)
-            except Exception as error:
-                self.annotate(error, f"in {self.layers.name(n)}", m)
-                raise
+        params, (modules, binding) = task.params, self.plain[run].bound(arrays)
+        if len(modules) < len(self.runs[run]):
+            leaves = params.signature.merge([*params.leaves, *wrap(arrays, self.layouts)])
+        try:
+            with binding:
+                for n in self.runs[run]:
+                    if n in modules:
+                        x = modules[n](x)
+                    else:
+                        fn = backends.resumed(self.layers.functions[n])
+                        x = scope.current().run(fn, (self.selections[n].of(leaves), x), {}, n)
+        except Exception as error:
+            self.annotate(error, f"in {self.layers.name(n)}", m)
+            raise
         return x
 
     def last_of(self, run: int) -> str:

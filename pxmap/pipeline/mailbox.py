@@ -121,12 +121,16 @@ class Mailbox:
                     raise (UsageError if self.failure[0] else RankError)(self.failure[1])
                 if (peer, key) not in self.arrived:
                     self._receive(peer)
-        slots, (backend, device) = self.arrived[peer, key].slots, self.home
-        if awaited := [x for x in slots if not hasattr(x, "buffer")]:
-            for x in awaited:
-                x.buffer = backend.on_device.output(x.shape, x.dtype, device).host
+        message, (backend, device) = self.arrived[peer, key], self.home
+        if len(message.buffers) < len(message.slots):
+            awaited = {
+                x.position: backend.on_device.output(x.shape, x.dtype, device).host
+                for x in message.slots
+                if x.direct
+            }
+            message.buffers.update(awaited)
             self.put(peer, (_READY, key), FlatTree.of(None))
-            self._transfer(peer, [x.buffer for x in awaited], sending=False)
+            self._transfer(peer, list(awaited.values()), sending=False)
 
     def get(self, peer: int, key: Hashable) -> tuple[FlatTree, Any]:
         """The tree and the value that `peer` put under this key."""

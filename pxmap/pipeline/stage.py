@@ -175,6 +175,8 @@ class Stage:
         index, size = mail.group.index, mail.group.size
         self.previous, self.next = (index - 1) % size, (index + 1) % size
         self.framework = mail.home.backend
+        for layers in self.assignment.plain.values():
+            layers.check()
         self.arrays = mail.lend(self.assignment, task.params.arrays)
         #: By run and microbatch: the backward pass with which outputs have gradients; the tape.
         self.pending: dict[tuple[int, int], tuple[Backward, list[bool]]] = {}
@@ -200,8 +202,13 @@ class Stage:
     def run(self, schedule: schedules.Schedule) -> None:
         index = self.mail.group.index
         self.arrivals = schedules.arrivals(schedule, index) if self.task.link else {}
+        # Each stage before this one has a backward pass to make after this one's last, so this one
+        # puts off what they do not wait for. It holds that many microbatches fewer than the first.
+        hurried = [x for x in schedule[index] if x.kind == "B"][-index - 1 :] if index else ()
         try:
             for kind, run, m in schedule[index]:
+                if hurried and (kind, run, m) == hurried[0]:
+                    self.recorder.hurried = True
                 self._accept((kind, run, m), sending=False)
                 step = self._forward if kind == "F" else self._backward
                 if runtime.watchers:

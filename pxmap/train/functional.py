@@ -395,6 +395,19 @@ class Apply:
         if (mesh := scope.current().mesh) and mesh.device and mesh.device != self.device:
             self._move(mesh.device)
 
+    def is_plain(self, names: Collection[str], here: Scope) -> bool:
+        """Whether a call with whole arrays of these names would only put them in place."""
+        weights = self.weights
+        return (
+            (self.method, names) == ("__call__", self.given)
+            and not (
+                self.valueless or (weights.came_unread and weights.frozen) or weights.changed()
+            )
+            and (here.mesh and here.mesh.device) in (None, self.device)
+            and list(map(type, weights.own())) == self.ownership.settled
+            and weights.only_reads()
+        )
+
     def takes(self, values: Named) -> bool:
         """Whether these are all of the module's trainable weights, or else only frozen ones."""
         names = values.keys()

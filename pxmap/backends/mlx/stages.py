@@ -156,6 +156,8 @@ class _Blanks:
 
 
 class Recorder:
+    hurried = False
+
     def __init__(self, params: list[Array], sums: Accumulator, device: str) -> None:
         self.params, self.accumulator = params, sums
 

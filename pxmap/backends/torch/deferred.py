@@ -128,21 +128,21 @@ class DeferredProducts:
     @torch.no_grad()
     def settle(self) -> None:
         """Add what has been put off to the leaves' `grad`."""
-        self.passes = self.nbytes = 0
+        small, self.passes, self.nbytes = self.nbytes <= 2 * self.limit, 0, 0
         self.latest.clear()
         while self.held:
             (k, transposed, bias), kept = self.held.popitem()
             pairs = [(x, given[0][0]) for x, given in kept if given and given[0][0] is not None]
-            if not pairs:
-                continue
-            x, dy = pairs[0] if len(pairs) == 1 else map(torch.cat, zip(*pairs, strict=True))
-            weight, factors = self.leaves[k], (dy.t(), x) if transposed else (x.t(), dy)
-            if weight.grad is None or weight.grad.is_sparse:
-                _add(weight, torch.mm(*factors))
-            else:
-                weight.grad.addmm_(*factors)
-            if bias is not None:
-                _add(self.leaves[bias], dy.sum(0))
+            if small and len(pairs) > 1:  # joining them saves passes over the weight's gradient
+                pairs = [tuple(map(torch.cat, zip(*pairs, strict=True)))]
+            for x, dy in pairs:
+                weight, factors = self.leaves[k], (dy.t(), x) if transposed else (x.t(), dy)
+                if weight.grad is None or weight.grad.is_sparse:
+                    _add(weight, torch.mm(*factors))
+                else:
+                    weight.grad.addmm_(*factors)
+                if bias is not None:
+                    _add(self.leaves[bias], dy.sum(0))
 
 
 def _add(leaf: Array, grad: Array) -> None:

@@ -97,6 +97,8 @@ def _as_leaves(xs: list[Array]) -> list[Array]:
 class Recorder:
     """Autograd adds up the gradients in place. Those of half types go to `sums`, in float32."""
 
+    hurried = False
+
     def __init__(self, params: list[Array], sums: Accumulator, device: str) -> None:
         _refuse_torch_func()
         self.leaves, self.sums = _as_leaves(params), sums
@@ -145,7 +147,8 @@ class Recorder:
     def _add_up(self, last: bool) -> None:
         if self.products.held:
             with _no_autocast():
-                self.products.settle() if last or self.products.full() else self.products.hold()
+                due = last or (self.products.full() and not self.hurried)
+                self.products.settle() if due else self.products.hold()
         for k in self.narrow:
             grad, self.leaves[k].grad = self.leaves[k].grad, None
             self.sums.add(k, grad)
