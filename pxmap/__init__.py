@@ -19,8 +19,10 @@ from pxmap.collectives.api import (
     recv,
     send,
 )
+from pxmap.context.transform import attention, context_parallel
 from pxmap.data.loader import batches
 from pxmap.errors import PxmapError
+from pxmap.experts.transform import expert_parallel
 from pxmap.generation.generate import generate
 from pxmap.launch.blas import load_fast_blas
 from pxmap.mesh.mesh import Mesh
@@ -68,15 +70,18 @@ __all__ = [
     "all_gather",
     "all_to_all",
     "assign",
+    "attention",
     "axis_index",
     "axis_size",
     "barrier",
     "batches",
     "broadcast",
     "clip_by_global_norm",
+    "context_parallel",
     "convert",
     "dispatch",
     "distributed",
+    "expert_parallel",
     "explain",
     "functional",
     "gather",

@@ -17,6 +17,8 @@ FEATURES = [
     "generation",
     "pipeline",
     "tensor",
+    "context",
+    "experts",
 ]
 CORE = ["train", "transforms", "sharding", "collectives", "mesh"]
 FOUNDATIONS = ["transport", "backends", "tree", "limited_json", "runtime", "errors"]

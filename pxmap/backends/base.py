@@ -4,6 +4,7 @@
 import functools
 import importlib
 import itertools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from pxmap.backends.attention import Attentions
 from pxmap.backends.linears import Linears
 from pxmap.backends.losses import Losses
 from pxmap.backends.modules import BatchStatistics, Weights
@@ -80,6 +82,7 @@ class Backend(ABC):
     has_device_buffers = False
 
     # What the features need, which most programs never import.
+    attention = Part[Attentions]()
     distributed = Part[ModuleType]()
     linears = Part[Linears]()
     losses = Part[Losses]()
@@ -218,6 +221,8 @@ class Backend(ABC):
     broadcast_to: Callable[[Array, Shape], Array]
     concatenate: Callable[[Sequence[Array], int], Array]
     stack: Callable[[Any], Array]
+    #: The rows at an array of indices.
+    take_rows: Callable[[Array, Array], Array] = staticmethod(operator.getitem)
     maximum: Callable[[Array, Array], Array]
     minimum: Callable[[Array, Array], Array]
 

@@ -1,4 +1,4 @@
-"""What tensor parallelism needs from a framework's layers."""
+"""What the features that split layers need from a framework."""
 
 import dataclasses
 import inspect
@@ -44,14 +44,16 @@ class Anatomy(NamedTuple):
     unit: int = 1
 
 
-class Classes(NamedTuple):
-    """How logits are split: this rank's first class, and the number of all."""
+class Parts(NamedTuple):
+    """How an array is split along `dim`: the start of this rank's run, and the whole length."""
 
     start: int
     count: int  # type: ignore[assignment]
-    #: Along the last dimension, and differentiable: all ranks' arrays, and this rank's part.
+    #: All ranks' arrays as one, which autodiff follows, and this rank's part of its gradient.
     join: Callable[[Array], Array]
     cut: Callable[[Array], Array]
+    #: Along the last dimension, they are the classes of logits.
+    dim: int = -1
 
 
 class Draw(NamedTuple):
@@ -127,11 +129,14 @@ class Linears(Protocol):
     ) -> Array:
         """Call an embedding that holds a run of `count` rows. `add` sums the ranks' lookups."""
 
-    def split_logits(self, local: Array, classes: Classes) -> Array:
-        """What stands for the whole logits. It is gathered now, or when it is first needed."""
+    def stand_in(self, local: Array, parts: Parts) -> Array:
+        """What stands for the whole array. It is gathered now, or when it is first needed."""
+
+    def part(self, x: Array, dim: int) -> Array | None:
+        """This rank's part, if `x` is from `stand_in` and still split along `dim`."""
 
     def whole(self, x: Any) -> Any:
-        """A plain array in place of the result of `split_logits`. Anything else is returned."""
+        """A plain array in place of the result of `stand_in`. Anything else is returned."""
 
     def stamp(self, x: Array) -> Any:
         """A value that stays equal for as long as autodiff may treat two uses of `x` as one."""

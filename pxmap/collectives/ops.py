@@ -283,6 +283,20 @@ def all_to_all(
     return _move(group, transport, operation, flat, transport.exchange, shapes, cuts)
 
 
+def exchange_rows(
+    group: Group, operation: str, flat: FlatTree, sent: Sequence[int], received: Sequence[int]
+) -> list[Array]:
+    """Send each rank a run of one array's rows, and join those that arrive. Lengths may differ."""
+    flat.evaluate()
+    described = flat.signature.derived(_ragged, (0,))
+    places = group.handshake(
+        operation, described, described.copy, buckets.device_of(flat.signature)
+    )
+    transport, shapes = group.ready(places), _resized(flat, [0], [sum(received)])
+    cuts = _along([0], [sent]), _along([0], [received])
+    return _move(group, transport, operation, flat, transport.exchange, shapes, cuts)
+
+
 def permute(
     group: Group, operation: str, flat: FlatTree, pairs: list[tuple[int, int]]
 ) -> list[Array]:

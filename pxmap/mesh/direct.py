@@ -125,7 +125,7 @@ class MeshFinder:
         self.where, self.axes, self.given, self.built_in = where, axes, mesh, scope.current().mesh
 
     def find(self, outer: Scope) -> Mesh | None:
-        if (outer.roles.data or outer.roles.tensor) and self.given not in (None, outer.mesh):
+        if (outer.roles.data or outer.roles.same_rows) and self.given not in (None, outer.mesh):
             raise UsageError(
                 f"{self.where} names {self.given}, but runs inside a transform on "
                 f"{outer.mesh or 'no mesh'}. Nested transforms share one mesh."

@@ -105,6 +105,8 @@ class Tape:
     check: bool = True
     #: Makes the finished loss, aux and gradient equal on ranks that have each computed them.
     equalize: Callable[[Tree], Tree] | None = None
+    #: The `Group` along the axes that have had `Roles.context` in the forward pass, if any.
+    context: Any = None
     #: `GradReducer.pace`, if the gradient's buckets are to leave between the collectives.
     pace: Callable[[tuple[str, str], int], Callable[[], Context]] | None = None
     #: The bindings that the backward pass has entered.
@@ -169,6 +171,15 @@ class Roles(NamedTuple):
     tensor: tuple[str, ...] = ()
     #: Ranks have the same rows, and run other layers on them.
     stage: tuple[str, ...] = ()
+    #: Ranks have the same rows, weights and loss, and share the work, so gradients are averaged.
+    context: tuple[str, ...] = ()
+    #: Those of the data axes along which ranks keep their parts of the split weights.
+    expert: tuple[str, ...] = ()
+
+    @property
+    def same_rows(self) -> tuple[str, ...]:
+        """The axes along which ranks run the same code on the same rows."""
+        return self.tensor + self.context
 
 
 class Hook:
@@ -179,6 +190,10 @@ class Hook:
     ) -> tuple[dict[str, Any], list[Any]]:
         """The weights that a call of `apply` is to use, and attributes to override meanwhile."""
         return values, []
+
+    def wrappers(self, apply: Any) -> list[tuple[Any, Callable[..., Any]]]:
+        """Layers whose calls become `wrapper(forward, *args, **kwargs)`, around any override."""
+        return []
 
     def call(self, apply: Any, forward: Callable[[], T]) -> T:
         """Call a module, once its weights and the overrides of all hooks are in place."""

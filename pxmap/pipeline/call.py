@@ -109,7 +109,7 @@ class PipelineCall:
     def _record(self, first: bool) -> Record:
         """What has been checked. Ranks that have found different records start again together."""
         records, mesh = self.pipeline.records, self.group.mesh
-        for group in [self.data_group, group_of(mesh, self.outer.roles.tensor)] if first else ():
+        for group in [self.data_group, group_of(mesh, self.outer.roles.same_rows)] if first else ():
             own = _progress(records.of(self.pipeline, mesh))
             if len(set(group.handshake(self.layers.where, None, dict, own))) > 1:
                 records.forget(mesh)

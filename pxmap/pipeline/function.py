@@ -39,7 +39,7 @@ from pxmap.runtime import runtime
 from pxmap.sharding.array import wrap
 from pxmap.sharding.gathering import gather_parts, split_tree
 from pxmap.sharding.heterogeneous import on_device
-from pxmap.train.functional import modules_of
+from pxmap.train.functional import modules_of, split_by_name
 from pxmap.transforms import marks, randomness, trials
 from pxmap.transforms.base import Function, Splitter, Transformed
 from pxmap.transforms.grad import Gradient
@@ -98,7 +98,7 @@ class PipelinedFunction(Splitter):
     @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = scope.current()
-        if self.axis in outer.roles.data + outer.roles.tensor or outer.roles.stage:
+        if self.axis in outer.roles.data + outer.roles.same_rows or outer.roles.stage:
             self.refuse(f'"{self.axis}" is in use, or this is inside another pipeline.')
         group, fn = group_of(self.finder.find(outer), (self.axis,)), self.fn
         if group.size == self.microbatches == 1:
@@ -134,22 +134,11 @@ class PipelinedFunction(Splitter):
         return split_tree(flat, mesh, self.cuts(self.hook(group), [flat]))
 
     def cuts(self, hook: StageHook, flats: Sequence[FlatTree]) -> Callable[[Spec], Split | None]:
-        """The cut of each weight, and of what has its name and shape, as optimizer state does."""
         applies = {apply: None for flat in flats for _, apply in modules_of(flat)}
         deals = list(map(hook.deal, applies))
         if deals and hook.group.size > 1 and not any(deal.pieces for deal in deals):
             self.refuse(why_not(deals))
-
-        def choose(spec: Spec) -> Split | None:
-            for key in reversed(spec.path):
-                words = str(key).split(".")
-                for name in (".".join(words[n:]) for n in range(len(words))):
-                    for apply in applies:
-                        if apply.weights.shapes.get(name) == spec.shape:
-                            return hook.split(apply, name, spec.shape)
-            return None
-
-        return choose
+        return functools.partial(split_by_name, hook, applies)
 
 
 def _by_keyword(fn: Function, *args: Any) -> Any:

@@ -139,7 +139,7 @@ class Trial:
     def __init__(self, hook: StageHook, home: Home, fn: Function, fresh: Fresh) -> None:
         self.hook, self.home, self.fn, self.fresh = hook, home, fn, fresh
         self.route, here = Route(), scope.current()
-        others = [group_of(here.mesh, x) for x in (here.roles.data, here.roles.tensor)]
+        others = [group_of(here.mesh, x) for x in (here.roles.data, here.roles.same_rows)]
         self.groups = [hook.group, *others]
 
     def _all(self, value: T) -> list[T]:

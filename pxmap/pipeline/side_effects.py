@@ -63,7 +63,7 @@ def check_side_effects(task: Task, done: set[Hashable], microbatches_too: bool) 
         return
     same_framework = outer.tape is not None and outer.tape.framework is backend
     trial = _SideEffectTrials(task, several, differentiated and same_framework)
-    others = [outer.roles.data, outer.roles.tensor] if outer.roles.tensor else [outer.roles.data]
+    others = [outer.roles.data, *filter(None, [outer.roles.same_rows])]
     with swap_check.left_out_of_stats():
         found = trial.problem(), trial.left_state
         for each in [group, *(group_of(outer.mesh, axes) for axes in others)]:
@@ -142,7 +142,7 @@ class _SideEffectTrials:
         m, own = self.microbatches[-1], self.assignment.runs[run]
 
         def through(inside: scope.Scope, numbers: range, x: Tree) -> Tree:
-            alone = inside._replace(hooks=(), roles=inside.roles._replace(tensor=()))
+            alone = inside._replace(hooks=(), roles=inside.roles._replace(tensor=(), context=()))
             with self._microbatch(alone, m):
                 for n in numbers:
                     x = self.layers.functions[n](self._made_up(n), x)

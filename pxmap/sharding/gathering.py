@@ -261,41 +261,48 @@ class _TreePlan:
     """What a `TreeReducer` has to do for one signature."""
 
     def __init__(
-        self, signature: Signature, data_axes: Axes, layered: bool, compute: np.dtype | None
+        self,
+        signature: Signature,
+        data_axes: Axes,
+        experts: Axes,
+        layered: bool,
+        compute: np.dtype | None,
     ) -> None:
         specs, layouts = signature.specs, signature.layouts
         gathers = signature.sharded and not layered
         self.gathering = Gathering(specs, layouts, True, (), compute) if gathers else None
         self.layouts = self.gathering.layouts if self.gathering else layouts
         self.all_parts = layered and all(layouts)
-        by_axes: dict[Axes, list[int]] = {}
+        by_axes: dict[tuple[Axes, bool], list[int]] = {}
         for k, (spec, layout) in enumerate(zip(specs, layouts, strict=True)):
             for split in layout.splits if layout else ():
                 shared = set(split.axes) & set(data_axes)
-                if shared and (split.kind != "flat" or len(shared) < len(split.axes)):
+                fits = split.kind == "flat" or split.axes == experts
+                if shared and (not fits or len(shared) < len(split.axes)):
                     raise UsageError(
                         f"{tree.show(spec.path, 'params')} is split {layout}, which does not fit a "
                         f"batch that is split along {data_axes}. Use px.gather first."
                     )
             left = tuple(name for name in data_axes if not layout or name not in layout.axes)
-            by_axes.setdefault(left, []).append(k)
-        replicated = not gathers and list(by_axes) == [data_axes]
-        if gathers and data_axes:
-            by_axes.pop((), None)  # the reduce-scatter leaves nothing to do for these
-        #: For the arrays that are the same on all ranks along some data axes: those axes, their
-        #: plan, and the functions that pick them from all arrays and merge them back.
+            last = layout.splits[-1] if layout and gathers else None
+            scattered = bool(last and last.kind == "flat" and set(last.axes) & set(data_axes))
+            by_axes.setdefault((left, scattered), []).append(k)
+        by_axes.pop(((), True), None)  # the reduce-scatter leaves nothing to do for these
+        only_sums = list(by_axes) == [(data_axes, False)]
+        #: For the arrays that are the same on all ranks along some data axes: those axes, whether
+        #: a reduce-scatter comes first, their plan, and functions to pick them and merge them back.
         self.replicas = [
-            (axes, BucketPlan([specs[k] for k in at]), picker(at), merger(at, len(specs)))
-            for axes, at in by_axes.items()
+            (*key, BucketPlan([specs[k] for k in at]), picker(at), merger(at, len(specs)))
+            for key, at in by_axes.items()
         ]
         #: The plan of one reduction that does all the work, and so may overlap the backward pass.
-        self.single = self.replicas[0][1] if replicated else None
-        if gathers and data_axes and list(by_axes) == [data_axes] and compute is None:
+        self.single = self.replicas[0][2] if only_sums and not gathers else None
+        if gathers and data_axes and only_sums and compute is None:
             # Weights that are split along a tensor axis stay so, and are summed as they are.
             cut = list(filter(None, layouts))
             along_dims = all(split.kind == "dim" for x in cut for split in x.splits)
             if along_dims and has_accelerators(cut[0].group(data_axes)):
-                self.single = self.replicas[0][1]
+                self.single = self.replicas[0][2]
         if self.gathering and len(self.gathering.steps) == 1 and not self.replicas:
             [only] = self.gathering.steps
             if only.axes == data_axes and self.gathering.covers_all:
@@ -329,7 +336,8 @@ class TreeReducer:
                 check_mesh(layout, mesh)
         #: The type of the float32 weights that it gathers, and of their gradients until `finish`.
         self.compute = compute_dtype() if params.signature.sharded and not layered else None
-        self._plan = plan = params.signature.derived(_TreePlan, data_axes, layered, self.compute)
+        options = data_axes, scope.current().roles.expert, layered, self.compute
+        self._plan = plan = params.signature.derived(_TreePlan, *options)
         #: `layouts` are those of the arrays that `gather` gives.
         self.gathering, self.layouts = plan.gathering, plan.layouts
 
@@ -369,9 +377,8 @@ class TreeReducer:
         if self.gathering:
             where = self.data_axes, divisor, self.owner
             grads = self.gathering.scatter_gradient(grads, *where, in_step=True)
-        for axes, plan, pick, merge in self._plan.replicas:
+        for axes, scattered, plan, pick, merge in self._plan.replicas:
             group, own = group_of(self.mesh, axes), pick(grads)
-            scattered = self.gathering is not None and axes != self.data_axes
             left = 1 if scattered else divisor
             if group.size > 1:
                 reducer = GradReducer(group, plan, self.owner, False, wide=self.wide)

@@ -46,7 +46,7 @@ from pxmap.tensor.outline import holders, without_indices
 from pxmap.tensor.plan import ArgumentPlan, ModulePlan
 from pxmap.train.functional import Apply
 from pxmap.transforms import trials
-from pxmap.transforms.marks import Local, Mark
+from pxmap.transforms.same_rows import unwrapped, without_stand_ins
 
 T = TypeVar("T")
 
@@ -570,11 +570,6 @@ _LOSS = (
 _GRADIENT_NOISE = 0.02
 
 
-def unwrapped(x: Any) -> Any:
-    """What a `px.local`, `px.Mean` or `px.Sum` holds."""
-    return x.tree if isinstance(x, Local) else x.value if isinstance(x, Mark) else x
-
-
 class _Unchecked(BaseException):
     """Leaves a function at its first split `px.linear`, to check it and then start it again."""
 
@@ -699,13 +694,8 @@ class CheckingHook(TensorHook):
             tape.equalize = functools.partial(equalized, self.group, least=_GRADIENT_NOISE)
             self.differentiated = True
         result = self._checking(fn, args, kwargs, label)
-        if self.ops.logits:  # outside, one rank alone may read them
-            whole, leaves = self.ops.logits.linears.whole, tree.leaves(result)
-            if any(
-                whole(x) is not x
-                for x in dict(zip(map(type, leaves), leaves, strict=True)).values()
-            ):
-                result = tree.map(whole, result)
+        if self.ops.logits:
+            result = without_stand_ins(self.ops.logits, result)
         if self.pending:
             with contextlib.ExitStack() as stack:
                 for apply in {x.apply for x in self.pending if x.apply}:

@@ -12,7 +12,7 @@ import xxhash
 
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, eager, generators
-from pxmap.backends.linears import Call, Classes, TrialLog
+from pxmap.backends.linears import Call, Parts, TrialLog
 from pxmap.backends.types import Shape
 from pxmap.collectives.calls import Op, differentiable
 from pxmap.collectives.consistency import Replicated, check_replicated
@@ -221,13 +221,13 @@ class ParallelOps:
         for_loss = self.labelled or (scope.current().tape and self.differentiated(y))
         if layer.classes and for_loss and ranks > 1 and not self.seen:
             self.logits = backends.of(y)
-            classes = Classes(
+            classes = Parts(
                 even_bounds(layer.classes, ranks)[index],
                 layer.classes,
                 lambda x: self._join(x, self._features(x)),
                 lambda x: self.cut(x, self._features(x)),
             )
-            return self.logits.linears.split_logits(y, classes)
+            return self.logits.linears.stand_in(y, classes)
         y = self._join(y, self._features(y, layer.split.blocks))
         if self.wide or layer.wide or not layer.repeated:
             return y

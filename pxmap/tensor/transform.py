@@ -10,23 +10,20 @@ from pxmap import backends, tree
 from pxmap.backends import eager, unread
 from pxmap.collectives.consistency import Replicated, check_replicated, is_full_check
 from pxmap.collectives.flat_tree import FlatTree, Layouts
-from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
-from pxmap.mesh.direct import MeshFinder
-from pxmap.mesh.group import Group, group_of
+from pxmap.mesh.group import Group
 from pxmap.mesh.layout import with_split
-from pxmap.mesh.mesh import AxisName, Mesh, names
-from pxmap.mesh.scope import Scope
+from pxmap.mesh.mesh import AxisName, Mesh
 from pxmap.sharding import origins
 from pxmap.sharding.array import Sharded, wrap
 from pxmap.sharding.gathering import gather, relayout
-from pxmap.sharding.heterogeneous import device_kinds, equalized, on_device
-from pxmap.tensor.checks import CheckingHook, unwrapped
+from pxmap.sharding.heterogeneous import on_device
+from pxmap.tensor.checks import CheckingHook
 from pxmap.tensor.plan import ArgumentPlan, TensorPlan
-from pxmap.transforms import marks, randomness
-from pxmap.transforms.base import Function, Transformed
+from pxmap.transforms import randomness
+from pxmap.transforms.base import Function
 from pxmap.transforms.habits import explains_jax
-from pxmap.transforms.marks import Local, Mark
+from pxmap.transforms.same_rows import SameRows, opened, settled, unmarked
 from pxmap.transforms.step_plan import argument_name
 
 _SETUPS_KEPT = 16
@@ -151,13 +148,12 @@ class _Setup:
         ]
 
 
-class TensorParallel(Transformed):
-    kind = "tensor_parallel"
+class TensorParallel(SameRows):
+    kind, role = "tensor_parallel", "tensor"
 
     def __init__(self, fn: Function, plan: Any, axis: AxisName, mesh: Mesh | None) -> None:
-        super().__init__(fn)
-        self.plan = TensorPlan(self.where, plan, names(axis))
-        self.finder = MeshFinder(self.where, self.plan.axes, mesh)
+        super().__init__(fn, axis, mesh)
+        self.plan = TensorPlan(self.where, plan, self.axes)
         self.setups = direct.Cache()
         #: Modules' weights that the latest call had to split, by path.
         self.wholes = direct.Cache(kept=False)
@@ -166,14 +162,7 @@ class TensorParallel(Transformed):
     @direct.entry
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = scope.current()
-        self._check_nesting(outer)
-        group = group_of(self.finder.find(outer), self.plan.axes)
-        if kinds := device_kinds(group):
-            raise UsageError(
-                f'{self.where}: the ranks along "{group.name}" compute on {kinds}, which round '
-                "differently, so their whole weights would drift apart. Use one kind of device "
-                "along this axis."
-            )
+        group = self.group(outer)
         args, kwargs = on_device(group.mesh, (args, kwargs))
         named = {argument_name(self.names, i): x for i, x in enumerate(args)}
         flat = FlatTree.of(named | kwargs)
@@ -185,7 +174,7 @@ class TensorParallel(Transformed):
             shared = check_replicated(
                 group,
                 self.kind,
-                [Replicated("arguments", _opened(flat), _ARGUMENT)],
+                [Replicated("arguments", opened(flat), _ARGUMENT)],
                 full_check,
                 randomness.digests(),
                 setup.digest,
@@ -198,35 +187,11 @@ class TensorParallel(Transformed):
             try:
                 with randomness.drawing_alike(shared):
                     result = hook.run(self.fn, args, kwargs, label=self.kind)
-                    # What follows from an equal gradient is equal, and may be very large.
-                    if not outer.tape and (full_check or not hook.differentiated):
-                        result = equalized(group, result)
-                    flat = FlatTree.of(result)
-                    opened = _opened(flat)
-                    if full_check and (outer.tape or opened is not flat):  # not yet made equal
-                        opened = FlatTree.of(
-                            equalized(group, opened.treedef.unflatten(opened.leaves))
-                        )
-                    self._finish(hook, opened, full_check)
+                    result, flat, claim = settled(group, result, full_check, hook.differentiated)
+                    self._finish(hook, claim, full_check)
             finally:
                 hook.forget_call()
-        # An enclosing transform still needs the weights of px.Mean and px.Sum results.
-        nested = outer.roles.data or outer.tape or outer.microbatch or outer.rows is not None
-        if nested or flat.signature.kinds.isdisjoint(marks.KINDS):
-            return result
-        return tree.map(lambda x: marks.plain(x) if isinstance(x, Mark) else x, result)
-
-    def _check_nesting(self, outer: Scope) -> None:
-        if outer.roles.tensor:
-            raise UsageError(
-                f"{self.where} was called inside another tensor_parallel. Use one, with both "
-                "plans, and a tuple of axes if need be."
-            )
-        if repeated := set(self.plan.axes) & set(outer.roles.data):
-            raise UsageError(
-                f'{self.where}: the batch is split along "{repeated.pop()}", but tensor '
-                "parallelism needs the same batch on every rank. Give it another axis."
-            )
+        return unmarked(outer, result, flat)
 
     def _setup(self, flat: FlatTree, group: Group) -> _Setup:
         key = flat.treedef, flat.signature.types, group.mesh, id(group)
@@ -286,10 +251,3 @@ class TensorParallel(Transformed):
         for pattern in self.plan.roles:
             if pattern not in hook.arguments.matched:
                 raise self.plan.unmatched(pattern, [x.outline for x in hook.modules.values()])
-
-
-def _opened(flat: FlatTree) -> FlatTree:
-    """The same, with what `px.local`, `px.Mean` and `px.Sum` hold in their place."""
-    if flat.signature.kinds.isdisjoint({Local, *marks.KINDS}):
-        return flat
-    return FlatTree.of(tree.map(unwrapped, flat.rebuild(flat.arrays)))

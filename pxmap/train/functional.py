@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -23,10 +24,11 @@ from pxmap.backends.modules import (
 )
 from pxmap.backends.types import Shape
 from pxmap.collectives.api import psum
-from pxmap.collectives.flat_tree import FlatTree
+from pxmap.collectives.flat_tree import FlatTree, Spec
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
 from pxmap.mesh.group import group_of
+from pxmap.mesh.layout import Split
 from pxmap.mesh.scope import Scope
 from pxmap.runtime import runtime
 from pxmap.sharding import origins
@@ -35,6 +37,7 @@ from pxmap.sharding.gathering import gather
 from pxmap.sharding.layers import gathering_binding
 from pxmap.sharding.origins import differ, has_values, local
 from pxmap.sharding.precision import narrowed
+from pxmap.train import balance
 from pxmap.train.frozen import FrozenParts
 from pxmap.transforms.microbatches import Leave
 
@@ -155,11 +158,24 @@ def modules_of(flat: FlatTree) -> list[tuple[tree.Path, "Apply"]]:
     return found
 
 
+def split_by_name(hook: scope.Hook, applies: Iterable["Apply"], spec: Spec) -> Split | None:
+    """The hook's cut of a weight, or of what has its name and shape, as optimizer state does."""
+    for key in reversed(spec.path):
+        words = str(key).split(".")
+        for name in (".".join(words[n:]) for n in range(len(words))):
+            for apply in applies:
+                if apply.weights.shapes.get(name) == spec.shape:
+                    return hook.split(apply, name, spec.shape)
+    return None
+
+
 def _weights(module: Any, sync_batchnorm: bool) -> Weights:
     framework = backends.owner_of(type(module))
     if framework is None or not hasattr(module, "named_modules"):
         raise UsageError(f"expected a torch.nn.Module or an mlx.nn.Module, not {module!r}")
-    return framework.weights(module, functools.partial(_statistics, sync_batchnorm))
+    weights = framework.weights(module, functools.partial(_statistics, sync_batchnorm))
+    weights.overrides += balance.overrides(module)
+    return weights
 
 
 def _unknown(name: str, known: Iterable[str], module: Any) -> str:
@@ -357,6 +373,11 @@ class Apply:
         for hook in scope.current().hooks:
             values, more = hook.bind(self, values, forward.args, forward.keywords)
             overrides += more
+        for hook in scope.current().hooks:
+            if wrappers := hook.wrappers(self):
+                with Binding({}, {}, overrides):
+                    wrapped = list(itertools.starmap(self.framework.linears.wrapping, wrappers))
+                overrides += itertools.chain(*wrapped)
         # A layer's weights are whole only in its own call, which is watched on first calls alone.
         watching = functools.partial(self._watching, watch) if watch and watch[0] else None
         given = self.given.difference(self.frozen.values)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from pxmap import backends, tree
 from pxmap.backends import Array, Backend, dtypes, eager, generators
 from pxmap.collectives import provenance
+from pxmap.collectives.buckets import BucketPlan
 from pxmap.collectives.consistency import Replicated, check_replicated
 from pxmap.collectives.flat_tree import FlatTree, Signature, placed
 from pxmap.collectives.reducer import GradReducer
@@ -22,7 +23,7 @@ from pxmap.runtime import runtime
 from pxmap.sharding import origins
 from pxmap.sharding.array import wrap
 from pxmap.sharding.gathering import TreeReducer
-from pxmap.sharding.heterogeneous import device_kinds
+from pxmap.sharding.heterogeneous import device_kinds, equalized
 from pxmap.transforms import marks, results, swap_check, trials
 from pxmap.transforms.base import Function, Splitter, Transformed
 from pxmap.transforms.marks import Mark, Mean, Sum, Weight
@@ -37,6 +38,10 @@ from pxmap.tree import Tree
 _SAME = (
     "Under a data axis the differentiated argument must be the same on every rank. For a "
     "gradient with respect to the batch, use the framework's own autodiff."
+)
+_ONE_LOSS = (
+    "Along a context axis every rank needs the same loss. It may use a value that a block has "
+    "stored, which covers only this rank's positions: return that value from the block."
 )
 # Rescaling a larger gradient costs more than asking for the counts does.
 _RESCALED_BYTES = 2**20
@@ -208,6 +213,8 @@ class GradientCall:
     #: The positions of the weights that no rank used.
     unused: set[int]
     equalize: Callable[[Tree], Tree] | None = None
+    #: The ranks that have shared the work on this rank's rows, if any.
+    context: Group | None = None
 
     def __init__(self, function: Gradient, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
@@ -339,6 +346,8 @@ class GradientCall:
             self.checks.gradients.append(self.weighing)
         params = params.without(signature.others) if signature.others else params
         values = [marks.plain(x) if isinstance(x, Mark) else x for x in report]
+        if self.context:
+            values, grads = self._averaged(self.context, values, grads)
         if self.equalize:
             values, found = self.equalize((values, params.rebuild(grads)))
             grads = FlatTree.of(found).arrays
@@ -352,6 +361,14 @@ class GradientCall:
                 elif name in self.weighing.aux_totals:
                     here.call.partial_sums.append(x)
         return self.report.treedef.unflatten(values), params.rebuild(grads)
+
+    def _averaged(self, group: Group, values: list[Any], grads: list[Array]) -> tuple[Any, Any]:
+        """Each rank has differentiated the whole loss through only its own share of the work."""
+        values = equalized(group, values)
+        loss = Replicated("the loss", FlatTree.of(values[0]), _ONE_LOSS)
+        told = check_replicated(group, "value_and_grad", [loss], True, self.unused)
+        self.unused, plan = set.intersection(*told), self.params.signature.derived(BucketPlan.of)
+        return values, GradReducer(group, plan, self.owner, False).finish(grads, group.size)
 
     def _whole_arrays(self) -> list[Array]:
         """The arrays to differentiate. Microbatches share one gather."""
@@ -370,6 +387,7 @@ class GradientCall:
         for i in self.positions:
             args[i] = None
         tape = Tape(framework, constants=(args.copy(), self.kwargs), check=self.function.check)
+        tape.context = group_of(here.mesh, here.roles.context) if here.roles.context else None
         lean = observation is not None and observation.lean(self.params.signature)
 
         def objective(leaves: list[Array]) -> list[tuple[Array, Weight]]:
@@ -413,7 +431,7 @@ class GradientCall:
                 tape.end_backward()
         if framework.is_lazy:
             self._evaluate([] if overlapping else grads)
-        self.equalize = tape.equalize
+        self.equalize, self.context = tape.equalize, tape.context
         tape.token, tape.modules, tape.constants = None, {}, None  # they lead to the graph
         self._complete_note()
         if observation and not lean:

@@ -127,7 +127,7 @@ def drawing_alike(shared: Sequence[dict[str, int]]) -> Iterator[None]:
 def _ranks_here() -> Group:
     """The ranks that run this line together, and whose generators may differ."""
     here = scope.current()
-    if here.call or here.microbatch or here.roles.tensor:
+    if here.call or here.microbatch or here.roles.same_rows:
         return group_of(here.mesh, here.roles.data)
     mesh = MeshFinder("px.same_random", ("dp",), None).find(here)
     if direct.wanted(mesh):  # this process is alone

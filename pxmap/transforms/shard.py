@@ -1,6 +1,7 @@
 """`shard`: fully sharded data parallelism."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,13 @@ class ShardedDataParallel(DataParallel):
         return _ShardedStep(self, outer, group, arguments)
 
 
-class _ShardedStep(Step):
+class SplittingStep(Step):
+    """A step that splits weights in its replicated arguments before it runs."""
+
+    def split_argument(self, i: int, flat: FlatTree) -> bool:
+        """Call `split` for this argument, or return False if it is laid out already."""
+        raise NotImplementedError
+
     def take_rows(self) -> Scope:
         #: The caller's leaves that this call has replaced with a `Sharded`, each with that.
         self.replaced: list[tuple[Array, Sharded]] = []
@@ -133,25 +140,26 @@ class _ShardedStep(Step):
                 check_mesh(layout, self.group.mesh)
             if len(self.arguments.plan.split.get(i, ())) == len(flat.arrays):
                 continue
-            if not flat.signature.derived(_is_split, self.group.axes) or integer_weights(flat):
-                self._split(i)
-            else:  # only now is it sure that the caller has gone on with the parts
+            if not self.split_argument(i, flat):
+                # Only now is it sure that the caller has gone on with the parts.
                 for whole in self.history.wholes.pop(i, ()):
                     origins.was_split(whole)
         return super().take_rows()
 
-    def _split(self, i: int) -> None:
+    def split(self, i: int, split: Callable[[Spec], Split | None]) -> None:
         arguments, before = self.arguments, FlatTree.of(self.arguments.values[i])
-        split = flat_split(self.group.axes, integer_weights(before))
         rows = {rows.spec.path for rows in arguments.plan.split.get(i, ())}
 
         def choose(spec: Spec) -> Split | None:
             stays = spec.path in rows or is_below(spec.path, arguments.plan.local_paths[i])
             return None if stays else split(spec)
 
-        self.history.wholes[i] = list(filter(origins.is_shared, before.arrays))
         arguments.replace(i, split_tree(before, self.group.mesh, choose, release=False))
         after = arguments.flats[i]
+        kept = set(map(id, after.arrays))
+        self.history.wholes[i] = [
+            x for x in before.arrays if origins.is_shared(x) and id(x) not in kept
+        ]
         # The parts count as compared. Listing the whole arrays instead would keep them alive.
         self.compared[i] = [] if arguments.plan.local_paths[i] else after.arrays
         self.replaced += [
@@ -165,6 +173,14 @@ class _ShardedStep(Step):
             if was_written(part) and not is_absent(part.local):  # or it has been donated
                 Column(whole, 0).write(0, gather(part))
         super().write_back()
+
+
+class _ShardedStep(SplittingStep):
+    def split_argument(self, i: int, flat: FlatTree) -> bool:
+        axes = self.group.axes
+        if due := not flat.signature.derived(_is_split, axes) or bool(integer_weights(flat)):
+            self.split(i, flat_split(axes, integer_weights(FlatTree.of(self.arguments.values[i]))))
+        return due
 
 
 def _devices(signature: Signature) -> set[str]:

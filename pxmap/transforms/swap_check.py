@@ -135,7 +135,7 @@ class _Ranks(Watcher):
 
     def __init__(self, inside: scope.Scope) -> None:
         known = [group_of(inside.mesh, inside.roles.data)]
-        known += [group_of(inside.mesh, inside.roles.tensor)] if inside.roles.tensor else []
+        known += [group_of(inside.mesh, inside.roles.same_rows)] if inside.roles.same_rows else []
         self.groups = {(group.name, group.size): group for group in known}
         self.data_axes = set(inside.roles.data)
         #: The names of the collectives that the latest trial called along a data axis.

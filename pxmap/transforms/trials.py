@@ -308,6 +308,11 @@ def observation_in(here: scope.Scope) -> Observation | None:
     return here.trial.observation if isinstance(here.trial, Trial) else None
 
 
+def only_looks(here: scope.Scope) -> bool:
+    """Whether this is a trial whose numbers no loss depends on, and that ranks may run alone."""
+    return here.trial is not None and observation_in(here) is None
+
+
 def _draws() -> bytes:
     return b"".join(map(generators.state_bytes, generators.in_use()))
 

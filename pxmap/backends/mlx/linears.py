@@ -1,4 +1,4 @@
-"""MLX's layers, for tensor parallelism. The names are described in `backends/linears.py`."""
+"""MLX's layers, to be split. The names are described in `backends/linears.py`."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from pxmap.backends.linears import READS, Anatomy, Call, Classes, Dims, Overrides, TrialLog
+from pxmap.backends.linears import READS, Anatomy, Call, Dims, Overrides, Parts, TrialLog
 from pxmap.backends.mlx.backend import backend
 from pxmap.backends.mlx.modules import _ClassOf
 from pxmap.backends.types import Array
@@ -100,8 +100,12 @@ def lookup(layer: nn.Module, forward: Call, start: int, count: int, add: Call, /
     return add(mx.where(here[..., None], forward(mx.where(here, ids, 0)), 0))
 
 
-def split_logits(local: Array, classes: Classes) -> Array:
-    return classes.join(local)  # MLX's functions take nothing in place of an array
+def stand_in(local: Array, parts: Parts) -> Array:
+    return parts.join(local)  # MLX's functions take nothing in place of an array
+
+
+def part(x: Array, dim: int) -> None:
+    return None
 
 
 def whole(x: Any) -> Any:

@@ -38,6 +38,7 @@ class TorchBackend(Backend):
     detach = operator.methodcaller("detach")
     broadcast_to = staticmethod(torch.broadcast_to)
     concatenate = staticmethod(torch.cat)
+    take_rows = staticmethod(lambda x, at: x.index_select(0, at))  # its gradient is quicker
     stack = staticmethod(torch.stack)
     maximum = staticmethod(torch.maximum)
     minimum = staticmethod(torch.minimum)

@@ -1,4 +1,4 @@
-"""torch's layers, for tensor parallelism. The names are described in `backends/linears.py`."""
+"""torch's layers, to be split. The names are described in `backends/linears.py`."""
 
 import contextlib
 import functools
@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pxmap.backends.linears import READS, Anatomy, Call, Classes, Dims, Overrides, TrialLog
-from pxmap.backends.torch import logits, private, trials
+from pxmap.backends.linears import READS, Anatomy, Call, Dims, Overrides, Parts, TrialLog
+from pxmap.backends.torch import private, stand_ins, trials
 from pxmap.backends.torch.backend import backend
 from pxmap.backends.types import Array
 
@@ -18,7 +18,7 @@ linear = F.linear
 no_grad = torch.no_grad
 no_autocast = private.no_autocast
 table = private.parameter_table
-whole = logits.whole
+whole, part = stand_ins.whole, stand_ins.part
 
 _LINEAR = {"weight": Dims(0, 1), "bias": Dims(0)}
 _LORA = {
@@ -139,10 +139,10 @@ class _LookupMode(torch.overrides.TorchFunctionMode):
         return self.add(rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
 
-def split_logits(local: Array, classes: Classes) -> Array:
+def stand_in(local: Array, parts: Parts) -> Array:
     if backend.inside_function_transform() or backend.watched_by_compiler():
-        return classes.join(local)
-    return logits.split_logits(local, classes)
+        return parts.join(local)
+    return stand_ins.stand_in(local, parts)
 
 
 def stamp(x: Array) -> Any:
