@@ -9,6 +9,8 @@ nav:
   - Guides:
       - training.md
       - finetuning.md
+      - sequences.md
+      - mixtures.md
       - preference.md
       - clusters.md
       - macs.md

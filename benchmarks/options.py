@@ -26,6 +26,8 @@ SUITES = {
     "batches": RANKS,
     "pretrained": RANKS,
     "generate": RANKS,
+    "context": RANKS,
+    "experts": RANKS,
     "starting": 0,
     "large": 0,
 }

@@ -78,9 +78,9 @@ def test_mlx_lm(family):
             layer.__class__ = Router
 
     def loss(call, batch, total=lambda x: x):
-        probabilities.clear()
         value, count = default_loss(call, *batch)
         sums = total(sum(probabilities))
+        probabilities.clear()
         return value + (sums / sums.sum()).square().sum(), count
 
     def marked(p, batch):
@@ -176,7 +176,7 @@ def training(fw, apply):
 
     def step(params, state, batch):
         loss, grads = px.value_and_grad(functools.partial(marked_loss, apply))(params, batch)
-        return *opt.update(params, px.clip_by_global_norm(grads, 0.5)[0], state), loss
+        return *opt.update(params, px.clip_by_global_norm(grads, 0.5), state), loss
 
     return opt, step
 

@@ -36,9 +36,9 @@ def test_transformers(family):
 
 @pytest.mark.ranks(2, timeout=180)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_balance_loss_is_refused(dtype):
+def test_a_balance_loss_is_refused_in_microbatches(dtype):
     model, batch = transformers_model("mixtral", output_router_logits=True, initializer_range=0.2)
-    for transform in TRANSFORMS:
+    for transform in TRANSFORMS[-1], lambda f: px.pmap(px.accumulate(f, 2)):
         with pytest.raises(px.PxmapError, match="balance loss"):
             own_loss(model.to(dtype), transform, batch)
 
