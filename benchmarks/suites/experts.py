@@ -19,8 +19,8 @@ SYSTEMS = {
     "shard-layer": px.shard(axis="ep", gather="layer"),
 }
 NOTES = """\
-An AdamW step of a Mixtral with 2 blocks of width 256, each with 16 experts of which a token takes 2,
-and the balance loss on. FSDP2's balance loss is each rank's own. Under `expert_parallel` a rank
+An AdamW step of a Mixtral with 2 blocks of width 256, each with 16 experts of which a token takes
+2, and the balance loss on. FSDP2's balance loss is each rank's own. Under `expert_parallel` a rank
 holds {share:.2f} of the experts' bytes, and never gathers the rest."""
 
 

@@ -9,7 +9,7 @@ from pxmap.context.runs import Share
 from pxmap.mesh.layout import take
 
 # A kernel that is given a mask computes all that it masks. Runs of so many queries limit that.
-_TILE = 512
+_TILE = 1024
 
 
 def _along(x: Array, dim: int, start: int, stop: int) -> Array:

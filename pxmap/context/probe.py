@@ -114,7 +114,7 @@ class Probe:
         for found, expected in (call.mask, whole.mask), (call.segments, whole.segments):
             if (found is None) != (expected is None):
                 raise Unfit(problem)
-            if found is not None and found.shape != expected.shape:
+            if found is not None and expected is not None and found.shape != expected.shape:
                 _require_close(found, self.sample.cut(expected, -1), problem)
         if (call.offset, call.window) != (whole.offset, whole.window):
             raise Unfit(problem)

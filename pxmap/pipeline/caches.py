@@ -4,6 +4,7 @@ The code around the blocks asks a cache for its length, which only the stage of 
 So each change is repeated on the other stages, with a blank in place of each float array.
 """
 
+import functools
 import io
 import math
 import pickle
@@ -13,7 +14,7 @@ import cloudpickle
 import numpy as np
 
 from pxmap import backends
-from pxmap.backends import Array, dtypes, edits
+from pxmap.backends import Array, Backend, dtypes, edits
 from pxmap.backends.types import Shape
 from pxmap.pipeline.mailbox import Home
 
@@ -22,8 +23,13 @@ _SMALL = 4096  # the most entries of an integer array that is watched for writes
 
 def blank(home: Home, shape: Shape, dtype: np.dtype) -> Array:
     """It takes no memory, and is NaN, so that a use of it cannot pass for a result."""
-    value = home.backend.from_host(np.full((), np.nan, dtype), home.device)
-    return home.backend.broadcast_to(value, shape)
+    return home.backend.broadcast_to(_nan(home.backend, home.device, dtype), shape)
+
+
+@functools.cache
+def _nan(backend: Backend, device: str, dtype: np.dtype) -> Array:
+    """It is kept, because a copy to a GPU makes the host wait."""
+    return backend.from_host(np.full((), np.nan, dtype), device)
 
 
 def _is_integers(x: Any) -> bool:

@@ -155,6 +155,12 @@ class PipelineCall:
 
     def _task(self, wanted: Wanted, record: Record, full_check: bool) -> Task:
         pipeline, training = self.pipeline, any(wanted)
+        if training and self.outer.roles.expert and not self.by_layer:
+            raise UsageError(
+                f"{self.layers.where}: experts get gradients from several ranks, whose shares "
+                "must be known by then. Under expert_parallel, wrap the gradient or the whole "
+                "step, as in pipeline(value_and_grad(f))."
+            )
         params, x, target = map(self._isolated, self.given) if training else self.given
         microbatches, least = cut_rows(pipeline, self.rows), pipeline.group_size or 1
         # A check in evaluation sees no gradient, so it does not do for training.

@@ -78,6 +78,7 @@ class PipelinedFunction(Splitter):
         self.finder = MeshFinder(self.where, (axis,), mesh)
         # A gradient of this function is a copy of it, made anew for each step, and shares these.
         self.routes, self.cache = direct.Cache(), direct.Cache(kept=False)
+        self.counts = direct.Cache()
 
     def refuse(self, problem: str) -> Any:
         raise UsageError(f"{self.where}: {problem}")
@@ -199,8 +200,8 @@ class _Call:
         self.rows = plan.whole or plan.local or (0 if plan.rows else self.outer.rows or 1)
         if not self.rows:
             transform.refuse("the batch has no rows, so skip this call.")
-        self.calls = transform.history.calls
-        transform.history.calls += 1
+        self.calls = transform.counts.get("calls", 0)
+        transform.counts["calls"] = self.calls + 1
 
     def run(self) -> Tree:
         transform, arguments, tape = self.transform, self.arguments, self.outer.tape
@@ -354,7 +355,9 @@ class _Call:
             if owner is not None and route.users.get(name) not in ({owner}, set()):
                 self.constants.append({name: flat.leaves[flat.signature.arrays[k]]})
         variables = [args[i] for i in positions]
-        by_layer = route.kind == "step" and self.outer.gather == "layer"
+        by_layer = route.kind == "step" and (
+            self.outer.gather == "layer" or bool(self.outer.roles.expert)
+        )
         if not by_layer:  # what follows the call decides this rank's weight in the sum over ranks
             variables = gather_parts(FlatTree.of(variables).loaded(), only_flat=True)
         params = FlatTree.of((variables, self.constants)).loaded()

@@ -432,7 +432,8 @@ class Relay(Pass):
     def receive(self, run: int, message: Tree, lent: dict[Any, Array]) -> None:
         """`lent` has the borrowed constants, by name and by the id of each one's empty part."""
         self.run, self.lent = run, lent
-        self.texts, self.arrays = message if run else (list[bytes](), {})
+        self.texts: list[bytes] = message[0] if run else []
+        self.arrays = message[1] if run else {}
         self.log = [entry for text in self.texts for entry in _loads(text)]
         self.received = len(self.log)
         #: The run that the function has reached, and whether its calls are those of the trial.

@@ -190,10 +190,9 @@ class Stage:
         #: The gradients of the input and of the target, by microbatch.
         self.x_grads: dict[range, Gradients] = {}
         self.target_grads: dict[range, Gradients] = {}
-        #: Data ranks gather weights together in each backward pass, be they only frozen ones.
-        self.in_step = (
-            self.scope.gather == "layer" and getattr(task.observation, "seed", 1) is not None
-        )
+        #: Data ranks meet in each backward pass, for experts or for weights, even frozen ones.
+        meet = self.scope.gather == "layer" or bool(self.scope.roles.expert)
+        self.in_step = meet and getattr(task.observation, "seed", 1) is not None
         if self.training:
             self.trained = self.assignment.trained(task.wanted.params)
             params, sums = (pick(self.arrays, self.trained.own), Accumulator(self.framework))

@@ -133,7 +133,9 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanati
     if direct.wanted(mesh):
         return calls.call(mesh, explain, (step, *args), kwargs, "launch")
     copier, here = _Copier(), scope.current()
-    with trials.Trial(seed=None).running(here):
+    trial = trials.Trial(seed=None)
+    trial.in_full = True
+    with trial.running(here):
         _Observer(*copier.copy((step, args, kwargs))).run()
         seen = _Observer(*copier.copy((step, args, kwargs)))
         seen.run()

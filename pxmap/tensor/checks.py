@@ -814,7 +814,7 @@ class CheckingHook(TensorHook):
                 found.summed = frozenset(module_plan.summed)
                 BlockCheck(self, apply, module_plan, found).first(given, values, *call)
                 known[key] = found
-                weakref.finalize(apply, known.pop, key, None).atexit = False
+                weakref.finalize(apply.original, known.pop, key, None).atexit = False
         if (found := known[key]) not in model.guards:
             model.guards[found] = [
                 override

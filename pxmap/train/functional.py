@@ -227,6 +227,12 @@ class Apply:
     def frozen(self) -> FrozenParts:
         return FrozenParts()
 
+    @property
+    def original(self) -> "Apply":
+        """What this is a copy of, or else itself. Each rank's collector frees a copy in its time."""
+        first = runtime.state(_Applies).get(self.serial, self)
+        return first if first.serial == self.serial else self
+
     def __getstate__(self) -> dict[str, Any]:
         self._follow()
         return {name: value for name, value in vars(self).items() if not hasattr(Apply, name)}

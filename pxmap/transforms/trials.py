@@ -260,6 +260,9 @@ class Trial(scope.TrialRun):
         snapshots: for trials that follow one another to share, as they start from one state.
     """
 
+    #: Whether all ranks make it together, and must communicate as in a real run.
+    in_full = False
+
     def __init__(
         self,
         seed: int | None = 0,
@@ -310,7 +313,7 @@ def observation_in(here: scope.Scope) -> Observation | None:
 
 def only_looks(here: scope.Scope) -> bool:
     """Whether this is a trial whose numbers no loss depends on, and that ranks may run alone."""
-    return here.trial is not None and observation_in(here) is None
+    return isinstance(here.trial, Trial) and not (here.trial.observation or here.trial.in_full)
 
 
 def _draws() -> bytes:

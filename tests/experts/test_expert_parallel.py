@@ -160,6 +160,20 @@ def test_nesting(fw, nest):
         assert 'Experts along "ep"' in repr(px.explain(step, params, batch))
 
 
+@pytest.mark.ranks(4, timeout=180)
+def test_a_pipeline_whose_ranks_have_unequal_rows(fw):
+    model, batch = build(fw.name, output_router_logits=False)
+    batch = px.tree.map(lambda x: x[:3], batch)
+    expected = module_value_and_grad(model, lambda m: own_loss(m, batch))
+    loss, params = gradient(model)
+    with px.Mesh(ep=2, pp=2):
+        assert_close(
+            px.gather(ep(px.pipeline(loss, microbatches=2))(params, batch)), expected, 1e-4
+        )
+        with pytest.raises(px.PxmapError, match="wrap the gradient or the whole step"):
+            ep(px.grad(lambda p, x: px.pipeline(loss.fn, microbatches=2)(p, x)))(params, batch)
+
+
 @pytest.mark.ranks(8, timeout=400)
 def test_both_with_shard_on_eight_ranks(fw):
     model, batch = build(fw.name)

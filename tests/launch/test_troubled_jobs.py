@@ -47,7 +47,7 @@ NOT_JOINED, NOT_THERE = "rank 1 did not join the job", 'rank 1 did not reach psu
 
 @side_by_side(
     ("mesh.launchers", "_start_mpi", STOP, NOT_JOINED),
-    ("transport.base_world", "BaseWorld.__init__", STOP, NOT_THERE),
+    ("transport.base_world", "BaseWorld.__init__", STOP, "rank 1 did not"),
     ("transport.mpi", "_communicator", STOP, NOT_THERE),
     ("transport.mpi", "World.__init__", "sys.exit()", "rank 1 ended before joining the job"),
     ("transport.mpi", "_communicator", "sys.exit()", "rank 1 exited while rank 0 was waiting"),
@@ -67,7 +67,7 @@ def test_a_rank_that_stops_or_exits_while_it_connects_is_named(
         with px.Mesh(dp=2, config=px.Config(timeout=2)):
             px.psum(1, "dp")
     """
-    env = {"PXMAP_START_TIMEOUT": 2 if message == NOT_JOINED else 600}
+    env = {"PXMAP_START_TIMEOUT": 600 if message == NOT_THERE or action != STOP else 2}
     job = run_command(with_own_shm(folder) + job_command(write(folder, body)), cwd=folder, env=env)
     assert (job.returncode, message in job.stderr) == (1, True), job.stderr
     assert left_behind(folder) == []

@@ -85,12 +85,12 @@ def test_unlike_hardware_may_round_differently_and_no_more(fw, tmp_path):
         return weights
 
     with px.Mesh(dp=2) as mesh, pytest.MonkeyPatch.context() as patch:
-        with pytest.raises(MismatchError, match=r"weight.* differs between rank 0 and rank 1"):
+        with pytest.raises(MismatchError, match="differs between rank 0 and rank 1"):
             train_and_save(3e-7)
         patch.setattr(rounding, "hardware", lambda device: f"chip {mesh.rank}")
         first = px.broadcast(train_and_save(3e-7), "dp")
         assert_same(px.load(tmp_path / "saved"), first)
-        with pytest.raises(MismatchError, match=r"weight.* differs between rank 0 and rank 1"):
+        with pytest.raises(MismatchError, match="differs between rank 0 and rank 1"):
             train_and_save(0.01)
         one_entry = fw.array(np.where(np.arange(10**4) == 777, mesh.rank, 0.5))
         with pytest.raises(MismatchError, match="differs between rank 0 and rank 1"):

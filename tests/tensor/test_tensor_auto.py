@@ -1,6 +1,7 @@
 """The plan "auto" on unedited models, against their gradient on one device, on padded rows."""
 
 import functools
+import gc
 import itertools
 
 import numpy as np
@@ -312,6 +313,8 @@ def test_a_wrapped_model_is_explained_saved_and_loaded(tmp_path):
         text = " ".join(str(px.explain(step, params, x)).split())
         assert "lm.model.layers.*.self_attn.qkv_proj 1 column:2,1,1" in text
         assert "mlp" not in text.partition("Tensor plan")[2]
+        if px.axis_index("tp"):  # frees the copies, and must not bring this rank another check
+            gc.collect()
         px.save(tmp_path / "grads", step(params, x))
         assert_close(px.load(tmp_path / "grads"), f(params, x), 1e-4)
 

@@ -87,7 +87,7 @@ class _Loop:
             return self._finish(*found, trained, parameters)
         given = {} if weight is self.earlier else {"weight": weight}
         found = run.call(self._average, (*args, _frozen(parameters)), given, overwrites=True)
-        trained = self._finish(*found, trained, parameters)
+        trained = self._finish(found[0], found[1], trained, parameters)
         if self.grad_sync.accumulate == 1 and not isinstance(parameters, nn.Module):
             self.latest = None  # compiled calls could not keep it up to date
         return trained

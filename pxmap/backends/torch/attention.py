@@ -71,7 +71,9 @@ def intercepting(layers: Iterable[nn.Module], attend: Callable[[Attention], Arra
         def own(q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
             return real(module, q, k, v, mask, *args[4:], **kwargs)[0].transpose(1, 2)
 
-        return attend(Attention(own, *args[:4], native=False)).transpose(1, 2).contiguous(), None
+        return attend(Attention(own, *args[:4])._replace(native=False)).transpose(
+            1, 2
+        ).contiguous(), None
 
     found: Overrides = [(_PLACE, eager(sdpa))]
     for name in {type(layer).__module__ for layer in layers}:

@@ -317,7 +317,9 @@ def _compiled_adam(
     if (kernel := resumed(_adam)) is _adam or inner.optimizer is None:
         return None
     settings, keys, count = inner._settings(0, update), ("exp_avg", "exp_avg_sq"), update.done + 1
-    rows = [[p, *map(slot.get, keys), g] for p, g, slot in zip(params, grads, slots, strict=True)]
+    rows: list[list[Array]] = [
+        [p, *map(slot.get, keys), g] for p, g, slot in zip(params, grads, slots, strict=True)
+    ]
     if settings["amsgrad"] or settings["maximize"]:
         return None
     for row in rows:
@@ -335,7 +337,7 @@ def _compiled_adam(
         flat = [x.view(-1).detach() for x in (*outs, *row)]
         for x in flat:  # one kernel serves all sizes
             torch._dynamo.maybe_mark_dynamic(x, 0)
-        kernel(flat[:3], *flat[3:], on_device)
+        kernel(flat[:3], flat[3], flat[4], flat[5], flat[6], on_device)
         params.append(outs[0])
         slots.append(dict(zip(keys, outs[1:], strict=True)))
     return params, slots, update.extra
