@@ -3,6 +3,8 @@
 The jobs are started once and shared. A test that fails or is late ends its job, and the next
 test starts another. The test's arguments are sent to the ranks, so they must pickle.
 
+Outside the core, a test is `slow` on all but the first of its sizes above 1.
+
 With `simulated=True` the ranks are those of another shared job, in which torch has the accelerator
 of `simulated_device.py`. Only there may a test import that module, or `simulated_nccl.py`.
 Under `make test-gpu` they are the usual ranks, on the real GPU, and that import skips the test.
@@ -107,13 +109,17 @@ def _sizes_on_the_ring(item, mark):
 def pytest_configure(config):
     _settings["launcher"] = config.getoption("launcher")
     config.addinivalue_line("markers", "ranks(*sizes, timeout=60, simulated=False): run on jobs")
+    config.addinivalue_line("markers", "slow: `make test` leaves it to `make test-slow`")
 
 
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("ranks"):
         if "ranks" not in metafunc.fixturenames:
             metafunc.fixturenames.append("ranks")
-        metafunc.parametrize("ranks", mark.args, ids=lambda size: f"{size}ranks")
+        in_core = metafunc.definition.path.stem.removeprefix("test_") in CORE
+        further = [] if in_core else [size for size in mark.args if size > 1][1:]
+        sizes = [pytest.param(x, marks=[pytest.mark.slow] * (x in further)) for x in mark.args]
+        metafunc.parametrize("ranks", sizes, ids=lambda size: f"{size}ranks")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -26,6 +26,7 @@ def losses():
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_every_system_trains_as_one_device_does(losses, workload):
     curves = losses[workload]

@@ -172,6 +172,7 @@ def generated(fw, model, params, tokenizer):
     return tokenizer.decode(px.generate(model, params, ids, max_new_tokens=3)[0, -3:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "lora", "axes"),
     [("torch", 0, ("dp", "pp")), ("torch", 4, ("pp", "tp")), ("mlx", 4, ("tp", "dp"))],

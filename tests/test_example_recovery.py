@@ -60,6 +60,7 @@ def unbroken(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PXMAP_TEST_KILLS", "2"))))
 def test_a_killed_run_ends_with_the_unbroken_runs_weights(seed, tmp_path, unbroken):
     framework, layout = SETUPS[seed % len(SETUPS)]

@@ -60,6 +60,7 @@ def test_gpt_follows_the_one_rank_curve(train, alone, mesh):
     np.testing.assert_allclose(train(mesh), alone, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gpt_follows_it_under_mpiexec_and_prints_once(fw, alone, tmp_path):
     options = ["--framework", fw.name, "--losses", tmp_path / "losses.csv"]
     result = run_job(GPT, TEXT, *TINY, *options, launcher="mpiexec", check=True, timeout=120)
@@ -69,6 +70,7 @@ def test_gpt_follows_it_under_mpiexec_and_prints_once(fw, alone, tmp_path):
     np.testing.assert_allclose(curve(tmp_path, result.stdout), alone, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gpt_moves_from_mesh_to_mesh_through_its_checkpoint(train, alone, tmp_path):
     options = ["--checkpoint", tmp_path / "run", "--export", tmp_path / "gpt.safetensors"]
     meshes = {

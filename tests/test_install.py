@@ -99,6 +99,7 @@ def test_importing_starts_nothing():
     assert run_job("-c", code, launcher=None, check=True).stdout == "set() 1\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "absent"), [("torch", ["mlx"]), ("mlx.core", ["torch"]), ("numpy", ["torch", "mlx"])]
 )

@@ -64,6 +64,7 @@ def test_gan_follows_a_torch_loop(transform):
     assert_close(module_state(gan.train(4, getattr(px, transform))), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, timeout=120)
 def test_gan_learns():
     x, y, *target = printed_numbers("gan.py")

@@ -229,7 +229,7 @@ class Apply:
 
     @property
     def original(self) -> "Apply":
-        """What this is a copy of, or else itself. Each rank's collector frees a copy in its time."""
+        """What this is a copy of, or else itself. Each rank frees a copy in its own time."""
         first = runtime.state(_Applies).get(self.serial, self)
         return first if first.serial == self.serial else self
 

@@ -12,7 +12,7 @@ from pxmap.backends import Array, Backend, dtypes, eager, generators
 from pxmap.collectives import provenance
 from pxmap.collectives.buckets import BucketPlan
 from pxmap.collectives.consistency import Replicated, check_replicated
-from pxmap.collectives.flat_tree import FlatTree, Signature, placed
+from pxmap.collectives.flat_tree import FlatTree, Signature, picker, placed
 from pxmap.collectives.reducer import GradReducer
 from pxmap.errors import UsageError
 from pxmap.mesh import direct, scope
@@ -436,8 +436,18 @@ class GradientCall:
         self._complete_note()
         if observation and not lean:
             with trials.unwatched():
-                observation.add_gradient(self.name, self.params.signature.specs, arrays, grads[:-1])
+                self._sample(observation, arrays, grads)
         return grads[:-1]
+
+    def _sample(self, observation: Observation, arrays: list[Array], grads: list[Any]) -> None:
+        """Parts differ in size from rank to rank, and must not keep the rest from adding up."""
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for k, layout in enumerate(self.reducer.layouts):
+            alike.setdefault(layout.axes if layout else (), []).append(k)
+        for pick in map(picker, alike.values()):
+            observation.add_gradient(
+                self.name, *map(pick, (self.params.signature.specs, arrays, grads))
+            )
 
     def _complete_note(self) -> None:
         if self.weighing.aux_undecided:

@@ -180,6 +180,7 @@ def test_special_values(transport, fw):
             px.pmean(1.0, "dp", weight=0)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, timeout=120)
 @each_transport
 def test_a_leaf_past_two_gibibytes(transport):

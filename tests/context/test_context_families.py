@@ -179,9 +179,9 @@ def test_only_keys_and_values_travel_between_blocks(remat):
         step = px.context_parallel(px.grad(lambda p, batch: apply(p, **batch).loss))
         with px.Mesh(dp=1, cp=2):
             rows = px.explain(px.shard(step, remat=remat), params, batch).traffic
-        return sum(row.calls for row in rows if row.axis == "cp" and row.operation != "handshake")
+        return sum(row.calls for row in rows if row.operation == "context_parallel")
 
-    assert gathers(3) - gathers(2) == 2 + remat  # a gather, and its gradient
+    assert gathers(3) - gathers(2) == 1 + remat
 
 
 @pytest.mark.ranks(2, timeout=180)

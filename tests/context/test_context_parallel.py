@@ -240,3 +240,17 @@ def test_on_an_accelerator():
     assert found[0].device.type == ACCELERATOR
     assert_close(px.tree.map(torch.Tensor.cpu, found), (value, grads))
     assert plan(step) == ["its share"]
+
+
+def test_a_direct_call_runs_on_the_pool():
+    fw = FRAMEWORKS["torch"]
+    model, batch = transformer(fw)
+    expected = module_value_and_grad(model, lambda m: shifted(fw, m, batch))
+    apply, params = px.functional(model)
+    entropy = torch.nn.functional.cross_entropy
+
+    def loss(p, x):
+        return entropy(apply(p, *x)[:, :-1].flatten(0, 1), x[2][:, 1:].flatten())
+
+    with px.Mesh(cp=2):
+        assert_close(cp(px.value_and_grad(loss))(params, batch), expected)

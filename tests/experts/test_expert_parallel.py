@@ -174,6 +174,7 @@ def test_a_pipeline_whose_ranks_have_unequal_rows(fw):
             ep(px.grad(lambda p, x: px.pipeline(loss.fn, microbatches=2)(p, x)))(params, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(8, timeout=400)
 def test_both_with_shard_on_eight_ranks(fw):
     model, batch = build(fw.name)
@@ -298,3 +299,17 @@ def test_on_an_accelerator():
         found = px.gather(ep(loss)(params, batch))
     assert found[0].device.type == ACCELERATOR
     assert_close(px.tree.map(torch.Tensor.cpu, found), expected, 1e-4)
+
+
+@pytest.mark.ranks(2, timeout=180)
+def test_experts_inside_an_adapter_stay_whole():
+    import peft
+
+    model, batch = build("torch")
+    targets = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
+    expected = module_value_and_grad(model, lambda m: m(**batch).loss)
+    loss, params = gradient(model)
+    assert_close(px.gather(px.shard(loss)(params, batch)), expected, 1e-4)
+    with pytest.raises(px.PxmapError, match="unless an adapter of PEFT wraps them"):
+        ep(loss)(params, batch)

@@ -204,6 +204,7 @@ def test_a_direct_call_of_a_modules_own_method():
             torch.testing.assert_close(px.generate(model, given, x, steps=3), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("tp", [1, 2])
 def test_placed_weights_under_tensor_parallel_alone(fw, tp):
@@ -222,6 +223,7 @@ def test_placed_weights_under_tensor_parallel_alone(fw, tp):
             assert_same(px.generate(model, params, tokens, **OPTIONS), text)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_a_step_that_generates_and_then_trains_in_a_pipeline():
     model, prompts = language_model()

@@ -266,6 +266,7 @@ def test_a_job_across_hosts_stops_on_request(across, tmp_path):
         assert (process.wait(timeout=30), process.stdout.read().count("saved")) == (143, 2)
 
 
+@pytest.mark.slow
 def test_a_cut_link_is_reported(hosts, across, tmp_path):
     def shape(rule):
         for host in 0, 1:

@@ -289,6 +289,7 @@ runpy.run_module("pip", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_pip_resolves_the_package_for_macos_on_arm(tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]

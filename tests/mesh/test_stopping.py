@@ -223,6 +223,7 @@ def test_a_stopwatch_leaves_out_a_suspension(monkeypatch):
         assert [seconds() for _ in range(3)] == [0.5, 1.5, 1.75]
 
 
+@pytest.mark.slow
 @needs_mlx
 @side_by_side(("pmap",), ("shard",))
 def test_interrupted_runs_end_with_the_unbroken_runs_bits(folder, transform):

@@ -106,6 +106,7 @@ def test_checkpoints_pass_between_pmap_and_a_pipeline(fw, tmp_path):
     assert_close(data_parallel(*state, given)[:2], expected, 5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(8, timeout=120)
 def test_data_pipeline_and_tensor_parallelism_together(fw):
     gpt = importlib.import_module(f"examples.gpt_{fw.name}")

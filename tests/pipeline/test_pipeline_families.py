@@ -213,6 +213,7 @@ def test_the_plan_counts_the_embedding_and_the_head():
         assert min(plan.layers[0].parameters, plan.stages[1].parameters) > 1000 * 16 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(8, timeout=240)
 def test_with_shard_and_tensor_parallel(fw):
     if fw.name == "torch":

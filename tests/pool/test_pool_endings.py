@@ -195,6 +195,7 @@ def test_nothing_is_exposed_and_nothing_outlives_a_killed_caller(script):
             time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["pxmap", None])
 def test_many_steps_with_changing_shapes_stay_flat(script, launcher):
     """PXMAP_TEST_STEPS=10000 makes the long run."""

@@ -44,6 +44,7 @@ def training(fw, transform):
     return step, params, opt.init(params)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, timeout=60 + STEPS / 5)
 @pytest.mark.parametrize("transform", [px.pmap, px.shard])
 def test_steps_with_changing_shapes(fw, transform):
@@ -77,6 +78,7 @@ def test_no_dropped_mesh_or_layout_stays_alive(fw):
     assert [reference() for reference in itertools.chain(*dropped)] == [None] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4, timeout=120)
 @pytest.mark.parametrize("transport", ["auto", "gloo"])
 def test_changing_index_groups(transport):

@@ -317,7 +317,7 @@ def _compiled_adam(
     if (kernel := resumed(_adam)) is _adam or inner.optimizer is None:
         return None
     settings, keys, count = inner._settings(0, update), ("exp_avg", "exp_avg_sq"), update.done + 1
-    rows: list[list[Array]] = [
+    rows: list[list[Any]] = [
         [p, *map(slot.get, keys), g] for p, g, slot in zip(params, grads, slots, strict=True)
     ]
     if settings["amsgrad"] or settings["maximize"]:
