@@ -218,7 +218,8 @@ class ContextHook(scope.Hook):
     @eager
     def _head(self, layer: Any, forward: Function, x: Array) -> Array:
         """Logits are the largest activation. Split by classes, they stay so through the loss."""
-        if not (scope.current().tape and self.split_lengths and self._share(len(layer.weight))):
+        in_loss = scope.current().tape and self.split_lengths and not self.running
+        if not (in_loss and self._share(len(layer.weight))):
             return forward(x)
         share = Share(self.group, len(layer.weight), zigzag=False)
         own, bias = slice(*share.runs[0]), layer.bias

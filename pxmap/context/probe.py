@@ -140,7 +140,10 @@ class Probe:
         whole, part = ({x.shape for x in log.draws if x.active} for log in logs)
         if any(self.sample.count not in shape for shape in whole & part):
             raise Unfit("it draws random numbers for whole rows")
-        return [self._dim(*pair) for pair in zip(*results, strict=True)]
+        dims = [self._dim(*pair) for pair in zip(*results, strict=True)]
+        if dims.count(None) == len(dims):  # it may write to its input instead
+            raise Unfit("it returns no positions")
+        return dims
 
     def _dim(self, whole: Any, part: Any) -> int | None:
         if not backends.is_array(whole):

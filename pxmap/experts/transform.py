@@ -52,6 +52,8 @@ def expert_parallel(
     - The host reads each router's choices, so on a GPU it waits once in each mixture layer.
     - Gradients come from `px.value_and_grad`; native autodiff is an error.
     - With `shard` along another axis, each rank's experts are sharded further.
+    - Frozen experts are kept split if they come from `px.load_pretrained`, or are arguments.
+    - The rank whose experts get the most tokens sets the pace.
 
     **The balance loss** of transformers is the whole batch's, here and under `pmap` and `shard`. In
     the microbatches of `accumulate` or `pipeline` it cannot be, and is refused.
