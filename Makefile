@@ -21,7 +21,7 @@ GPU_NEEDS = hypothesis pytest safetensors $(shell $(PYTHON) -c 'import shlex, to
 NEEDS_GPU = @[ $(DEVICE) != cuda ] || $(GPU_PYTHON) -c 'import sys, torch; \
 	torch.cuda.is_available() or sys.exit("This needs a GPU, and a PYTHON whose torch has CUDA.")'
 
-.PHONY: demo docs test test-ranks test-rest test-slow test-mac test-gpu bench bench-gpu wheels
+.PHONY: demo docs test test-slow test-mac test-gpu bench bench-gpu wheels
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m pxmap run -n $(RANKS) examples/train_gpt.py
@@ -29,24 +29,17 @@ demo: $(VENV)/.demo
 docs: $(VENV)/.docs
 	$(BIN)/python -m zensical build --clean --strict
 
-# The tests that start jobs of their own mostly wait, so the others run beside them.
 test: $(VENV)/.test docs
-	$(MAKE) -j2 test-ranks test-rest
-
-test-ranks: $(VENV)/.test
-	$(BIN)/python -m pytest -m 'ranks and not slow'
-
-test-rest: $(VENV)/.test
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m mypy pxmap
-	$(BIN)/python -m pytest -m 'not ranks and not slow'
+	$(BIN)/python -m pytest -m 'not slow'
 	$(BIN)/python -m pytest --launcher=torchrun
 	$(BIN)/python -m pytest --launcher=openmpi
 	$(BIN)/python -m pytest --launcher=ring
 	$(BIN)/python -m pytest --launcher=libfabric
 
-# Real models, 8 ranks, long runs, and the features' tests on 3 and 4 ranks as well as 2.
+# Real models, 8 ranks, the features on more than 2 ranks, and the rest of the failing jobs.
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -m slow
 

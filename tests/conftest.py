@@ -17,6 +17,7 @@ core's on 2, 3 and 4 ranks: torch's only on 2, since it sends the same bytes as 
 
 import inspect
 import sys
+import zlib
 
 import pytest
 from frameworks import DEVICE, FRAMEWORKS
@@ -50,6 +51,15 @@ NOT_SIMULATED = (
     *("strides", "torch_func", "failed_backward", "bad_arguments", "cannot_be_followed"),
     *("direct_call", "on_the_pool", "must_stay_alike", "out_of_step", "learning_rate_that_differs"),
 )
+#: Of the tests in these files, which start many jobs or compile, `make test` runs one in so many.
+#: The others are `slow`.
+THINNED = {
+    **dict.fromkeys(("failures", "run_hosts", "stopping", "mlx_links", "examples"), 3),
+    **dict.fromkeys(("cli", "hosts", "pool_endings", "troubled_jobs", "launchers"), 2),
+    **dict.fromkeys(("compiled_torch", "garbage"), 3),
+    **dict.fromkeys(("compiled_mlx", "compute", "overlap", "background_saves", "generate"), 2),
+    **dict.fromkeys(("pipeline_function", "pipeline_accelerator", "pipeline_families"), 2),
+}
 
 _jobs, _settings = {}, {}
 sys.path += TEST_FOLDERS  # a test may use the helpers of one in another folder
@@ -72,6 +82,12 @@ def pytest_ignore_collect(collection_path, config):
         files = CORE + ON_TWO_AXES * (_settings["launcher"] == "ring")
         return collection_path.stem.removeprefix("test_") not in files
     return None
+
+
+def pytest_itemcollected(item):
+    # By its name, so that a new test does not change which of the others run.
+    if zlib.crc32(item.name.encode()) % THINNED.get(item.path.stem.removeprefix("test_"), 1):
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):

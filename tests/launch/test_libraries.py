@@ -1,8 +1,10 @@
 """Under `pxmap run`, other libraries see the job as they would under torchrun."""
 
+import pytest
 from jobs import ROOT, run_job
 
 
+@pytest.mark.slow
 def test_trainers_train_each_row_once_and_save_once(tmp_path):
     script, env = (
         ROOT / "tests/scripts/libraries.py",

@@ -152,6 +152,7 @@ def install_at(prefix, start_up):
     executable(prefix / "bin/mpichversion", f"echo 'Version: {own.mpich} Device: ch4:ofi'")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start_up", "transport"),
     [(str(IMITATION), "ring"), ("import os; os.environ['MPIR_CVAR_CH4_NETMOD'] = 'ofi'", "mpi")],

@@ -49,6 +49,7 @@ def test_tiny_layers_are_gathered_together(fw):
     assert mesh.stats()["dp"]["gradient"]["calls"] == 1 + 2  # the large layer's weight and bias
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("autocast", [False, True])
 def test_torch_keeps_no_whole_weight_between_the_passes(autocast):

@@ -85,6 +85,7 @@ def error_rates(fw, problems):
     return tried, errors
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, 3, timeout=180)
 def test_random_losses_are_right_or_refused_as_they_should_be(fw, drawn):
     tried, errors = error_rates(fw, drawn)

@@ -63,6 +63,7 @@ DEADLOCKS_IN_BACKWARD = """
 IN_GRADIENT = 'gradient along "dp"'
 
 
+@pytest.mark.slow
 @side_by_side(
     (EXITS, f"RankError: rank 1 exited while rank 0 was waiting for it in {IN_GRADIENT}"),
     (STALLS, f"caught RankError: rank 1 did not reach {IN_GRADIENT} within 1 s"),

@@ -37,6 +37,7 @@ def describe(folder, backend, devices):
     return {"cwd": folder, "env": env, "timeout": 150}
 
 
+@pytest.mark.slow
 @side_by_side(
     ("ring", (), "ring"),
     ("jaccl", (1, 2, 3), "jaccl all_gather all_sum recv send"),

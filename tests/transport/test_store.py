@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from jobs import loopback_only, run_command
 
 # Forking saves importing torch for each rank. The store is an agent's, with the older server.
@@ -43,6 +44,7 @@ attempt([0, 1], "again")
 """
 
 
+@pytest.mark.slow
 def test_ranks_meet_again_with_different_restart_counts_and_hear_of_exits_without_libuv():
     job = run_command([*loopback_only(), sys.executable, "-c", AGENT], check=True, timeout=100)
     assert job.stdout == "first 2 first 2 again 2 again 2 "
