@@ -39,7 +39,7 @@ test: $(VENV)/.test docs
 	$(BIN)/python -m pytest --launcher=ring
 	$(BIN)/python -m pytest --launcher=libfabric
 
-# Real models, 8 ranks, the features on more than 2 ranks, and the rest of the failing jobs.
+# Real models, 8 ranks, and the cases that `make test` leaves out. See tests/conftest.py.
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -m slow
 

@@ -3,7 +3,8 @@
 The jobs are started once and shared. A test that fails or is late ends its job, and the next
 test starts another. The test's arguments are sent to the ranks, so they must pickle.
 
-Outside the core, a test is `slow` on all but the first of its sizes above 1.
+So that CI stays short, it runs a third of each test's cases outside the core and the docs, and only
+the first of its sizes above 1. The others are marked `slow`, for `make test-slow`.
 
 With `simulated=True` the ranks are those of another shared job, in which torch has the accelerator
 of `simulated_device.py`. Only there may a test import that module, or `simulated_nccl.py`.
@@ -15,6 +16,7 @@ core's on 2, 3 and 4 ranks: torch's only on 2, since it sends the same bytes as 
 `--launcher=libfabric` runs them on the network layer that MPICH has on macOS.
 """
 
+import collections
 import inspect
 import sys
 import zlib
@@ -84,13 +86,23 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-def pytest_itemcollected(item):
-    # By its name, so that a new test does not change which of the others run.
-    if zlib.crc32(item.name.encode()) % THINNED.get(item.path.stem.removeprefix("test_"), 1):
-        item.add_marker("slow")
+def _thin(items):
+    """Mark the cases that `make test` leaves out. Their names decide, so each run has the same."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        file, lot = item.path.stem.removeprefix("test_"), zlib.crc32(item.name.encode())
+        if lot % THINNED.get(file, 1):
+            item.add_marker("slow")
+        elif file not in (*CORE, "docs") and not item.get_closest_marker("slow"):
+            cases[file, item.originalname].append((lot, item))
+    for found in cases.values():
+        for _, item in sorted(found, key=lambda pair: pair[0])[-(-len(found) // 3) :]:
+            item.add_marker("slow")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(config, items):
+    _thin(items)
     launcher = _settings["launcher"]
     if launcher == "pxmap" and DEVICE == "cpu":
         return

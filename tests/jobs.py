@@ -54,12 +54,14 @@ def job_command(*argv, ranks=2, launcher="pxmap"):
     }[launcher]
 
 
-@functools.cache
+_host_files = {}
+
+
 def ring_file(ranks):
     file = tempfile.NamedTemporaryFile("w")  # noqa: SIM115 (it lasts as long as the tests)
     hosts = [{"ssh": "localhost", "ips": ["127.0.0.1"]}] * ranks
     print(json.dumps({"backend": "ring", "hosts": hosts}), file=file, flush=True)
-    return file
+    return _host_files.setdefault(ranks, file)  # two threads may each have made one
 
 
 @functools.cache
