@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import tables, timing, workloads, world
 
 WARM_UP_STEPS = 3
-FULL = {"rounds": 21, "turn_seconds": 0.2, "min_calls": 2}
+FULL = {"rounds": 11, "turn_seconds": 0.2, "min_calls": 2}
 # Two ranks that share a GPU talk through sockets, and a large step may then take seconds.
 ON_GPU = {"rounds": 9, "turn_seconds": 0.3, "min_calls": 2}
 QUICK = {"rounds": 3, "turn_seconds": 0.1, "min_calls": 2}

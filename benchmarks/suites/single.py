@@ -11,11 +11,10 @@ from benchmarks import tables, timing, training, workloads, world
 from benchmarks.suites import torch as torch_suite
 
 NOTES = """\
-- **plain**: the framework's own loop. On MLX the loss and the update are compiled.
+- **plain**: the framework's own loop. On MLX the whole step is compiled, for both.
 - **pxmap**: the step of the tables above, with no transform around it.
-- **pmap**: the same inside `px.pmap`, on a mesh of one rank.
-- **plain-compiled**: MLX's whole step inside `mx.compile`, as for pxmap."""
-PAIRS = [("pxmap", "plain"), ("pmap", "plain"), ("pxmap", "plain-compiled")]
+- **pmap**: the same inside `px.pmap`, on a mesh of one rank."""
+PAIRS = [("pxmap", "plain"), ("pmap", "plain")]
 
 
 def measure(workload, steps, to_array, quick):
@@ -42,7 +41,6 @@ def on_mlx(workload):
     return {
         "plain": mlx_suite.native_step(workload, split=False),
         "pxmap": mlx_suite.pxmap_step(workload, lambda step: step),
-        "plain-compiled": mlx_suite.native_step(workload, split=False, compile_whole=True),
     }, mx.array
 
 
