@@ -24,10 +24,10 @@ from pxmap.mesh.group import Group
 from pxmap.runtime import runtime
 from pxmap.train.functional import Apply
 from pxmap.transforms import trials
+from pxmap.transforms.base import Function
 from pxmap.transforms.randomness import Streams
 from pxmap.transforms.same_rows import without_stand_ins
 
-Function = Callable[..., Any]
 _MOST_VERDICTS = 256
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from pxmap import backends
@@ -10,7 +10,6 @@ from pxmap.backends import Array, eager
 from pxmap.backends.linears import Overrides
 from pxmap.backends.modules import Binding, Named, Weights
 from pxmap.backends.types import Shape
-from pxmap.collectives.flat_tree import FlatTree
 from pxmap.errors import UsageError
 from pxmap.experts import mixtures
 from pxmap.experts.mixtures import Experts
@@ -19,11 +18,10 @@ from pxmap.mesh import scope
 from pxmap.mesh.group import Group
 from pxmap.mesh.layout import Split, check_mesh, layout_of
 from pxmap.sharding.array import Sharded
-from pxmap.sharding.gathering import gather_parts
+from pxmap.sharding.gathering import gather
 from pxmap.train.functional import Apply
 from pxmap.transforms import trials
-
-Function = Callable[..., Any]
+from pxmap.transforms.base import Function
 
 
 class Planned(NamedTuple):
@@ -71,7 +69,7 @@ class ExpertHook(scope.Hook):
             shape = self.cut.part_shape(layout.shape, *place)
             return Sharded(x.local, layout_of(layout.mesh, shape, rest)) if rest else x.local
         if isinstance(x, Sharded):
-            x = gather_parts(FlatTree.of(x))
+            x = gather(x)
         # A checkpoint's second run finds the part bound already.
         return self.cut.cut(x, *place) if x.shape[0] == count else x
 

@@ -37,9 +37,8 @@ def kernel(scale: float | None, dropout: float, grouped: bool) -> Kernel:
             # The CPU's kernel needs a mask. With the queries reversed, that is a view of one row.
             row = q.new_zeros(queries + keys)
             row[keys:] = -math.inf
-            return call(q.flip(-2), k, v, attn_mask=row.as_strided((queries, keys), (1, 1))).flip(
-                -2
-            )
+            mask = row.as_strided((queries, keys), (1, 1))
+            return call(q.flip(-2), k, v, attn_mask=mask).flip(-2)
 
     return attend
 
@@ -71,9 +70,8 @@ def intercepting(layers: Iterable[nn.Module], attend: Callable[[Attention], Arra
         def own(q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
             return real(module, q, k, v, mask, *args[4:], **kwargs)[0].transpose(1, 2)
 
-        return attend(Attention(own, *args[:4])._replace(native=False)).transpose(
-            1, 2
-        ).contiguous(), None
+        result = attend(Attention(own, *args[:4])._replace(native=False))
+        return result.transpose(1, 2).contiguous(), None
 
     found: Overrides = [(_PLACE, eager(sdpa))]
     for name in {type(layer).__module__ for layer in layers}:
